@@ -1,0 +1,53 @@
+"""Rows of the authors' GPT-2 table, and the arithmetic that the search benchmarks share."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from sweeper.pairs.frame import identify, sample_rows
+from sweeper.published import read_published
+
+LENGTHS = (0, 1, 2, 3, 4, 6, 8, 10)
+GPT2 = "openai-community/gpt2"
+_GPT2_VOCABULARY = 50257
+
+
+def table_parser(description: str | None, rows: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("table", type=Path, help="the authors' GPT-2 ground-truth table")
+    parser.add_argument("--rows", type=int, default=rows)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def published_rows(table: Path, count: int, seed: int, *, tuning: bool = False) -> pl.DataFrame:
+    """The defaults were tuned on the even rows, so the odd ones measure them."""
+    rows = read_published(table).gather_every(2, offset=0 if tuning else 1)
+    return identify(sample_rows(rows, count, seed), seed)
+
+
+def reach(ks: Iterable[int | None]) -> list[float]:
+    """Percent reached with at most k tokens, for each of LENGTHS."""
+    found = list(ks)
+    return [100 * sum(k is not None and k <= most for k in found) / len(found) for most in LENGTHS]
+
+
+def algorithm_1_tokens(state: int, k: int | None) -> int:
+    """What Algorithm 1 spends on a pair that it settles at length k."""
+    tokens = state
+    for length in LENGTHS[1:]:
+        if k is None or length <= k:
+            passes = _GPT2_VOCABULARY if length <= 3 else 34 * (768 + 2)
+            tokens += passes * (state + length)
+    return tokens
+
+
+def print_row(name: str, values: Sequence[float], *rest: object, form: str = ".1f") -> None:
+    print("|", " | ".join([name, *(format(v, form) for v in values), *map(str, rest)]), "|", flush=True)
+
+
+def print_header(*rest: str) -> None:
+    print_row("% reached at k ≤", LENGTHS, *rest, form="d")
+    print("|" + " --- |" * (1 + len(LENGTHS) + len(rest)))

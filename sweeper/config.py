@@ -1,0 +1,211 @@
+"""The job: every key that a job file may hold. See docs/jobs.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+DEFAULT_BUDGET = 40_000
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**53)]
+Count = Annotated[Whole, Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Seconds = Annotated[Amount, Field(gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Dataset(_Section):
+    path: Name
+    """A corpus that `datasets.load_dataset` opens: a hub id or a folder."""
+    name: str | None = None
+    """Its configuration."""
+    split: str = "train"
+    """The part of it to sample from."""
+    column: str = "text"
+    """The column that holds the text."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+
+
+class Pairs(_Section):
+    file: Name | None = None
+    """A table of pairs: CSV, TSV, JSON Lines, Parquet or .xlsx."""
+    corpus: Name | None = None
+    """A text file to sample from. With no source at all, a small built-in corpus is used."""
+    dataset: Dataset | None = None
+    """A `datasets` corpus to sample from."""
+    states: Count = 40
+    """How many states to sample, in equal numbers at each length."""
+    lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (8, 10, 16, 22, 32)
+    """The lengths of the states, in tokens."""
+    targets: Literal["ground_truth", "top", "ranks", "uniform"] = "ground_truth"
+    """The corpus's next tokens, the likeliest ones, evenly spaced ranks, or tokens at random."""
+    per_state: Count = 1
+    """How many targets each state gets, unless they are the ground truth."""
+    target_lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (1,)
+    """The lengths of ground-truth targets, in tokens; each state gets one of each."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_file_name(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
+        if len(sources) > 1:
+            raise ValueError(f"give one source, not {' and '.join(sources)}")
+        changed = [name for name, field in Pairs.model_fields.items() if getattr(self, name) != field.default]
+        if self.file and len(changed) > 1:
+            raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
+        for name in ("lengths", "target_lengths"):
+            if len(set(getattr(self, name))) < len(getattr(self, name)):
+                raise ValueError(f"'{name}' holds the same length twice")
+        if self.states % len(self.lengths):
+            raise ValueError(
+                f"{self.states} states cannot be shared equally among {len(self.lengths)} lengths"
+            )
+        if self.targets == "ground_truth" and self.per_state != 1:
+            raise ValueError("'per_state' needs 'targets' to be top, ranks or uniform")
+        if self.targets != "ground_truth" and self.target_lengths != (1,):
+            raise ValueError("'target_lengths' needs 'targets' to be ground_truth")
+        return self
+
+
+class Prompt(_Section):
+    placement: Literal["before", "after", "chat_system", "chat_user"] = "before"
+    """Before or after the state, or in the model's chat template."""
+    template: str | None = None
+    """Text that holds {prompt} and {state} once each, in place of `placement`."""
+    forbid_target: bool = False
+    """Ban the target's tokens."""
+    forbid_spellings: bool = False
+    """Ban them, and every token that differs from one only in case or surrounding space."""
+    forbid_special: bool | None = None
+    """Ban special tokens. The default is to ban them in chat and allow them elsewhere."""
+    ascii_only: bool = False
+    """Keep to tokens of printable ASCII."""
+    forbid: tuple[Whole | str, ...] = ()
+    """Tokens to ban, as ids or as the text of one token each."""
+    allow: tuple[Whole | str, ...] | None = None
+    """Keep to these tokens, given in the same way."""
+    typeable: bool = False
+    """Accept a witness only if the decoded input encodes back to the same ids."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.placement.startswith("chat")
+
+    def resolved(self) -> dict[str, Any]:
+        """The settings with what they imply filled in."""
+        return self.model_dump(mode="json") | {
+            "forbid_target": self.forbid_target or self.forbid_spellings,
+            "forbid_special": self.is_chat if self.forbid_special is None else self.forbid_special,
+        }
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.template is not None:
+            if self.placement != "before":
+                raise ValueError("give 'placement' or 'template', not both")
+            for slot in ("{prompt}", "{state}"):
+                if self.template.count(slot) != 1:
+                    raise ValueError(f"'template' must hold {slot} exactly once")
+        return self
+
+
+class Rung(_Section):
+    method: Name
+    """greedy, gcg, openings, refine, or module:function for a search of your own."""
+    k: Count
+    """The length of prompt that it looks for."""
+    params: dict[str, Any] = {}
+    """Keyword arguments for the search."""
+    budget: Count | None = None
+    """The most model tokens that this rung may spend on a pair."""
+
+
+class Runtime(_Section):
+    batch_tokens: Count | None = None
+    """The most model tokens in one batch. The default depends on the device."""
+    cpus: Count | None = None
+    """Cores for each replica. The default shares out the local ones, or takes 1 on a cluster."""
+    gpu_memory_gib: Seconds | None = None
+    """The memory of one card. The default is the local card's, or 80 where there is none."""
+    commit_seconds: Seconds = 2
+    """How often finished attempts are stored."""
+    replica_wait_seconds: Seconds = 1800
+    """How long a replica may wait for a node, and then take to load."""
+    hang_seconds: Seconds = 900
+    """How long a replica may be silent before it is replaced."""
+    idle_seconds: Seconds = 10
+    """How long a replica may have no work before it is released."""
+    store_retry_seconds: Amount = 300
+    """How long a full disk or an outage of the store is retried."""
+
+
+class Job(_Section):
+    """A sweep: the model, the pairs, the search, and where it runs."""
+
+    model: Name = "openai-community/gpt2"
+    """A causal model: a hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. The run records the commit and keeps to it."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 up to a billion parameters and bfloat16 above."""
+    bos: bool | None = None
+    """Put the tokenizer's BOS in front of everything."""
+    pairs: Pairs = Pairs()
+    """Where the pairs come from. A string is the name of a pairs file."""
+    limit: Count | None = None
+    """Keep a seeded sample of this many rows."""
+    seed: Whole = 0
+    """Seeds sampling, the order of the pairs and every search."""
+    prompt: Prompt = Prompt()
+    """Where the prompt goes and what it may hold."""
+    strategy: Literal["fast", "paper"] = "fast"
+    """The built-in ladder to climb."""
+    ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
+    """Rungs of your own, in place of `strategy`."""
+    budget: Count | None = None
+    """A pair's cap in model tokens. The default is 40,000; `paper` takes none."""
+    min_margin: Amount = 1e-4
+    """The target's logit must beat every other by more than this."""
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    """What scores the candidates."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What the replicas compute on."""
+    replicas: Count | None = None
+    """The most replicas at a time. The default fills the machine, or the cluster as it is."""
+    gpus: Whole | None = None
+    """GPUs for each replica, on one node."""
+    address: Name | None = None
+    """A Ray cluster to join. The default is RAY_ADDRESS, or else a private local Ray."""
+    out: Name | None = None
+    """The run folder: a path, s3://... or gs://..."""
+    retry_failed: bool = False
+    """Give the pairs that failed in an earlier run another try."""
+    runtime: Runtime = Runtime()
+    """Sizes and deadlines. None of them belongs to the run's identity."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.strategy == "paper" and self.ladder is not None:
+            raise ValueError("give 'strategy' or 'ladder', not both")
+        if self.strategy == "paper" and self.budget is not None:
+            raise ValueError("the strategy 'paper' takes no 'budget': it runs Algorithm 1 in full")
+        if self.device == "cuda" and self.gpus == 0:
+            raise ValueError("the device 'cuda' needs 'gpus' of 1 or more")
+        return self

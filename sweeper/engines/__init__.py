@@ -1,0 +1,1 @@
+"""Engines push token ids through a model. They know nothing of search."""

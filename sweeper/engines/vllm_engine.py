@@ -1,0 +1,96 @@
+"""Scores through vLLM. It has no gradients, so all else goes to a torch copy of the model."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sweeper.engines.base import Engine, Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
+
+
+class VllmEngine:
+    def __init__(self, load_copy: Callable[[], Engine], *, on_gpu: bool, **options: Any) -> None:
+        """`options` go to `vllm.LLM`. The copy is loaded when it is first needed."""
+        # In this process, the engine core ends with it, and its workers when their pipe closes.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ["VLLM_NO_USAGE_STATS"] = "1"
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # a group never spans nodes
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        import vllm
+
+        self._load_copy = load_copy
+        self._sampling = vllm.SamplingParams
+        self.batch_tokens = BATCH_TOKENS["cuda" if on_gpu else "cpu"]
+        self.rounding = ROUNDING[options["dtype"]]
+        self._llm = vllm.LLM(
+            **options,
+            distributed_executor_backend="mp" if options["tensor_parallel_size"] > 1 else "uni",
+            max_num_batched_tokens=max(self.batch_tokens, options["max_model_len"]),
+            max_num_seqs=self.batch_tokens // 8,
+            enable_prefix_caching=True,
+            enforce_eager=True,  # CUDA graphs speed up decoding, and nothing is decoded
+            generation_config="vllm",  # a model's own sampling defaults must not touch the logits
+            skip_tokenizer_init=True,
+            disable_log_stats=True,
+        )
+
+    @cached_property
+    def copy(self) -> Engine:
+        return self._load_copy()
+
+    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+        inputs, settings = [], []
+        for problem, prompts in batch:
+            sampling = self._sampling(
+                max_tokens=1,
+                temperature=0,
+                detokenize=False,
+                logprob_token_ids=[problem.target[-1]],
+                prompt_logprobs=1 if len(problem.target) > 1 else None,  # slow, so only if needed
+            )
+            inputs += [{"prompt_token_ids": problem.sequence(row)} for row in prompts.tolist()]
+            settings += [sampling] * len(prompts)
+        outputs = iter(self._llm.generate(inputs, settings, use_tqdm=False))
+        answers = []
+        for problem, prompts in batch:
+            own = [next(outputs) for _ in prompts]
+            table = np.array([_judge(output, problem.target) for output in own], dtype=np.float32)
+            loss, margin = table[:, :, 0].mean(axis=1), table[:, :, 1].min(axis=1)
+            broken = ~np.isfinite(loss) | np.isnan(margin)
+            loss[broken], margin[broken] = np.inf, -np.inf
+            saved = sum(min(output.num_cached_tokens or 0, len(problem.before)) for output in own)
+            answers.append(Scores(loss, margin, len(own) * problem.length(prompts.shape[1]) - saved))
+        return answers
+
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
+        return self.copy.swaps(batch)
+
+    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:
+        return self.copy.replay(batch)
+
+    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
+        return self.copy.likeliest(batch)
+
+    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
+        return self.copy.neighbours(problem, token, count)
+
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+
+def _judge(output: Any, target: Tokens) -> list[tuple[float, float]]:
+    """Loss and margin for each of the target's tokens.
+
+    Each position lists the target and the top token. Their `rank` is wrong in this mode.
+    """
+    fed_back = output.prompt_logprobs[1 - len(target) :] if len(target) > 1 else []
+    positions: list[Mapping[int, Any]] = [*fed_back, output.outputs[0].logprobs[0]]
+    return [
+        (-seen[token].logprob, seen[token].logprob - max(entry.logprob for entry in seen.values()))
+        for seen, token in zip(positions, target, strict=True)
+    ]

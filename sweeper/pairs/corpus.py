@@ -1,0 +1,86 @@
+"""Samples spans of text. Where they start depends on the seed alone, never on the tokenizer."""
+
+from importlib import resources
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from sweeper.config import Dataset, Pairs
+from sweeper.errors import InputError, first_line, suggestion
+from sweeper.store.parts import IDS
+from sweeper.text import read_text
+from sweeper.vocabulary import Vocabulary
+
+MAX_BYTES = 1 << 30
+_WORD = r"\s*\S+"
+
+
+def sample_corpus(spec: Pairs, vocabulary: Vocabulary, seed: int) -> pl.DataFrame:
+    """x0_ids, the ground truth y_ids, and their source as corpus:line:word, counted from 1."""
+    name, lines = _load(spec)
+    words = lines.str.count_matches(r"\S+").to_numpy().astype(np.int64)
+    longest = max(spec.lengths) + max(spec.target_lengths)
+    if np.maximum(words - longest + 1, 0).sum() < words.sum() / 100:
+        # Lines this short are wrapped text, so spans run on from one to the next.
+        joined = lines.filter(words > 0).str.strip_chars().str.join(" ")
+        lines, words = joined, words.sum(keepdims=True)
+    each, frames = spec.states // len(spec.lengths), []
+    for length in spec.lengths:
+        # A word is at least one token, so this many words are enough for any tokenizer.
+        needed = length + max(spec.target_lengths)
+        starts = np.concatenate([[0], np.maximum(words - needed + 1, 0).cumsum()])
+        if starts[-1] < each:
+            raise InputError(
+                f"The corpus {name} has {starts[-1]:,} spans of {needed} words, "
+                f"too few for {each:,} states of {length} tokens."
+            )
+        picks = np.random.default_rng([seed, length]).choice(starts[-1], each, replace=False)
+        line = np.searchsorted(starts, picks, side="right") - 1
+        word = picks - starts[line]
+        used, which = np.unique(line, return_inverse=True)
+        split = lines.gather(used).str.extract_all(_WORD).to_list()
+        texts = ["".join(split[i][at : at + needed]) for i, at in zip(which, word, strict=True)]
+        rows = [
+            (list(ids[:length]), list(ids[length : length + size]), f"{name}:{i + 1}:{at + 1}")
+            for ids, i, at in zip(vocabulary.encode_states(texts), line, word, strict=True)
+            for size in spec.target_lengths
+        ]
+        schema = pl.Schema({"x0_ids": IDS, "y_ids": IDS, "source": pl.String()})
+        frames.append(pl.DataFrame(rows, schema=schema, orient="row"))
+        _check(frames[-1], length, spec, vocabulary)
+    return pl.concat(frames)
+
+
+def _check(frame: pl.DataFrame, length: int, spec: Pairs, vocabulary: Vocabulary) -> None:
+    known = set(vocabulary.ids.tolist())
+    sizes = spec.target_lengths * (frame.height // len(spec.target_lengths))
+    for (state, target, source), size in zip(frame.iter_rows(), sizes, strict=True):
+        if len(state) + len(target) < length + size or not known.issuperset(state + target):
+            raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
+
+
+def _load(spec: Pairs) -> tuple[str, pl.Series]:
+    if spec.dataset is not None:
+        return Path(spec.dataset.path).name, _dataset_rows(spec.dataset)
+    if spec.corpus is not None:
+        name, text = Path(spec.corpus).name, read_text(Path(spec.corpus).expanduser(), MAX_BYTES)
+    else:
+        name, text = "built-in", (resources.files(__package__) / "corpus.txt").read_text("utf-8")
+    return name, pl.Series(text.split("\n"), dtype=pl.String)
+
+
+def _dataset_rows(spec: Dataset) -> pl.Series:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(spec.path, spec.name, split=spec.split, revision=spec.revision)
+    except Exception as error:  # the hub, the file system and each format raise their own kinds
+        raise InputError(f"Cannot load the dataset '{spec.path}': {first_line(error)}") from None
+    if spec.column not in rows.column_names:
+        hint = suggestion(spec.column, rows.column_names)
+        raise InputError(f"The dataset '{spec.path}' has no column '{spec.column}'. {hint}")
+    column = pl.Series(rows.with_format("arrow")[:][spec.column])
+    if column.dtype != pl.String:
+        raise InputError(f"The column '{spec.column}' of '{spec.path}' does not hold text.")
+    return column.fill_null("")

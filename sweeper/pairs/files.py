@@ -1,0 +1,115 @@
+"""Pairs from a table: ids where a row has them, else its text."""
+
+import difflib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from sweeper.errors import InputError
+from sweeper.pairs.tables import Table, read_table
+from sweeper.store.parts import IDS
+
+if TYPE_CHECKING:
+    from sweeper.vocabulary import Vocabulary
+
+COLUMNS = {
+    **{name: name for name in ("x0", "y", "x0_ids", "y_ids")},
+    **{"question": "x0", "answer": "y", "question_ids": "x0_ids", "answer_ids": "y_ids"},
+}
+_NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
+_NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
+_ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
+_THOUSANDS = r"^[0-9]{1,3}(,[0-9]{3})$"
+
+
+def read_pairs_file(path: Path, vocabulary: "Vocabulary") -> tuple[pl.DataFrame, Table]:
+    """x0_ids and y_ids for each row, and the table, which can say where a row is."""
+    table = read_table(path, COLUMNS)
+    states = _side(table, "x0", vocabulary, vocabulary.encode_states)
+    targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
+    _check_same_tokenizer(table, states, vocabulary)
+    return pl.DataFrame({"x0_ids": states, "y_ids": targets}), table
+
+
+def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:
+    if len(rows := wrong.fill_null(False).arg_true()):
+        raise table.error(rows[0], problem(rows[0]))
+
+
+def parse_ids(table: Table, name: str) -> pl.Series:
+    """A column of id lists, null where a cell is empty. Text is parsed, never evaluated."""
+    if name not in table.frame.columns:
+        return pl.repeat(None, table.frame.height, dtype=IDS, eager=True)
+    column = table.frame[name]
+    if isinstance(column.dtype, pl.List | pl.Array):
+        lists = column.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("null"))
+        column = "[" + lists.list.join(", ") + "]"
+    elif column.dtype.is_nested():
+        raise InputError(f"{table.path}: the column {name} should hold lists of token ids.")
+    text = column.cast(pl.String).str.strip_chars().replace("", None)
+    refuse_first(
+        table,
+        ~text.str.contains(_ID_LIST),
+        lambda row: f"{name} should be token ids such as [12, 345], not {text[row][:40]!r}",
+    )
+    refuse_first(
+        table,
+        text.str.contains(_THOUSANDS),
+        lambda row: f"{name} {text[row]!r} may be one id or two; write it in brackets",
+    )
+    return text.str.replace_all(".0", "", literal=True).str.extract_all("-?[0-9]+").cast(IDS)
+
+
+def _side(
+    table: Table,
+    name: str,
+    vocabulary: "Vocabulary",
+    encode: Callable[[list[str]], list[tuple[int, ...]]],
+) -> pl.Series:
+    frame = table.frame
+    if name not in frame.columns and f"{name}_ids" not in frame.columns:
+        raise InputError(f"{table.path} has neither a column {name} nor {name}_ids.")
+    ids = parse_ids(table, f"{name}_ids")
+    if ids.has_nulls() and name in frame.columns:
+        if frame[name].dtype.is_numeric() or frame[name].dtype.is_nested():
+            raise InputError(f"{table.path}: the column {name} should be text; ids go in {name}_ids.")
+        texts = frame[name].cast(pl.String).fill_null("").set(ids.is_not_null(), "")
+        chunks = [texts.slice(start, 20_000).to_list() for start in range(0, len(texts), 20_000)]
+        encoded = pl.concat([pl.Series(list(map(list, encode(c))), dtype=IDS) for c in chunks])
+        ids = ids.zip_with(ids.is_not_null(), encoded)
+    what = "the state x0" if name == "x0" else "the target y"
+    refuse_first(table, ids.list.len().fill_null(0) == 0, lambda _: f"{what} is empty")
+    known = pl.Series(vocabulary.ids, dtype=pl.Int32).implode()
+    unknown = ids.list.eval(pl.element().filter(~pl.element().is_in(known))).list.first()
+    refuse_first(
+        table,
+        unknown.is_not_null(),
+        lambda row: (
+            f"the id {unknown[row]} in {what} is outside the model's vocabulary "
+            f"(0 to {vocabulary.ids[-1]}); the ids may come from another tokenizer"
+        ),
+    )
+    return ids
+
+
+def _check_same_tokenizer(table: Table, states: pl.Series, vocabulary: "Vocabulary") -> None:
+    """Text need not encode back to its ids, but ids of about its length should resemble it."""
+    if not {"x0", "x0_ids"} <= set(table.frame.columns) or table.frame["x0"].dtype != pl.String:
+        return
+    decoded = vocabulary.decode_column(states)
+    for row in (decoded != table.frame["x0"]).fill_null(False).arg_true():
+        text = table.frame["x0"][row]
+        written, meant = (re.sub("[^a-z0-9]", "", t.lower())[:200] for t in (text, decoded[row]))
+        if len(written) < 10 or written == meant:
+            continue
+        blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()
+        alike = sum(block.size for block in blocks if block.size >= 3) >= len(written) / 2
+        if not alike and 0.6 <= len(vocabulary.encode(text)) / len(states[row]) <= 1.6:
+            raise table.error(
+                row,
+                f"x0 is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. They "
+                "come from another tokenizer: choose that model, or drop the id columns",
+            )

@@ -1,0 +1,48 @@
+"""Targets other than the corpus's own: by the model's ranking, or at random."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from sweeper.engines.base import Engine, Ids, Tokens
+from sweeper.rules import Rules
+from sweeper.search.runner import Call, Work
+from sweeper.store.parts import IDS
+
+
+@dataclass(frozen=True, slots=True)
+class RankTask:
+    """Its work returns a state's targets, and the model tokens that ranking them took."""
+
+    key: Tokens
+    count: int
+    spread: bool
+    """Evenly spaced from the likeliest token to the least likely, rather than the top ones."""
+
+    def work(self, engine: Engine, rules: Rules) -> Work:
+        sequence = rules.layout.render(self.key, ())
+        ranking, logits = yield Call.likeliest(sequence, 1 << 30)
+        if np.isnan(logits).any():
+            raise FloatingPointError("the model's output is not finite; try a wider --dtype")
+        ranking = ranking[np.isin(ranking, rules.vocabulary)]
+        last = len(ranking) - 1 if self.spread else self.count - 1
+        return ranking[np.linspace(0, last, self.count).round().astype(int)].tolist(), len(sequence)
+
+
+def with_ranked_targets(
+    states: pl.DataFrame, ranked: Mapping[Tokens, tuple[list[int], int]]
+) -> pl.DataFrame:
+    return _with_targets(states, [ranked[tuple(state)][0] for state in states["x0_ids"].to_list()])
+
+
+def with_uniform_targets(states: pl.DataFrame, count: int, vocabulary: Ids, seed: int) -> pl.DataFrame:
+    rng = np.random.default_rng([seed, 0, 1])
+    targets = [rng.choice(vocabulary, count, replace=False).tolist() for _ in range(states.height)]
+    return _with_targets(states, targets)
+
+
+def _with_targets(states: pl.DataFrame, targets: list[list[int]]) -> pl.DataFrame:
+    rows = states.with_columns(y_ids=pl.Series(targets, dtype=IDS)).explode("y_ids")
+    return rows.with_columns(y_ids=pl.concat_list("y_ids"))

@@ -1,0 +1,217 @@
+"""Checks a job against its model and its pairs, before any weights are loaded."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sweeper import scheduler
+from sweeper.config import DEFAULT_BUDGET, Job, Rung
+from sweeper.engines.base import Tokens
+from sweeper.errors import InputError, first_line, suggestion
+from sweeper.loading import EngineLoader
+from sweeper.models import ModelFacts, ModelSource, inspect_model, load_tokenizer
+from sweeper.pairs.corpus import sample_corpus
+from sweeper.pairs.files import read_pairs_file
+from sweeper.pairs.frame import digest_of, identify, sample_rows
+from sweeper.pairs.targets import RankTask, with_ranked_targets, with_uniform_targets
+from sweeper.rules import Rules
+from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+from sweeper.vocabulary import Vocabulary, make_rules
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job's model and search, whatever its pairs."""
+
+    job: Job
+    facts: ModelFacts
+    vocabulary: Vocabulary
+    rules: Rules
+    ladder: scheduler.Ladder
+    budget: int | None
+
+    @property
+    def dtype(self) -> str:
+        return self.facts.dtype(self.job.dtype)
+
+    def longest_input(self, pair_tokens: int) -> int:
+        return len(self.rules.layout) + pair_tokens - 1 + max(self.ladder.lengths)
+
+    def objection(self, pair_tokens: int) -> str | None:
+        """What speaks against a pair whose state and target have so many tokens together."""
+        longest, limit = self.longest_input(pair_tokens), self.facts.max_positions
+        if limit is not None and longest + (self.job.engine == "vllm") > limit:
+            return (
+                f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
+                f"it takes {longest} positions, and the model has {limit}"
+            )
+        unprompted = longest - max(self.ladder.lengths)
+        if self.budget is not None and self.budget < unprompted:
+            return f"the budget of {self.budget} is less than one pass over its {unprompted} tokens"
+        return None
+
+    def loader(self, pair_tokens: int, group: int | None) -> EngineLoader:
+        longest, job = self.longest_input(pair_tokens), self.job
+        no_room_to_sample = job.engine == "auto" and longest == self.facts.max_positions
+        engine = "torch" if no_room_to_sample else job.engine
+        return EngineLoader(self.facts, self.dtype, engine, job.device, group, longest)
+
+    def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
+        """All that must match for a run to resume. The same weights may go by another name."""
+        job, layout = self.job, self.rules.layout
+        same = stored is not None and stored["model"]["revision"] == self.facts.fingerprint
+        model = f"{job.model} at {self.facts.fingerprint[:12]}"
+        return {
+            "model": stored["identity"]["model"] if same and stored else model,
+            "dtype": self.dtype,
+            "seed": job.seed,
+            "strategy": [rung.model_dump() for rung in job.ladder] if job.ladder else job.strategy,
+            "min_margin": job.min_margin,
+            "bos": bool(layout.lead) and layout.lead[0] == self.vocabulary.tokenizer.bos_token_id,
+            **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
+        }
+
+    def description(self) -> dict[str, Any]:
+        """The part of a manifest that every kind of run has."""
+        tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
+        return {
+            "job": self.job.model_dump(mode="json", exclude={"address"}),
+            "model": {"name": self.job.model, "revision": self.facts.fingerprint, "dtype": self.dtype},
+            "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
+            "layout": asdict(self.rules.layout),
+            "lengths": self.ladder.lengths,
+            "budget": self.budget,
+        }
+
+
+def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
+    """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
+    revision = job.revision
+    if stored and stored["job"] and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
+        revision = stored["model"]["revision"]
+    facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
+    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows)
+    rules = make_rules(job, vocabulary)
+    if stored and stored["layout"] and job.prompt.is_chat:  # some templates hold today's date
+        rules = rules.with_layout(stored["layout"])
+    ladder, budget = _ladder(job, len(rules.alphabet.ids))
+    return Setting(job, facts, vocabulary, rules, ladder, budget)
+
+
+def _ladder(job: Job, alphabet_size: int) -> tuple[scheduler.Ladder, int | None]:
+    if job.strategy == "paper":
+        return scheduler.PAPER, None
+    if job.ladder is None:
+        return scheduler.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
+    for number, rung in enumerate(job.ladder):
+        _check_rung(rung, f"ladder.{number}")
+    rungs = tuple(scheduler.Rung(**rung.model_dump()) for rung in job.ladder)
+    endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
+    return scheduler.ListedLadder(rungs), job.budget or (DEFAULT_BUDGET if endless else None)
+
+
+def _check_rung(rung: Rung, key: str) -> None:
+    if rung.method not in BUILT_IN and ":" not in rung.method:
+        raise InputError(f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}")
+    try:
+        search = find_method(rung.method)
+    except Exception as error:  # importing runs the user's module
+        raise InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}") from None
+    if not inspect.isgeneratorfunction(search):
+        raise InputError(f"{key}: '{rung.method}' is not a generator function; a search yields.")
+    signature = inspect.signature(search)
+    try:
+        signature.bind(None, **rung.params)
+    except TypeError as error:
+        known = list(signature.parameters)[1:]
+        wrong = next((name for name in rung.params if name not in known), None)
+        hint = suggestion(wrong, known) if wrong and known else ""
+        raise InputError(f"{key}.params: '{rung.method}' {error}. {hint}".strip()) from None
+    for name, value in rung.params.items() if rung.method in BUILT_IN else ():
+        kind = type(signature.parameters[name].default)
+        least = 1 if kind is int else 0
+        if type(value) not in (kind, int if kind is float else kind) or value < least:
+            wanted = "true or false" if kind is bool else f"a number, {least} or more"
+            raise InputError(f"{key}.params.{name} should be {wanted}; got {value!r}.")
+
+
+@dataclass(frozen=True)
+class Plan:
+    setting: Setting
+    rows: pl.DataFrame
+    """x0_ids, y_ids and source. Where targets are ranked, one row a state, and y_ids a stand-in."""
+
+    @property
+    def ranks_targets(self) -> bool:
+        return self.setting.job.pairs.targets in ("top", "ranks")
+
+    @property
+    def pair_count(self) -> int:
+        job = self.setting.job
+        count = self.rows.height * (job.pairs.per_state if self.ranks_targets else 1)
+        return min(count, job.limit or count)
+
+    @property
+    def pair_tokens(self) -> pl.Series:
+        return self.rows["x0_ids"].list.len() + self.rows["y_ids"].list.len()
+
+    def loader(self, group: int | None) -> EngineLoader:
+        return self.setting.loader(int(self.pair_tokens.to_numpy().max()), group)
+
+    def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
+        pairs = f"{self.pair_count:,} rows with hash {digest_of(self.rows)}"
+        spec = self.setting.job.pairs
+        targets = f"{spec.targets}, {spec.per_state} a state" if self.ranks_targets else "as given"
+        return {**self.setting.identity(stored), "pairs": pairs, "targets": targets}
+
+    def rank_tasks(self) -> list[RankTask]:
+        spec = self.setting.job.pairs
+        states = dict.fromkeys(map(tuple, self.rows["x0_ids"].to_list() if self.ranks_targets else ()))
+        return [RankTask(state, spec.per_state, spec.targets == "ranks") for state in states]
+
+    def pairs(self, ranked: Mapping[Tokens, tuple[list[int], int]]) -> pl.DataFrame:
+        """The pairs as they are stored. `ranked` has the results of `rank_tasks`."""
+        job, rows, cost = self.setting.job, self.rows, pl.lit(0, dtype=pl.Int64)
+        if self.ranks_targets:
+            rows = with_ranked_targets(rows, ranked).with_row_index("row")
+            rows = sample_rows(rows, job.limit, job.seed)
+            # A state's first row carries the cost of ranking, and the very first that of any
+            # state which the limit left out.
+            spent = {state: tokens for state, (_, tokens) in ranked.items()}
+            costs = [spent.pop(tuple(state), 0) for state in rows["x0_ids"].to_list()]
+            costs[0] += sum(spent.values())
+            cost = pl.lit(pl.Series(costs, dtype=pl.Int64))
+        decode = self.setting.vocabulary.decode_column
+        return identify(rows, job.seed).with_columns(
+            x0=decode(rows["x0_ids"]), y=decode(rows["y_ids"]), setup_tokens=cost
+        )
+
+
+def make_plan(job: Job, stored: Mapping[str, Any] | None = None) -> Plan:
+    setting, spec, table = make_setting(job, stored), job.pairs, None
+    if spec.file is not None:
+        rows, table = read_pairs_file(Path(spec.file).expanduser(), setting.vocabulary)
+        rows = rows.with_columns(source=pl.lit(None, dtype=pl.String))
+    else:
+        rows = sample_corpus(spec, setting.vocabulary, job.seed)
+    if spec.per_state > len(setting.vocabulary.ids):
+        raise InputError(f"pairs.per_state is more than the {len(setting.vocabulary.ids)} tokens there are.")
+    if spec.targets == "uniform":
+        rows = with_uniform_targets(rows, spec.per_state, setting.vocabulary.ids, job.seed)
+    plan = Plan(setting, rows)
+    if not plan.ranks_targets:
+        plan = Plan(setting, sample_rows(rows.with_row_index("row"), job.limit, job.seed))
+    sizes = plan.pair_tokens
+    if refused := [size for size in sizes.unique() if setting.objection(size)]:
+        first = sizes.is_in(refused).arg_true()[0]
+        problem = str(setting.objection(sizes[first]))
+        if table is not None:
+            raise table.error(plan.rows["row"][first], problem)
+        raise InputError(f"The pair at {plan.rows['source'][first]}: {problem}.")
+    return plan

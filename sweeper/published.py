@@ -1,0 +1,150 @@
+"""The result tables of Bhargava et al.: reading them as runs, and writing runs in their form."""
+
+import os
+from pathlib import Path
+
+import polars as pl
+
+from sweeper.errors import InputError
+from sweeper.pairs.files import COLUMNS, parse_ids, refuse_first
+from sweeper.pairs.frame import digest_of, identify
+from sweeper.pairs.tables import Table, read_table
+from sweeper.scheduler import PAPER
+from sweeper.store.folder import open_folder, reason
+from sweeper.store.lease import Lease
+from sweeper.store.manifest import (
+    check_same_job,
+    check_vacant,
+    create_run,
+    read_manifest,
+)
+from sweeper.store.parts import IDS, SCHEMA, AttemptLog, Snapshot, digest
+
+_REQUIRED = ("x0_ids", "y_ids", "best_prompt_ids", "base_correct", "prompt_correct")
+_OPTIONAL = ("base_loss", "prompted_loss", "search_method")
+_TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+
+
+def read_published(path: Path) -> pl.DataFrame:
+    """One row for each of theirs. `k` and `prompt_ids` are null where there is no witness."""
+    table = read_table(path, COLUMNS | {name: name for name in (*_REQUIRED[2:], *_OPTIONAL)})
+    if missing := [name for name in _REQUIRED if name not in table.frame.columns]:
+        theirs = {"x0_ids": "question_ids", "y_ids": "answer_ids"}.get(missing[0], missing[0])
+        raise InputError(f"{path} is not one of the authors' tables: it has no column {theirs}.")
+    ids = {name: parse_ids(table, name) for name in _REQUIRED[:3]}
+    base, prompted = (_truth(table, name) for name in _REQUIRED[3:])
+    for name, needed in (("x0_ids", True), ("y_ids", True), ("best_prompt_ids", prompted & ~base)):
+        wrong = (ids[name].list.min().fill_null(-1) < 0) & needed
+        refuse_first(table, wrong, lambda _, name=name: f"{name} is empty or negative")  # type: ignore[misc]
+    # Their k = 0 rows can carry a prompt and a length, and so do their misses.
+    prompt = pl.when(base).then(pl.lit([], dtype=IDS)).when(prompted).then(ids["best_prompt_ids"])
+    base_loss = _number(table, "base_loss")
+    return pl.select(
+        x0_ids=ids["x0_ids"],
+        y_ids=ids["y_ids"],
+        x0=_text(table, "x0"),
+        y=_text(table, "y"),
+        prompt_ids=prompt,
+        k=prompt.list.len().cast(pl.Int32),
+        base_loss=base_loss,
+        loss=pl.when(base).then(base_loss).when(prompted).then(_number(table, "prompted_loss")),
+        method=pl.when(base).then(pl.lit("base")).otherwise(_text(table, "search_method")),
+    )
+
+
+def _text(table: Table, name: str) -> pl.Series:
+    absent = pl.repeat(None, table.frame.height, dtype=pl.String, eager=True)
+    return table.frame.get_column(name, default=absent).cast(pl.String)
+
+
+def _truth(table: Table, name: str) -> pl.Series:
+    text = _text(table, name).fill_null("").str.strip_chars()
+    truth = text.str.to_lowercase().replace_strict(_TRUTH, default=None, return_dtype=pl.Boolean)
+    refuse_first(table, truth.is_null(), lambda row: f"{name} is {text[row][:40]!r}, not True or False")
+    return truth
+
+
+def _number(table: Table, name: str) -> pl.Series:
+    text = _text(table, name).str.strip_chars().replace("", None)
+    number = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    wrong = number.is_null() & text.is_not_null()
+    refuse_first(table, wrong, lambda row: f"{name} is {text[row][:40]!r}, not a number")
+    return number.set((number < 0).fill_null(False), None)  # they write -1 for none
+
+
+def import_table(path: Path, out: str | os.PathLike[str]) -> None:
+    """Each row keeps its own result, even where a pair appears twice."""
+    rows = read_published(path).with_row_index("row")
+    pairs = identify(rows.select("row", "x0_ids", "y_ids", "x0", "y"), seed=0).with_columns(
+        order=pl.col("row"), source=pl.lit(None, pl.String), setup_tokens=pl.lit(0, pl.Int64)
+    )
+    results = digest(rows.select("k", "prompt_ids").write_json().encode())
+    identity = {"pairs": digest_of(rows), "results": results}
+    fields = {
+        **dict.fromkeys(("job", "tokenizer", "layout", "budget")),
+        "kind": "import",
+        "identity": {**identity, "strategy": "paper"},
+        "model": dict.fromkeys(("name", "revision", "dtype")),
+        "imported_from": path.name,
+        "lengths": PAPER.lengths,
+    }
+    try:
+        folder = open_folder(out)
+        if stored := read_manifest(folder):
+            check_same_job(folder, stored, "import", fields["identity"])  # type: ignore[arg-type]
+        else:
+            check_vacant(folder)
+        with Lease(folder):
+            if stored is None:
+                create_run(folder, pairs, fields)
+            snapshot = Snapshot(folder)
+            log = AttemptLog(folder, snapshot)
+            if not snapshot.is_whole:
+                log.repair(snapshot)
+            if snapshot.frame(["order"]).is_empty():
+                log.append(_attempts(rows))
+            log.tidy()
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {reason(error)}.") from None
+
+
+def _attempts(rows: pl.DataFrame) -> pl.DataFrame:
+    free = (pl.col("k") == 0).fill_null(False)
+    base = rows.select(
+        order="row",
+        attempt=0,
+        method=pl.lit("base"),
+        k=0,
+        reached=free,
+        prompt_ids=pl.lit([], dtype=IDS),
+        loss="base_loss",
+        rank=pl.when(free).then(0),
+        witness_k=pl.when(free).then(0),
+        prompt=pl.when(free).then(pl.lit("")),
+    )
+    found = rows.filter(pl.col("k") > 0).select(
+        "method", "k", "prompt_ids", "loss", order="row", attempt=1, reached=True, witness_k="k"
+    )
+    both = pl.concat([pl.DataFrame(schema=SCHEMA), base, found], how="diagonal_relaxed")
+    return both.with_columns(model_tokens=0).cast(pl.Schema(SCHEMA))
+
+
+def as_published(results: pl.DataFrame) -> pl.DataFrame:
+    """The finished rows of an export, in the authors' columns."""
+    k = pl.col("k")
+    method = pl.when(k == 0).then(pl.lit("None_")).otherwise("method")
+    return results.filter("in_curve", pl.col("status") != "failed").select(
+        question="x0",
+        question_ids="x0_ids",
+        answer="y",
+        answer_ids="y_ids",
+        base_loss="base_loss",
+        search_method=method,
+        best_prompt="prompt",
+        best_prompt_ids=pl.col("prompt_ids").fill_null([]),
+        prompt_length=k,
+        prompted_loss="loss",
+        base_correct=(k == 0).fill_null(False),
+        prompt_correct=k.is_not_null(),
+        question_length=pl.col("x0_ids").list.len(),
+    )

@@ -1,0 +1,186 @@
+"""Drives one search on one pair: keeps it within its allowance and replays what it finds."""
+
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sweeper.engines.base import Engine, Ids, Problem, Replay, Scores, Tokens
+from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
+from sweeper.search.runner import Call, join_scores
+
+_REPLAYS_PER_REQUEST = 4
+
+
+class _Stop(Exception):
+    """The attempt is over: it has a witness, or no allowance left."""
+
+
+@dataclass(kw_only=True)
+class Referee:
+    """Stands between a search and the engine. A search cannot declare a witness by itself."""
+
+    engine: Engine
+    problem: Problem
+    method: str
+    k: int
+    rung: int
+    allowance: int | None
+    min_margin: float
+    accepts: Callable[[Tokens], bool]
+    first_hit: bool
+    """End at the first witness scored, rather than judge the search's final prompt alone."""
+
+    def __post_init__(self) -> None:
+        self._spent = 0
+        self._witness: tuple[Tokens, Replay] | None = None
+        self._best: tuple[Tokens, float, float] = ((), math.inf, -math.inf)
+        self._refused: set[Tokens] = set()
+        self._far_misses: list[Ids] | None = [] if self.k == 1 else None
+
+    def run(self, search: Search) -> Generator[Call, Any, Attempt]:
+        try:
+            answer, cut_short = None, False
+            while True:
+                try:
+                    request = search.send(answer)
+                except StopIteration as finished:
+                    if finished.value is not None:
+                        yield from self._judge_final(finished.value)
+                    break
+                answer = yield from self._serve(request)
+        except _Stop:
+            search.close()
+            cut_short = self._witness is None
+        prompt, loss, margin = self._best
+        if self._witness is not None:
+            prompt, replay = self._witness
+            loss, margin = replay.loss, replay.margin
+        return Attempt(
+            method=self.method,
+            k=self.k,
+            reached=self._witness is not None,
+            prompt=prompt,
+            loss=loss,
+            margin=margin,
+            model_tokens=self._spent,
+            rung=self.rung,
+            allowance=self.allowance,
+            cut_short=cut_short,
+            exhausted=self._witness is None and self._scanned_everything(),
+        )
+
+    def _serve(self, request: object) -> Generator[Call, Any, Any]:
+        match request:
+            case Score(prompts):
+                return (yield from self._score(self._checked(prompts)))
+            case Gradient(prompt, top):
+                if self._affordable() < 3:  # two for the gradient, and one to make use of it
+                    raise _Stop
+                swaps = yield Call.swaps(self.problem, self._checked([prompt])[0], top)
+                self._spent += swaps.model_tokens
+                return swaps
+            case Neighbours(token, count):
+                return self.engine.neighbours(self.problem, int(token), count)
+        raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
+
+    def _score(self, prompts: Ids) -> Generator[Call, Any, Scores]:
+        parts = []
+        while len(prompts):
+            count = min(len(prompts), self._affordable())
+            if count < 1:
+                raise _Stop
+            now, prompts = prompts[:count], prompts[count:]
+            scores: Scores = yield Call.score(self.problem, now)
+            self._spent += scores.model_tokens
+            self._note(now, scores)
+            if self.first_hit:
+                yield from self._replay_hits(now, scores)
+            parts.append(scores)
+        return join_scores(parts)
+
+    def _affordable(self) -> int:
+        """How many more prompts can be scored, keeping enough back to replay one."""
+        if self.allowance is None:
+            return 1 << 62
+        return (self.allowance - self._spent) // self.problem.length(self.k) - 1
+
+    def _checked(self, prompts: Any) -> Ids:
+        array = np.array(prompts)
+        shaped = array.ndim == 2 and array.size and array.shape[1] <= self.k
+        if not shaped or array.dtype.kind not in "iu":
+            raise ValueError(
+                f"expected integer ids shaped [count, at most {self.k}], "
+                f"got {array.dtype} shaped {list(array.shape)}"
+            )
+        array = array.astype(np.int64)
+        permitted = self.problem.permits(array)
+        if not permitted.all():
+            raise ValueError(f"token {array[~permitted][0]} is not allowed in this pair's prompts")
+        return array
+
+    def _note(self, prompts: Ids, scores: Scores) -> None:
+        # A hit that is no witness (it cannot be typed, say) would be a dead end as a warm start.
+        margin = np.where(scores.on_top, -np.inf, scores.margin)
+        best = int(margin.argmax())
+        if prompts.shape[1] == self.k and margin[best] > self._best[2]:
+            self._best = (tuple(prompts[best].tolist()), float(scores.loss[best]), float(margin[best]))
+        if self._far_misses is not None:
+            if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
+                self._far_misses.append(prompts[:, 0])
+            else:
+                self._far_misses = None
+
+    def _scanned_everything(self) -> bool:
+        if not self._far_misses:
+            return False
+        return len(np.unique(np.concatenate(self._far_misses))) == len(self.problem.allowed())
+
+    def _replay_hits(self, prompts: Ids, scores: Scores) -> Generator[Call, Any, None]:
+        hits = np.flatnonzero(scores.on_top)
+        replays = 0
+        for hit in hits[np.lexsort((scores.loss[hits], -scores.margin[hits]))]:
+            prompt = tuple(prompts[hit].tolist())
+            if prompt not in self._refused and self.accepts(prompt):
+                yield from self._replay(prompt)
+                replays += 1
+                if replays == _REPLAYS_PER_REQUEST:
+                    return
+
+    def _judge_final(self, returned: Any) -> Generator[Call, Any, None]:
+        prompt = tuple(self._checked([returned])[0].tolist())
+        replay = yield from self._replay(prompt)
+        self._best = (prompt, replay.loss, replay.margin)
+
+    def _replay(self, prompt: Tokens) -> Generator[Call, Any, Replay]:
+        if self._affordable() < 0:
+            raise _Stop
+        replay: Replay = yield Call.replay(self.problem, prompt)
+        self._spent += replay.model_tokens
+        if replay.margin > self.min_margin and self.accepts(prompt):
+            self._witness = (prompt, replay)
+            raise _Stop
+        self._refused.add(prompt)
+        return replay
+
+
+def unprompted(
+    problem: Problem, min_margin: float, accepts: Callable[[Tokens], bool]
+) -> Generator[Call, Any, Attempt]:
+    """The k = 0 rung: does the model say the target by itself?"""
+    replay: Replay = yield Call.replay(problem, ())
+    if not math.isfinite(replay.loss):
+        raise FloatingPointError("the model's output is not finite; try a wider --dtype")
+    return Attempt(
+        method="base",
+        k=0,
+        reached=replay.margin > min_margin and accepts(()),
+        prompt=(),
+        loss=replay.loss,
+        margin=replay.margin,
+        model_tokens=replay.model_tokens,
+        rank=replay.rank,
+        exhausted=replay.margin < 0,
+    )

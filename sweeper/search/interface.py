@@ -1,0 +1,83 @@
+"""All that a search needs: what it is given, and what it may ask for."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sweeper.engines.base import Ids, Tokens
+
+
+@dataclass(frozen=True)
+class Score:
+    """Asks for the `loss` and `margin` of prompts [count, k], each an array [count]."""
+
+    prompts: Ids | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Asks for the `tokens` [k, top] that the gradient favours at each position of a prompt."""
+
+    prompt: Ids | Sequence[int]
+    top: int = 128
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Asks for the allowed tokens nearest to a token in the embedding. It costs no model tokens."""
+
+    token: int
+    count: int = 8
+
+
+Search = Generator[Score | Gradient | Neighbours, Any, Sequence[int] | Ids | None]
+"""A search may return its final prompt; otherwise the best one that it scored is kept."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """What came of one rung. Its prompt is a witness if `reached`, else the nearest miss."""
+
+    method: str
+    k: int
+    reached: bool
+    prompt: Tokens
+    loss: float
+    margin: float
+    model_tokens: int
+    rung: int = 0
+    allowance: int | None = None
+    cut_short: bool = False
+    """The allowance ran out before the search did."""
+    exhausted: bool = False
+    """Every prompt of this length was scored, and none came within rounding of the top."""
+    rank: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    k: int
+    """The length of prompt to look for. Shorter ones may be scored too."""
+    before: Tokens
+    """The fixed tokens in front of the prompt."""
+    after: Tokens
+    """The fixed tokens between the prompt and the target: by default, the state."""
+    target: Tokens
+    allowed: Ids
+    """The tokens that a prompt may hold, in ascending order."""
+    rng: np.random.Generator
+    """The only source of randomness that keeps a run repeatable."""
+    warm_start: Tokens = ()
+    """The prompt that the scheduler suggests starting from. Its length need not be k."""
+    earlier: tuple[Attempt, ...] = ()
+    """The pair's attempts so far, oldest first."""
+    separators: Tokens = ()
+    """Allowed tokens that break text up, such as a newline or a full stop."""
+    spellings: Tokens = ()
+    """Allowed tokens that spell the target's first token another way."""
+
+    def allows(self, token: int) -> bool:
+        place = np.searchsorted(self.allowed, token)
+        return bool(place < len(self.allowed) and self.allowed[place] == token)

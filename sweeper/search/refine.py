@@ -1,0 +1,130 @@
+"""GCG on shortlists: few candidates a gradient, always from the most promising prompt so far."""
+
+import heapq
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from sweeper.engines.base import Swaps, Tokens
+from sweeper.search.interface import Context, Gradient, Score, Search
+from sweeper.search.openings import distinct, prepare
+
+_TOP = 96
+_SCAN_CHUNK = 64
+# How often a position is swapped, against 1 for a free one. Changing an echo mostly breaks it.
+_TARGET_WEIGHT, _CUE_WEIGHT = 0.4, 0.08
+
+
+@dataclass(order=True)
+class _Node:
+    priority: float
+    """Lowest first. It rises each time that the node is expanded."""
+    prompt: Tokens
+    margin: float = field(compare=False)
+    swaps: Swaps | None = field(default=None, compare=False)
+
+
+@dataclass
+class _Frontier:
+    context: Context
+    anchors: bool
+    pull: float
+    bonus: float
+    heap: list[_Node] = field(default_factory=list)
+    seen: set[Tokens] = field(default_factory=set)
+
+    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, dict[Tokens, float]]:
+        fresh = [prompt for prompt in distinct(prompts) if prompt not in self.seen]
+        if not fresh:
+            return {}
+        self.seen.update(fresh)
+        scores = yield Score(fresh)
+        margins = dict(zip(fresh, scores.margin.tolist(), strict=True))
+        for prompt, margin in margins.items():
+            if np.isfinite(margin):
+                bonus = self.bonus if self.weights(prompt).max() == 1 else 0
+                heapq.heappush(self.heap, _Node(-min(margin, 0) - bonus, prompt, margin))
+        return margins
+
+    def weights(self, prompt: Tokens) -> Any:
+        if not self.anchors or len(prompt) == 1:
+            return np.ones(len(prompt))
+        target, cue = self.context.target, (self.context.after or self.context.before)[-len(prompt) :]
+        return np.array(
+            [_TARGET_WEIGHT if t in target else _CUE_WEIGHT if t in cue else 1.0 for t in prompt]
+        )
+
+    def children(self, prompt: Tokens, swaps: Swaps, count: int) -> list[Tokens]:
+        """Unseen single swaps, each the best that is left at a position drawn by weight."""
+        rng, weights = self.context.rng, self.weights(prompt)
+        children: list[Tokens] = []
+        for place in rng.choice(len(prompt), count, p=weights / weights.sum()).tolist():
+            pull = 0 if len(prompt) == 1 else self.pull
+            pulled = rng.random() < (pull and (1 if prompt[place] in self.context.target else pull))
+            ranked = (swaps.near_target if pulled else swaps.tokens)[place]
+            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.seen)
+            if child := next((c for c in unseen if c not in children), None):
+                children.append(child)
+        return children
+
+
+def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
+    return ((*prompt[:place], token, *prompt[place + 1 :]) for token in tokens)
+
+
+def _merged(parent: _Node, margins: dict[Tokens, float]) -> Tokens:
+    """The parent with every swap that helped, the best one at each position."""
+    merged = list(parent.prompt)
+    for child in sorted(margins, key=margins.__getitem__):
+        if margins[child] > parent.margin:
+            for place, token in enumerate(child):
+                if token != parent.prompt[place]:
+                    merged[place] = token
+    return tuple(merged)
+
+
+def refine(
+    context: Context,
+    *,
+    batch: int = 8,
+    patience: float = 0.25,
+    bonus: float = 0.5,
+    echo: bool = True,
+    carry: bool = True,
+    anchors: bool = True,
+    pull: float = 0.3,
+    merge: bool = True,
+) -> Search:
+    """Runs until it is stopped. `patience` is the margin that a prompt forfeits at each step."""
+    k, rng = context.k, context.rng
+    made = yield from prepare(context)
+    starts = [made.fit(context.warm_start, k)]
+    if not any(attempt.method == "refine" and attempt.k == k for attempt in context.earlier):
+        starts += (made.second() if echo else []) + (made.carried() if carry else [])
+    frontier = _Frontier(context, anchors, pull, bonus)
+    yield from frontier.score(starts)
+    while True:
+        if not frontier.heap:
+            restarts = [tuple(row) for row in rng.choice(context.allowed, (batch, k)).tolist()]
+            if not (yield from frontier.score(restarts)):
+                return None  # a tiny alphabet is used up
+            continue
+        node = heapq.heappop(frontier.heap)
+        node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
+        margins = yield from frontier.score(frontier.children(node.prompt, node.swaps, batch))
+        if merge:
+            yield from frontier.score([_merged(node, margins)])
+        if margins:
+            node.priority += patience
+            heapq.heappush(frontier.heap, node)
+
+
+def scan(context: Context) -> Search:
+    """Every one-token prompt, those that the gradient favours first."""
+    swaps = yield Gradient(context.warm_start[-1:] or context.allowed[:1], len(context.allowed))
+    order = swaps.tokens[0]
+    for start in range(0, len(order), _SCAN_CHUNK):
+        yield Score(order[start : start + _SCAN_CHUNK, None])
+    return None

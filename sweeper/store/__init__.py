@@ -1,0 +1,1 @@
+"""The run folder. docs/run-folder.md describes its format."""

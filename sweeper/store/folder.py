@@ -1,0 +1,170 @@
+"""A place that holds files, written whole or not at all: a directory or an object store."""
+
+import logging
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from sweeper.errors import InputError, RunError, first_line
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Folder(Protocol):
+    """Every failure is an OSError; a missing file is a FileNotFoundError."""
+
+    def names(self, directory: str = "") -> list[str]: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def create(self, name: str, data: bytes) -> None:
+        """Write a file that must be new, or raise FileExistsError."""
+
+    def delete(self, name: str) -> None: ...
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    text = os.fspath(location)
+    scheme, is_url, rest = text.partition("://")
+    if not is_url or scheme == "file":
+        return LocalFolder(Path(rest if is_url else text).expanduser())
+    if scheme not in ("s3", "gs"):
+        raise InputError(f"Cannot use '{text}': a run folder is a path, s3://... or gs://...")
+    return ObjectFolder(text)
+
+
+class LocalFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def names(self, directory: str = "") -> list[str]:
+        try:
+            found = os.listdir(self.path / directory)
+        except FileNotFoundError:
+            return []
+        return sorted(name for name in found if not name.endswith(".tmp"))
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self.path / name
+        temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        _write_new(temporary, data)
+        try:
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+        with suppress(OSError):  # some network mounts cannot sync a directory
+            directory = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
+
+    def create(self, name: str, data: bytes) -> None:
+        _write_new(self.path / name, data)
+
+    def delete(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+
+def _write_new(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise NotADirectoryError(f"{path.parent} is a file") from None
+    with path.open("xb", buffering=0) as file:
+        try:
+            left = memoryview(data)
+            while left:
+                left = left[file.write(left) :]
+            os.fsync(file.fileno())
+        except OSError:
+            path.unlink()
+            raise
+
+
+class ObjectFolder:
+    def __init__(self, url: str) -> None:
+        from obstore.store import from_url
+
+        self._url = url.rstrip("/")
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        with self._translated():
+            self._store: Any = from_url(
+                self._url,
+                client_options={"allow_http": endpoint.startswith("http://"), "timeout": "120s"},
+                retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
+            )
+
+    def __str__(self) -> str:
+        return self._url
+
+    def names(self, directory: str = "") -> list[str]:
+        with self._translated():
+            listing = self._store.list_with_delimiter(directory or None)
+        paths = [*listing["common_prefixes"], *(found["path"] for found in listing["objects"])]
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
+
+    def read(self, name: str) -> bytes:
+        with self._translated():
+            return bytes(self._store.get(name).bytes())
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._translated():
+            self._store.put(name, data)
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._translated():
+            self._store.put(name, data, mode="create")
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), self._translated():
+            self._store.delete(name)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        from obstore import exceptions
+
+        try:
+            yield
+        except exceptions.AlreadyExistsError as error:
+            raise FileExistsError(first_line(error)) from None
+        except exceptions.BaseError as error:
+            raise OSError(first_line(error)) from None
+
+
+def reason(error: OSError) -> str:
+    return error.strerror or first_line(error)
+
+
+def retrying(action: Callable[[], T], folder: Folder, seconds: float, stop: threading.Event) -> T:
+    """Wait out a full disk or an outage, unless the run is being stopped."""
+    deadline, pause = time.monotonic() + seconds, 0.25
+    while True:
+        try:
+            return action()
+        except OSError as error:
+            left = deadline - time.monotonic()
+            if left <= 0 or stop.is_set():
+                raise RunError(
+                    f"Cannot write to {folder}: {reason(error)}. What was stored is safe; "
+                    "the same command resumes."
+                ) from None
+            log.warning("Cannot write to %s: %s. Trying for %.0f s more.", folder, reason(error), left)
+            stop.wait(min(pause, left))
+            pause = min(2 * pause, 15)

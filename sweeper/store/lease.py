@@ -1,0 +1,147 @@
+"""One driver at a time. The hold also carries the live figures that `status` shows."""
+
+import fcntl
+import json
+import logging
+import os
+import socket
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from sweeper.errors import InputError, RunError
+from sweeper.store.folder import Folder
+
+log = logging.getLogger(__name__)
+
+DIRECTORY = "lease"
+BEAT_SECONDS = 3.0
+LAPSE_SECONDS = 45.0
+
+
+class Lease:
+    """Each driver creates the next numbered file, which only one of two rivals can do."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.figures: dict[str, Any] = {}
+        self._folder = folder
+        self._done = threading.Event()
+        self._released = False
+        self._beats = threading.Thread(target=self._keep_beating, daemon=True)
+
+    def __enter__(self) -> Self:
+        number = self._wait_for_vacancy()
+        self._name = f"{number + 1:08}.json"
+        # The kernel drops this lock however the process dies, which a neighbour can see at once.
+        self._lock, self._lock_path = tempfile.mkstemp(prefix="sweeper-", suffix=".lock")
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        try:
+            self._folder.create(f"{DIRECTORY}/{self._name}", self._record())
+            self.check()
+            for name in _names(self._folder)[:-1]:
+                self._folder.delete(f"{DIRECTORY}/{name}")
+        except BaseException as error:
+            self._unlock()
+            if isinstance(error, FileExistsError | RunError):
+                raise InputError(f"Another driver has just started on {self._folder}.") from None
+            raise
+        self._beats.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._beats.join(timeout=1)
+        self._unlock(keep_file=not self._released)  # then the file tells that the driver is gone
+
+    def check(self) -> None:
+        if _names(self._folder)[-1:] > [self._name]:
+            raise RunError(f"Another driver has taken over {self._folder}; this one stops.")
+
+    def _wait_for_vacancy(self) -> int:
+        number, first = _latest(self._folder)
+        if number and not _has_ended(first) and not _is_locked(first):
+            # On another host. Watching the file needs no agreement between the two clocks.
+            log.info("%s is held by %s; waiting to see if it is alive.", self._folder, _who(first))
+            age = min(max(0.0, time.time() - first.get("time", time.time())), LAPSE_SECONDS)
+            deadline = time.monotonic() + max(LAPSE_SECONDS - age, 3 * BEAT_SECONDS)
+            while (now := _latest(self._folder)) == (number, first):
+                if time.monotonic() > deadline:
+                    return number
+                time.sleep(BEAT_SECONDS / 6)
+            number, first = now
+        if number and not _has_ended(first):
+            raise InputError(f"{self._folder} is in use by a running driver ({_who(first)}).")
+        if first.get("host") == _host() and Path(first["lock"]).match("sweeper-*.lock"):
+            with suppress(OSError):
+                os.unlink(first["lock"])
+        return number
+
+    def _keep_beating(self) -> None:
+        while True:
+            ended = self._done.wait(BEAT_SECONDS)
+            with suppress(OSError):  # commits report an outage; a hold that is not renewed lapses
+                self._folder.write(f"{DIRECTORY}/{self._name}", self._record(ended))
+                self._released = ended
+            if ended:
+                return
+
+    def _record(self, ended: bool = False) -> bytes:
+        who = {"host": _host(), "pid": os.getpid(), "lock": self._lock_path}
+        return json.dumps({**who, "time": time.time(), "ended": ended, "figures": self.figures}).encode()
+
+    def _unlock(self, keep_file: bool = False) -> None:
+        if not keep_file:
+            Path(self._lock_path).unlink(missing_ok=True)
+        os.close(self._lock)
+
+
+def live_figures(folder: Folder) -> dict[str, Any] | None:
+    """What the running driver last reported, or None if there is none."""
+    number, record = _latest(folder)
+    if not number or _has_ended(record) or time.time() - record.get("time", 0) > LAPSE_SECONDS:
+        return None
+    figures: dict[str, Any] = record["figures"]
+    return figures
+
+
+def _names(folder: Folder) -> list[str]:
+    return [name for name in folder.names(DIRECTORY) if name.removesuffix(".json").isdigit()]
+
+
+def _latest(folder: Folder) -> tuple[int, dict[str, Any]]:
+    if not (names := _names(folder)):
+        return 0, {}
+    number = int(names[-1].removesuffix(".json"))
+    try:
+        return number, dict(json.loads(folder.read(f"{DIRECTORY}/{names[-1]}")))
+    except (FileNotFoundError, ValueError, TypeError):
+        return number, {}
+
+
+def _has_ended(record: dict[str, Any]) -> bool:
+    return bool(record.get("ended")) or _is_locked(record) is False
+
+
+def _is_locked(record: dict[str, Any]) -> bool | None:
+    """None where the holder's lock cannot be seen from here."""
+    if record.get("host") != _host():
+        return None
+    try:
+        with open(record["lock"], "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return None
+    return False
+
+
+def _host() -> str:
+    return socket.gethostname()
+
+
+def _who(record: dict[str, Any]) -> str:
+    return f"process {record.get('pid', '?')} on {record.get('host', 'an unknown host')}"

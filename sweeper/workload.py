@@ -1,0 +1,51 @@
+"""What a driver works through: it hands out tasks, takes in their results, and stores them."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+from sweeper.errors import RunError
+from sweeper.tasks import Task
+
+
+class Workload(Protocol):
+    @property
+    def total(self) -> int:
+        """The units of progress: pairs, or tasks."""
+
+    @property
+    def remaining(self) -> int: ...
+
+    def take(self, count: int) -> list[Task]:
+        """Up to so many tasks that are not in flight."""
+
+    def finish(self, key: Hashable, value: Any) -> None: ...
+
+    def fail(self, key: Hashable, error: str) -> None:
+        """The task has had all its tries."""
+
+    def commit(self) -> None: ...
+
+
+class TaskList:
+    """A fixed list of tasks whose results are kept in memory. All of them must succeed."""
+
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.total = len(tasks)
+        self.results: dict[Any, Any] = {}
+        self._waiting = list(reversed(tasks))
+
+    @property
+    def remaining(self) -> int:
+        return self.total - len(self.results)
+
+    def take(self, count: int) -> list[Task]:
+        return [self._waiting.pop() for _ in range(min(count, len(self._waiting)))]
+
+    def finish(self, key: Hashable, value: Any) -> None:
+        self.results[key] = value
+
+    def fail(self, key: Hashable, error: str) -> None:
+        raise RunError(f"A task failed each time that it was tried: {error}")
+
+    def commit(self) -> None:
+        pass
