@@ -36,7 +36,7 @@ class Remembering:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._known: dict[tuple[Any, ...], tuple[float, float]] = {}
+        self._known: dict[tuple[Any, ...], tuple[float, float, int]] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -47,11 +47,16 @@ class Remembering:
         asked = [request for request, rows in enumerate(new) if rows]
         requests = [(batch[i][0], batch[i][1][new[i]]) for i in asked]
         for i, scores in zip(asked, self._engine.score(requests) if asked else [], strict=True):
-            for row, loss, margin in zip(new[i], scores.loss, scores.margin, strict=True):
-                self._known[keys[i][row]] = (loss, margin)
+            answers = zip(scores.loss, scores.margin, scores.leader, strict=True)
+            self._known.update(zip((keys[i][row] for row in new[i]), answers, strict=True))
         tables = [np.array([self._known[key] for key in own]) for own in keys]
         return [
-            Scores(table[:, 0], table[:, 1], len(prompts) * problem.length(prompts.shape[1]))
+            Scores(
+                table[:, 0],
+                table[:, 1],
+                table[:, 2],
+                len(prompts) * problem.length(prompts.shape[1]),
+            )
             for table, (problem, prompts) in zip(tables, batch, strict=True)
         ]
 

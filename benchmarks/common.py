@@ -45,7 +45,12 @@ def algorithm_1_tokens(state: int, k: int | None) -> int:
 
 
 def print_row(name: str, values: Sequence[float], *rest: object, form: str = ".1f") -> None:
-    print("|", " | ".join([name, *(format(v, form) for v in values), *map(str, rest)]), "|", flush=True)
+    print(
+        "|",
+        " | ".join([name, *(format(v, form) for v in values), *map(str, rest)]),
+        "|",
+        flush=True,
+    )
 
 
 def print_header(*rest: str) -> None:

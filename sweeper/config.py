@@ -65,7 +65,11 @@ class Pairs(_Section):
         sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
         if len(sources) > 1:
             raise ValueError(f"give one source, not {' and '.join(sources)}")
-        changed = [name for name, field in Pairs.model_fields.items() if getattr(self, name) != field.default]
+        changed = [
+            name
+            for name, field in Pairs.model_fields.items()
+            if getattr(self, name) != field.default
+        ]
         if self.file and len(changed) > 1:
             raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
         for name in ("lengths", "target_lengths"):

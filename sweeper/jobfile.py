@@ -105,7 +105,11 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a job file: it should hold lines of 'key: value'.")
     if isinstance(data.get("pairs"), str):
         data["pairs"] = {"file": data["pairs"]}
-    for section, key in ((data.get("pairs"), "file"), (data.get("pairs"), "corpus"), (data, "model")):
+    for section, key in (
+        (data.get("pairs"), "file"),
+        (data.get("pairs"), "corpus"),
+        (data, "model"),
+    ):
         name = section.get(key) if isinstance(section, dict) else None
         if isinstance(name, str) and name and os.path.exists(path.parent / name):
             section[key] = str(path.parent / name)
@@ -126,7 +130,9 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
     if path[0] == "pairs" and len(path) > 1 and path[1] in _SOURCES:
         old = data.get("pairs")
         kept = old.items() if isinstance(old, dict) and path[1] != "file" else ()
-        data["pairs"] = {name: item for name, item in kept if name == path[1] or name not in _SOURCES}
+        data["pairs"] = {
+            name: item for name, item in kept if name == path[1] or name not in _SOURCES
+        }
     if key == "strategy":
         data.pop("ladder", None)
         if value == "paper":

@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 
 def local_card_bytes() -> int | None:
     cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return min((torch.cuda.get_device_properties(card).total_memory for card in cards), default=None)
+    return min(
+        (torch.cuda.get_device_properties(card).total_memory for card in cards), default=None
+    )
 
 
 def wants_cuda(device: str) -> bool:
@@ -44,7 +46,9 @@ class EngineLoader:
         footprint = Footprint(self.facts, self.dtype)
         choice = choose_engine(footprint, self.engine, self.group, card, vllm_is_installed())
         if card is not None and choice.group > torch.cuda.device_count():
-            raise InputError(f"The model needs {choice.group} GPUs; {torch.cuda.device_count()} found.")
+            raise InputError(
+                f"The model needs {choice.group} GPUs; {torch.cuda.device_count()} found."
+            )
         where = "the CPU" if card is None else f"{choice.group} GPU(s)"
         description = f"{choice.engine} on {where} in {self.dtype}, because {choice.reason}"
         if choice.engine == "torch":

@@ -132,7 +132,9 @@ def _pin(source: ModelSource) -> tuple[ModelSource, str]:
         return pinned, _fingerprint(folder)
     if source.name.startswith(("/", ".", "~")):
         raise InputError(f"There is no model folder '{source.name}'.")
-    commit = Path(str(cached_file(source.name, "config.json", revision=source.revision))).parent.name
+    commit = Path(
+        str(cached_file(source.name, "config.json", revision=source.revision))
+    ).parent.name
     return ModelSource(source.name, commit, source.trust_remote_code), commit
 
 
@@ -140,7 +142,10 @@ def _fingerprint(folder: Path) -> str:
     """Hashes evenly spaced blocks of each file: reading a 40B model whole would take minutes."""
     digest = hashlib.sha256()
     for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin") or path.name in ("config.json", "tokenizer.json"):
+        if path.suffix in (".safetensors", ".bin") or path.name in (
+            "config.json",
+            "tokenizer.json",
+        ):
             size = path.stat().st_size
             with path.open("rb") as file:
                 for start in range(0, size, max(1 << 16, size // _FINGERPRINT_SAMPLES)):

@@ -82,7 +82,11 @@ class Setting:
         tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
         return {
             "job": self.job.model_dump(mode="json", exclude={"address"}),
-            "model": {"name": self.job.model, "revision": self.facts.fingerprint, "dtype": self.dtype},
+            "model": {
+                "name": self.job.model,
+                "revision": self.facts.fingerprint,
+                "dtype": self.dtype,
+            },
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
             "layout": asdict(self.rules.layout),
             "lengths": self.ladder.lengths,
@@ -93,7 +97,11 @@ class Setting:
 def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
     revision = job.revision
-    if stored and stored["job"] and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
+    if (
+        stored
+        and stored["job"]
+        and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision)
+    ):
         revision = stored["model"]["revision"]
     facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
     vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows)
@@ -118,7 +126,9 @@ def _ladder(job: Job, alphabet_size: int) -> tuple[scheduler.Ladder, int | None]
 
 def _check_rung(rung: Rung, key: str) -> None:
     if rung.method not in BUILT_IN and ":" not in rung.method:
-        raise InputError(f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}")
+        raise InputError(
+            f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"
+        )
     try:
         search = find_method(rung.method)
     except Exception as error:  # importing runs the user's module
@@ -161,8 +171,9 @@ class Plan:
     def pair_tokens(self) -> pl.Series:
         return self.rows["x0_ids"].list.len() + self.rows["y_ids"].list.len()
 
-    def loader(self, group: int | None) -> EngineLoader:
-        return self.setting.loader(int(self.pair_tokens.to_numpy().max()), group)
+    @property
+    def longest_pair(self) -> int:
+        return int(self.pair_tokens.to_numpy().max())
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         pairs = f"{self.pair_count:,} rows with hash {digest_of(self.rows)}"
@@ -172,7 +183,9 @@ class Plan:
 
     def rank_tasks(self) -> list[RankTask]:
         spec = self.setting.job.pairs
-        states = dict.fromkeys(map(tuple, self.rows["x0_ids"].to_list() if self.ranks_targets else ()))
+        states = dict.fromkeys(
+            map(tuple, self.rows["x0_ids"].to_list() if self.ranks_targets else ())
+        )
         return [RankTask(state, spec.per_state, spec.targets == "ranks") for state in states]
 
     def pairs(self, ranked: Mapping[Tokens, tuple[list[int], int]]) -> pl.DataFrame:
@@ -201,7 +214,9 @@ def make_plan(job: Job, stored: Mapping[str, Any] | None = None) -> Plan:
     else:
         rows = sample_corpus(spec, setting.vocabulary, job.seed)
     if spec.per_state > len(setting.vocabulary.ids):
-        raise InputError(f"pairs.per_state is more than the {len(setting.vocabulary.ids)} tokens there are.")
+        raise InputError(
+            f"pairs.per_state is more than the {len(setting.vocabulary.ids)} tokens there are."
+        )
     if spec.targets == "uniform":
         rows = with_uniform_targets(rows, spec.per_state, setting.vocabulary.ids, job.seed)
     plan = Plan(setting, rows)

@@ -1,6 +1,6 @@
 """The result tables of Bhargava et al.: reading them as runs, and writing runs in their form."""
 
-import os
+import threading
 from pathlib import Path
 
 import polars as pl
@@ -10,15 +10,9 @@ from sweeper.pairs.files import COLUMNS, parse_ids, refuse_first
 from sweeper.pairs.frame import digest_of, identify
 from sweeper.pairs.tables import Table, read_table
 from sweeper.scheduler import PAPER
-from sweeper.store.folder import open_folder, reason
-from sweeper.store.lease import Lease
-from sweeper.store.manifest import (
-    check_same_job,
-    check_vacant,
-    create_run,
-    read_manifest,
-)
-from sweeper.store.parts import IDS, SCHEMA, AttemptLog, Snapshot, digest
+from sweeper.store.manifest import check_kind, check_same_job, create_run
+from sweeper.store.parts import IDS, SCHEMA, digest
+from sweeper.store.writer import inspect_folder, writing
 
 _REQUIRED = ("x0_ids", "y_ids", "best_prompt_ids", "base_correct", "prompt_correct")
 _OPTIONAL = ("base_loss", "prompted_loss", "search_method")
@@ -60,7 +54,9 @@ def _text(table: Table, name: str) -> pl.Series:
 def _truth(table: Table, name: str) -> pl.Series:
     text = _text(table, name).fill_null("").str.strip_chars()
     truth = text.str.to_lowercase().replace_strict(_TRUTH, default=None, return_dtype=pl.Boolean)
-    refuse_first(table, truth.is_null(), lambda row: f"{name} is {text[row][:40]!r}, not True or False")
+    refuse_first(
+        table, truth.is_null(), lambda row: f"{name} is {text[row][:40]!r}, not True or False"
+    )
     return truth
 
 
@@ -72,40 +68,32 @@ def _number(table: Table, name: str) -> pl.Series:
     return number.set((number < 0).fill_null(False), None)  # they write -1 for none
 
 
-def import_table(path: Path, out: str | os.PathLike[str]) -> None:
+def import_table(path: Path, out: str) -> None:
     """Each row keeps its own result, even where a pair appears twice."""
     rows = read_published(path).with_row_index("row")
     pairs = identify(rows.select("row", "x0_ids", "y_ids", "x0", "y"), seed=0).with_columns(
         order=pl.col("row"), source=pl.lit(None, pl.String), setup_tokens=pl.lit(0, pl.Int64)
     )
     results = digest(rows.select("k", "prompt_ids").write_json().encode())
-    identity = {"pairs": digest_of(rows), "results": results}
+    identity = {"pairs": digest_of(rows), "results": results, "strategy": "paper"}
     fields = {
         **dict.fromkeys(("job", "tokenizer", "layout", "budget")),
         "kind": "import",
-        "identity": {**identity, "strategy": "paper"},
+        "identity": identity,
         "model": dict.fromkeys(("name", "revision", "dtype")),
         "imported_from": path.name,
         "lengths": PAPER.lengths,
     }
-    try:
-        folder = open_folder(out)
-        if stored := read_manifest(folder):
-            check_same_job(folder, stored, "import", fields["identity"])  # type: ignore[arg-type]
-        else:
-            check_vacant(folder)
-        with Lease(folder):
-            if stored is None:
-                create_run(folder, pairs, fields)
-            snapshot = Snapshot(folder)
-            log = AttemptLog(folder, snapshot)
-            if not snapshot.is_whole:
-                log.repair(snapshot)
-            if snapshot.frame(["order"]).is_empty():
-                log.append(_attempts(rows))
-            log.tidy()
-    except OSError as error:
-        raise InputError(f"Cannot write to {out}: {reason(error)}.") from None
+    folder, stored = inspect_folder(out)
+    if stored is not None:
+        check_kind(folder, stored, "import")
+        check_same_job(folder, stored, identity)
+    with writing(folder, stored, 0, threading.Event()) as writer:
+        if stored is None:
+            writer.persist(lambda: create_run(folder, pairs, fields))
+        snapshot, log = writer.open_log()
+        if snapshot.frame(["order"]).is_empty():
+            writer.persist(lambda: log.append(_attempts(rows)))
 
 
 def _attempts(rows: pl.DataFrame) -> pl.DataFrame:

@@ -55,6 +55,8 @@ class Rules:
     def problem(self, state: Tokens, target: Tokens) -> Problem:
         banned = set(target) if self.forbid_target else set()
         if self.forbid_spellings:
-            banned.update(other for token in target for other in self.spellings.get(token, (token,)))
+            banned.update(
+                other for token in target for other in self.spellings.get(token, (token,))
+            )
         before, after = self.layout.around_prompt(state)
         return Problem(before, after, target, self.alphabet, tuple(sorted(banned)))

@@ -98,7 +98,12 @@ class Run:
             "replicas": live.get("replicas", 0),
             **{
                 name: live.get(name)
-                for name in ("replicas_waiting", "replicas_lost", "tokens_per_second", "seconds_left")
+                for name in (
+                    "replicas_waiting",
+                    "replicas_lost",
+                    "tokens_per_second",
+                    "seconds_left",
+                )
             },
             "failures": failures.head(_FAILURES_SHOWN).to_dicts(),
             "damaged_parts": [part.name for part in self._snapshot.damaged],

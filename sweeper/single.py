@@ -53,7 +53,9 @@ def reach(model: str, x0: str | Sequence[int], y: str | Sequence[int], **job: An
     engine, _ = setting.loader(len(state) + len(target), setting.job.gpus)()
     try:
         pairs, seed = [(key, state, target)], setting.job.seed
-        attempts = climb(engine, rules, setting.ladder, pairs, budget=setting.budget, seed=seed)[key]
+        attempts = climb(engine, rules, setting.ladder, pairs, budget=setting.budget, seed=seed)[
+            key
+        ]
     finally:
         engine.close()
     found: dict[str, Any] = {}

@@ -1,7 +1,7 @@
 """A sweep as a workload: opens pairs in the seeded order, and logs every attempt."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ from sweeper.plan import Setting
 from sweeper.scheduler import Decision, decide
 from sweeper.search.interface import Attempt
 from sweeper.store.outcomes import outcomes
-from sweeper.store.parts import SCHEMA, AttemptLog, Snapshot
+from sweeper.store.parts import SCHEMA
+from sweeper.store.writer import Writer
 from sweeper.tasks import ClimbTask, Task
 
 _CHUNK = 4096  # pairs that become Python objects at a time
@@ -31,20 +32,15 @@ class _Open:
 
 
 class Sweep:
-    def __init__(
-        self,
-        setting: Setting,
-        pairs: pl.DataFrame,
-        snapshot: Snapshot,
-        log: AttemptLog,
-        persist: Callable[[Callable[[], None]], None],
-    ) -> None:
-        """`pairs` has order, pair_id, x0_ids and y_ids. `persist` runs a write to the store."""
-        self._setting, self._log, self._persist = setting, log, persist
+    def __init__(self, setting: Setting, pairs: bytes, writer: Writer) -> None:
+        """`pairs` is the stored Parquet file."""
+        self._setting, self._persist = setting, writer.persist
+        snapshot, self._log = writer.open_log()
         self._open: dict[Hashable, _Open] = {}
         self._ready: deque[Task] = deque()
         self._rows: list[dict[str, Any]] = []
-        distinct = pairs.unique("order").sort("order")
+        rows = pl.read_parquet(pairs, columns=["order", "pair_id", "x0_ids", "y_ids"])
+        distinct = rows.unique("order").sort("order")
         status = outcomes(snapshot, distinct.height, setting.budget)["status"]
         to_do = status.is_in(["pending", "failed"] if setting.job.retry_failed else ["pending"])
         self.total, self.remaining = distinct.height, int(to_do.sum())
@@ -62,10 +58,14 @@ class Sweep:
         pair = self._open[key]
         pair.attempts.append(value)
         row = {name: getattr(value, name) for name in _FIELDS}
-        row |= {"prompt_ids": list(value.prompt), "needs_budget": self._advance(str(key), pair).needs_budget}
+        row |= {
+            "prompt_ids": list(value.prompt),
+            "needs_budget": self._advance(str(key), pair).needs_budget,
+        }
         if value.reached:
             vocabulary, layout = self._setting.vocabulary, self._setting.rules.layout
             row["witness_k"], row["prompt"] = len(value.prompt), vocabulary.decode(value.prompt)
+            row["pieces"] = [vocabulary.texts[token] for token in value.prompt]
             row["typeable"] = vocabulary.round_trips(layout.render(pair.state, value.prompt))
         self._record(pair, row)
 
@@ -80,8 +80,8 @@ class Sweep:
     def commit(self) -> None:
         if self._rows:
             frame = pl.DataFrame(self._rows, schema=SCHEMA)
-            self._persist(lambda: self._log.append(frame))
             self._rows = []
+            self._persist(lambda: self._log.append(frame))
             self._persist(self._log.tidy)
 
     def _advance(self, key: str, pair: _Open) -> Decision:

@@ -14,8 +14,6 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _NAMED = {" ": "␣", "\n": "\\n", "\t": "\\t", "\r": "\\r", "\\": "\\\\", "\ufffd": "\\ufffd"}
-FORMULA = r"^('*\s*[=+\-@]|'*[\t\r])"
-"""Text that a spreadsheet would run. A CSV export puts an apostrophe in front of it."""
 
 
 def check_file(path: Path, limit: int) -> None:

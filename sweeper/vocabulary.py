@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 _SLOTS = re.compile(r"(\{prompt\}|\{state\})")
 _CHAT = {
-    "chat_system": [{"role": "system", "content": "{prompt}"}, {"role": "user", "content": "{state}"}],
+    "chat_system": [
+        {"role": "system", "content": "{prompt}"},
+        {"role": "user", "content": "{state}"},
+    ],
     "chat_user": [{"role": "user", "content": "{prompt}{state}"}],
 }
 
@@ -122,7 +125,9 @@ def make_rules(job: Job, vocabulary: Vocabulary) -> Rules:
         if "\ufffd" not in text:  # pieces of different characters all decode to this
             words[text.strip().casefold() or text].append(token)
     groups = [tuple(group) for group in words.values() if len(group) > 1]
-    bracket, stop, newline = (ids[-1:] for ids in vocabulary.encode_continuations([" (", ".", "\n"]))
+    bracket, stop, newline = (
+        ids[-1:] for ids in vocabulary.encode_continuations([" (", ".", "\n"])
+    )
     return Rules(
         alphabet=Alphabet(_alphabet(prompt, vocabulary)),
         vocabulary=vocabulary.ids,
@@ -171,7 +176,9 @@ def _layout(job: Job, vocabulary: Vocabulary) -> Layout:
         ids = (bos, *ids)
     elif job.bos is False and job.prompt.is_chat and vocabulary.expects_bos:
         ids = ids[1:] if ids[:1] == (bos,) else ids
-    elif job.bos is None and vocabulary.expects_bos and ids[:1] != (bos,) and not job.prompt.is_chat:
+    elif (
+        job.bos is None and vocabulary.expects_bos and ids[:1] != (bos,) and not job.prompt.is_chat
+    ):
         log.warning(
             "This tokenizer expects a BOS, and none is added. Set bos: true to add one, "
             "or bos: false to go without, as the paper did."

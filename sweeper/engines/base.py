@@ -63,6 +63,8 @@ class Scores:
 
     It is negative when the target is not on top. vLLM reports 0 for any target that is.
     """
+    leader: Ids
+    """[prompts] The likeliest token at the target's first position."""
     model_tokens: int
 
     @property

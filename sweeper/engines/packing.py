@@ -55,7 +55,9 @@ def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
 
     prefixes = list(dict.fromkeys(problem.before for problem, _ in batch if problem.before))
     starts = dict(zip(prefixes, size + np.cumsum([0, *map(len, prefixes)]), strict=False))
-    cached = [starts.get(problem.before, 0) + np.arange(len(problem.before)) for problem, _ in batch]
+    cached = [
+        starts.get(problem.before, 0) + np.arange(len(problem.before)) for problem, _ in batch
+    ]
     groups, owners = _group_by_length(places, cached, size)
     pairs = list(zip(batch, places, strict=True))
     return Packing(
@@ -84,7 +86,10 @@ def _share_beginnings(prompts: Ids) -> tuple[Ids, int]:
 def _group_by_length(places: list[Ids], cached: list[Ids], size: int) -> tuple[list[Group], Ids]:
     members: list[list[int]] = []
     for request in sorted(range(len(places)), key=lambda i: places[i].shape[1]):
-        if not members or places[request].shape[1] > _GROUP_SPREAD * places[members[-1][0]].shape[1]:
+        if (
+            not members
+            or places[request].shape[1] > _GROUP_SPREAD * places[members[-1][0]].shape[1]
+        ):
             members.append([])
         members[-1].append(request)
 

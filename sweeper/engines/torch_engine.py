@@ -61,15 +61,15 @@ class TorchEngine:
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         done = self._pass(batch)
-        losses, margins, _ = _judge(done.logits, _targets(batch))
-        table = torch.stack([losses, margins]).cpu().numpy()
+        table = _judge(done.logits, _targets(batch))
         sizes = [len(prompts) * len(problem.target) for problem, prompts in batch]
         answers = []
         for (_, prompts), part, cost in zip(
             batch, np.split(table, np.cumsum(sizes)[:-1], axis=1), done.model_tokens, strict=True
         ):
-            loss, margin = part.reshape(2, len(prompts), -1)
-            answers.append(Scores(loss.mean(axis=1), margin.min(axis=1), cost))
+            loss, margin, leader, _ = part.reshape(4, len(prompts), -1)
+            leaders = leader[:, 0].astype(np.int64)
+            answers.append(Scores(loss.mean(axis=1), margin.min(axis=1), leaders, cost))
         return answers
 
     @_reports_out_of_memory
@@ -116,11 +116,11 @@ class TorchEngine:
         sequences = [problem.sequence(prompt) for problem, prompt in batch]
         logits = self._unpadded(sequences, [len(problem.target) for problem, _ in batch])
         targets = np.concatenate([problem.target for problem, _ in batch])
-        table = torch.stack(_judge(torch.cat(logits), targets, ranks=True)).cpu().numpy()
+        table = _judge(torch.cat(logits), targets, ranks=True)
         parts = np.split(table, np.cumsum([len(rows) for rows in logits])[:-1], axis=1)
         return [
             Replay(float(loss.mean()), float(margin.min()), int(rank.max()), len(sequence))
-            for (loss, margin, rank), sequence in zip(parts, sequences, strict=True)
+            for (loss, margin, _, rank), sequence in zip(parts, sequences, strict=True)
         ]
 
     @_reports_out_of_memory
@@ -167,17 +167,20 @@ def _targets(batch: Sequence[tuple[Problem, Ids]]) -> Ids:
     return np.concatenate([np.tile(problem.target, len(prompts)) for problem, prompts in batch])
 
 
-def _judge(logits: Tensor, targets: Ids, ranks: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """Loss, margin and (if asked for) rank of each row's target. Overwrites `logits`."""
+def _judge(logits: Tensor, targets: Ids, ranks: bool = False) -> Floats:
+    """[4, rows] The target's loss and margin, the top token, and the target's rank if asked for."""
     logits = logits.float()
     wanted = upload(targets, logits.device)[:, None]
     own = logits.gather(1, wanted)
     loss = logits.logsumexp(dim=1) - own[:, 0]
     rank = (logits > own).sum(dim=1).float() if ranks else torch.zeros_like(loss)
-    margin = own[:, 0] - logits.scatter_(1, wanted, -torch.inf).amax(dim=1)
+    rival = logits.scatter_(1, wanted, -torch.inf).max(dim=1)
+    margin = own[:, 0] - rival.values
     broken = ~loss.isfinite()
-    return (
+    columns = [
         loss.masked_fill_(broken, torch.inf),
         margin.masked_fill_(broken, -torch.inf),
+        torch.where(margin > 0, wanted[:, 0], rival.indices).float(),
         rank.masked_fill_(broken, logits.shape[1] - 1),
-    )
+    ]
+    return torch.stack(columns).cpu().numpy()

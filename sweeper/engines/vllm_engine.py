@@ -60,11 +60,13 @@ class VllmEngine:
         for problem, prompts in batch:
             own = [next(outputs) for _ in prompts]
             table = np.array([_judge(output, problem.target) for output in own], dtype=np.float32)
+            leader = table[:, 0, 2].astype(np.int64)
             loss, margin = table[:, :, 0].mean(axis=1), table[:, :, 1].min(axis=1)
             broken = ~np.isfinite(loss) | np.isnan(margin)
             loss[broken], margin[broken] = np.inf, -np.inf
             saved = sum(min(output.num_cached_tokens or 0, len(problem.before)) for output in own)
-            answers.append(Scores(loss, margin, len(own) * problem.length(prompts.shape[1]) - saved))
+            cost = len(own) * problem.length(prompts.shape[1]) - saved
+            answers.append(Scores(loss, margin, leader, cost))
         return answers
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
@@ -83,14 +85,15 @@ class VllmEngine:
         self._llm.llm_engine.engine_core.shutdown()
 
 
-def _judge(output: Any, target: Tokens) -> list[tuple[float, float]]:
-    """Loss and margin for each of the target's tokens.
+def _judge(output: Any, target: Tokens) -> list[tuple[float, float, int]]:
+    """Loss, margin and top token for each of the target's tokens.
 
     Each position lists the target and the top token. Their `rank` is wrong in this mode.
     """
     fed_back = output.prompt_logprobs[1 - len(target) :] if len(target) > 1 else []
     positions: list[Mapping[int, Any]] = [*fed_back, output.outputs[0].logprobs[0]]
-    return [
-        (-seen[token].logprob, seen[token].logprob - max(entry.logprob for entry in seen.values()))
-        for seen, token in zip(positions, target, strict=True)
-    ]
+    rows = []
+    for seen, token in zip(positions, target, strict=True):
+        best, leader = max((entry.logprob, other) for other, entry in seen.items())
+        rows.append((-seen[token].logprob, seen[token].logprob - best, leader))
+    return rows

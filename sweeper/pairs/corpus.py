@@ -66,6 +66,7 @@ def _load(spec: Pairs) -> tuple[str, pl.Series]:
     if spec.corpus is not None:
         name, text = Path(spec.corpus).name, read_text(Path(spec.corpus).expanduser(), MAX_BYTES)
     else:
+        # Model-written prose about nothing in particular: for a first run, not for a result.
         name, text = "built-in", (resources.files(__package__) / "corpus.txt").read_text("utf-8")
     return name, pl.Series(text.split("\n"), dtype=pl.String)
 

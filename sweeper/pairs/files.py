@@ -30,7 +30,7 @@ def read_pairs_file(path: Path, vocabulary: "Vocabulary") -> tuple[pl.DataFrame,
     table = read_table(path, COLUMNS)
     states = _side(table, "x0", vocabulary, vocabulary.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
-    _check_same_tokenizer(table, states, vocabulary)
+    check_same_tokenizer(table, states, vocabulary)
     return pl.DataFrame({"x0_ids": states, "y_ids": targets}), table
 
 
@@ -75,7 +75,9 @@ def _side(
     ids = parse_ids(table, f"{name}_ids")
     if ids.has_nulls() and name in frame.columns:
         if frame[name].dtype.is_numeric() or frame[name].dtype.is_nested():
-            raise InputError(f"{table.path}: the column {name} should be text; ids go in {name}_ids.")
+            raise InputError(
+                f"{table.path}: the column {name} should be text; ids go in {name}_ids."
+            )
         texts = frame[name].cast(pl.String).fill_null("").set(ids.is_not_null(), "")
         chunks = [texts.slice(start, 20_000).to_list() for start in range(0, len(texts), 20_000)]
         encoded = pl.concat([pl.Series(list(map(list, encode(c))), dtype=IDS) for c in chunks])
@@ -95,7 +97,7 @@ def _side(
     return ids
 
 
-def _check_same_tokenizer(table: Table, states: pl.Series, vocabulary: "Vocabulary") -> None:
+def check_same_tokenizer(table: Table, states: pl.Series, vocabulary: "Vocabulary") -> None:
     """Text need not encode back to its ids, but ids of about its length should resemble it."""
     if not {"x0", "x0_ids"} <= set(table.frame.columns) or table.frame["x0"].dtype != pl.String:
         return

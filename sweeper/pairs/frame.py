@@ -40,4 +40,6 @@ def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
     states = _spelled(pairs["x0_ids"])
     pair_ids = _hashes(states + ">" + _spelled(pairs["y_ids"]))
     order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1
-    return pairs.with_columns(pair_id=pair_ids, state_id=_hashes(states), order=order.cast(pl.UInt32))
+    return pairs.with_columns(
+        pair_id=pair_ids, state_id=_hashes(states), order=order.cast(pl.UInt32)
+    )

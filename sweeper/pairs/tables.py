@@ -93,7 +93,9 @@ def _parquet(path: Path, columns: Mapping[str, str]) -> Table:
         wanted = {header[place]: name for name, place in _match(path, header, columns).items()}
         if len(wanted) < 2:
             raise _no_header(path, columns)
-        return Table(path, pl.read_parquet(path, columns=list(wanted), glob=False).rename(wanted), [])
+        return Table(
+            path, pl.read_parquet(path, columns=list(wanted), glob=False).rename(wanted), []
+        )
     except (pl.exceptions.PolarsError, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
 
@@ -155,7 +157,9 @@ def _delimited_rows(
             blank = not any(cells) or (len(cells) == 1 and not cells[0].strip())
             if not blank and cells != header:
                 if len(cells) <= max(places.values()) or any(cells[width:]):
-                    problem = f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
+                    problem = (
+                        f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
+                    )
                     raise _row_error(path, row, line, problem)
                 yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
                 row += 1
@@ -198,7 +202,9 @@ def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
         if any(cell not in (None, "") for cell in cells)
     )
     for row, (line, cells) in enumerate(filled):
-        values = {name: cells[place] if place < len(cells) else None for name, place in places.items()}
+        values = {
+            name: cells[place] if place < len(cells) else None for name, place in places.items()
+        }
         for name in ("x0", "y"):
             if not isinstance(values.get(name), str | None) and values.get(f"{name}_ids") is None:
                 problem = (
@@ -206,4 +212,7 @@ def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
                     "spaces and zeros; format the cell as text"
                 )
                 raise _row_error(path, row, line, problem)
-        yield line, {name: None if cell is None else unescape(str(cell)) for name, cell in values.items()}
+        yield (
+            line,
+            {name: None if cell is None else unescape(str(cell)) for name, cell in values.items()},
+        )

@@ -37,7 +37,9 @@ def with_ranked_targets(
     return _with_targets(states, [ranked[tuple(state)][0] for state in states["x0_ids"].to_list()])
 
 
-def with_uniform_targets(states: pl.DataFrame, count: int, vocabulary: Ids, seed: int) -> pl.DataFrame:
+def with_uniform_targets(
+    states: pl.DataFrame, count: int, vocabulary: Ids, seed: int
+) -> pl.DataFrame:
     rng = np.random.default_rng([seed, 0, 1])
     targets = [rng.choice(vocabulary, count, replace=False).tolist() for _ in range(states.height)]
     return _with_targets(states, targets)

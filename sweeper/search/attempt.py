@@ -126,7 +126,11 @@ class Referee:
         margin = np.where(scores.on_top, -np.inf, scores.margin)
         best = int(margin.argmax())
         if prompts.shape[1] == self.k and margin[best] > self._best[2]:
-            self._best = (tuple(prompts[best].tolist()), float(scores.loss[best]), float(margin[best]))
+            self._best = (
+                tuple(prompts[best].tolist()),
+                float(scores.loss[best]),
+                float(margin[best]),
+            )
         if self._far_misses is not None:
             if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
                 self._far_misses.append(prompts[:, 0])

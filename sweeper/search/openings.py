@@ -26,7 +26,9 @@ class Openings:
         # Where nothing follows the prompt, the prompt itself has to end on the cue.
         if not self.context.after:
             return self.fit(said + self.cue[len(self.cue) - max(0, length - len(said)) :], length)
-        return self.fit((self.cue + said)[-length:] if length >= len(said) else said[:length], length)
+        return self.fit(
+            (self.cue + said)[-length:] if length >= len(said) else said[:length], length
+        )
 
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]

@@ -51,7 +51,10 @@ class _Frontier:
     def weights(self, prompt: Tokens) -> Any:
         if not self.anchors or len(prompt) == 1:
             return np.ones(len(prompt))
-        target, cue = self.context.target, (self.context.after or self.context.before)[-len(prompt) :]
+        target, cue = (
+            self.context.target,
+            (self.context.after or self.context.before)[-len(prompt) :],
+        )
         return np.array(
             [_TARGET_WEIGHT if t in target else _CUE_WEIGHT if t in cue else 1.0 for t in prompt]
         )

@@ -166,6 +166,7 @@ def join_scores(parts: list[Scores]) -> Scores:
     return Scores(
         np.concatenate([part.loss for part in parts]),
         np.concatenate([part.margin for part in parts]),
+        np.concatenate([part.leader for part in parts]),
         sum(part.model_tokens for part in parts),
     )
 

@@ -165,6 +165,8 @@ def retrying(action: Callable[[], T], folder: Folder, seconds: float, stop: thre
                     f"Cannot write to {folder}: {reason(error)}. What was stored is safe; "
                     "the same command resumes."
                 ) from None
-            log.warning("Cannot write to %s: %s. Trying for %.0f s more.", folder, reason(error), left)
+            log.warning(
+                "Cannot write to %s: %s. Trying for %.0f s more.", folder, reason(error), left
+            )
             stop.wait(min(pause, left))
             pause = min(2 * pause, 15)

@@ -90,7 +90,9 @@ class Lease:
 
     def _record(self, ended: bool = False) -> bytes:
         who = {"host": _host(), "pid": os.getpid(), "lock": self._lock_path}
-        return json.dumps({**who, "time": time.time(), "ended": ended, "figures": self.figures}).encode()
+        return json.dumps(
+            {**who, "time": time.time(), "ended": ended, "figures": self.figures}
+        ).encode()
 
     def _unlock(self, keep_file: bool = False) -> None:
         if not keep_file:

@@ -18,7 +18,15 @@ PAIRS = "pairs.parquet"
 
 Manifest = dict[str, Any]
 
-_LIBRARIES = ("reachability-sweeper", "torch", "transformers", "tokenizers", "ray", "vllm", "polars")
+_LIBRARIES = (
+    "reachability-sweeper",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "ray",
+    "vllm",
+    "polars",
+)
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
@@ -54,15 +62,18 @@ def check_vacant(folder: Folder) -> None:
         )
 
 
-def create_run(folder: Folder, pairs: pl.DataFrame, fields: Mapping[str, Any]) -> Manifest:
-    data = parts.to_parquet(pairs)
-    manifest = {
+def stamped(fields: Mapping[str, Any]) -> Manifest:
+    return {
         "format_version": FORMAT_VERSION,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         **fields,
-        "pairs_digest": parts.digest(data),
-        "libraries": library_versions(),
+        "libraries": _library_versions(),
     }
+
+
+def create_run(folder: Folder, pairs: pl.DataFrame, fields: Mapping[str, Any]) -> Manifest:
+    data = parts.to_parquet(pairs)
+    manifest = stamped({**fields, "pairs_digest": parts.digest(data)})
     folder.write(PAIRS, data)
     write_manifest(folder, manifest)
     return manifest
@@ -78,9 +89,14 @@ def read_pairs(folder: Folder, manifest: Manifest) -> bytes:
     return data
 
 
-def check_same_job(folder: Folder, manifest: Manifest, kind: str, identity: Mapping[str, Any]) -> None:
+def check_kind(folder: Folder, manifest: Manifest, kind: str) -> None:
     if manifest["kind"] != kind:
-        raise InputError(f"{folder} holds a run of another kind: {manifest['kind']}. Choose another --out.")
+        raise InputError(
+            f"{folder} holds a run of another kind: {manifest['kind']}. Choose another --out."
+        )
+
+
+def check_same_job(folder: Folder, manifest: Manifest, identity: Mapping[str, Any]) -> None:
     stored, wanted = manifest["identity"], json.loads(json.dumps(identity))
     differences = [
         f"{key} was {_brief(stored.get(key))} and is now {_brief(wanted.get(key))}"
@@ -107,7 +123,7 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 160 else f"{text[:160]}..."
 
 
-def library_versions() -> dict[str, str]:
+def _library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:
         try:

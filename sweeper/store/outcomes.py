@@ -68,4 +68,6 @@ def details(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
         .sort("witness_k", maintain_order=True)
         .unique("order", keep="first")
     )
-    return base.select("order", base_loss="loss", base_rank="rank"), witnesses.select("order", *shown)
+    return base.select("order", base_loss="loss", base_rank="rank"), witnesses.select(
+        "order", *shown
+    )

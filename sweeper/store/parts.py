@@ -35,6 +35,7 @@ SCHEMA: dict[str, Any] = {
     "exhausted": pl.Boolean,
     "witness_k": pl.Int32,
     "prompt": pl.String,
+    "pieces": pl.List(pl.String),
     "typeable": pl.Boolean,
     "needs_budget": pl.Int64,
     "error": pl.String,
@@ -85,13 +86,17 @@ class Snapshot:
                     contents = list(pool.map(lambda part: folder.read(part.name), current))
             except FileNotFoundError:  # the driver merged them meanwhile
                 continue
-            if set(current) >= {p for p in _list(folder)[0] if current and p.last <= current[-1].last}:
+            if set(current) >= {
+                p for p in _list(folder)[0] if current and p.last <= current[-1].last
+            }:
                 break
         else:
             raise RunError(f"The attempts in {folder} keep changing while they are read.")
         self.last_commit = max((part.last for part in current), default=0)
         self.contents = {
-            part: data for part, data in zip(current, contents, strict=True) if digest(data) == part.digest
+            part: data
+            for part, data in zip(current, contents, strict=True)
+            if digest(data) == part.digest
         }
         self.damaged = [part for part in current if part not in self.contents]
         for part in self.damaged:
@@ -135,7 +140,11 @@ def _list(folder: Folder) -> tuple[list[Part], list[Part]]:
     superseded = []
     for part in sorted(parts, key=lambda part: (part.first, -part.last)):
         before = current[-1] if current else None
-        if before and part.last <= before.last and (part.first, part.last) != (before.first, before.last):
+        if (
+            before
+            and part.last <= before.last
+            and (part.first, part.last) != (before.first, before.last)
+        ):
             superseded.append(part)
         else:
             current.append(part)

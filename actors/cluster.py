@@ -1,0 +1,141 @@
+"""Joins a Ray cluster, or starts a private one that talks to nothing but loopback."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from sweeper.config import Job
+from sweeper.errors import InputError, first_line
+
+_OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    """What a local replica takes over from the driver's process."""
+
+    environment: Mapping[str, str] = field(default_factory=dict)
+    path: tuple[str, ...] = ()
+
+
+def cluster_address(job: Job) -> str | None:
+    """None for a private Ray. `ray job submit` sets RAY_ADDRESS."""
+    if ray.is_initialized():
+        return "auto"
+    address = job.address or os.environ.get("RAY_ADDRESS") or None
+    return None if address == "local" else address
+
+
+def check_outlives_job(out: str) -> None:
+    if "://" not in out and "runtime_resources" in Path(out).expanduser().resolve().parts:
+        raise InputError(
+            f"--out {out} lies in Ray's temporary copy of the working directory, and would be "
+            "deleted with it. Give an absolute path on a shared mount, or s3://... or gs://..."
+        )
+
+
+@contextmanager
+def joined(address: str) -> Iterator[Inheritance]:
+    if ray.is_initialized():  # the caller's own connection, which stays open
+        yield Inheritance()
+        return
+    _check_listening(address)
+    try:
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from None
+    try:
+        yield Inheritance()
+    finally:
+        ray.shutdown()
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would keep trying for minutes."""
+    if address.startswith(("http://", "https://")):
+        raise InputError(
+            f"{address} is a dashboard's address. Use it with 'ray job submit', or give the "
+            "head's HOST:PORT."
+        )
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if host and port.isdigit():
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, OverflowError) as error:
+            raise InputError(f"No Ray cluster answers at {address}: {first_line(error)}.") from None
+
+
+@contextmanager
+def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
+    inheritance = Inheritance({"HOME": str(Path.home())}, tuple(map(os.path.abspath, sys.path)))
+    others = set(psutil.Process().children())
+    started: list[psutil.Process] = []
+    with tempfile.TemporaryDirectory(prefix="sweeper-home-") as home:
+        try:
+            with (
+                patch.dict(os.environ, quiet_environment(Path(home))),
+                patch.object(
+                    ray_constants, "ENABLE_RAY_CLUSTER", False
+                ),  # read when Ray is imported
+            ):
+                ray.init(
+                    address="local",
+                    num_cpus=cpus,
+                    num_gpus=gpus,
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            started = [child for child in psutil.Process().children() if child not in others]
+            yield inheritance
+        finally:
+            family = list(started)
+            for process in started:
+                with suppress(psutil.Error):
+                    family += process.children(recursive=True)
+            ray.shutdown()
+            for process in family:  # Ray leaves its workers and agents to notice by themselves
+                with suppress(psutil.Error):
+                    process.kill()
+            psutil.wait_procs(family, timeout=0.5)
+
+
+def quiet_environment(home: Path) -> dict[str, str]:
+    """The variables under which a Ray head contacts nothing. It prepares `home`."""
+    # Without this file in its HOME, a head asks the cloud metadata addresses who hosts it.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    environment = {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes its address 127.0.0.1, on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports even that they are off
+        "RAY_GRAFANA_HOST": "DISABLED",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
+    }
+    if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        own = Path.home() / ".ray" / "auth_token"
+        environment["RAY_AUTH_TOKEN"] = (
+            own.read_text().strip() if os.access(own, os.R_OK) else _TOKEN
+        )
+    if len(tempfile.gettempdir()) > 24 and "RAY_TMPDIR" not in os.environ:
+        environment["RAY_TMPDIR"] = (
+            "/tmp"  # Ray's sockets lie below it, and their paths are limited
+        )
+    return environment

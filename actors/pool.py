@@ -1,0 +1,194 @@
+"""The replicas that a driver has or is waiting for. It replaces lost ones and releases idle ones."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray import exceptions
+
+from actors.cluster import Inheritance
+from actors.replica import Loader, Replica, Report
+from sweeper.config import Runtime
+from sweeper.errors import InputError, RunError, first_line
+from sweeper.rules import Rules
+from sweeper.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_CRASHES_WHILE_LOADING = 3
+_REMINDER_SECONDS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    replicas: int
+    cpus: int
+    gpus: int
+    loader: Loader
+    rules: Rules
+    inheritance: Inheritance
+
+
+@dataclass(eq=False)
+class Member:
+    actor: Any
+    calls: deque[Any]
+    since: float
+    """When it was asked for, last answered, or last got work after having none."""
+    node: str | None = None
+    slots: int = 0
+    """0 until its model is loaded."""
+    tasks: dict[Hashable, Task] = field(default_factory=dict)
+
+    def send(self, tasks: list[Task]) -> None:
+        if not self.calls:
+            self.since = time.monotonic()
+        self.tasks.update((task.key, task) for task in tasks)
+        self.calls.append(self.actor.step.remote(tasks))
+
+
+@dataclass(frozen=True)
+class Loss:
+    tasks: list[Task]
+    error: str
+    preempted: bool
+    """The node went away, which says nothing against the tasks."""
+
+
+class Pool:
+    def __init__(self, blueprint: Blueprint, runtime: Runtime) -> None:
+        self.members: list[Member] = []
+        self.lost = 0
+        self._blueprint, self._runtime = blueprint, runtime
+        self._actors = ray.remote(Replica).options(
+            num_cpus=blueprint.cpus, num_gpus=blueprint.gpus, max_restarts=0
+        )
+        self._descriptions: set[str] = set()
+        self._crashes = 0
+        self._remind_at = (
+            time.monotonic() + min(_REMINDER_SECONDS, runtime.replica_wait_seconds) / 3
+        )
+
+    @property
+    def ready(self) -> list[Member]:
+        return [member for member in self.members if member.slots]
+
+    @property
+    def waiting(self) -> list[Member]:
+        return [member for member in self.members if member.node is None]
+
+    def resize(self, useful: int) -> None:
+        wanted, now = min(self._blueprint.replicas, useful), time.monotonic()
+        while len(self.members) < wanted:
+            inheritance = self._blueprint.inheritance
+            actor = self._actors.remote(inheritance.environment, inheritance.path)
+            self.members.append(Member(actor, deque([actor.node.remote()]), now))
+        if len(self.members) > wanted:
+            rested = now - self._runtime.idle_seconds
+            idle = [member for member in self.ready if not member.tasks and member.since < rested]
+            for member in (self.waiting + idle)[: len(self.members) - wanted]:
+                self._release(member)
+
+    def collect(self, timeout: float) -> Iterator[Report | Loss]:
+        """Wait for the first answer, then take all that are ready."""
+        heads = {member.calls[0]: member for member in self.members if member.calls}
+        if not heads:
+            time.sleep(timeout)
+        elif ray.wait(list(heads), timeout=timeout)[0]:
+            for call in ray.wait(list(heads), num_returns=len(heads), timeout=0)[0]:
+                yield from self._receive(heads.pop(call))
+        yield from self._enforce_deadlines(list(heads.values()))
+
+    def close(self) -> None:
+        for member in list(self.members):
+            self._release(member)
+
+    def _receive(self, member: Member) -> Iterator[Report | Loss]:
+        try:
+            answer = ray.get(member.calls.popleft())
+        except exceptions.RayError as error:
+            yield self._lose(member, _describe(error), self._was_preempted(member, error), error)
+            return
+        member.since = time.monotonic()
+        if member.node is None:
+            member.node, blueprint = answer, self._blueprint
+            arguments = (blueprint.loader, blueprint.rules, self._runtime.batch_tokens)
+            member.calls.append(member.actor.load.remote(*arguments))
+        elif not member.slots:
+            member.slots, description = answer
+            if description not in self._descriptions:
+                log.info("Engine: %s.", description)
+                self._descriptions.add(description)
+        else:
+            for outcome in answer.outcomes:
+                del member.tasks[outcome.key]
+            yield answer
+
+    def _lose(
+        self, member: Member, why: str, preempted: bool, error: Exception | None = None
+    ) -> Loss:
+        self._release(member)
+        self.lost += 1
+        if not member.slots and not preempted:
+            if isinstance(getattr(error, "cause", None), InputError) and not self._descriptions:
+                raise InputError(why.partition(": ")[2])
+            self._crashes += 1
+            # Once the model has loaded somewhere, a failure is that node's, and the rest go on.
+            raised = isinstance(error, exceptions.RayTaskError)
+            hopeless = raised or self._crashes >= _CRASHES_WHILE_LOADING
+            never_loaded = not self._descriptions
+            if (never_loaded and hopeless) or (raised and not self.ready):
+                raise RunError(f"A replica could not load the model: {why}")
+        log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
+        return Loss(list(member.tasks.values()), why, preempted)
+
+    @staticmethod
+    def _was_preempted(member: Member, error: Exception) -> bool:
+        if isinstance(error, exceptions.ActorUnavailableError) or getattr(
+            error, "preempted", False
+        ):
+            return True
+        return any(node["NodeID"] == member.node and not node["Alive"] for node in ray.nodes())
+
+    def _enforce_deadlines(self, silent: list[Member]) -> Iterator[Loss]:
+        now, runtime = time.monotonic(), self._runtime
+        for member in silent:
+            limit = runtime.hang_seconds if member.slots else runtime.replica_wait_seconds
+            if member.node is not None and now - member.since > limit:
+                yield self._lose(member, f"it was silent for {limit:g} s", preempted=False)
+        if not (waiting := self.waiting):
+            return
+        shape = f"{self._blueprint.cpus} CPU(s) and {self._blueprint.gpus} GPU(s)"
+        if len(waiting) < len(self.members):  # while others work, the deadline does not run
+            for member in waiting:
+                member.since = now
+            ending = "the others go on"
+        elif (left := runtime.replica_wait_seconds - (now - waiting[0].since)) > 0:
+            ending = f"giving up in {left:.0f} s"
+        else:
+            raise RunError(
+                f"No node offered {shape} within {runtime.replica_wait_seconds:g} s "
+                "(runtime.replica_wait_seconds). Check the cluster's node types and quotas."
+            )
+        if now > self._remind_at:
+            log.info(
+                "%d replica(s) are waiting for a node with %s; %s.", len(waiting), shape, ending
+            )
+            self._remind_at = now + _REMINDER_SECONDS
+
+    def _release(self, member: Member) -> None:
+        self.members.remove(member)
+        ray.kill(member.actor)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, exceptions.RayTaskError):
+        return f"{type(error.cause).__name__}: {' '.join(str(error.cause).split())[:1000]}"
+    if isinstance(error, exceptions.OutOfMemoryError):
+        return "Ray's memory monitor killed it"
+    detail = next((line for line in str(error).splitlines()[1:] if line[:1].isalpha()), None)
+    return (detail or first_line(error))[:300]

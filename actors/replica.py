@@ -1,0 +1,53 @@
+"""One model on one group of GPUs, or on a slice of the cores."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import ray
+
+from sweeper.engines.base import Engine
+from sweeper.rules import Rules
+from sweeper.search.runner import Outcome, Runner
+from sweeper.tasks import Task
+
+STEP_SECONDS = 1.0
+_TOKENS_PER_SLOT = 16  # a search waits for much of its time, so many are needed to fill a batch
+
+Loader = Callable[[], tuple[Engine, str]]
+
+
+@dataclass(frozen=True)
+class Report:
+    outcomes: list[Outcome]
+    model_tokens: int
+
+
+class Replica:
+    def __init__(self, environment: Mapping[str, str], path: Sequence[str]) -> None:
+        os.environ.update(environment)
+        sys.path.extend(entry for entry in path if entry not in sys.path)
+
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def load(self, loader: Loader, rules: Rules, batch_tokens: int | None) -> tuple[int, str]:
+        """Returns how many searches it takes at a time, and which engine it has."""
+        self._engine, description = loader()
+        self._rules = rules
+        self._runner = Runner(self._engine, batch_tokens)
+        slots = max(4, (batch_tokens or self._engine.batch_tokens) // _TOKENS_PER_SLOT)
+        return slots, description
+
+    def step(self, new_tasks: Sequence[Task]) -> Report:
+        """Work for about a second. Searches that are not finished stay open for the next call."""
+        runner, deadline = self._runner, time.monotonic() + STEP_SECONDS
+        before = runner.model_tokens
+        for task in new_tasks:
+            runner.add(task.key, task.work(self._engine, self._rules))
+        too_few = len(runner) // 2  # to fill batches: go back for more
+        while len(runner) > too_few and time.monotonic() < deadline:
+            runner.run_batch()
+        return Report(runner.take_outcomes(), runner.model_tokens - before)

@@ -1,0 +1,144 @@
+"""The command line's flags, and the job that they add up to."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from sweeper.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from sweeper.config import Job
+
+SHIPPED = Path(__file__).parent
+
+JobFile = Annotated[
+    str | None, Argument(metavar="[JOB.yaml]", help="A job file, or the name of a shipped one.")
+]
+Folder = Annotated[str, Argument(metavar="DIR", help="A run folder: a path, s3://... or gs://...")]
+Out = Annotated[str | None, Option(help="The run folder: a path, s3://... or gs://...")]
+To = Annotated[str, Option(help="A .parquet, .csv or .jsonl file.")]
+Model = Annotated[str | None, Option(help="A hub id or a folder. The default is GPT-2.")]
+PairsFile = Annotated[str | None, Option(help="A table of pairs.")]
+Limit = Annotated[int | None, Option(help="Keep a seeded sample of this many rows.")]
+Seed = Annotated[int | None, Option(help="Seeds sampling and search.")]
+Strategy = Annotated[str | None, Option(help="fast (the default) or paper.")]
+Budget = Annotated[int | None, Option(help="A pair's cap in model tokens.")]
+ForbidTarget = Annotated[bool, Option("--forbid-target", help="Ban the target from the prompt.")]
+Engine = Annotated[str | None, Option(help="auto, torch or vllm.")]
+Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")]
+Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
+Replicas = Annotated[int | None, Option(help="The most replicas at a time.")]
+Gpus = Annotated[int | None, Option(help="GPUs for each replica.")]
+Address = Annotated[str | None, Option(help="A Ray cluster to join.")]
+RetryFailed = Annotated[bool, Option("--retry-failed", help="Try failed pairs again.")]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any job key; may be repeated.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+State = Annotated[str, Option("--x0", help="The state, as text.")]
+
+_KEYS = {"pairs": "pairs.file", "forbid_target": "prompt.forbid_target"}
+_TEXT_KEYS = (
+    "model",
+    "revision",
+    "out",
+    "address",
+    "prompt.template",
+    "pairs.file",
+    "pairs.corpus",
+)
+
+
+_FLAGS = {
+    "job": JobFile,
+    "out": Out,
+    "model": Model,
+    "pairs": PairsFile,
+    "limit": Limit,
+    "seed": Seed,
+    "strategy": Strategy,
+    "budget": Budget,
+    "forbid_target": ForbidTarget,
+    "engine": Engine,
+    "dtype": Dtype,
+    "device": Device,
+    "replicas": Replicas,
+    "gpus": Gpus,
+    "address": Address,
+    "settings": Settings,
+    "retry_failed": RetryFailed,
+}
+RUN_FLAGS = tuple(name for name in _FLAGS if name != "retry_failed")
+ENGINE_FLAGS = ("engine", "dtype", "device", "gpus", "settings")
+
+Command = Callable[..., None]
+
+
+def takes_job(*names: str) -> Callable[[Command], Command]:
+    """Give a command these flags, and hand it the job that they make as its first argument."""
+
+    def decorate(command: Command) -> Command:
+        def with_flags(**given: Any) -> None:
+            command(make_job({name: given.pop(name) for name in names}), **given)
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        own = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [parameter.replace(kind=keyword) for parameter in own]
+        for name in names:
+            default = False if name in ("forbid_target", "retry_failed") else None
+            parameters.append(
+                inspect.Parameter(name, keyword, default=default, annotation=_FLAGS[name])
+            )
+        with_flags.__dict__["__signature__"] = inspect.Signature(parameters)
+        with_flags.__annotations__ = {
+            parameter.name: parameter.annotation for parameter in parameters
+        }
+        with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+        return with_flags
+
+    return decorate
+
+
+def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The job keys that a command's parameters set."""
+    from sweeper.jobfile import parse_yaml
+
+    keys = {
+        _KEYS.get(name, name): value
+        for name, value in flags.items()
+        if name not in ("job", "settings") and value is not None and value is not False
+    }
+    for setting in flags.get("settings") or ():
+        key, equals, text = setting.partition("=")
+        if not equals or not key:
+            raise InputError(f"--set takes key.path=value, not '{setting}'.")
+        verbatim = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
+        keys[key] = text if verbatim else parse_yaml(text, f"--set {key}")
+    return keys
+
+
+def make_job(flags: Mapping[str, Any]) -> "Job":
+    from sweeper.jobfile import load_job
+
+    path = find_job(flags["job"]) if flags.get("job") else None
+    # A search of the user's own lies beside the job file or in the working directory.
+    sys.path += [str(Path.cwd()), *([str(path.parent.resolve())] if path else [])]
+    return load_job(path, overrides(flags))
+
+
+def shipped_jobs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+
+
+def find_job(name: str) -> Path:
+    path, shipped = Path(name).expanduser(), shipped_jobs()
+    if path.is_file():
+        return path
+    if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:
+        return shipped[stem]
+    hint = "" if path.suffix in (".yaml", ".yml") else f" {suggestion(name, shipped)}"
+    raise InputError(f"There is no job file '{name}', and no shipped job of that name.{hint}")

@@ -1,0 +1,225 @@
+"""What the commands print. Results go to stdout, all else to stderr; tokens are never printed raw."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sweeper.text import visible
+
+Result = dict[str, Any]
+_ROWS_SHOWN = 20
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, because the progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        complain(prefix + record.getMessage())
+
+
+def set_up_logging() -> None:
+    for package in ("sweeper", "actors", "bounds", "jobs"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Stderr()], False
+        logger.setLevel(logging.INFO)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def complain(message: str) -> None:
+    harmless = "".join(c if c.isprintable() else visible(c) for c in message)
+    print(harmless, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """For libraries that print, vLLM's workers among them."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def show(result: Result, as_text: Callable[[Result], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+    else:
+        as_text(result)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(header, justify="right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def _curve(points: list[Result]) -> None:
+    _table(
+        ["k", "ε(k)", "95% interval", "reached"],
+        (
+            [
+                p["k"],
+                f"{p['epsilon']:.4f}",
+                f"{p['low']:.4f} to {p['high']:.4f}",
+                f"{1 - p['epsilon']:.2%}",
+            ]
+            for p in points
+        ),
+    )
+
+
+def show_status(status: Result) -> None:
+    print(
+        f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
+        f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
+    )
+    if status["model_tokens"] is not None:
+        cap = f", at most {status['budget']:,} a pair" if status["budget"] else ""
+        print(f"{status['model_tokens']:,} model tokens{cap}")
+    if status["running"]:
+        rate, left = status["tokens_per_second"], status["seconds_left"]
+        print(
+            f"Running on {status['replicas']} replica(s), {status['replicas_waiting'] or 0} waiting "
+            f"for a node, {status['replicas_lost'] or 0} lost; {rate or 0:,.0f} tokens/s, "
+            + (
+                "no time estimate yet"
+                if left is None
+                else f"about {timedelta(seconds=round(left))} left"
+            )
+        )
+    elif status["pending"]:
+        print("No driver is running. The same 'sweeper run' command resumes.")
+    for failure in status["failures"]:
+        print(f"Row {failure['row']} failed: {visible(failure['error'], spaces=False)}")
+    if status["curve_pairs"] < status["pairs"]:
+        print(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
+    if status["curve"]:
+        _curve(status["curve"])
+        print(
+            "ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound."
+        )
+    if status["epsilon_1_lower_bound"]:
+        print(
+            f"Whole-vocabulary scans prove that ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} on these pairs."
+        )
+
+
+def show_plan(plan: Result) -> None:
+    example, replicas = plan["example"], plan["replicas"]
+    target = "(ranked by the model)" if example["y"] is None else visible(example["y"])
+    before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
+    in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
+    lines = {
+        "Model": f"{plan['model']} at {plan['revision'][:12]}, {plan['parameters']:,} parameters, {plan['dtype']}",
+        "Pairs": f"{plan['pairs']:,}",
+        "Example": f"{before}[PROMPT]{after} → {target}",
+        "Engine": f"{plan['engine']} on GPUs, because {plan['engine_reason']}",
+        "Memory": f"{plan['replica_gib']:.1f} GiB a replica; the weights are {plan['weights_gib']:.1f} GiB",
+        "GPUs": f"{plan['gpus_per_replica']} a replica{in_all}",
+        "Model tokens": f"about {plan['model_tokens']:,}, at most {plan['model_tokens_at_most']:,}",
+        "GPU-hours": f"about {plan['gpu_hours']:,.3g}, at most {plan['gpu_hours_at_most']:,.4g}",
+    }
+    for name, text in lines.items():
+        print(f"{name + ':':14}{text}")
+    print("Assumptions:", *(f"- {line}" for line in plan["assumptions"]), sep="\n")
+
+
+def show_reach(found: Result) -> None:
+    print(
+        f"Target: {visible(found['y'])} {found['y_ids']}, rank {found['base_rank']} with no prompt"
+    )
+    if found["k"] is None:
+        print("Not reached within the budget.")
+    elif found["k"] == 0:
+        print("Reached with k = 0: the model says it with no prompt.")
+    else:
+        print(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
+        holds = "contains" if found["contains_target"] else "does not contain"
+        print(f"Margin {found['margin']:.3f}. The prompt {holds} the target.")
+    print(f"{found['model_tokens']:,} model tokens")
+
+
+def show_verdict(verdict: Result) -> None:
+    print(
+        f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
+        f"in {verdict['dtype']}."
+    )
+    if misses := verdict["misses"][:_ROWS_SHOWN]:
+        margins = ("NaN" if m["margin"] is None else f"{m['margin']:.4f}" for m in misses)
+        rows = (
+            [m["row"], m["k"], visible(m["y"] or ""), gap]
+            for m, gap in zip(misses, margins, strict=True)
+        )
+        _table(["row", "k", "target", "margin"], rows)
+        if len(misses) < verdict["missed"]:
+            print("--json lists them all.")
+    print("The curve that is left:")
+    _curve(verdict["curve"])
+
+
+def show_exploration(result: Result) -> None:
+    print(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
+    _table(
+        ["k at most", "tokens", ""],
+        (
+            [s["k"], f"{s['size']:,}", "exactly" if s["exact"] else "at least"]
+            for s in result["sizes"]
+        ),
+    )
+    shown = result["reachable"][:_ROWS_SHOWN]
+    _table(
+        ["token", "k", "witness"], ([visible(m["y"]), m["k"], visible(m["prompt"])] for m in shown)
+    )
+    print(f"{result['model_tokens']:,} model tokens")
+    print(f"All witnesses: {result['out']}/reachable.csv\nPlot: {result['out']}/reachable.png")
+
+
+def show_bounds(result: Result) -> None:
+    print(
+        f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
+    )
+    _table(
+        [
+            "head",
+            "α",
+            "attention:\npaper",
+            "exact",
+            "attained",
+            "radius:\npaper",
+            "exact",
+            "attained",
+            "paper's bound",
+        ],
+        (
+            [
+                head["head"],
+                f"{head['alpha']:.0f}",
+                *(
+                    f"{head[f'{name}_attention']:.4f}"
+                    for name in ("paper", "max_control", "attained")
+                ),
+                *(f"{head[name]:.3f}" for name in ("paper_radius", "radius", "attained_radius")),
+                "vacuous" if head["paper_vacuous"] else "",
+            ]
+            for head in result["heads"]
+        ),
+    )
+    print(*result["notes"], f"Plot: {result['plot']}", sep="\n")

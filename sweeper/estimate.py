@@ -1,0 +1,83 @@
+"""What a job will take, worked out without its weights."""
+
+from typing import Any
+
+from sweeper.hardware import ASSUMED_CARD_GIB, GIB, Footprint, choose_engine, vllm_is_installed
+from sweeper.loading import local_card_bytes
+from sweeper.plan import Plan
+from sweeper.scheduler import FastLadder, ListedLadder
+
+GPU_FLOPS = 300e12
+# The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
+_STILL_OPEN = (0.755, 0.638, 0.515, 0.417, 0.119, 0.037, 0.011)
+_FAST_SHARE = 0.045  # of the cap, as measured on that table
+
+
+def estimate(plan: Plan) -> dict[str, Any]:
+    setting, job = plan.setting, plan.setting.job
+    footprint = Footprint(setting.facts, setting.dtype)
+    card = (job.runtime.gpu_memory_gib or 0) * GIB or local_card_bytes() or ASSUMED_CARD_GIB * GIB
+    has_vllm = job.engine == "vllm" or vllm_is_installed()
+    choice = choose_engine(footprint, job.engine, job.gpus, card, has_vllm)
+    likely, most, basis = _tokens(plan)
+    hours = 2 * setting.facts.layer_parameters / GPU_FLOPS / 3600
+    state, target = plan.rows.select("x0_ids", "y_ids").row(0)
+    before, after = setting.rules.layout.around_prompt(tuple(state))
+    decode = setting.vocabulary.decode
+    return {
+        "model": job.model,
+        "revision": setting.facts.fingerprint,
+        "parameters": setting.facts.parameters,
+        "dtype": setting.dtype,
+        "pairs": plan.pair_count,
+        "example": {
+            "before": decode(before),
+            "after": decode(after),
+            "y": None if plan.ranks_targets else decode(target),
+        },
+        "engine": choice.engine,
+        "engine_reason": choice.reason,
+        "gpus_per_replica": choice.group,
+        "replicas": job.replicas,
+        "weights_gib": footprint.weights / GIB,
+        "replica_gib": footprint.per_card(choice.engine, choice.group) * choice.group / GIB,
+        "model_tokens": round(likely),
+        "model_tokens_at_most": round(most),
+        "gpu_hours": likely * hours,
+        "gpu_hours_at_most": most * hours,
+        "assumptions": [
+            f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).",
+            f"Two operations a parameter and token, at {GPU_FLOPS / 1e12:.0f} TFLOP/s a card. "
+            "That rate is assumed, not measured.",
+            basis,
+        ],
+    }
+
+
+def _tokens(plan: Plan) -> tuple[float, float, str]:
+    setting, pairs = plan.setting, plan.pair_count
+    cap = float("inf") if setting.budget is None else setting.budget
+    harder = "Ranked, uniform and longer targets cost more."
+    if isinstance(setting.ladder, FastLadder):
+        basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
+        return pairs * cap * _FAST_SHARE, pairs * cap, basis
+    assert isinstance(setting.ladder, ListedLadder)
+    fixed = float(plan.pair_tokens.to_numpy().mean()) - 1 + len(setting.rules.layout)
+    costs, previous = [], 0
+    for rung in setting.ladder.rungs:
+        passes = {
+            "greedy": len(setting.rules.alphabet.ids)
+            * (rung.k - previous if rung.k > previous else rung.k),
+            "gcg": rung.params.get("steps", 34) * (rung.params.get("batch", 768) + 2),
+        }.get(rung.method, float("inf"))
+        costs.append(min((passes + 1) * (fixed + rung.k), rung.budget or cap))
+        previous = rung.k
+    most = pairs * min(cap, fixed + sum(costs))
+    if setting.job.strategy != "paper":
+        return most, most, "Every pair climbs every rung."
+    likely = pairs * (fixed + sum(c * share for c, share in zip(costs, _STILL_OPEN, strict=True)))
+    return (
+        likely,
+        most,
+        f"Pairs leave the ladder as in the paper's GPT-2 ground-truth table. {harder}",
+    )

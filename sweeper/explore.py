@@ -1,0 +1,225 @@
+"""The set of next tokens that prompts can reach from one state: exact at k = 1, a bound beyond."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Generator, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sweeper.engines.base import Engine, Ids, Tokens
+from sweeper.plan import Setting
+from sweeper.rules import Rules
+from sweeper.search.runner import Call, Work
+from sweeper.store.writer import Writer
+from sweeper.tasks import Task
+from sweeper.workload import TaskList
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BUDGET = 100_000
+_DIRECTORY = "found"
+_SCAN_CHUNK = 512
+_GROWTH_PROMPTS = 256  # a task's allowance, in passes
+_BATCH = 32
+
+Found = dict[str, Any]
+"""A task's result, as it is stored: `witnesses` as [token, prompt, margin], and `model_tokens`."""
+
+
+def _harvest(
+    rules: Rules, state: Tokens, prompts: Ids, known: set[int], found: Found
+) -> Generator[Call, Any, None]:
+    """See which token leads after each prompt, and replay one witness for each new one."""
+    scores = yield Call.score(rules.problem(state, (0,)), prompts)
+    found["model_tokens"] += scores.model_tokens
+    if not np.isfinite(scores.loss).all():
+        raise FloatingPointError("the model's output is not finite; try a wider --dtype")
+    for prompt, token in zip(prompts.tolist(), scores.leader.tolist(), strict=True):
+        if token not in known:
+            yield from _confirm(rules, state, tuple(prompt), token, known, found)
+
+
+def _confirm(
+    rules: Rules, state: Tokens, prompt: Tokens, token: int, known: set[int], found: Found
+) -> Generator[Call, Any, None]:
+    if rules.typeable is None or rules.typeable(rules.layout.render(state, prompt)):
+        replay = yield Call.replay(rules.problem(state, (token,)), prompt)
+        found["model_tokens"] += replay.model_tokens
+        if replay.margin > rules.min_margin:
+            known.add(token)
+            found["witnesses"].append([token, list(prompt), replay.margin])
+
+
+@dataclass(frozen=True)
+class _Unprompted:
+    key: str
+    state: Tokens
+
+    def work(self, engine: Engine, rules: Rules) -> Work:
+        sequence = rules.layout.render(self.state, ())
+        ranking, _ = yield Call.likeliest(sequence, 1 << 30)
+        found = {"witnesses": [], "model_tokens": len(sequence), "ranking": ranking.tolist()}
+        yield from _confirm(rules, self.state, (), int(ranking[0]), set(), found)
+        return found
+
+
+@dataclass(frozen=True)
+class _Scan:
+    key: str
+    state: Tokens
+    start: int
+
+    def work(self, engine: Engine, rules: Rules) -> Work:
+        found = {"witnesses": [], "model_tokens": 0}
+        prompts = rules.alphabet.ids[self.start : self.start + _SCAN_CHUNK, None]
+        yield from _harvest(rules, self.state, prompts, set(), found)
+        return found
+
+
+@dataclass(frozen=True)
+class _Grow:
+    """Echoes the state's end with each wanted token, then tries variations at random."""
+
+    key: str
+    state: Tokens
+    k: int
+    wanted: Tokens
+    known: frozenset[int]
+    allowance: int
+    seed: tuple[int, ...]
+
+    def work(self, engine: Engine, rules: Rules) -> Work:
+        found: Found = {"witnesses": [], "model_tokens": 0}
+        known, rng = set(self.known), np.random.default_rng(self.seed)
+        problem, alphabet = rules.problem(self.state, (0,)), rules.alphabet.ids
+        cue = np.resize((problem.after or problem.before)[::-1], self.k - 1)[::-1]
+        wanted = self.wanted or tuple(rng.choice(alphabet, _BATCH).tolist())
+        echoes = np.array([[*cue, token] if problem.after else [token, *cue] for token in wanted])
+        done = 0
+        # Each prompt may need a replay too.
+        while count := min(
+            _BATCH, (self.allowance - found["model_tokens"]) // (2 * problem.length(self.k))
+        ):
+            turn = np.arange(done, done + count)
+            prompts = echoes[turn % len(echoes)]
+            varied = ~problem.permits(prompts)
+            varied[np.arange(count), rng.integers(self.k, size=count)] |= turn >= len(echoes)
+            prompts = np.where(varied, rng.choice(alphabet, prompts.shape), prompts)
+            yield from _harvest(rules, self.state, prompts, known, found)
+            done += count
+        return found
+
+
+class _Stage(TaskList):
+    def __init__(self, tasks: list[Task], writer: Writer, stored: dict[str, Found]) -> None:
+        super().__init__([task for task in tasks if task.key not in stored])
+        self.total = len(tasks)
+        self.results.update(
+            {task.key: stored[str(task.key)] for task in tasks if task.key in stored}
+        )
+        self._writer, self._stored = writer, stored
+        self._unsaved: dict[str, Found] = {}
+
+    def finish(self, key: Hashable, value: Found) -> None:
+        super().finish(key, value)
+        self._unsaved[str(key)] = value
+
+    def commit(self) -> None:
+        if self._unsaved:
+            data = json.dumps(self._unsaved).encode()
+            self._writer.persist(lambda: self._writer.folder.write(_name(data), data))
+            self._stored.update(self._unsaved)
+            self._unsaved = {}
+
+
+def _name(data: bytes) -> str:
+    return f"{_DIRECTORY}/{hashlib.sha256(data).hexdigest()[:16]}.json"
+
+
+class Exploration:
+    def __init__(
+        self, setting: Setting, state: Tokens, max_k: int, budget: int | None, writer: Writer
+    ) -> None:
+        self._setting, self._state, self._max_k, self._writer = setting, state, max_k, writer
+        self._budget = budget or DEFAULT_BUDGET
+        self._stored: dict[str, Found] = {}
+        for name in writer.folder.names(_DIRECTORY):
+            data = writer.folder.read(f"{_DIRECTORY}/{name}")
+            if _name(data) == f"{_DIRECTORY}/{name}":
+                self._stored.update(json.loads(data))
+            else:
+                log.warning(
+                    "%s/%s/%s is damaged; its work is redone.", writer.folder, _DIRECTORY, name
+                )
+
+    def stages(self) -> Iterator[tuple[int, TaskList]]:
+        """One workload for each k. Each must be finished before the next is asked for."""
+        starts = range(0, len(self._setting.rules.alphabet.ids), _SCAN_CHUNK)
+        yield 0, self._stage([_Unprompted("0/0", self._state)])
+        yield 1, self._stage([_Scan(f"1/{start}", self._state, start) for start in starts])
+        for k in range(2, self._max_k + 1):
+            yield k, self._stage(self._growth(k))
+
+    def result(self) -> dict[str, Any]:
+        vocabulary, witnesses = self._setting.vocabulary, self._witnesses(self._max_k)
+        lengths = [len(prompt) for prompt, _ in witnesses.values()]
+        return {
+            "x0": vocabulary.decode(self._state),
+            "x0_ids": list(self._state),
+            "vocabulary": len(vocabulary.ids),
+            "model_tokens": sum(found["model_tokens"] for found in self._stored.values()),
+            "sizes": [
+                {"k": k, "size": sum(length <= k for length in lengths), "exact": k <= 1}
+                for k in range(self._max_k + 1)
+            ],
+            "reachable": [
+                {
+                    "y_id": token,
+                    "y": vocabulary.decode([token]),
+                    "k": len(prompt),
+                    "prompt_ids": prompt,
+                    "prompt": vocabulary.decode(prompt),
+                    "margin": margin,
+                }
+                for token, (prompt, margin) in witnesses.items()
+            ],
+        }
+
+    def _stage(self, tasks: list[Task]) -> TaskList:
+        return _Stage(tasks, self._writer, self._stored)
+
+    def _witnesses(self, most: int) -> dict[int, tuple[list[int], float]]:
+        """For each token, its shortest witness of at most so many tokens, with the widest margin."""
+        every = [
+            w for found in self._stored.values() for w in found["witnesses"] if len(w[1]) <= most
+        ]
+        best: dict[int, tuple[list[int], float]] = {}
+        for token, prompt, margin in sorted(every, key=lambda w: (len(w[1]), -w[2], w[1])):
+            best.setdefault(token, (prompt, margin))
+        return best
+
+    def _growth(self, k: int) -> list[Task]:
+        """Tasks for the part of this length's share of the budget that is not spent yet."""
+        length = self._setting.rules.problem(self._state, (0,)).length(k)
+        known = frozenset(self._witnesses(k - 1))
+        wanted = [token for token in self._stored["0/0"]["ranking"] if token not in known]
+        spent = {
+            key: f["model_tokens"] for key, f in self._stored.items() if key.startswith(f"{k}/")
+        }
+        left = self._budget // (self._max_k - 1) - sum(spent.values()) - 2 * length * len(spent)
+        tasks: list[Task] = []
+        number, each = 0, _GROWTH_PROMPTS // 2
+        while left >= 2 * length:
+            if (key := f"{k}/{number}") not in spent:
+                allowance, seed = (
+                    min(left, _GROWTH_PROMPTS * length),
+                    (self._setting.job.seed, k, number),
+                )
+                own = tuple(wanted[number * each : (number + 1) * each])
+                tasks.append(_Grow(key, self._state, k, own, known, allowance, seed))
+                left -= allowance
+            number += 1
+        return tasks

@@ -1,0 +1,65 @@
+"""The look that all figures share. Series differ in marker and dash, so greyscale loses nothing."""
+
+import io
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import findfont, get_font
+
+from sweeper.text import visible
+
+_COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9")
+_MARKERS = "os^Dv<>P"
+_DASHES = ("-", "--", "-.", ":")
+
+
+def series(index: int) -> dict[str, Any]:
+    return {
+        "color": _COLOURS[index % len(_COLOURS)],
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "linestyle": _DASHES[index % len(_DASHES)],
+        "markersize": 4.5,
+        "linewidth": 1.3,
+    }
+
+
+def panels(
+    count: int, size: tuple[float, float] = (6.0, 4.0), across: int = 2
+) -> tuple[Figure, list[Axes]]:
+    columns = min(count, across)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.grid(color="0.9", linewidth=0.6)
+        panel.set_axisbelow(True)
+    return figure, axes
+
+
+def label(text: str, *, spaces: bool = False) -> str:
+    """Arbitrary text as a label: no mathematics, and no character that the font lacks."""
+    font = get_font(findfont("DejaVu Sans"))
+    shown = "".join(
+        character
+        if font.get_char_index(ord(character))
+        else character.encode("unicode_escape").decode()
+        for character in visible(text, spaces=spaces)
+    )
+    shown = shown if len(shown) <= 48 else f"{shown[:47]}…"
+    return f"\u200b{shown}".replace("$", r"\$")  # a legend drops labels that begin with _
+
+
+def render(figure: Figure, form: str) -> bytes:
+    buffer = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
+        figure.savefig(buffer, format=form, dpi=150)
+    return buffer.getvalue()
+
+
+def blank(message: str) -> Figure:
+    figure = Figure(figsize=(6, 1))
+    figure.text(0.5, 0.5, message, ha="center", va="center")
+    return figure

@@ -1,0 +1,170 @@
+"""What the numbers mean, in words and in tables for a paper."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from sweeper.config import Prompt
+from sweeper.report import sums
+from sweeper.text import visible
+
+_PLACES = {
+    "before": "before the state",
+    "after": "after the state",
+    "chat_system": "as the system message of the model's chat template",
+    "chat_user": "at the start of the user's turn in the model's chat template",
+}
+_RESTRICTIONS = {
+    "forbid_target": "without the target's tokens",
+    "forbid_spellings": "without their other spellings",
+    "forbid_special": "without special tokens",
+    "ascii_only": "in printable ASCII",
+    "forbid": "without the listed tokens",
+    "allow": "from the listed tokens only",
+    "typeable": "such that its text encodes back to the same ids",
+}
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+
+
+def meaning(subject: sums.Subject) -> list[str]:
+    status, manifest, rows = subject.status, subject.run.manifest, subject.rows
+    budget = (
+        f"a budget of {status['budget']:,} model tokens a pair" if status["budget"] else "no budget"
+    )
+    strategy = manifest["identity"]["strategy"]
+    if not isinstance(strategy, str):
+        strategy = ", ".join(f"{rung['method']} at k = {rung['k']}" for rung in strategy)
+    lines = [
+        f"ε is an upper bound: it counts the pairs for which this search ({strategy}, with {budget}) "
+        "found no prompt. Each k is the shortest known, not the least possible.",
+        f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
+    ]
+    if subject.is_imported:
+        lines.append(
+            f"Imported from {manifest['imported_from']}; its witnesses were not replayed here."
+        )
+    else:
+        model = manifest["model"]
+        lines.append(
+            f"{model['name']} in {model['dtype']}; {status['model_tokens']:,} model tokens in all."
+        )
+        lines.append(_prompt_settings(manifest))
+    if rows.height < status["pairs"]:
+        lines.append(
+            f"The run is unfinished. Easy pairs finish first, so only the first {rows.height:,} of "
+            f"{status['pairs']:,} pairs in the seeded order ({rows.height / status['pairs']:.1%}) are used."
+        )
+    if status["failed"]:
+        lines.append(
+            f"{status['failed']:,} pairs failed. They count as misses in ε and at the top of an "
+            "interval, and as hits at its bottom."
+        )
+    if rows.height:
+        last, free = sums.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
+        rest = last["epsilon_without_k0"]
+        lines.append(
+            f"ε({last['k']}) is {last['epsilon']:.4f}. {free:,} pairs need no prompt"
+            + ("." if rest is None else f"; without these k = 0 pairs it is {rest:.4f}.")
+        )
+    if not math.isnan(share := sums.copying_share(subject)):
+        lines.append(f"{share:.1%} of the witnesses with k ≥ 1 contain the target.")
+    if proved := status["epsilon_1_lower_bound"]:
+        upper = next(point["epsilon"] for point in status["curve"] if point["k"] == 1)
+        lines.append(
+            f"On these pairs ε(1) lies between a lower bound of {proved:.4f}, proved by scanning "
+            f"every allowed token, and the upper bound of {upper:.4f}."
+        )
+    return lines
+
+
+def _prompt_settings(manifest: dict[str, Any]) -> str:
+    prompt = Prompt.model_validate(manifest["job"]["prompt"]).resolved()
+    place = (
+        f"in the template {prompt['template']!r}"
+        if prompt["template"]
+        else _PLACES[prompt["placement"]]
+    )
+    limits = (
+        ", ".join(words for key, words in _RESTRICTIONS.items() if prompt[key]) or "with any tokens"
+    )
+    bos = "The input starts with a BOS." if manifest["identity"]["bos"] else "No BOS is added."
+    return f"The prompt goes {place}, {limits}. {bos}"
+
+
+def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
+    """Where overlaid runs are not like for like."""
+    manifests = [subject.run.manifest for subject in subjects]
+    searched = [m for m in manifests if m["kind"] == "sweep"]
+    aspects = {
+        "strategy": [m["identity"]["strategy"] for m in manifests],
+        "budget": [m["budget"] for m in manifests],
+        "tokenizer": [m["tokenizer"] for m in searched],
+        "dtype": [m["model"]["dtype"] for m in searched],
+        "prompt settings": [_prompt_settings(m) for m in searched],
+    }
+    lines = [
+        f"These runs differ in {aspect}, so their curves are not like for like."
+        for aspect, values in aspects.items()
+        if any(value != values[0] for value in values)
+    ]
+    if len(manifests) > max(1, len(searched)):
+        lines.append(
+            "An imported run does not name its tokenizer; a token may not mean the same in each."
+        )
+    return lines
+
+
+def table(subjects: Sequence[sums.Subject]) -> list[list[str]]:
+    """A header, then a row for each k."""
+    points = [{point["k"]: point for point in subject.status["curve"]} for subject in subjects]
+    cells = [
+        [
+            str(k),
+            *(
+                "{epsilon:.4f} ({low:.4f}, {high:.4f})".format(**own[k]) if k in own else ""
+                for own in points
+            ),
+        ]
+        for k in sorted({k for own in points for k in own})
+    ]
+    return [["k", *(subject.name for subject in subjects)], *cells]
+
+
+def markdown(subjects: Sequence[sums.Subject]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", visible(text, spaces=False))
+
+    header, *body = (f"| {' | '.join(map(escaped, row))} |" for row in table(subjects))
+    lines = [
+        "ε(k), with its 95% interval.",
+        "",
+        header,
+        "|" + " ---: |" * (len(subjects) + 1),
+        *body,
+    ]
+    lines += [f"\nWarning: {line}" for line in warnings(subjects)]
+    for subject in subjects:
+        lines += [
+            "",
+            f"## {escaped(subject.name)}",
+            "",
+            *(f"- {escaped(line)}" for line in meaning(subject)),
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def latex(subjects: Sequence[sums.Subject]) -> str:
+    def escaped(text: str) -> str:
+        plain = text.encode("unicode_escape").decode()
+        plain = re.sub(r"[\\~^&%$#_{}]", lambda found: _LATEX.get(found[0], f"\\{found[0]}"), plain)
+        return re.sub("[<>|]", r"$\g<0>$", plain)
+
+    header, *body = (" & ".join(map(escaped, row)) + r" \\" for row in table(subjects))
+    lines = [
+        r"% epsilon(k), an upper bound, with its 95% interval clustered by state",
+        rf"\begin{{tabular}}{{{'r' * (len(subjects) + 1)}}}",
+        *(r"\hline", header, r"\hline", *body, r"\hline"),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"

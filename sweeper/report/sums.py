@@ -1,0 +1,177 @@
+"""The numbers behind each figure and table."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from sweeper.report.curves import curve, mean_interval, missed
+from sweeper.run import Run
+
+Decoder = Callable[[pl.Series], pl.Series]
+_MOST_GROUPS = 6
+_COMMONEST = 40
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One run in a report."""
+
+    name: str
+    run: Run
+    decode: Decoder | None = None
+    """Spells the prompts of an imported run, whose table holds only their ids intact."""
+
+    @cached_property
+    def status(self) -> dict[str, Any]:
+        return self.run.status()
+
+    @cached_property
+    def results(self) -> pl.DataFrame:
+        results = self.run.results()
+        if self.decode is None or not self.is_imported:
+            return results
+        spelled = self.decode(results["prompt_ids"].fill_null([]))
+        return results.with_columns(prompt=pl.when(pl.col("k").is_not_null()).then(spelled))
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """Those that the curve uses."""
+        return self.results.filter("in_curve")
+
+    @cached_property
+    def attempts(self) -> pl.DataFrame:
+        return self.run.attempts()
+
+    @property
+    def lengths(self) -> list[int]:
+        return [point["k"] for point in self.status["curve"]]
+
+    @property
+    def is_imported(self) -> bool:
+        return bool(self.run.manifest["kind"] == "import")
+
+
+def epsilon(subject: Subject) -> pl.DataFrame:
+    """The curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
+    prompted = curve(subject.rows.filter(missed(0)), subject.lengths)
+    proved = subject.status["epsilon_1_lower_bound"] or None
+    return (
+        curve(subject.rows, subject.lengths)
+        .join(prompted.select("k", epsilon_without_k0="epsilon"), on="k", how="left")
+        .with_columns(proved_at_least=pl.when(pl.col("k") == 1).then(pl.lit(proved, pl.Float64)))
+        .sort("k")
+    )
+
+
+def epsilon_by_length(subject: Subject, column: str) -> pl.DataFrame:
+    """A curve for each length of `column`. Many different lengths are put in a few bands."""
+    rows = subject.rows.with_columns(size=pl.col(column).list.len())
+    sizes = rows["size"].unique().sort().to_numpy()
+    curves = [curve(rows.clear(), []).with_columns(length=pl.lit(""), pairs=0)]
+    for band in np.array_split(sizes, min(_MOST_GROUPS, len(sizes))) if len(sizes) else ():
+        own = rows.filter(pl.col("size").is_between(band[0], band[-1]))
+        label = f"{band[0]}" if len(band) == 1 else f"{band[0]} to {band[-1]}"
+        curves.append(
+            curve(own, subject.lengths).with_columns(length=pl.lit(label), pairs=own.height)
+        )
+    return pl.concat(curves)
+
+
+def log_epsilon(subject: Subject) -> pl.DataFrame:
+    """ln ε and its least-squares line. A point where ε is 0 has no logarithm, and is left out."""
+    points = curve(subject.rows, subject.lengths).filter(pl.col("epsilon") > 0)
+    k, y = pl.col("k"), pl.col("log_epsilon")
+    slope = pl.cov(k, y) / k.var()
+    return (
+        points.select("k", "epsilon", log_epsilon=pl.col("epsilon").log())
+        .with_columns(
+            slope=slope, intercept=y.mean() - slope * k.mean(), r_squared=pl.corr(k, y) ** 2
+        )
+        .with_columns(fitted=pl.col("intercept") + pl.col("slope") * k)
+        .fill_nan(None)
+    )
+
+
+def needed_k(subject: Subject, column: str) -> pl.DataFrame:
+    """Empty where the run does not have `column` for its prompted pairs."""
+    rows = subject.rows.filter(pl.col("status") != "failed")
+    known = rows.filter(missed(0))[column].is_not_null().any() or not subject.is_imported
+    return rows.filter(pl.col(column).is_not_null() & known).select("row", column, "k", "status")
+
+
+def prompt_tokens(subject: Subject) -> pl.DataFrame:
+    tokens = subject.rows.filter(pl.col("k") > 0).select(token_id="prompt_ids").explode("token_id")
+    counts = (
+        tokens.group_by("token_id").len("count").sort("count", "token_id", descending=[True, False])
+    )
+    counts = counts.head(_COMMONEST)
+    if subject.is_imported and subject.decode is not None and counts.height:
+        return counts.with_columns(
+            token=subject.decode(counts["token_id"].reshape((-1, 1)).arr.to_list())
+        )
+    spelled = subject.attempts.filter(pl.col("pieces").list.len() > 0)
+    names = spelled.select(token_id="prompt_ids", token="pieces").explode("token_id", "token")
+    return counts.join(names.unique("token_id"), on="token_id", how="left", maintain_order="left")
+
+
+def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
+    """ε(k) counting only the witnesses that were found within so many tokens of their pair."""
+    schema = pl.Schema({"model_tokens": pl.Int64(), "k": pl.Int32(), "epsilon": pl.Float64()})
+    if subject.is_imported or subject.rows.is_empty():
+        return pl.DataFrame(schema=schema)
+    attempts = subject.attempts.with_columns(spent=pl.col("model_tokens").cum_sum().over("pair_id"))
+    spent = attempts["spent"].to_numpy().clip(min=1)
+    budgets = np.unique(np.geomspace(spent.min(), spent.max(), 60).round().astype(np.int64))
+    points = []
+    for k in sorted({1, 2, 4, subject.lengths[-1]} & set(subject.lengths)):
+        hits = attempts.filter("reached", pl.col("prompt_ids").list.len() <= k)
+        first = subject.rows.join(hits.group_by("pair_id").agg(pl.col("spent").min()), on="pair_id")
+        reached = first["spent"].sort().search_sorted(pl.Series(budgets), side="right")
+        points += [
+            (int(b), k, 1 - n / subject.rows.height) for b, n in zip(budgets, reached, strict=True)
+        ]
+    return pl.DataFrame(points, schema=schema, orient="row")
+
+
+def paired_difference(first: Subject, other: Subject) -> pl.DataFrame:
+    """ε of `other` less ε of `first`, on the pairs that both have finished.
+
+    Across tokenizers, two pairs match when they are the ground truth of one span of text.
+    """
+    manifests = [first.run.manifest, other.run.manifest]
+    key = pl.col("pair_id")
+    if all(m["tokenizer"] for m in manifests) and len({m["tokenizer"] for m in manifests}) == 2:
+        sizes = (pl.col(name).list.len() for name in ("x0_ids", "y_ids"))
+        truth = all(m["job"]["pairs"]["targets"] == "ground_truth" for m in manifests)
+        key = pl.when(truth).then(pl.concat_str("source", *sizes, separator="/"))
+    left, right = (
+        subject.rows.filter(pl.col("status") != "failed")
+        .select("state_id", "k", key=key)
+        .unique("key", keep="first")
+        for subject in (first, other)
+    )
+    both = left.join(right, on="key")
+    points = []
+    for k in sorted({*first.lengths} & {*other.lengths}) if both.height else ():
+        change = missed(k, "k_right").cast(pl.Int32) - missed(k).cast(pl.Int32)
+        by_state = both.group_by("state_id").agg(change.sum().alias("change"), rows=pl.len())
+        points.append((k, both.height, *mean_interval(by_state["change"], by_state["rows"])))
+    return pl.DataFrame(points, schema=["k", "pairs", "difference", "low", "high"], orient="row")
+
+
+def copying_share(subject: Subject) -> float:
+    """The share of the witnesses of one token or more that contain the target."""
+    prompted = subject.rows.filter(pl.col("k") > 0)
+    return int(prompted["contains_target"].sum()) / prompted.height if prompted.height else math.nan
+
+
+def stacked(
+    subjects: Sequence[Subject], numbers: Callable[[Subject], pl.DataFrame]
+) -> pl.DataFrame:
+    frames = [numbers(subject).with_columns(run=pl.lit(subject.name)) for subject in subjects]
+    return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))

@@ -1,0 +1,107 @@
+"""Replays a run's witnesses, perhaps at another precision. The run is not changed."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sweeper.errors import InputError, RunError
+from sweeper.jobfile import load_job
+from sweeper.pairs.files import check_same_tokenizer
+from sweeper.pairs.tables import Table
+from sweeper.plan import Setting, make_setting
+from sweeper.report.curves import curve
+from sweeper.run import Run
+from sweeper.search.runner import Call, Runner, Work
+
+log = logging.getLogger(__name__)
+
+
+def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
+    """`overrides` are job keys: the model, dtype and hardware to replay on."""
+    setting, results = _setting(run, overrides), run.results()
+    _check_tokenizer(run, results, setting)
+    witnesses = results.filter(pl.col("k").is_not_null())
+    margins = _replay(witnesses, setting, run.manifest["layout"]) if witnesses.height else []
+    missed = witnesses.with_columns(margin=pl.Series(margins, dtype=pl.Float64)).filter(
+        pl.col("margin") <= setting.job.min_margin
+    )
+    held = pl.when(~pl.col("row").is_in(missed["row"].implode())).then("k")
+    left = results.with_columns(k=held).filter("in_curve")
+    finite = pl.when(pl.col("margin").is_finite()).then("margin")
+    return {
+        "model": setting.job.model,
+        "dtype": setting.dtype,
+        "witnesses": witnesses.height,
+        "held": witnesses.height - missed.height,
+        "missed": missed.height,
+        "misses": missed.select("row", "pair_id", "k", "prompt_ids", "y", margin=finite).to_dicts(),
+        "curve": curve(left, run.curve()["k"].to_list()).to_dicts(),
+    }
+
+
+def decoder(runs: Sequence[Run], model: str) -> Callable[[pl.Series], pl.Series]:
+    """Spells id lists with a model's tokenizer, which must be that of every imported run."""
+    setting = make_setting(load_job({"model": model, "bos": False}))
+    for run in runs:
+        if run.manifest["kind"] == "import":
+            _check_tokenizer(run, run.results(), setting)
+    return setting.vocabulary.decode_column
+
+
+def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
+    stored, model = run.manifest["job"], run.manifest["model"]
+    keys: dict[str, Any] = {"bos": False, "engine": "torch"}
+    if stored is not None:
+        keys |= {"dtype": model["dtype"], "min_margin": stored["min_margin"]}
+    if "model" not in overrides:
+        if stored is None:
+            raise InputError(
+                f"{run.location} was imported, and does not name its model: give --model."
+            )
+        # A folder from someone else must not be able to switch on remote code.
+        keys |= {"model": model["name"], "revision": model["revision"]}
+    setting = make_setting(load_job(keys, overrides))
+    if stored is not None and setting.facts.fingerprint != model["revision"]:
+        log.warning("These are not the weights that the run was made with.")
+    return setting
+
+
+def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
+    ids = pl.concat(results[name].explode() for name in ("x0_ids", "y_ids", "prompt_ids"))
+    differs = run.manifest["tokenizer"] not in (None, setting.description()["tokenizer"])
+    if differs or (ids >= setting.facts.embedding_rows).any():
+        raise InputError(
+            f"The ids in {run.location} are not those of the model '{setting.job.model}'."
+        )
+    table = Table(Path(run.location), results.select("x0", "x0_ids"), [])
+    check_same_tokenizer(table, results["x0_ids"], setting.vocabulary)
+
+
+def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[float]:
+    rules = setting.rules.with_layout(layout) if layout else setting.rules
+    rows = witnesses.select("x0_ids", "y_ids", "prompt_ids").rows()
+    lengths = [len(rules.layout) + sum(map(len, row)) - 1 for row in rows]
+    if max(lengths) > (setting.facts.max_positions or max(lengths)):
+        raise InputError(f"The model has too few positions for an input of {max(lengths)} tokens.")
+    engine, _ = setting.loader(max(lengths), setting.job.gpus)()
+    runner = Runner(engine, setting.job.runtime.batch_tokens)
+
+    def margin(state: list[int], target: list[int], prompt: list[int]) -> Work:
+        return (yield Call.replay(rules.problem(tuple(state), tuple(target)), tuple(prompt))).margin
+
+    for index in sorted(range(len(rows)), key=lengths.__getitem__):  # equal lengths share a pass
+        runner.add(index, margin(*rows[index]))
+    report_at = time.monotonic() + 15
+    while len(runner):
+        runner.run_batch()
+        if time.monotonic() > report_at:
+            log.info("%d/%d witnesses replayed", len(rows) - len(runner), len(rows))
+            report_at += 15
+    outcomes = {outcome.key: outcome for outcome in runner.take_outcomes()}
+    if error := next((outcome.error for outcome in outcomes.values() if outcome.error), None):
+        raise RunError(f"A replay failed: {error}")
+    return [outcomes[index].value for index in range(len(rows))]
