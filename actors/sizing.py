@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import psutil
 import ray
 import torch
-from ray._common.utils import get_num_cpus
+from ray._private.utils import get_num_cpus
 
 from sweeper.errors import InputError
 from sweeper.hardware import ASSUMED_CARD_GIB, GIB, Footprint, choose_engine, vllm_is_installed

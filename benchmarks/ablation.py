@@ -20,8 +20,6 @@ def _without(idea: str, *methods: str, off: Any = False) -> dict[str, Any]:
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "all ideas": {},
-    "no carrying up": _without("carry", "openings", "refine"),
-    "no merged swaps": _without("merge", "refine"),
     "no bonus": _without("bonus", "refine", off=0.0),
     "no deletions": {"shortens": False},
     "no pull to the target": _without("pull", "refine", off=0.0),
@@ -62,7 +60,7 @@ class Remembering:
 
 
 def main() -> None:
-    parser = table_parser(__doc__, rows=120)
+    parser = table_parser(__doc__, rows=100)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     rows = published_rows(options.table, options.rows, options.seed, tuning=True)

@@ -206,7 +206,7 @@ def show_bounds(result: Result) -> None:
             "radius:\npaper",
             "exact",
             "attained",
-            "paper's bound",
+            "vacuous",
         ],
         (
             [
@@ -217,7 +217,7 @@ def show_bounds(result: Result) -> None:
                     for name in ("paper", "max_control", "attained")
                 ),
                 *(f"{head[name]:.3f}" for name in ("paper_radius", "radius", "attained_radius")),
-                "vacuous" if head["paper_vacuous"] else "",
+                "both" if head["vacuous"] else "paper's" if head["paper_vacuous"] else "",
             ]
             for head in result["heads"]
         ),

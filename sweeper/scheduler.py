@@ -142,11 +142,15 @@ class FastLadder:
             return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
 
         below = len(witness.prompt) - 1 if witness else MAX_FAST_K
-        # An opening's shorter forms were openings themselves.
-        if self.shortens and witness and below > 0 and witness.method != "openings":
-            if not any(a.method == "shorten" and a.k == below for a in attempts):
-                needs = spent + (below + 2) * (fixed + below)
-                yield needs, step("shorten", below, budget, witness.prompt)
+        # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
+        shortens = self.shortens and below >= 3 and witness and witness.method != "openings"
+        if (
+            shortens
+            and witness
+            and not any(a.method == "shorten" and a.k == below for a in attempts)
+        ):
+            needs = spent + (below + 2) * (fixed + below)
+            yield needs, step("shorten", below, budget, witness.prompt)
 
         for k in range(1, below + 1):
             own, length = [attempt for attempt in attempts if attempt.k == k], fixed + k

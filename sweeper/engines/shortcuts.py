@@ -34,6 +34,12 @@ def decoder_layers(model: Any) -> Any:
     return body.h if hasattr(body, "h") else body.layers
 
 
+def attention_projection(layer: Any) -> Any:
+    """The module of a decoder layer that takes the heads' outputs."""
+    names = ("attn.c_proj", "self_attn.o_proj", "attention.dense", "self_attention.dense")
+    return next(module for name, module in layer.named_modules() if name in names)
+
+
 def faster_layers(model: Any) -> list[Replacement]:
     """Fused forms of the layers that transformers spells out in many small steps."""
     faster = {"NewGELUActivation": _tanh_gelu, "LlamaRMSNorm": _rms_norm}
@@ -63,11 +69,6 @@ def _rms_norm(norm: Any, x: Tensor) -> Tensor:
 def last_layer_only_at(model: Any, rows: Tensor) -> Iterator[None]:
     """After the last attention nothing mixes positions, so only `rows` need the rest."""
     last = decoder_layers(model)[-1]
-    projections = [
-        module
-        for name, module in last.named_modules()
-        if name in ("attn.c_proj", "self_attn.o_proj", "attention.dense", "self_attention.dense")
-    ]
     length = 0
 
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -81,7 +82,7 @@ def last_layer_only_at(model: Any, rows: Tensor) -> Iterator[None]:
         return full
 
     with ExitStack() as stack:
-        for module in (*projections, last.mlp):
+        for module in (attention_projection(last), last.mlp):
             stack.enter_context(module.register_forward_pre_hook(narrow))
             stack.enter_context(module.register_forward_hook(widen))
         yield

@@ -36,11 +36,6 @@ class Openings:
     def filler(self, index: int) -> int:
         return self.fillers[index % len(self.fillers)]
 
-    def shorter_miss(self) -> Tokens:
-        """The nearest miss of the next shorter length."""
-        misses = [a for a in self.context.earlier if len(a.prompt) == self.context.k - 1 > 0]
-        return max(misses, key=lambda attempt: attempt.margin).prompt if misses else ()
-
     def first(self) -> list[Tokens]:
         k = self.context.k
         if k == 1:
@@ -66,10 +61,6 @@ class Openings:
             prompts += [(*core, core[-1]), (*core, self.filler(3))]
         return prompts
 
-    def carried(self) -> list[Tokens]:
-        miss = self.shorter_miss()
-        return [(self.filler(2), *miss), (*miss, self.answers[0][0])] if miss else []
-
 
 def prepare(context: Context) -> Generator[Neighbours, Any, Openings]:
     def stand_in(token: int) -> Generator[Neighbours, Any, int]:
@@ -92,12 +83,12 @@ def distinct(prompts: Iterable[Tokens]) -> list[Tokens]:
     return list(dict.fromkeys(prompts))
 
 
-def openings(context: Context, *, echo: bool = True, carry: bool = True) -> Search:
+def openings(context: Context, *, echo: bool = True) -> Search:
     """Score a handful of likely prompts, and stop."""
-    made = yield from prepare(context)
-    random = tuple(context.rng.choice(context.allowed, context.k).tolist())
-    prompts = made.first() if echo else [random]
-    yield Score(distinct(prompts + (made.carried()[:1] if carry and context.k > 2 else [])))
+    if echo:
+        yield Score(distinct((yield from prepare(context)).first()))
+    else:
+        yield Score(context.rng.choice(context.allowed, (2, context.k)))
     return None
 
 

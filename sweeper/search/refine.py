@@ -22,7 +22,6 @@ class _Node:
     priority: float
     """Lowest first. It rises each time that the node is expanded."""
     prompt: Tokens
-    margin: float = field(compare=False)
     swaps: Swaps | None = field(default=None, compare=False)
 
 
@@ -35,18 +34,19 @@ class _Frontier:
     heap: list[_Node] = field(default_factory=list)
     seen: set[Tokens] = field(default_factory=set)
 
-    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, dict[Tokens, float]]:
+    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, bool]:
+        """Returns whether any of them was new."""
         fresh = [prompt for prompt in distinct(prompts) if prompt not in self.seen]
         if not fresh:
-            return {}
+            return False
         self.seen.update(fresh)
         scores = yield Score(fresh)
-        margins = dict(zip(fresh, scores.margin.tolist(), strict=True))
-        for prompt, margin in margins.items():
+        for prompt, margin in zip(fresh, scores.margin.tolist(), strict=True):
             if np.isfinite(margin):
+                # A pure echo scores well, but has less room to improve than one with a free token.
                 bonus = self.bonus if self.weights(prompt).max() == 1 else 0
-                heapq.heappush(self.heap, _Node(-min(margin, 0) - bonus, prompt, margin))
-        return margins
+                heapq.heappush(self.heap, _Node(-min(margin, 0) - bonus, prompt))
+        return True
 
     def weights(self, prompt: Tokens) -> Any:
         if not self.anchors or len(prompt) == 1:
@@ -64,8 +64,8 @@ class _Frontier:
         rng, weights = self.context.rng, self.weights(prompt)
         children: list[Tokens] = []
         for place in rng.choice(len(prompt), count, p=weights / weights.sum()).tolist():
-            pull = 0 if len(prompt) == 1 else self.pull
-            pulled = rng.random() < (pull and (1 if prompt[place] in self.context.target else pull))
+            pulls = self.pull > 0 and len(prompt) > 1
+            pulled = pulls and (prompt[place] in self.context.target or rng.random() < self.pull)
             ranked = (swaps.near_target if pulled else swaps.tokens)[place]
             unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.seen)
             if child := next((c for c in unseen if c not in children), None):
@@ -77,17 +77,6 @@ def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
     return ((*prompt[:place], token, *prompt[place + 1 :]) for token in tokens)
 
 
-def _merged(parent: _Node, margins: dict[Tokens, float]) -> Tokens:
-    """The parent with every swap that helped, the best one at each position."""
-    merged = list(parent.prompt)
-    for child in sorted(margins, key=margins.__getitem__):
-        if margins[child] > parent.margin:
-            for place, token in enumerate(child):
-                if token != parent.prompt[place]:
-                    merged[place] = token
-    return tuple(merged)
-
-
 def refine(
     context: Context,
     *,
@@ -95,17 +84,15 @@ def refine(
     patience: float = 0.25,
     bonus: float = 0.5,
     echo: bool = True,
-    carry: bool = True,
     anchors: bool = True,
     pull: float = 0.3,
-    merge: bool = True,
 ) -> Search:
     """Runs until it is stopped. `patience` is the margin that a prompt forfeits at each step."""
     k, rng = context.k, context.rng
     made = yield from prepare(context)
     starts = [made.fit(context.warm_start, k)]
-    if not any(attempt.method == "refine" and attempt.k == k for attempt in context.earlier):
-        starts += (made.second() if echo else []) + (made.carried() if carry else [])
+    if echo and not any(a.method == "refine" and a.k == k for a in context.earlier):
+        starts += made.second()
     frontier = _Frontier(context, anchors, pull, bonus)
     yield from frontier.score(starts)
     while True:
@@ -116,10 +103,7 @@ def refine(
             continue
         node = heapq.heappop(frontier.heap)
         node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
-        margins = yield from frontier.score(frontier.children(node.prompt, node.swaps, batch))
-        if merge:
-            yield from frontier.score([_merged(node, margins)])
-        if margins:
+        if (yield from frontier.score(frontier.children(node.prompt, node.swaps, batch))):
             node.priority += patience
             heapq.heappush(frontier.heap, node)
 

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+OUT ?= runs/first
+VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
+BIN := $(VENV)/bin
+
+.PHONY: sweep test lint models vllm-env test-vllm
+
+sweep: $(VENV)/installed
+	$(BIN)/sweeper run --out $(OUT)
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Downloads what the tests use, so that they can then run with no network.
+models: $(VENV)/installed-dev
+	$(BIN)/python -m tests.models
+
+vllm-env:
+	scripts/vllm-cpu-env $(VLLM_ENV)
+
+test-vllm:
+	. $(VLLM_ENV)/bin/activate && python -c 'import vllm' && python -m pytest -m vllm $(ARGS)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing into $(VENV). The first time, this takes a few minutes."
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	@touch $@

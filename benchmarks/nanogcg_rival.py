@@ -1,0 +1,58 @@
+"""nanoGCG on GPT-2, for `benchmarks.search`. It runs in an environment of its own.
+
+It is given the benefit of every doubt: any candidate that it scores with the target on top counts.
+"""
+
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+from nanogcg.gcg import GCG, GCGConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WIDTH = 16
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    k, started = request["k"], time.monotonic()
+    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").requires_grad_(False)
+    tokenizer = AutoTokenizer.from_pretrained(
+        "openai-community/gpt2", clean_up_tokenization_spaces=False
+    )
+    tokenizer.chat_template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+    tokens = 0
+
+    def count(_: Any, args: tuple[torch.Tensor, ...]) -> None:
+        nonlocal tokens
+        tokens += args[0].shape[:2].numel() * (2 if args[0].requires_grad else 1)
+
+    model.transformer.h[0].register_forward_pre_hook(count)
+    found: list[int | None] = []
+    for state, target in request["pairs"]:
+        if model(torch.tensor([state])).logits[0, -1].argmax() == target[0]:
+            found.append(0)
+            continue
+        steps = round(request["budget"] / ((WIDTH + 2) * (len(state) + k + 1)))
+        config = GCGConfig(
+            num_steps=max(1, steps),
+            optim_str_init=" x" * k,
+            search_width=WIDTH,
+            topk=WIDTH,
+            early_stop=True,
+            use_prefix_cache=False,
+            allow_non_ascii=True,
+            filter_ids=False,
+            seed=0,
+            verbosity="ERROR",
+        )
+        search = GCG(model, tokenizer, config)
+        search.run("{optim_str}" + tokenizer.decode(state), tokenizer.decode(target))
+        found.append(k if search.stop_flag else None)
+    print(json.dumps({"k": found, "tokens": tokens, "seconds": time.monotonic() - started}))
+
+
+if __name__ == "__main__":
+    main()

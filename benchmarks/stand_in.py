@@ -1,0 +1,76 @@
+"""An exact engine with no model, for measuring and testing the scheduling around it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sweeper.engines.base import Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Its answers are hashes of the input, so batching cannot change them. It is its own loader."""
+
+    free: float = 0.25
+    """The share of pairs that need no prompt."""
+    steering: float = 0.1
+    """The share of prompts that are witnesses."""
+    spread: float = 6.0
+    """How far below 0 the margins of the others lie."""
+    tokens_per_second: float | None = None
+    batch_tokens: int = 768
+    rounding: float = 0.0
+
+    def __call__(self) -> tuple["StandIn", str]:
+        return self, "a stand-in"
+
+    def margin(self, problem: Problem, prompt: Sequence[int]) -> float:
+        draw = hash((problem.after, problem.target, *prompt)) % 2**20 / 2**20
+        hit = draw < (self.steering if len(prompt) else self.free)
+        return 1.0 if hit else float(np.float32(-self.spread * draw))
+
+    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+        answers = []
+        for problem, prompts in batch:
+            margin = np.array([self.margin(problem, row) for row in prompts.tolist()], np.float32)
+            cost = len(prompts) * problem.length(prompts.shape[1])
+            answers.append(Scores(2 - margin, margin, prompts[:, 0], cost))
+        self._take_time(answers)
+        return answers
+
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
+        answers = []
+        for problem, prompt, top in batch:
+            allowed = problem.allowed()
+            places = (
+                prompt.sum()
+                + 7 * np.arange(len(prompt))[:, None]
+                + np.arange(min(top, len(allowed)))
+            )
+            tokens = allowed[places % len(allowed)]
+            answers.append(Swaps(tokens, tokens[:, ::-1], 2 * problem.length(len(prompt))))
+        self._take_time(answers)
+        return answers
+
+    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:
+        answers = []
+        for problem, prompt in batch:
+            margin = self.margin(problem, prompt)
+            answers.append(Replay(2 - margin, margin, int(margin < 0), problem.length(len(prompt))))
+        self._take_time(answers)
+        return answers
+
+    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
+        raise NotImplementedError("the stand-in has no ranking of tokens")
+
+    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
+        return problem.allowed()[:count]
+
+    def close(self) -> None:
+        pass
+
+    def _take_time(self, answers: Sequence[Scores | Swaps | Replay]) -> None:
+        if self.tokens_per_second:
+            time.sleep(sum(answer.model_tokens for answer in answers) / self.tokens_per_second)

@@ -1,0 +1,57 @@
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tests import models
+from tests.support import ROOT, family_of_processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# Commands and replicas then find the stand-in engines, and no test joins somebody's cluster.
+os.environ["PYTHONPATH"] = str(ROOT)
+os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a tiny random GPT-2."""
+    return models.save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def shared_ray():
+    """One quiet Ray for a module's sweeps, since starting it takes longer than they do."""
+    from actors import cluster
+
+    with pytest.MonkeyPatch.context() as patch:
+        from huggingface_hub.constants import HF_HOME
+
+        patch.setenv("HF_HOME", HF_HOME)
+        with cluster.private(cpus=2, gpus=0):
+            yield
+
+
+@pytest.fixture
+def family():
+    with family_of_processes() as processes:
+        yield processes
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Runs the command line in this process."""
+    from jobs.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["sweeper", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=ending.value.code or 0, out=out, err=err)
+
+    return run

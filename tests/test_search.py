@@ -1,0 +1,188 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.stand_in import StandIn
+from sweeper import RunError
+from sweeper.engines.base import Alphabet
+from sweeper.engines.torch_engine import TorchEngine
+from sweeper.local import climb
+from sweeper.rules import Rules
+from sweeper.scheduler import PAPER, FastLadder, ListedLadder, Rung, decide, shortest_witness
+from sweeper.search import Score
+from tests import models
+
+IDS = np.arange(models.TOKENS)
+RULES = Rules(Alphabet(IDS), IDS)
+FAST = FastLadder(len(IDS))
+STATE = (40, 41, 42, 43)
+
+
+def attempts_of(engine, ladder, target=5, budget=None, rules=RULES, state=STATE):
+    return climb(engine, rules, ladder, [("ab", state, (target,))], budget=budget)["ab"]
+
+
+def every_first_token(model, rest):
+    return model(torch.tensor([[token, *rest] for token in IDS])).logits[:, -1]
+
+
+def test_greedy_back_generation_equals_brute_force():
+    model = models.tiny_model()
+    target = int(every_first_token(model, STATE).mean(0).argmin())
+    attempts, prompt = attempts_of(TorchEngine(model), ListedLadder(PAPER.rungs[:3]), target), ()
+    assert [attempt.k for attempt in attempts] == [0, 1, 2, 3]
+    for attempt in attempts[1:]:
+        losses = -every_first_token(model, prompt + STATE).log_softmax(1)[:, target]
+        prompt = (int(losses.argmin()), *prompt)
+        assert attempt.prompt == prompt
+        assert attempt.loss == pytest.approx(losses.min().item(), abs=1e-4)
+        assert attempt.model_tokens == 301 * (len(STATE) + attempt.k)
+
+
+def test_a_scan_proves_a_miss_only_if_no_candidate_had_the_target_on_top():
+    model = models.tiny_model()
+    logits, engine = every_first_token(model, STATE), TorchEngine(model)
+    reachable, lowest_loss = set(logits.argmax(1).tolist()), logits.log_softmax(1).argmax(0)
+    passed_over = [y for y in reachable if logits[lowest_loss[y]].argmax() != y]
+    unreachable = int(logits.mean(0).argmin())
+    assert passed_over
+    for target in [*passed_over, unreachable]:
+        scan = attempts_of(engine, ListedLadder(PAPER.rungs[:1]), target)[-1]
+        assert scan.method == "base" or (scan.reached, scan.exhausted) == (
+            False,
+            target == unreachable,
+        )
+
+
+def test_the_paper_ladder_is_algorithm_1():
+    attempts = attempts_of(StandIn(free=0, steering=0), PAPER)
+    assert [(a.method, a.k) for a in attempts[1:]] == [
+        *(("greedy", k) for k in (1, 2, 3)),
+        *(("gcg", k) for k in (4, 6, 8, 10)),
+    ]
+    assert attempts[4].model_tokens == (34 * (768 + 2) + 1) * (4 + 4)
+    assert decide(PAPER, attempts[:4], 4, None).step.warm_start == attempts[3].prompt
+    assert decide(PAPER, attempts, 4, None).needs_budget is None
+
+
+def test_gcg_starts_with_the_last_prompt_on_its_right():
+    points = []
+
+    class Watched(StandIn):
+        def swaps(self, batch):
+            points.append((tuple(batch[0][1]), batch[0][2]))
+            return super().swaps(batch)
+
+    ladder = ListedLadder((Rung("greedy", 2), Rung("gcg", 5, {"steps": 1})))
+    attempts = attempts_of(Watched(free=0, steering=0), ladder)
+    assert [(prompt[3:], top) for prompt, top in points] == [(attempts[1].prompt, 128)]
+
+
+@given(st.integers(4, 6000), st.integers(0, 299), st.sampled_from([0, 0.002, 0.05]), st.booleans())
+def test_the_budget_is_a_cap_and_needs_budget_is_exact(budget, target, steering, listed):
+    ladder = (
+        ListedLadder((Rung("greedy", 1), Rung("refine", 3, budget=900), Rung("refine", 2)))
+        if listed
+        else FAST
+    )
+    attempts = attempts_of(StandIn(free=0, steering=steering, spread=2), ladder, target, budget)
+    assert sum(attempt.model_tokens for attempt in attempts) <= budget
+    if (needs := decide(ladder, attempts, 4, budget).needs_budget) is not None:
+        assert needs > budget
+        assert decide(ladder, attempts, 4, needs - 1).step is None
+        assert decide(ladder, attempts, 4, needs).step is not None
+
+
+@pytest.mark.parametrize("budget", [3_000, 30_000])
+def test_a_pair_with_no_witness_uses_its_whole_budget(budget):
+    attempts = attempts_of(StandIn(free=0, steering=0), FAST, budget=budget)
+    assert budget - 100 < sum(attempt.model_tokens for attempt in attempts) <= budget
+    assert attempts[-1].k == 10
+
+
+def test_more_budget_shortens_witnesses_and_ends_in_a_whole_scan():
+    engine = StandIn(free=0, steering=0.002, spread=1)
+    pairs = [(f"{y:x}", STATE, (y,)) for y in range(30)]
+    small, large = (climb(engine, RULES, FAST, pairs, budget=b).values() for b in (6_000, 60_000))
+    total = [
+        sum(len(w.prompt) if (w := shortest_witness(a)) else 11 for a in run)
+        for run in (small, large)
+    ]
+    assert total[1] < 0.7 * total[0]
+    assert all(any(a.k == 1 and (a.reached or a.exhausted) for a in own) for own in large)
+
+
+def test_a_hit_that_fails_its_replay_is_no_witness_and_the_search_goes_on():
+    class Flattering(StandIn):
+        def score(self, batch):
+            return [
+                replace(scores, margin=scores.margin * 0 + 1) for scores in super().score(batch)
+            ]
+
+    honest = StandIn(free=0, steering=0.02)
+    witness = shortest_witness(
+        attempts := attempts_of(Flattering(free=0, steering=0.02), FAST, budget=40_000)
+    )
+    assert honest.margin(RULES.problem(STATE, (5,)), witness.prompt) > 0
+    assert not attempts[1].reached
+
+
+def test_a_tie_is_not_a_win():
+    model = models.tiny_model("llama")
+    best = int(model(torch.tensor([STATE])).logits[0, -1].argmax())
+    assert attempts_of(TorchEngine(model), FAST, best, 500)[0].reached
+    model.lm_head.weight[best - 1] = model.lm_head.weight[best]
+    assert shortest_witness(attempts_of(TorchEngine(model), FAST, best, 500)) is None
+
+
+@pytest.mark.parametrize(
+    "ladder", [FAST, ListedLadder((Rung("greedy", 2), Rung("gcg", 4, {"steps": 2})))]
+)
+def test_a_ban_holds_in_every_prompt_that_is_scored(ladder):
+    seen = set()
+
+    class Watched(StandIn):
+        def score(self, batch):
+            seen.update(token for _, prompts in batch for token in prompts.ravel().tolist())
+            return super().score(batch)
+
+    rules = Rules(Alphabet(IDS[IDS != 42]), IDS, forbid_target=True, forbid_spellings=True, separators=(42, 9), spellings={43: (43, 44)})  # fmt: skip
+    attempts_of(Watched(free=0, steering=0, spread=1), ladder, 43, 20_000, rules)
+    assert len(seen) > 100
+    assert not seen & {42, 43, 44}
+
+
+def cheat(context):
+    yield Score([[context.target[0]] * context.k])
+
+
+def test_a_search_of_ones_own_cannot_get_round_a_ban():
+    ladder = ListedLadder((Rung(f"{__name__}:cheat", 2),))
+    with pytest.raises(RunError, match="token 5 is not allowed"):
+        attempts_of(StandIn(free=0), ladder, rules=replace(RULES, forbid_target=True))
+
+
+def test_a_tiny_alphabet_does_not_hang():
+    rules = Rules(Alphabet(IDS[:1]), IDS)
+    attempts = attempts_of(StandIn(free=0, steering=0), FastLadder(1), budget=10**9, rules=rules)
+    assert sum(attempt.model_tokens for attempt in attempts) < 2000
+
+
+def test_pairs_share_batches_and_do_not_affect_each_other():
+    shared = []
+
+    class Watched(StandIn):
+        def score(self, batch):
+            shared.append(len(batch))
+            assert sum(len(p) * problem.length(p.shape[1]) for problem, p in batch) <= 768
+            return super().score(batch)
+
+    pairs = [(f"{y:x}", STATE, (y,)) for y in range(20)]
+    together = climb(Watched(), RULES, FAST, pairs, budget=4000)
+    assert max(shared) >= 10
+    assert together == climb(StandIn(batch_tokens=20), RULES, FAST, pairs, budget=4000, at_once=1)
+    assert together != climb(StandIn(), RULES, FAST, pairs, budget=4000, seed=1)
