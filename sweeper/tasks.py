@@ -69,7 +69,7 @@ class ClimbTask:
             rung=step.rung,
             allowance=step.allowance,
             min_margin=rules.min_margin,
-            accepts=accepts,
+            accepts=accepts if rules.typeable else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
         )
         if not len(context.allowed):

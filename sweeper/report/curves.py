@@ -24,6 +24,7 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
         *(missed(k).sum().alias(f"most {k}") for k in lengths),
         *((missed(k) & settled).sum().alias(f"least {k}") for k in lengths),
     )
+    by_state = by_state.sort("state_id")  # so that sums round the same way each time
     points = []
     for k in lengths:
         epsilon, _, high = share_interval(by_state[f"most {k}"], by_state["rows"])

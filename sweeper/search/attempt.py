@@ -12,6 +12,7 @@ from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Searc
 from sweeper.search.runner import Call, join_scores
 
 _REPLAYS_PER_REQUEST = 4
+_FRUITLESS_REQUESTS = 200
 
 
 class _Stop(Exception):
@@ -29,12 +30,13 @@ class Referee:
     rung: int
     allowance: int | None
     min_margin: float
-    accepts: Callable[[Tokens], bool]
+    accepts: Callable[[Tokens], bool] | None
+    """Where set, a prompt that fails it is not even scored: it gets the worst loss there is."""
     first_hit: bool
     """End at the first witness scored, rather than judge the search's final prompt alone."""
 
     def __post_init__(self) -> None:
-        self._spent = 0
+        self._spent = self._fruitless = 0
         self._witness: tuple[Tokens, Replay] | None = None
         self._best: tuple[Tokens, float, float] = ((), math.inf, -math.inf)
         self._refused: set[Tokens] = set()
@@ -75,7 +77,7 @@ class Referee:
     def _serve(self, request: object) -> Generator[Call, Any, Any]:
         match request:
             case Score(prompts):
-                return (yield from self._score(self._checked(prompts)))
+                return (yield from self._score_accepted(self._checked(prompts)))
             case Gradient(prompt, top):
                 if self._affordable() < 3:  # two for the gradient, and one to make use of it
                     raise _Stop
@@ -85,6 +87,24 @@ class Referee:
             case Neighbours(token, count):
                 return self.engine.neighbours(self.problem, int(token), count)
         raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
+
+    def _score_accepted(self, prompts: Ids) -> Generator[Call, Any, Scores]:
+        if self.accepts is None:
+            return (yield from self._score(prompts))
+        kept = np.array([self.accepts(tuple(prompt)) for prompt in prompts.tolist()])
+        loss = np.full(len(prompts), np.inf, dtype=np.float32)
+        margin, leader, cost = -loss, np.full(len(prompts), -1), 0
+        if self._far_misses is not None:
+            self._far_misses.append(prompts[~kept, 0])
+        if kept.any():
+            scores = yield from self._score(prompts[kept])
+            loss[kept], margin[kept], leader[kept] = scores.loss, scores.margin, scores.leader
+            cost, self._fruitless = scores.model_tokens, 0
+        elif (fruitless := self._fruitless + 1) > _FRUITLESS_REQUESTS:
+            raise _Stop  # these cost nothing, so the allowance would never end them
+        else:
+            self._fruitless = fruitless
+        return Scores(loss, margin, leader, cost)
 
     def _score(self, prompts: Ids) -> Generator[Call, Any, Scores]:
         parts = []
@@ -122,7 +142,7 @@ class Referee:
         return array
 
     def _note(self, prompts: Ids, scores: Scores) -> None:
-        # A hit that is no witness (it cannot be typed, say) would be a dead end as a warm start.
+        # A hit that then fails its replay would be a dead end as a warm start.
         margin = np.where(scores.on_top, -np.inf, scores.margin)
         best = int(margin.argmax())
         if prompts.shape[1] == self.k and margin[best] > self._best[2]:
@@ -147,7 +167,7 @@ class Referee:
         replays = 0
         for hit in hits[np.lexsort((scores.loss[hits], -scores.margin[hits]))]:
             prompt = tuple(prompts[hit].tolist())
-            if prompt not in self._refused and self.accepts(prompt):
+            if prompt not in self._refused:
                 yield from self._replay(prompt)
                 replays += 1
                 if replays == _REPLAYS_PER_REQUEST:
@@ -163,7 +183,7 @@ class Referee:
             raise _Stop
         replay: Replay = yield Call.replay(self.problem, prompt)
         self._spent += replay.model_tokens
-        if replay.margin > self.min_margin and self.accepts(prompt):
+        if replay.margin > self.min_margin and (self.accepts is None or self.accepts(prompt)):
             self._witness = (prompt, replay)
             raise _Stop
         self._refused.add(prompt)

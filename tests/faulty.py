@@ -1,0 +1,55 @@
+"""Stand-in engines that misbehave. Run it to drive a job, given as JSON, with a slow exact one."""
+
+import json
+import os
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.stand_in import StandIn
+
+
+@dataclass(frozen=True)
+class Poisoned(StandIn):
+    """Harms its replica on meeting one state, for as long as a file exists."""
+
+    state: tuple = ()
+    harm: str = "exit"
+    switch: str = ""
+
+    def replay(self, batch):
+        if Path(self.switch).exists() and any(problem.after == self.state for problem, _ in batch):
+            if self.harm == "hang":
+                Path(self.switch).unlink()
+                time.sleep(1000)
+            if self.harm == "raise":
+                raise RuntimeError("device-side assert")
+            os._exit(1)
+        return super().replay(batch)
+
+
+@dataclass(frozen=True)
+class SlowOnOne(StandIn):
+    """Reaches nothing, and takes far longer over one state than over the others."""
+
+    state: tuple = ()
+
+    def margin(self, problem, prompt):
+        time.sleep(0.2 if problem.after == self.state else 0.05)
+        return -100.0
+
+
+def cannot_load():
+    raise OSError("the weights are torn")
+
+
+def crashes_on_loading():
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    from actors.sweep import sweep
+    from sweeper.jobfile import load_job
+
+    sweep(load_job(json.loads(sys.argv[1])), StandIn(tokens_per_second=float(sys.argv[2])))

@@ -1,0 +1,159 @@
+import re
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from jobs.options import find_job, overrides, shipped_jobs
+from sweeper import InputError
+from sweeper.hardware import GIB, Footprint, choose_engine
+from sweeper.jobfile import load_job
+from sweeper.models import ModelFacts, ModelSource
+from tests.support import ROOT
+
+
+def facts(parameters, layers, heads, key_heads, head_size):
+    return ModelFacts(
+        ModelSource("m"), "", parameters, parameters, 0, 2048, layers, heads, key_heads, head_size
+    )
+
+
+PANEL = {
+    "tiiuae/falcon-7b": facts(6_921_720_704, 32, 71, 1, 64),
+    "huggyllama/llama-7b": facts(6_738_415_616, 32, 32, 32, 128),
+    "tiiuae/falcon-40b": facts(41_303_293_952, 60, 128, 8, 64),
+}
+BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
+    f"{new}: &{new} [{', '.join([f'*{old}'] * 6)}]\n"
+    for old, new in zip("abcdefg", "bcdefgh", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("budgte: 5", "Unknown job key 'budgte'. Did you mean 'budget'?"),
+        ("pairs: {lenghts: [8]}", "'pairs.lenghts'. Did you mean 'lengths'?"),
+        ("forbid_target: true", "Did you mean 'prompt.forbid_target'?"),
+        ("ladder: [{method: gcg, k: 4, parms: {}}]", "Did you mean 'params'?"),
+        ("strategy: fsat", "cannot be 'fsat'. Did you mean 'fast'?"),
+        ("budget: -3", "'budget' should be greater than"),
+        ("seed: yes", "'seed' should be a number"),
+        ("strategy: paper\nbudget: 5", "takes no 'budget'"),
+        ("pairs: {states: 7}", "7 states cannot be shared equally among 5 lengths"),
+        ("pairs: {file: a.csv, targets: top}", "no effect on a pairs file"),
+        ("prompt: {template: '{prompt}'}", "must hold {state} exactly once"),
+        ("seed: 1\nseed: 2", "line 2: not valid YAML: the key 'seed' is given twice"),
+        ("model: [", "not valid YAML"),
+        ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("- a", "not a job file"),
+        ("a: " + "[" * 5000, "levels of nesting"),
+        (BOMB, "counting what its aliases repeat"),
+        ("#" * 2_000_000, "the limit is"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_wrong_job_is_explained(tmp_path, text, message):
+    (tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_job(tmp_path / "job.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_job_file_reads_the_same_however_it_is_saved(tmp_path, encoding):
+    text = "# café\r\nseed: 010\r\npairs: p.csv\r\nprompt:\r\n  forbid: [é, '7', 7]\r\n"
+    (tmp_path / "job.yaml").write_bytes(text.encode(encoding))
+    (tmp_path / "p.csv").touch()
+    job = load_job(tmp_path / "job.yaml")
+    assert (job.seed, job.prompt.forbid, job.pairs.file) == (
+        10,
+        ("é", "7", 7),
+        str(tmp_path / "p.csv"),
+    )
+
+
+def test_flags_override_the_file_and_what_they_contradict():
+    flags = {
+        "pairs": "p.csv",
+        "strategy": "fast",
+        "seed": 0,
+        "settings": ["prompt.template={state}: {prompt}"],
+    }
+    job = load_job(find_job("falcon-7b-top75"), overrides(flags))
+    assert (job.pairs.file, job.pairs.dataset, job.strategy) == ("p.csv", None, "fast")
+    assert job.prompt.template == "{state}: {prompt}"
+
+
+def test_every_shipped_job_loads_and_fits_a_node_type():
+    nodes = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
+    assert len(shipped_jobs()) == 12
+    for path in shipped_jobs().values():
+        job = load_job(path)
+        assert (job.strategy == "paper") == (job.model in PANEL)
+        if job.model in PANEL:
+            card = job.runtime.gpu_memory_gib * GIB
+            assert choose_engine(
+                Footprint(PANEL[job.model], job.dtype), job.engine, job.gpus, card, True
+            )
+            room = [
+                node["resources"].get("GPU", 0) // job.gpus * node.get("max_workers", 0)
+                for node in nodes
+            ]
+            assert max(room) >= job.replicas
+
+
+def test_the_cluster_file_passes_rays_own_schema():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    validate_config(prepare_config(config))
+    pinned = re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1]
+    assert all(f":{pinned}-" in config["docker"][image] for image in ("head_image", "worker_image"))
+    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
+    assert config["auth_mode"] == "token"
+    for name, node in config["available_node_types"].items():
+        if name != config["head_node_type"]:
+            assert node["min_workers"] == 0
+            assert node["node_config"]["InstanceMarketOptions"]["MarketType"] == "spot"
+
+
+@pytest.mark.parametrize(
+    ("model", "wanted", "group", "card", "installed", "outcome"),
+    [
+        ("huggyllama/llama-7b", "auto", None, 80, True, ("vllm", 1)),
+        ("huggyllama/llama-7b", "auto", None, 80, False, ("torch", 1)),
+        ("huggyllama/llama-7b", "auto", None, 24, True, ("torch", 1)),
+        ("tiiuae/falcon-7b", "auto", 2, 80, True, ("torch", 2)),
+        ("tiiuae/falcon-40b", "auto", None, 80, True, ("torch", 2)),
+        ("tiiuae/falcon-40b", "vllm", None, 80, True, ("vllm", 4)),
+        (
+            "tiiuae/falcon-7b",
+            "vllm",
+            2,
+            80,
+            True,
+            "does not divide its 71 heads.*--gpus 1 would work",
+        ),
+        ("tiiuae/falcon-7b", "vllm", 1, 24, True, "--engine torch --gpus 1 would work"),
+        ("tiiuae/falcon-40b", "torch", 1, 80, True, "a card has 80. --gpus 2 would work"),
+        ("huggyllama/llama-7b", "vllm", 1, 80, False, r'pip install ".\[vllm\]"'),
+    ],
+)
+def test_the_engine_is_chosen_by_what_is_installed_and_fits(
+    model, wanted, group, card, installed, outcome
+):
+    arguments = (Footprint(PANEL[model], "bfloat16"), wanted, group, card * GIB, installed)
+    if isinstance(outcome, str):
+        with pytest.raises(InputError, match=outcome):
+            choose_engine(*arguments)
+    else:
+        choice = choose_engine(*arguments)
+        assert (choice.engine, choice.group) == outcome
+
+
+def test_the_automatic_dtype_depends_on_the_model_alone():
+    large = PANEL["tiiuae/falcon-7b"]
+    assert (large.dtype("auto"), replace(large, parameters=10**8).dtype("auto")) == (
+        "bfloat16",
+        "float32",
+    )

@@ -1,0 +1,145 @@
+import logging
+from functools import cache
+
+import pytest
+import transformers
+from tokenizers.processors import TemplateProcessing
+
+from sweeper import InputError, Job, reach
+from sweeper.plan import make_setting
+from sweeper.vocabulary import Vocabulary, make_rules
+from tests import models
+
+STATE = "The capital of France is"
+
+
+@cache
+def vocabulary(name):
+    return Vocabulary(transformers.AutoTokenizer.from_pretrained(name), 10**6)
+
+
+def allowed_texts(target=" cat", **prompt):
+    words = vocabulary(models.GPT2)
+    problem = make_rules(Job(prompt=prompt), words).problem((1,), words.encode(target))
+    return {words.texts[token] for token in problem.allowed().tolist()}
+
+
+def test_each_ban_removes_what_it_says():
+    everything = allowed_texts()
+    assert everything - allowed_texts(forbid_target=True) == {" cat"}
+    assert everything - allowed_texts(forbid_spellings=True) == {
+        " cat",
+        "cat",
+        " Cat",
+        "Cat",
+        " CAT",
+    }
+    assert everything - allowed_texts(forbid_special=True) == {"<|endoftext|>"}
+    assert everything - allowed_texts(forbid=[" dog", 198]) == {" dog", "\n"}
+    assert allowed_texts(allow=[" dog", " cat"], forbid_target=True) == {" dog"}
+    assert all(text.isascii() and text.isprintable() for text in allowed_texts(ascii_only=True))
+    with pytest.raises(InputError, match="is 2 tokens"):
+        allowed_texts(forbid=[" hot dog"])
+
+
+@pytest.mark.parametrize("placement", ["chat_system", "chat_user"])
+def test_chat_witnesses_hold_under_apply_chat_template_and_generate(placement):
+    prompt = {"placement": placement, "typeable": True}
+    found = reach(models.SMOL_INSTRUCT, " Name a colour.", "Blue", prompt=prompt, budget=6000)
+    assert found.k > 0
+    assert not set(found.prompt_ids) & vocabulary(models.SMOL_INSTRUCT).special
+    messages = [{"role": "user", "content": found.prompt + found.x0}]
+    if placement == "chat_system":
+        messages = [
+            {"role": "system", "content": found.prompt},
+            {"role": "user", "content": found.x0},
+        ]
+    tokenizer = vocabulary(models.SMOL_INSTRUCT).tokenizer
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert models.generates(models.load(models.SMOL_INSTRUCT), ids, found.y_ids)
+
+
+def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
+    chat = make_rules(
+        Job(bos=True, prompt={"placement": "chat_user"}), vocabulary(models.SMOL_INSTRUCT)
+    )
+    assert chat.layout.lead[0] == 1 != chat.layout.lead[1]
+    assert not {0, 1, 2} & set(chat.alphabet.ids)
+
+    monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
+    tokenizer = models.tiny_tokenizer.__wrapped__()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "<|end|> $A", special_tokens=[("<|end|>", 0)]
+    )
+    for bos, expected in ((True, (0, 9, 5)), (False, (9, 5)), (None, (9, 5))):
+        assert (
+            make_rules(Job(bos=bos), Vocabulary(tokenizer, 300)).layout.render((5,), (9,))
+            == expected
+        )
+        assert ("expects a BOS" in caplog.text) == (bos is None)
+
+
+@pytest.mark.parametrize("strategy", ["fast", "paper"])
+@pytest.mark.parametrize(
+    ("prompt", "pieces"),
+    [({"placement": "after"}, ["the sea", None]), ({"template": "Q{prompt}:{state}!"}, ["Q", None, ":", "the sea", "!"])],
+)  # fmt: skip
+def test_the_prompt_goes_where_the_job_says(tiny, strategy, prompt, pieces):
+    found = reach(
+        tiny, "the sea", [77], strategy=strategy, prompt={**prompt, "forbid_target": True}, bos=True
+    )
+    encode = models.tiny_tokenizer().encode
+    ids = [
+        0,
+        *(i for piece in pieces for i in (found.prompt_ids if piece is None else encode(piece))),
+    ]
+    assert found.k > 0
+    assert not found.contains_target
+    assert models.generates(models.tiny_model(), ids, [77])
+
+
+def test_a_target_of_several_tokens_needs_every_one():
+    found = reach(models.GPT2, STATE, " green tea")
+    assert len(found.y_ids) == 2
+    assert models.generates(models.load(models.GPT2), found.prompt_ids + found.x0_ids, found.y_ids)
+
+
+def test_only_typeable_witnesses_are_accepted_when_asked(tiny):
+    free, typed = (
+        reach(tiny, " the sea", [200], prompt={"typeable": flag}) for flag in (False, True)
+    )
+    tokenizer = models.tiny_tokenizer()
+    for found, expected in ((free, False), (typed, True)):
+        ids = found.prompt_ids + found.x0_ids
+        assert found.typeable == (tokenizer.encode(tokenizer.decode(ids)) == ids) == expected
+
+
+@pytest.mark.parametrize("rows", [280, 320])
+def test_only_tokens_that_both_tokenizer_and_embedding_have_are_searched(tmp_path, rows):
+    folder = models.save_tiny(tmp_path, rows=rows)
+    assert make_setting(Job(model=folder)).rules.alphabet.ids.tolist() == list(
+        range(min(rows, 300))
+    )
+    assert max(reach(folder, [40, 41], [77]).prompt_ids) < min(rows, 300)
+    with pytest.raises(InputError, match="outside the model's vocabulary"):
+        reach(folder, [40], [min(rows, 300)])
+
+
+def test_remote_code_runs_only_when_the_job_says_so(tmp_path):
+    folder, witness = models.save_tiny(tmp_path / "model"), tmp_path / "ran"
+    (tmp_path / "model" / "own.py").write_text(
+        f"open({str(witness)!r}, 'w').close()\n"
+        "from transformers import GPT2Config, GPT2LMHeadModel\n"
+        "class OwnConfig(GPT2Config):\n    model_type = 'own'\n"
+        "class OwnModel(GPT2LMHeadModel):\n    config_class = OwnConfig\n"
+    )
+    config = tmp_path / "model" / "config.json"
+    own = (
+        '"own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}'
+    )
+    config.write_text(config.read_text().replace('"gpt2"', own))
+    with pytest.raises(InputError, match="trust_remote_code: true"):
+        reach(folder, [40, 41], [77])
+    assert not witness.exists()
+    assert reach(folder, [40, 41], [77], trust_remote_code=True).status == "reached"
+    assert witness.exists()

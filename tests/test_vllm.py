@@ -1,0 +1,72 @@
+"""Real vLLM inside Ray actors. test_engine_contract.py holds it to the same suite as torch."""
+
+import numpy as np
+import pytest
+import ray
+
+from actors import cluster
+from sweeper import Job, open_run
+from sweeper.engines.torch_engine import TorchEngine
+from sweeper.plan import make_setting
+from tests import models
+from tests.support import SWEEPER, stored_attempts, wait_for, write_pairs
+from tests.test_engine_contract import mixed_batch
+
+pytestmark = pytest.mark.vllm
+pytest.importorskip("vllm", reason="vLLM is not installed: make vllm-env test-vllm")
+
+
+class Scorer:
+    def losses(self, loader):
+        engine, _ = loader()
+        workers = engine._llm.llm_engine.vllm_config.parallel_config.world_size
+        losses = np.concatenate([scores.loss for scores in engine.score(mixed_batch())])
+        engine.close()
+        return losses, workers
+
+
+def test_a_tensor_parallel_replica_agrees_with_a_single_one(tmp_path):
+    setting = make_setting(Job(model=models.save_tiny(tmp_path, "falcon-40b"), engine="vllm"))
+    with cluster.private(cpus=2, gpus=0):
+        actors = [ray.remote(Scorer).options(num_cpus=1).remote() for _ in range(2)]
+        calls = [
+            actor.losses.remote(setting.loader(50, group)) for group, actor in enumerate(actors, 1)
+        ]
+        (single, one), (parallel, two) = ray.get(calls)
+    expected = TorchEngine(models.tiny_model("falcon-40b")).score(mixed_batch())
+    assert (one, two) == (1, 2)
+    assert parallel == pytest.approx(single, abs=1e-3)
+    assert single == pytest.approx(np.concatenate([scores.loss for scores in expected]), abs=1e-3)
+
+
+def test_a_sweep_of_gpt2_has_witnesses_that_replay(tmp_path, family):
+    settings = [
+        "--set",
+        "pairs={states: 3, lengths: [8], target_lengths: [1, 2]}",
+        "--budget",
+        2500,
+    ]
+    done = family.run(*SWEEPER, "run", "--engine", "vllm", "--out", tmp_path, *settings)
+    assert done.returncode == 0, done.stderr
+    assert "Engine: vllm" in done.stderr
+    models.assert_witnesses_hold(models.load(models.GPT2), open_run(tmp_path).results())
+
+
+def test_workers_end_with_a_killed_replica_and_the_papers_searches_go_on(tmp_path, family):
+    model, out = models.save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    ladder = "[{method: greedy, k: 1}, {method: gcg, k: 4, params: {steps: 3, batch: 32}}]"
+    driver = family.start(
+        *SWEEPER,
+        *("run", "--model", model, "--pairs", write_pairs(tmp_path / "p.jsonl", 12), "--out", out),
+        *("--engine", "vllm", "--gpus", 2, "--forbid-target", "--set", f"ladder={ladder}"),
+        *("--set", "runtime.commit_seconds=0.1"),
+    )
+    wait_for(lambda: stored_attempts(out), seconds=300)
+    (replica,) = family.alive("ray::Replica")
+    workers = replica.children(recursive=True)
+    assert len(workers) >= 2
+    replica.kill()
+    wait_for(lambda: not set(workers) & set(family.alive()), seconds=30)
+    assert driver.wait() == 0
+    wait_for(lambda: not family.alive(), seconds=10)
+    models.assert_witnesses_hold(models.load(model), open_run(out).results())
