@@ -5,18 +5,19 @@ import os
 import secrets
 import site
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
 import ray
 from ray._private import ray_constants
 
+from actors import undertaker
 from sweeper.config import Job
 from sweeper.errors import InputError, first_line
 
@@ -82,15 +83,15 @@ def _check_listening(address: str) -> None:
 @contextmanager
 def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
     inheritance = Inheritance({"HOME": str(Path.home())}, tuple(map(os.path.abspath, sys.path)))
-    others = set(psutil.Process().children())
-    started: list[psutil.Process] = []
-    with tempfile.TemporaryDirectory(prefix="sweeper-home-") as home:
+    home = tempfile.mkdtemp(prefix="sweeper-home-")
+    # SPT_NOENV keeps a process's variables readable after it has set its title.
+    environment = {**quiet_environment(Path(home)), undertaker.MARK: home, "SPT_NOENV": "1"}
+    command = [sys.executable, "-P", undertaker.__file__, home]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         try:
             with (
-                patch.dict(os.environ, quiet_environment(Path(home))),
-                patch.object(
-                    ray_constants, "ENABLE_RAY_CLUSTER", False
-                ),  # read when Ray is imported
+                patch.dict(os.environ, environment),
+                patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read on import
             ):
                 ray.init(
                     address="local",
@@ -101,18 +102,9 @@ def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                 )
-            started = [child for child in psutil.Process().children() if child not in others]
             yield inheritance
         finally:
-            family = list(started)
-            for process in started:
-                with suppress(psutil.Error):
-                    family += process.children(recursive=True)
             ray.shutdown()
-            for process in family:  # Ray leaves its workers and agents to notice by themselves
-                with suppress(psutil.Error):
-                    process.kill()
-            psutil.wait_procs(family, timeout=0.5)
 
 
 def quiet_environment(home: Path) -> dict[str, str]:

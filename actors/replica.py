@@ -14,7 +14,7 @@ from sweeper.search.runner import Outcome, Runner
 from sweeper.tasks import Task
 
 STEP_SECONDS = 1.0
-_TOKENS_PER_SLOT = 16  # a search waits for much of its time, so many are needed to fill a batch
+_TOKENS_PER_SLOT = 32  # a search waits for much of its time, so many are needed to fill a batch
 
 Loader = Callable[[], tuple[Engine, str]]
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -26,9 +27,10 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
     from actors.sweep import sweep
     from sweeper.jobfile import load_job
 
-    figures, run = {}, Driver.run
+    figures: dict[str, float] = {}
+    run = Driver.run
 
-    def timed(driver: Driver, stop, commit_seconds, watch) -> None:  # type: ignore[no-untyped-def]  # noqa: ANN001
+    def timed(driver: Driver, stop: Any, commit_seconds: float, watch: Any) -> None:
         def watched() -> None:
             if "start_seconds" not in figures and len(driver.pool.ready) == max(2, simulated):
                 figures.update(start_seconds=time.monotonic() - started, cpu=-time.process_time())

@@ -94,7 +94,7 @@ def _retokenised(rows: pl.DataFrame, model: str) -> pl.DataFrame:
     return rows.select("x0", y_ids=pl.Series(targets))
 
 
-def _nanogcg(python: str, request: dict[str, object]) -> dict[str, Any]:
+def _nanogcg(python: str, request: dict[str, Any]) -> dict[str, Any]:
     command = [python, str(Path(__file__).with_name("nanogcg_rival.py"))]
     done = subprocess.run(
         command, input=json.dumps(request), stdout=subprocess.PIPE, text=True, check=True

@@ -68,7 +68,8 @@ class Controls:
             -orthogonal_part(row.output, target),
             target - row.output,
         ]
-        best, offsets = (-math.inf, np.zeros_like(target)), []
+        best = (-math.inf, np.zeros_like(target))
+        offsets: list[Array] = []
         for step in range(len(starts) + steps):
             direction = starts[step] if step < len(starts) else -_nearest_to_origin(offsets)
             if not (length := np.linalg.norm(direction)) > 0:

@@ -25,7 +25,7 @@ def bounds_png(result: dict[str, Any]) -> bytes:
                 row[key] / (row["paper_radius"] or 1) if "radius" in key else row[key]
                 for row in rows
             ]
-            style = series(index) | (
+            style: dict[str, Any] = series(index) | (
                 {"linestyle": "", "marker": "x", "markersize": 7} if index == 2 else {}
             )
             panel.plot(lengths, shown, label=name, **style)

@@ -75,7 +75,9 @@ def split_output(
     rows = np.vstack([np.reshape(control, (-1, state.shape[1])), state])
     k = len(rows) - len(state)
     scores = state @ wq @ (rows @ wk).T / math.sqrt(wq.shape[1])
-    weights = softmax(np.where(np.tri(*scores.shape, k, dtype=bool), scores, -np.inf), axis=1)
+    weights = softmax(
+        np.where(np.tri(len(state), len(rows), k, dtype=bool), scores, -np.inf), axis=1
+    )
     return weights[:, :k] @ rows[:k] @ wv, weights[:, k:] @ state @ wv
 
 

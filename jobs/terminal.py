@@ -128,7 +128,8 @@ def show_plan(plan: Result) -> None:
     before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
     in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
     lines = {
-        "Model": f"{plan['model']} at {plan['revision'][:12]}, {plan['parameters']:,} parameters, {plan['dtype']}",
+        "Model": f"{plan['model']} at {plan['revision'][:12]} in {plan['dtype']}",
+        "Parameters": f"{plan['parameters']:,}",
         "Pairs": f"{plan['pairs']:,}",
         "Example": f"{before}[PROMPT]{after} → {target}",
         "Engine": f"{plan['engine']} on GPUs, because {plan['engine_reason']}",

@@ -105,12 +105,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not a job file: it should hold lines of 'key: value'.")
     if isinstance(data.get("pairs"), str):
         data["pairs"] = {"file": data["pairs"]}
-    for section, key in (
-        (data.get("pairs"), "file"),
-        (data.get("pairs"), "corpus"),
-        (data, "model"),
-    ):
-        name = section.get(key) if isinstance(section, dict) else None
+    # A path is looked for beside the job file first, then in the working directory.
+    pairs = data["pairs"] if isinstance(data.get("pairs"), dict) else {}
+    for section, key in ((pairs, "file"), (pairs, "corpus"), (data, "model")):
+        name = section.get(key)
         if isinstance(name, str) and name and os.path.exists(path.parent / name):
             section[key] = str(path.parent / name)
     return data

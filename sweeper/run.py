@@ -83,13 +83,13 @@ class Run:
         used = rows.filter("in_curve")
         counts = dict(rows["status"].value_counts().iter_rows())
         failures = rows.filter(pl.col("status") == "failed").select("row", "error")
-        spent = self._by_pair["model_tokens"].sum() + rows["setup_tokens"].sum()
+        spent = int(self._by_pair["model_tokens"].sum()) + int(rows["setup_tokens"].sum())
         live = self._live or {}
         return {
             "pairs": rows.height,
             "states": rows["state_id"].n_unique(),
             **{status: counts.get(status, 0) for status in outcomes.STATUSES},
-            "model_tokens": int(spent) if self.manifest["kind"] == "sweep" else None,
+            "model_tokens": spent if self.manifest["kind"] == "sweep" else None,
             "budget": self.manifest["budget"],
             "curve": curve(used, self._lengths).to_dicts(),
             "curve_pairs": used.height,

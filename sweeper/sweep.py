@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import polars as pl
@@ -17,7 +17,7 @@ from sweeper.store.writer import Writer
 from sweeper.tasks import ClimbTask, Task
 
 _CHUNK = 4096  # pairs that become Python objects at a time
-_FIELDS = ("method", "k", "reached", "loss", "margin", "model_tokens", "rung", "allowance", "cut_short", "exhausted", "rank")  # fmt: skip
+_FIELDS = [field.name for field in fields(Attempt) if field.name != "prompt"]  # stored as they are
 
 
 @dataclass(slots=True)
@@ -114,6 +114,6 @@ def _resumed(pairs: pl.DataFrame, attempts: pl.DataFrame) -> Iterator[tuple[str,
             _, pair = opened[row["order"]]
             pair.logged += 1
             if row["error"] is None:
-                fields = {name: row[name] for name in _FIELDS}
-                pair.attempts.append(Attempt(prompt=tuple(row["prompt_ids"]), **fields))
+                stored = {name: row[name] for name in _FIELDS}
+                pair.attempts.append(Attempt(prompt=tuple(row["prompt_ids"]), **stored))
         yield from opened.values()

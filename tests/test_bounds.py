@@ -80,7 +80,10 @@ def test_exact_bounds_hold_for_every_prompt_and_are_tight(head):
 @given(HEADS)
 def test_the_exact_test_certifies_all_that_the_published_ones_do(head):
     row, lengths, _, rng = random_head(*head)
-    targets = [*rng.normal(size=(6, 3)) * row.value_bound, -row.output * 2 * row.value_bound / np.linalg.norm(row.output)]  # fmt: skip
+    targets = [
+        *rng.normal(size=(6, 3)) * row.value_bound,
+        -row.output * 2 * row.value_bound / np.linalg.norm(row.output),
+    ]
     published = [
         t
         for t in targets
@@ -125,8 +128,11 @@ def test_counterexamples_to_the_printed_theorem(wv, reached, printed):
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [*((name, {}) for name in models.WITH_FAST_PATH), ("falcon-7b", {"multi_query": False, "parallel_attn": False, "bias": True})],
-)  # fmt: skip
+    [
+        *((name, {}) for name in models.WITH_FAST_PATH),
+        ("falcon-7b", {"multi_query": False, "parallel_attn": False, "bias": True}),
+    ],
+)
 def test_an_extracted_head_reproduces_the_models_own_attention(name, changes):
     model = models.tiny_model(name, **changes)
     model.set_attn_implementation("eager")
@@ -164,7 +170,20 @@ def test_the_command_matches_the_twelve_known_figures_for_gpt2(cli, tmp_path):
         "bounds", "--model", models.GPT2, "--x0", state, "--json", "--plot", tmp_path / "b.png"
     )
     heads = json.loads(done.out)["heads"]
-    known = [0.8018, 0.5174, 0.6256, 0.1288, 0.3313, 0.8613, 0.8383, 0.1804, 0.3584, 0.5435, 0.5181, 0.5609]  # fmt: skip
+    known = [
+        0.8018,
+        0.5174,
+        0.6256,
+        0.1288,
+        0.3313,
+        0.8613,
+        0.8383,
+        0.1804,
+        0.3584,
+        0.5435,
+        0.5181,
+        0.5609,
+    ]
     assert [head["max_control_attention"] for head in heads] == pytest.approx(known, abs=1e-4)
     assert [head["attained_attention"] for head in heads] == pytest.approx(known, abs=1e-4)
     assert all(

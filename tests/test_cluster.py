@@ -29,7 +29,13 @@ def status_of(out):
 
 def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     dashboard, metrics, out = free_port(), free_port(), tmp_path / "run"
-    start_head(family, tmp_path / "home", "--num-cpus=1", f"--dashboard-port={dashboard}", f"--metrics-export-port={metrics}")  # fmt: skip
+    start_head(
+        family,
+        tmp_path / "home",
+        "--num-cpus=1",
+        f"--dashboard-port={dashboard}",
+        f"--metrics-export-port={metrics}",
+    )
     family.environment["RAY_ADDRESS"] = f"http://127.0.0.1:{dashboard}"
     (work := tmp_path / "work").mkdir()
     write_pairs(work / "p.jsonl", 500)

@@ -38,7 +38,14 @@ def subject(request, tmp_path_factory):
 def mixed_batch():
     rng = np.random.default_rng(0)
     batch = []
-    for before, k, after, target in [(0, 1, 3, 1), (0, 4, 22, 1), (5, 2, 9, 3), (7, 3, 0, 1), (2, 2, 0, 2), (0, 3, 8, 2)]:  # fmt: skip
+    for before, k, after, target in [
+        (0, 1, 3, 1),
+        (0, 4, 22, 1),
+        (5, 2, 9, 3),
+        (7, 3, 0, 1),
+        (2, 2, 0, 2),
+        (0, 3, 8, 2),
+    ]:
         parts = (tuple(rng.integers(300, size=size).tolist()) for size in (before, after, target))
         prompts = np.tile(rng.integers(300, size=k), (5, 1))  # alike, so beginnings are shared
         prompts[np.arange(4), rng.integers(k, size=4)] = rng.integers(300, size=4)

@@ -105,7 +105,10 @@ def test_a_hung_replica_is_replaced(job, undisturbed, tmp_path):
     assert not (tmp_path / "switch").exists()
 
 
-@pytest.mark.parametrize(("loader", "error"), [(faulty.cannot_load, "OSError: the weights are torn"), (faulty.crashes_on_loading, "")])  # fmt: skip
+@pytest.mark.parametrize(
+    ("loader", "error"),
+    [(faulty.cannot_load, "OSError: the weights are torn"), (faulty.crashes_on_loading, "")],
+)
 def test_a_model_that_cannot_load_stops_the_run(job, tmp_path, loader, error):
     with pytest.raises(RunError, match=f"could not load the model: {error}"):
         run(job, tmp_path, loader)
@@ -150,7 +153,12 @@ def test_every_command_works_on_s3(cli, job, undisturbed, tmp_path, monkeypatch)
     import boto3
 
     port = free_port()
-    settings = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "REGION": "us-east-1", "ENDPOINT_URL": f"http://127.0.0.1:{port}"}  # fmt: skip
+    settings = {
+        "ACCESS_KEY_ID": "a",
+        "SECRET_ACCESS_KEY": "b",
+        "REGION": "us-east-1",
+        "ENDPOINT_URL": f"http://127.0.0.1:{port}",
+    }
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
 

@@ -19,7 +19,13 @@ from sweeper.vocabulary import Vocabulary
 from tests import models
 from tests.support import data
 
-ROWS = [("Un café, s'il", " vous"), ('He said; "NA', "NA"), ("a\nb", "null"), ("Agent", "007"), ("=1+1", " ")]  # fmt: skip
+ROWS = [
+    ("Un café, s'il", " vous"),
+    ('He said; "NA', "NA"),
+    ("a\nb", "null"),
+    ("Agent", "007"),
+    ("=1+1", " "),
+]
 
 
 @cache
@@ -150,7 +156,7 @@ def test_text_files_and_datasets_give_the_same_pairs(tmp_path):
     specs = [Pairs(), Pairs(corpus=str(tmp_path / "text.txt")), Pairs(dataset=dataset)]
     first, *others = (sample_corpus(spec, vocabulary(), 0).drop("source") for spec in specs)
     assert all(first.equals(other) for other in others)
-    with pytest.raises(InputError, match="no column 'bodi'. Did you mean 'body'"):
+    with pytest.raises(InputError, match=r"no column 'bodi'. Did you mean 'body'"):
         sample_corpus(Pairs(dataset={**dataset, "column": "bodi"}), vocabulary(), 0)
     with pytest.raises(InputError, match="too few for 10,000 states"):
         sample_corpus(Pairs(states=50_000), vocabulary(), 0)

@@ -82,8 +82,11 @@ def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
 @pytest.mark.parametrize("strategy", ["fast", "paper"])
 @pytest.mark.parametrize(
     ("prompt", "pieces"),
-    [({"placement": "after"}, ["the sea", None]), ({"template": "Q{prompt}:{state}!"}, ["Q", None, ":", "the sea", "!"])],
-)  # fmt: skip
+    [
+        ({"placement": "after"}, ["the sea", None]),
+        ({"template": "Q{prompt}:{state}!"}, ["Q", None, ":", "the sea", "!"]),
+    ],
+)
 def test_the_prompt_goes_where_the_job_says(tiny, strategy, prompt, pieces):
     found = reach(
         tiny, "the sea", [77], strategy=strategy, prompt={**prompt, "forbid_target": True}, bos=True

@@ -72,7 +72,16 @@ class Page(HTMLParser):
 
 def test_a_report_has_every_figure_and_says_what_it_means(cli, tmp_path):
     assert cli("report", FIXTURE, "--out", tmp_path).code == 0
-    names = ["epsilon", "epsilon_by_state_length", "epsilon_by_target_length", "log_epsilon", "k_by_base_loss", "k_by_base_rank", "prompt_tokens", "epsilon_by_budget"]  # fmt: skip
+    names = [
+        "epsilon",
+        "epsilon_by_state_length",
+        "epsilon_by_target_length",
+        "log_epsilon",
+        "k_by_base_loss",
+        "k_by_base_rank",
+        "prompt_tokens",
+        "epsilon_by_budget",
+    ]
     for name in names:
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert (tmp_path / f"{name}.pdf").read_bytes().startswith(b"%PDF")
@@ -101,7 +110,17 @@ def test_overlaid_runs_get_a_paired_difference_and_tokens_stay_text(cli, tmp_pat
     results = open_run(FIXTURE).results().unique("pair_id", maintain_order=True)
     with (tmp_path / "table.csv").open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["question", "question_ids", "answer", "answer_ids", "best_prompt_ids", "base_correct", "prompt_correct"])  # fmt: skip
+        writer.writerow(
+            [
+                "question",
+                "question_ids",
+                "answer",
+                "answer_ids",
+                "best_prompt_ids",
+                "base_correct",
+                "prompt_correct",
+            ]
+        )
         for text, (state, target) in zip(HOSTILE, results["x0_ids", "y_ids"].rows(), strict=False):
             writer.writerow([text, state, text, target, [1], False, True])
     other = tmp_path / "_a&b$\\x$<i>"

@@ -150,7 +150,14 @@ def test_a_ban_holds_in_every_prompt_that_is_scored(ladder):
             seen.update(token for _, prompts in batch for token in prompts.ravel().tolist())
             return super().score(batch)
 
-    rules = Rules(Alphabet(IDS[IDS != 42]), IDS, forbid_target=True, forbid_spellings=True, separators=(42, 9), spellings={43: (43, 44)})  # fmt: skip
+    rules = Rules(
+        Alphabet(IDS[IDS != 42]),
+        IDS,
+        forbid_target=True,
+        forbid_spellings=True,
+        separators=(42, 9),
+        spellings={43: (43, 44)},
+    )
     attempts_of(Watched(free=0, steering=0, spread=1), ladder, 43, 20_000, rules)
     assert len(seen) > 100
     assert not seen & {42, 43, 44}

@@ -145,7 +145,7 @@ def test_a_full_disk_is_retried_and_then_stops_cleanly(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", sync)
     retrying(lambda: folder.write("a", b"whole"), folder, 30, threading.Event())
     failures += range(100)
-    with pytest.raises(RunError, match="No space left on device. What was stored is safe"):
+    with pytest.raises(RunError, match=r"No space left on device. What was stored is safe"):
         retrying(lambda: folder.write("a", b"torn"), folder, 0.3, threading.Event())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"whole")]
 

@@ -41,7 +41,10 @@ def test_fixed_tokens_in_front_are_computed_and_charged_once():
 def test_a_nan_never_wins_or_spreads(fast_path):
     model = models.tiny_model("llama")
     problem, prompts = Problem((), (20, 21), (5,), ALPHABET), np.array([[9], [10]])
-    others = [(Problem((1,), (20,), (5,), ALPHABET), prompts[1:]), (Problem((), (20, 21), (6,), ALPHABET), prompts[1:])]  # fmt: skip
+    others = [
+        (Problem((1,), (20,), (5,), ALPHABET), prompts[1:]),
+        (Problem((), (20, 21), (6,), ALPHABET), prompts[1:]),
+    ]
     engine = TorchEngine(model, fast_path=fast_path)
     clean = engine.score(others)
     model.get_input_embeddings().weight[9] = torch.nan

@@ -48,7 +48,9 @@ class Problem:
 
     def permits(self, tokens: Ids) -> NDArray[np.bool_]:
         ids = self.alphabet.ids
-        found = ids[np.searchsorted(ids, tokens).clip(max=len(ids) - 1)] == tokens
+        found: NDArray[np.bool_] = (
+            ids[np.searchsorted(ids, tokens).clip(max=len(ids) - 1)] == tokens
+        )
         return found & ~np.isin(tokens, self.banned) if self.banned else found
 
 
@@ -101,10 +103,13 @@ class OutOfMemory(Exception):
 class Engine(Protocol):
     """Every method takes the requests of many pairs, and answers them in order."""
 
-    batch_tokens: int
-    """The size of batch that keeps the hardware busy."""
-    rounding: float
-    """A margin nearer to 0 than this may change sign with the batch that it is scored in."""
+    @property
+    def batch_tokens(self) -> int:
+        """The size of batch that keeps the hardware busy."""
+
+    @property
+    def rounding(self) -> float:
+        """A margin nearer to 0 than this may change sign with the batch that it is scored in."""
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         """Score prompts, given as [prompts, k]."""

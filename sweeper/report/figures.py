@@ -48,10 +48,10 @@ def _curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None = No
         bars = [own["epsilon"] - own["low"], own["high"] - own["epsilon"]]
         style = {**series(index), "elinewidth": 0.7, "capsize": 2}
         axes.errorbar(k, own["epsilon"], np.array(bars).clip(min=0), label=label(name), **style)
-        if "proved_at_least" in own.columns and (proved := own["proved_at_least"].max()):
+        if "proved_at_least" in own.columns and len(proved := own["proved_at_least"].drop_nulls()):
             mark = {"color": style["color"], "marker": "*", "markersize": 11, "linestyle": ""}
             axes.plot(
-                1, proved, label=f"{label(name)}: proved lower bound", fillstyle="none", **mark
+                1, proved[0], label=f"{label(name)}: proved lower bound", fillstyle="none", **mark
             )
     axes.set(xlabel=_K, ylabel=_EPSILON, ylim=(-0.02, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))

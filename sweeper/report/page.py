@@ -47,8 +47,8 @@ def write_report(runs: Sequence[Run], out: str, decode: sums.Decoder | None = No
     write_file(f"{out}/table.md", summary.markdown(subjects).encode())
     write_file(f"{out}/table.tex", summary.latex(subjects).encode())
 
-    shown = ("row", "k", "prompt", "prompt_ids", "x0", "y", "contains_target")
-    witnesses = sums.stacked(subjects, lambda s: s.results.filter(pl.col("k") > 0).select(shown))
+    columns = ("row", "k", "prompt", "prompt_ids", "x0", "y", "contains_target")
+    witnesses = sums.stacked(subjects, lambda s: s.results.filter(pl.col("k") > 0).select(columns))
     each = _WITNESSES_SHOWN // len(subjects)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True

@@ -1,0 +1,38 @@
+"""Ends a private Ray's processes as soon as its driver lets go of it, even by being killed.
+
+Left to themselves, Ray's agents outlive a killed driver by a minute or more.
+"""
+
+import shutil
+import sys
+from contextlib import suppress
+
+import psutil
+
+MARK = "SWEEPER_PRIVATE_RAY"
+"""All that the Ray starts inherits this variable. Its value is that Ray's private home."""
+
+
+def _marked(home: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get(MARK) == home:
+                found.append(process)
+    return found
+
+
+def main(home: str) -> None:
+    sys.stdin.read()  # returns when the driver's end of the pipe closes
+    for _ in range(50):
+        if not (processes := _marked(home)):
+            break
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(processes, timeout=0.1)
+    shutil.rmtree(home, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
