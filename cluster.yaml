@@ -52,11 +52,16 @@ available_node_types:
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
 
-# Every node installs the checkout from which `ray up` is run.
+# Every node installs the checkout from which `ray up` is run. Ray would hash all of `.`.
 file_mounts:
-  ~/reachability-sweeper: .
-rsync_exclude: ["**/.git", "**/.git/**"]
-rsync_filter: [.gitignore]
+  ~/reachability-sweeper/sweeper: sweeper
+  ~/reachability-sweeper/actors: actors
+  ~/reachability-sweeper/bounds: bounds
+  ~/reachability-sweeper/jobs: jobs
+  ~/reachability-sweeper/pyproject.toml: pyproject.toml
+  ~/reachability-sweeper/constraints.txt: constraints.txt
+  ~/reachability-sweeper/README.md: README.md
+rsync_exclude: ["**/__pycache__"]
 
 # The model cache is an EFS file system: all nodes share it, and it outlives the cluster.
 initialization_commands:

@@ -20,6 +20,7 @@ from ray._private import ray_constants
 from actors import undertaker
 from sweeper.config import Job
 from sweeper.errors import InputError, first_line
+from sweeper.store.folder import LocalFolder, open_folder
 
 _OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
@@ -42,9 +43,15 @@ def cluster_address(job: Job) -> str | None:
 
 
 def check_outlives_job(out: str) -> None:
-    if "://" not in out and "runtime_resources" in Path(out).expanduser().resolve().parts:
+    folder = open_folder(out)
+    if not isinstance(folder, LocalFolder):
+        return
+    submitted = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    if "runtime_resources" in folder.path.resolve().parts or (
+        submitted and not folder.path.is_absolute()
+    ):
         raise InputError(
-            f"--out {out} lies in Ray's temporary copy of the working directory, and would be "
+            f"--out {out} lies in the Ray job's temporary working directory, and would be "
             "deleted with it. Give an absolute path on a shared mount, or s3://... or gs://..."
         )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 
 from actors.pool import Loss, Member, Pool
 from actors.replica import Report
+from sweeper.errors import RunError
 from sweeper.tasks import Task
 from sweeper.workload import Workload
 
@@ -15,6 +16,7 @@ TRIES = 3
 _QUEUED_CALLS = 2  # so that a replica never waits for the driver
 _POLL_SECONDS = 0.1
 _SUSPECT_GROUPS = 8
+_LOSSES_IN_A_ROW = 30  # with no task finishing in between, the fault lies with no one pair
 
 
 class Driver:
@@ -28,6 +30,7 @@ class Driver:
         self._suspects: deque[list[Task]] = deque()
         self._strikes: Counter[Hashable] = Counter()
         self._isolated: Member | None = None
+        self._losses_in_a_row = 0
 
     def run(self, stop: threading.Event, commit_seconds: float, watch: Callable[[], None]) -> None:
         commit_at = time.monotonic() + commit_seconds
@@ -75,6 +78,7 @@ class Driver:
         for outcome in report.outcomes:
             task = self._in_flight.pop(outcome.key)
             if outcome.error is None:
+                self._losses_in_a_row = 0
                 self._strikes.pop(outcome.key, None)
                 self.workload.finish(outcome.key, outcome.value)
             elif self._has_tries_left(task, outcome.error):
@@ -82,6 +86,9 @@ class Driver:
 
     def _recover(self, loss: Loss) -> None:
         tasks = loss.tasks
+        self._losses_in_a_row += bool(tasks) and not loss.preempted
+        if self._losses_in_a_row >= max(_LOSSES_IN_A_ROW, 2 * len(self.pool.members)):
+            raise RunError(f"Replicas keep dying, whatever they are given: {loss.error}")
         if loss.preempted:
             self._again.extend(tasks)
         elif len(tasks) > 1:

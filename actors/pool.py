@@ -19,7 +19,7 @@ from sweeper.tasks import Task
 
 log = logging.getLogger(__name__)
 
-_CRASHES_WHILE_LOADING = 3
+_LOADING_TRIES = 3
 _REMINDER_SECONDS = 30
 
 
@@ -68,7 +68,7 @@ class Pool:
             num_cpus=blueprint.cpus, num_gpus=blueprint.gpus, max_restarts=0
         )
         self._descriptions: set[str] = set()
-        self._crashes = 0
+        self._failed_loads, self._wanted, self._ask_at = 0, 1, 0.0
         self._remind_at = (
             time.monotonic() + min(_REMINDER_SECONDS, runtime.replica_wait_seconds) / 3
         )
@@ -83,7 +83,8 @@ class Pool:
 
     def resize(self, useful: int) -> None:
         wanted, now = min(self._blueprint.replicas, useful), time.monotonic()
-        while len(self.members) < wanted:
+        self._wanted = max(1, wanted)
+        while len(self.members) < wanted and now >= self._ask_at:
             inheritance = self._blueprint.inheritance
             actor = self._actors.remote(inheritance.environment, inheritance.path)
             self.members.append(Member(actor, deque([actor.node.remote()]), now))
@@ -120,6 +121,7 @@ class Pool:
             member.calls.append(member.actor.load.remote(*arguments))
         elif not member.slots:
             member.slots, description = answer
+            self._failed_loads = 0
             if description not in self._descriptions:
                 log.info("Engine: %s.", description)
                 self._descriptions.add(description)
@@ -134,17 +136,22 @@ class Pool:
         self._release(member)
         self.lost += 1
         if not member.slots and not preempted:
-            if isinstance(getattr(error, "cause", None), InputError) and not self._descriptions:
-                raise InputError(why.partition(": ")[2])
-            self._crashes += 1
-            # Once the model has loaded somewhere, a failure is that node's, and the rest go on.
-            raised = isinstance(error, exceptions.RayTaskError)
-            hopeless = raised or self._crashes >= _CRASHES_WHILE_LOADING
-            never_loaded = not self._descriptions
-            if (never_loaded and hopeless) or (raised and not self.ready):
-                raise RunError(f"A replica could not load the model: {why}")
+            self._note_failed_load(why, error)
         log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
         return Loss(list(member.tasks.values()), why, preempted)
+
+    def _note_failed_load(self, why: str, error: Exception | None) -> None:
+        """An error is final if the model has never loaded. After that, it may be one node's."""
+        never_loaded = not self._descriptions
+        if never_loaded and isinstance(getattr(error, "cause", None), InputError):
+            raise InputError(why.partition(": ")[2])
+        self._failed_loads += 1
+        rounds = self._failed_loads / self._wanted
+        at_once = never_loaded and isinstance(error, exceptions.RayTaskError)
+        if at_once or (rounds >= _LOADING_TRIES and not self.ready):
+            raise RunError(f"A replica could not load the model: {why}")
+        if not never_loaded:
+            self._ask_at = time.monotonic() + min(60, 2 ** min(rounds, 6) - 1)
 
     @staticmethod
     def _was_preempted(member: Member, error: Exception) -> bool:

@@ -65,7 +65,7 @@ class Watch:
         self._sample_at = now + 1
         figures = self._figures(now)
         if self._lease is not None:
-            self._lease.figures = figures
+            self._lease.figures = self._lease.figures | figures
         for name, gauge in self._gauges.items():
             if figures[name] is not None:
                 gauge.set(figures[name])

@@ -57,6 +57,8 @@ def _work(job: Job, out: str, loader: Loader | None) -> None:
         with writing(folder, stored, job.runtime.store_retry_seconds, session.stop) as writer:
             if stored is None:
                 fields = {"kind": "sweep", "identity": identity, **setting.description()}
+                if plan.ranks_targets:
+                    writer.lease.figures = {"pairs_to_come": plan.pair_count}
                 pairs = _pairs(plan, session, writer.lease)
                 stored = writer.persist(lambda: manifests.create_run(folder, pairs, fields))
                 del pairs

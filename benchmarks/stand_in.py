@@ -22,6 +22,7 @@ class StandIn:
     tokens_per_second: float | None = None
     batch_tokens: int = 768
     rounding: float = 0.0
+    prefix_weight: float = 1.0
 
     def __call__(self) -> tuple["StandIn", str]:
         return self, "a stand-in"

@@ -20,7 +20,8 @@ class FirstLayer:
     vocabulary is projected once for a head, and each position costs only a sum.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tokens: int | None = None) -> None:
+        """`tokens` leaves out the rows with which some embeddings are padded."""
         self._weights = weights = read_weights(model)
         self._limit = int(model.config.max_position_embeddings)
         norm = weights.norm
@@ -29,7 +30,7 @@ class FirstLayer:
         self._gain = as_array(norm.weight)
         has_bias = getattr(norm, "bias", None) is not None
         self._bias = as_array(norm.bias) if has_bias else np.zeros_like(self._gain)
-        self._tokens = self._centred(as_array(model.get_input_embeddings().weight))
+        self._tokens = self._centred(as_array(model.get_input_embeddings().weight[:tokens]))
         self._squares = np.einsum("ij,ij->i", self._tokens, self._tokens)
         self._gained_squares = np.einsum("ij,ij,j->i", self._tokens, self._tokens, self._gain**2)
         self._by_position: dict[int, tuple[Array, float]] = {}

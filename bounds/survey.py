@@ -55,7 +55,10 @@ def survey(job: Job, x0: str, k: int) -> dict[str, Any]:
     vocabulary, lead = setting.vocabulary, setting.rules.layout.lead
     state = vocabulary.checked(x0, "The state x0", vocabulary.encode_states)
     model = load_first_layer(setting.facts.source)
-    layer, room = FirstLayer(model), model.config.max_position_embeddings - len(lead) - len(state)
+    layer, room = (
+        FirstLayer(model, int(vocabulary.ids[-1]) + 1),
+        model.config.max_position_embeddings - len(lead) - len(state),
+    )
     lengths = sorted({k, *(length for length in _PLOTTED if length <= room)})
     rows = [
         {

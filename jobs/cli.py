@@ -41,7 +41,10 @@ def run(job: "Job") -> None:
     finished = sweep(job)
     state, plot = finished.status(), f"{finished.location}/curve.png"
     terminal.show_status(state)
-    write_file(plot, curve_png(finished))
+    try:
+        write_file(plot, curve_png(finished))
+    except InputError as error:
+        raise RunError(f"The run is finished and stored, but its plot is not. {error}") from None
     print(f"Plot: {plot}")
     if state["failed"]:
         raise RunError(f"{state['failed']} pair(s) failed. Add --retry-failed to try them again.")
@@ -75,9 +78,9 @@ def plan(job: "Job", as_json: flags.Json = False) -> None:
 @app.command()
 def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
     """Show a run's progress and its curve so far."""
-    from sweeper.run import open_run
+    from sweeper.run import status_of
 
-    terminal.show(open_run(folder).status(), terminal.show_status, as_json)
+    terminal.show(status_of(folder), terminal.show_status, as_json)
 
 
 @app.command()
@@ -229,7 +232,7 @@ def main() -> None:
         terminal.complain(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as ending:
-        if ending.code != 130:  # what Typer makes of Ctrl-C
+        if ending.code not in (130, 15):  # what Typer makes of Ctrl-C, and Ray of SIGTERM
             raise
         terminal.complain("Stopped. What a run had finished is stored; the same command resumes.")
         sys.exit(1)

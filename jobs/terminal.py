@@ -108,7 +108,9 @@ def show_status(status: Result) -> None:
     elif status["pending"]:
         print("No driver is running. The same 'sweeper run' command resumes.")
     for failure in status["failures"]:
-        print(f"Row {failure['row']} failed: {visible(failure['error'], spaces=False)}")
+        print(
+            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
+        )
     if status["curve_pairs"] < status["pairs"]:
         print(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
@@ -118,7 +120,7 @@ def show_status(status: Result) -> None:
         )
     if status["epsilon_1_lower_bound"]:
         print(
-            f"Whole-vocabulary scans prove that ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} on these pairs."
+            f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here."
         )
 
 

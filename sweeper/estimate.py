@@ -21,6 +21,8 @@ def estimate(plan: Plan) -> dict[str, Any]:
     choice = choose_engine(footprint, job.engine, job.gpus, card, has_vllm)
     likely, most, basis = _tokens(plan)
     hours = 2 * setting.facts.layer_parameters / GPU_FLOPS / 3600
+    if choice.engine == "torch":  # split by layers, the cards take turns
+        hours *= choice.group
     state, target = plan.rows.select("x0_ids", "y_ids").row(0)
     before, after = setting.rules.layout.around_prompt(tuple(state))
     decode = setting.vocabulary.decode

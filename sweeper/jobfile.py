@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -62,6 +63,12 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_float(self, node: yaml.ScalarNode) -> float:
+        if re.fullmatch(r"[1-9]\d{0,2}\.000", node.value):
+            problem = f"{node.value} may be a whole number or thousands; write it without the point"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return super().construct_yaml_float(node)
+
     def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
         # YAML 1.1 would read 010 as eight, and 1:30 as ninety.
         text = node.value
@@ -69,6 +76,7 @@ class _Loader(yaml.SafeLoader):
         return text if odd else super().construct_yaml_int(node)
 
 
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 
 
@@ -151,6 +159,11 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
 
 def _explain(error: Any) -> str:
     path = [str(part) for part in error["loc"]]
+    if path[:2] in (["prompt", "forbid"], ["prompt", "allow"]) and len(path) > 2:
+        return (
+            f"The job key '{path[0]}.{path[1]}' takes token ids and text in quotes; "
+            f"got {repr(error['input'])[:60]}."
+        )
     key = ".".join(path)
     if error["type"] in ("extra_forbidden", "invalid_key"):
         named = [part for part in path if not part.isdigit()]

@@ -60,7 +60,8 @@ class Setting:
         longest, job = self.longest_input(pair_tokens), self.job
         no_room_to_sample = job.engine == "auto" and longest == self.facts.max_positions
         engine = "torch" if no_room_to_sample else job.engine
-        return EngineLoader(self.facts, self.dtype, engine, job.device, group, longest)
+        device = "cpu" if job.gpus == 0 else job.device
+        return EngineLoader(self.facts, self.dtype, engine, device, group, longest)
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         """All that must match for a run to resume. The same weights may go by another name."""
@@ -104,10 +105,12 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     ):
         revision = stored["model"]["revision"]
     facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
-    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows)
+    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows, job.prompt)
     rules = make_rules(job, vocabulary)
-    if stored and stored["layout"] and job.prompt.is_chat:  # some templates hold today's date
-        rules = rules.with_layout(stored["layout"])
+    layout = stored["layout"] if stored and job.prompt.is_chat else None
+    # Some chat templates hold today's date. A change of BOS must still show in the identity.
+    if layout and tuple(layout["lead"][:1]) == rules.layout.lead[:1]:
+        rules = rules.with_layout(layout)
     ladder, budget = _ladder(job, len(rules.alphabet.ids))
     return Setting(job, facts, vocabulary, rules, ladder, budget)
 

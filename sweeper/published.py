@@ -75,7 +75,12 @@ def import_table(path: Path, out: str) -> None:
         order=pl.col("row"), source=pl.lit(None, pl.String), setup_tokens=pl.lit(0, pl.Int64)
     )
     results = digest(rows.select("k", "prompt_ids").write_json().encode())
-    identity = {"pairs": digest_of(rows), "results": results, "strategy": "paper"}
+    theirs = set(rows["method"].drop_nulls()) <= {"base", "greedy", "gcg", "None_"}
+    identity = {
+        "pairs": digest_of(rows),
+        "results": results,
+        "strategy": "paper" if theirs else "unknown",
+    }
     fields = {
         **dict.fromkeys(("job", "tokenizer", "layout", "budget")),
         "kind": "import",

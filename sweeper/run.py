@@ -1,6 +1,7 @@
 """Reading a run folder, finished or not."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,32 @@ _FAILURES_SHOWN = 10
 def open_run(location: str | os.PathLike[str]) -> "Run":
     """Open a run folder: a path, s3://... or gs://... Nothing in it is changed."""
     return Run(location)
+
+
+def status_of(location: str) -> dict[str, Any]:
+    """A run's status, also while its targets are still being ranked and it cannot be opened."""
+    with suppress(OSError):
+        folder = open_folder(location)
+        live = lease.live_figures(folder)
+        if live and "pairs_to_come" in live and read_manifest(folder) is None:
+            return {
+                **dict.fromkeys(("states", "model_tokens", "curve_pairs", *outcomes.STATUSES), 0),
+                **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
+                **dict.fromkeys(("budget", "epsilon_1_lower_bound")),
+                **{name: [] for name in ("curve", "failures", "damaged_parts")},
+                **_live_status(live),
+            }
+    return Run(location).status()
+
+
+def _live_status(live: dict[str, Any] | None) -> dict[str, Any]:
+    names = ("replicas_waiting", "replicas_lost", "tokens_per_second", "seconds_left")
+    figures = live or {}
+    return {
+        "running": live is not None,
+        "replicas": figures.get("replicas", 0),
+        **{name: figures.get(name) for name in names},
+    }
 
 
 class Run:
@@ -84,7 +111,6 @@ class Run:
         counts = dict(rows["status"].value_counts().iter_rows())
         failures = rows.filter(pl.col("status") == "failed").select("row", "error")
         spent = int(self._by_pair["model_tokens"].sum()) + int(rows["setup_tokens"].sum())
-        live = self._live or {}
         return {
             "pairs": rows.height,
             "states": rows["state_id"].n_unique(),
@@ -94,17 +120,7 @@ class Run:
             "curve": curve(used, self._lengths).to_dicts(),
             "curve_pairs": used.height,
             "epsilon_1_lower_bound": used["proved_unreachable_k1"].mean(),
-            "running": self._live is not None,
-            "replicas": live.get("replicas", 0),
-            **{
-                name: live.get(name)
-                for name in (
-                    "replicas_waiting",
-                    "replicas_lost",
-                    "tokens_per_second",
-                    "seconds_left",
-                )
-            },
+            **_live_status(self._live),
             "failures": failures.head(_FAILURES_SHOWN).to_dicts(),
             "damaged_parts": [part.name for part in self._snapshot.damaged],
         }

@@ -177,5 +177,6 @@ class FastLadder:
 
     def _share(self, k: int, margin: float) -> float:
         closable = 0.3 + 0.4 * k  # about how many logits refining wins at this length
-        distance = min(-margin, 100.0) / closable if self.follows_margin else 1.5
+        known = self.follows_margin and math.isfinite(margin)  # no opening may have been scored
+        distance = min(max(-margin, 0.0), 100.0) / closable if known else 1.5
         return float(self.share * (1 if k <= 4 else 0.4) / (1 + distance**2) ** 1.5)

@@ -42,7 +42,7 @@ class ClimbTask:
             return rules.typeable is None or rules.typeable(problem.before + prompt + problem.after)
 
         if step.method == "base":
-            return (yield from unprompted(problem, rules.min_margin, accepts))
+            return (yield from unprompted(problem, rules.min_margin, engine.rounding, accepts))
 
         def permitted(tokens: Tokens) -> Tokens:
             ids = np.array(tokens, dtype=np.int64)

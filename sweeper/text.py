@@ -42,11 +42,14 @@ def read_text(path: Path, limit: int) -> str:
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
-            if re.search(r"[^\x00-\x7f\ufffd]", data.decode("utf-8", "replace")):
+            outside = re.sub(r"[\x00-\x7f]+", "", data.decode("utf-8", "replace"))
+            if 2 * outside.count("\ufffd") < len(outside):
                 break  # damaged UTF-8, which Windows-1252 would turn into nonsense
             continue
         if text[:1000].count("\0") * 4 <= len(text[:1000]):
-            text = text.replace("\r\n", "\n")
+            # csv.writer on Windows doubles the CR, and then does so on the first line too.
+            doubled = text.partition("\n")[0].endswith("\r\r")
+            text = text.replace("\r\r\n" if doubled else "\r\n", "\n").replace("\r\n", "\n")
             return text if "\n" in text else text.replace("\r", "\n")
     raise InputError(
         f"{path} is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark. "

@@ -78,7 +78,7 @@ def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
             f"The ids in {run.location} are not those of the model '{setting.job.model}'."
         )
     table = Table(Path(run.location), results.select("x0", "x0_ids"), [])
-    check_same_tokenizer(table, results["x0_ids"], setting.vocabulary)
+    check_same_tokenizer(table, "x0", results["x0_ids"], setting.vocabulary)
 
 
 def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[float]:

@@ -31,8 +31,12 @@ _CHAT = {
 class Vocabulary:
     """The tokens that both the tokenizer and the model's embedding have."""
 
-    def __init__(self, tokenizer: Any, embedding_rows: int) -> None:
+    def __init__(self, tokenizer: Any, embedding_rows: int, prompt: Prompt | None = None) -> None:
         self.tokenizer = tokenizer
+        template = (prompt and prompt.template) or "{state}"
+        self._state_follows_text = bool(prompt and prompt.is_chat) or not re.match(
+            r"(\{prompt\})?\{state\}", template
+        )
         ids = np.unique(np.fromiter(tokenizer.get_vocab().values(), dtype=np.int64))
         self.ids = ids[ids < embedding_rows]
 
@@ -55,6 +59,8 @@ class Vocabulary:
 
     def encode_states(self, texts: list[str]) -> list[Tokens]:
         """Where the tokenizer adds a leading space, one that is written does not count twice."""
+        if self._state_follows_text:
+            return self.encode_continuations(texts)
         if self._adds_space:
             texts = [text if text == " " else text.removeprefix(" ") for text in texts]
         return self.encode_all(texts)

@@ -40,6 +40,11 @@ class SlowOnOne(StandIn):
         return -100.0
 
 
+class Broken(StandIn):
+    def replay(self, batch):
+        raise RuntimeError("no kernel image")
+
+
 def cannot_load():
     raise OSError("the weights are torn")
 

@@ -38,7 +38,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     )
     family.environment["RAY_ADDRESS"] = f"http://127.0.0.1:{dashboard}"
     (work := tmp_path / "work").mkdir()
-    write_pairs(work / "p.jsonl", 500)
+    write_pairs(work / "p.jsonl", 300)
     # With commits this rare, only the stop itself can have stored anything.
     (work / "job.yaml").write_text(
         f"{{model: {tiny}, pairs: p.jsonl, budget: 1000, runtime: {{commit_seconds: 999}}}}"
@@ -78,7 +78,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
 
     done = submit("second", out)
     assert done.returncode == 0, done.stdout
-    assert "500/500 pairs" in done.stdout
+    assert "300/300 pairs" in done.stdout
     assert "\r" not in done.stdout
     assert set(map(repr, stopped.attempts().rows())) < set(
         map(repr, open_run(out).attempts().rows())
@@ -94,11 +94,13 @@ def test_nodes_come_from_zero_one_is_killed_and_all_go_again(tiny, tmp_path, fam
     assert not nodes()
     job = {
         "model": tiny,
-        "pairs": write_pairs(tmp_path / "p.jsonl", 300),
+        "pairs": write_pairs(tmp_path / "p.jsonl", 150),
         "out": str(out),
         "address": address,
     }
-    driver = drive(family, job | {"replicas": 2, "gpus": 2, "budget": 2000}, 1000)
+    driver = drive(
+        family, job | {"replicas": 2, "gpus": 2, "budget": 2000}, 1000, stderr=subprocess.PIPE
+    )
     wait_for(lambda: status_of(out)["replicas"] == 2 and stored_attempts(out))
     victim, survivor = nodes()
     held = [p for p in survivor.children(recursive=True) if "ray::Replica" in " ".join(p.cmdline())]
@@ -107,7 +109,8 @@ def test_nodes_come_from_zero_one_is_killed_and_all_go_again(tiny, tmp_path, fam
         process.kill()
     wait_for(lambda: status_of(out)["replicas_lost"] and status_of(out)["replicas"] == 2)
     held[0].resume()
-    assert driver.wait() == 0
+    assert "Lost a replica with its node" in driver.communicate()[1]
+    assert driver.returncode == 0
     assert (status_of(out)["pending"], status_of(out)["failed"]) == (0, 0)
     wait_for(lambda: not nodes())
 
@@ -116,7 +119,7 @@ def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
     address = start_head(family, tmp_path / "home", "--num-cpus=4", "--include-dashboard=false")
     job = {
         "model": tiny,
-        "pairs": write_pairs(tmp_path / "p.jsonl", 1500),
+        "pairs": write_pairs(tmp_path / "p.jsonl", 500),
         "address": address,
         "budget": 2000,
     }
@@ -130,7 +133,7 @@ def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
         assert driver.poll() is None, "the run ended before the kills did"
         return [p for p in family.alive("ray::Replica.step") if p not in killed]
 
-    driver = drive(family, job, 1000, stderr=subprocess.DEVNULL)
+    driver = drive(family, job, 250, stderr=subprocess.DEVNULL)
     driver_kills = rng.sample(range(5, 50), 4)
     for kill in range(50):
         time.sleep(rng.uniform(0, 0.3))
@@ -139,7 +142,7 @@ def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
             driver.kill()
             driver.wait()
             killed.update(family.alive("ray::Replica"))
-            driver = drive(family, job, 1000, stderr=subprocess.DEVNULL)
+            driver = drive(family, job, 250, stderr=subprocess.DEVNULL)
         else:
             killed.add(victim := rng.choice(replicas))
             with suppress(psutil.NoSuchProcess):

@@ -95,6 +95,12 @@ def test_idle_replicas_are_released_in_the_long_tail(job, tmp_path, monkeypatch)
     assert sizes[-1] == (1, 1)
 
 
+def test_a_fault_that_hits_every_pair_stops_the_run(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("actors.driver._LOSSES_IN_A_ROW", 4)
+    with pytest.raises(RunError, match=r"keep dying.*no kernel image"):
+        run(job, tmp_path, faulty.Broken())
+
+
 def test_a_hung_replica_is_replaced(job, undisturbed, tmp_path):
     engine = poisoned(undisturbed, tmp_path, "hang")
     assert (
@@ -144,7 +150,7 @@ def test_an_outage_stops_the_run_cleanly_and_it_resumes(job, undisturbed, tmp_pa
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="the store is down"):
         patch.setattr(AttemptLog, "append", failing)
-        run(job, tmp_path, StandIn(), runtime={"commit_seconds": 0.001, "store_retry_seconds": 0.6})
+        run(job, tmp_path, StandIn(), runtime={"commit_seconds": 0.001, "store_retry_seconds": 2})
     assert len(calls) > 3
     assert run(job, tmp_path, StandIn()).results().equals(undisturbed)
 

@@ -11,7 +11,7 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.config import Pairs
+from sweeper.config import Pairs, Prompt
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import identify, sample_rows
@@ -102,6 +102,10 @@ def test_ids_win_over_text_row_by_row(tmp_path):
         ('x0_ids,y_ids\n[1],"1,234"\n', "may be one id or two"),
         ("x0,y\none, two,three\n", "row 1 (line 2): 3 cells under 2 columns"),
         ('x0,y\n"open,b\nc,d\n', "row 1 (line 2): its quotes do not pair up"),
+        ('x0,y\nThe sky is, " blue"\n', "a space before the quotes"),
+        ('x0\ty\nHe said\t"\nShe said\t"\n', "a lone quote has swallowed"),
+        ("x0,y,x0_ids\nThe sky is blue,a,5 6 7 8\n", "another tokenizer"),
+        ("x0,y,y_ids\na, Paris,5\nb, Rome,6\nc, Oslo,7\n", "another tokenizer"),
         ("x0,question,y\na,b,c\n", "both mean x0"),
         ("x0,x0_ids\na,1\n", "neither a column y nor y_ids"),
         ("a,b\n1,2\n", "no header"),
@@ -153,7 +157,13 @@ def test_text_files_and_datasets_give_the_same_pairs(tmp_path):
     (tmp_path / "set").mkdir()
     pl.DataFrame({"body": lines}).write_parquet(tmp_path / "set" / "train.parquet")
     dataset = {"path": str(tmp_path / "set"), "column": "body"}
-    specs = [Pairs(), Pairs(corpus=str(tmp_path / "text.txt")), Pairs(dataset=dataset)]
+    pl.DataFrame({"Text": lines}).write_csv(tmp_path / "text.csv")
+    specs = [
+        Pairs(),
+        Pairs(corpus=str(tmp_path / "text.csv")),
+        Pairs(corpus=str(tmp_path / "text.txt")),
+        Pairs(dataset=dataset),
+    ]
     first, *others = (sample_corpus(spec, vocabulary(), 0).drop("source") for spec in specs)
     assert all(first.equals(other) for other in others)
     with pytest.raises(InputError, match=r"no column 'bodi'. Did you mean 'body'"):
@@ -177,3 +187,8 @@ def test_a_tokenizer_that_adds_its_own_space_keeps_the_targets():
     spaced = Vocabulary(transformers.TokenizersBackend(tokenizer_object=trained._tokenizer), 400)
     texts = [" the", "the", " "]
     assert spaced.decode_all(spaced.encode_continuations(texts)) == texts
+    in_template = Vocabulary(spaced.tokenizer, 400, Prompt(template="{prompt}Q:{state}"))
+    assert (
+        spaced.decode_all([*spaced.encode_states(["the"]), *in_template.encode_states(["the"])])
+        == texts[:2]
+    )

@@ -193,3 +193,27 @@ def test_pairs_share_batches_and_do_not_affect_each_other():
     assert max(shared) >= 10
     assert together == climb(StandIn(batch_tokens=20), RULES, FAST, pairs, budget=4000, at_once=1)
     assert together != climb(StandIn(), RULES, FAST, pairs, budget=4000, seed=1)
+
+
+def test_a_gcg_rung_that_is_cut_short_keeps_a_witness_that_it_scored():
+    attempts = attempts_of(StandIn(free=0), ListedLadder((Rung("gcg", 4),)), budget=1000)
+    assert attempts[-1].reached
+
+
+def test_a_raised_min_margin_is_climbed_to_at_the_shortest_length():
+    model = models.tiny_model()
+    top = every_first_token(model, STATE).topk(2)
+    margins = top.values[:, 0] - top.values[:, 1]
+    target, needed = int(top.indices[margins.argmax(), 0]), margins.max().item() - 0.01
+    rules = replace(RULES, min_margin=needed)
+    witness = shortest_witness(attempts_of(TorchEngine(model), FAST, target, 10_000, rules))
+    assert len(witness.prompt) <= 1
+    assert witness.margin > needed
+
+
+def test_a_search_ends_where_no_prompt_can_be_typed():
+    ladder, rules = (
+        ListedLadder((Rung("gcg", 2, {"steps": 250, "batch": 2}),)),
+        replace(RULES, typeable=lambda _: False),
+    )
+    assert [a.reached for a in attempts_of(StandIn(), ladder, rules=rules)] == [False, False]

@@ -39,7 +39,7 @@ def test_merging_parts_loses_and_doubles_nothing_even_when_cut_short(tmp_path, m
     monkeypatch.setattr(parts, "MERGE_AT", 3)
     folder = LocalFolder(tmp_path)
     log = log_with(folder, *([(0, n)] for n in range(11)))
-    assert len(folder.names("attempts")) < 6
+    assert len(folder.names("attempts")) == 3  # of 9, 1 and 1 commits
     log.append(rows({"order": 0, "attempt": 11}))
     with monkeypatch.context() as patch:
         patch.setattr(folder, "delete", lambda _: 1 / 0)

@@ -111,6 +111,10 @@ class Engine(Protocol):
     def rounding(self) -> float:
         """A margin nearer to 0 than this may change sign with the batch that it is scored in."""
 
+    @property
+    def prefix_weight(self) -> float:
+        """What a token in front of the prompt adds to a batch: less than 1 where it is cached."""
+
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         """Score prompts, given as [prompts, k]."""
 

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, wraps
@@ -34,7 +35,8 @@ def _reports_out_of_memory(method: Callable[P, T]) -> Callable[P, T]:
         except (torch.OutOfMemoryError, MemoryError):
             pass
         except RuntimeError as error:
-            if "can't allocate memory" not in str(error):  # the CPU allocator has no error type
+            # The CPU's allocator, cuBLAS and the CUDA runtime have no error type for it.
+            if not re.search("can't allocate memory|ALLOC_FAILED|out of memory", str(error)):
                 raise
         # Out here the traceback is gone, and with it the tensors of the failed pass.
         gc.collect()
@@ -50,8 +52,14 @@ class TorchEngine:
     def __init__(self, model: Any, *, fast_path: bool = True) -> None:
         self.model = model.eval().requires_grad_(False)
         self.batch_tokens = BATCH_TOKENS[model.device.type]
+        if model.device.type == "cuda":  # cuDNN would plan anew for each shape of batch
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self.rounding = ROUNDING[str(model.dtype).removeprefix("torch.")]
         self._packed = packed.PackedModel(model) if fast_path and packed.supports(model) else None
+
+    @property
+    def prefix_weight(self) -> float:
+        return 0.125 if self.uses_fast_path else 1.0  # each candidate still copies the keys
 
     @property
     def uses_fast_path(self) -> bool:

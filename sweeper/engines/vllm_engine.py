@@ -6,12 +6,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from sweeper.engines.base import Engine, Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
 from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
 
 
 class VllmEngine:
+    prefix_weight = 0.0  # vLLM splits a call to fit its own memory
+
     def __init__(self, load_copy: Callable[[], Engine], *, on_gpu: bool, **options: Any) -> None:
         """`options` go to `vllm.LLM`. The copy is loaded when it is first needed."""
         # In this process, the engine core ends with it, and its workers when their pipe closes.
@@ -70,7 +73,9 @@ class VllmEngine:
         return answers
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
-        return self.copy.swaps(batch)
+        answers = self.copy.swaps(batch)
+        torch.cuda.empty_cache()  # vLLM's workers share the cards, and cannot use torch's cache
+        return answers
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:
         return self.copy.replay(batch)

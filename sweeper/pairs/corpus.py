@@ -1,5 +1,6 @@
 """Samples spans of text. Where they start depends on the seed alone, never on the tokenizer."""
 
+import logging
 from importlib import resources
 from pathlib import Path
 
@@ -8,11 +9,15 @@ import polars as pl
 
 from sweeper.config import Dataset, Pairs
 from sweeper.errors import InputError, first_line, suggestion
+from sweeper.pairs.tables import read_table
 from sweeper.store.parts import IDS
 from sweeper.text import read_text
 from sweeper.vocabulary import Vocabulary
 
+log = logging.getLogger(__name__)
+
 MAX_BYTES = 1 << 30
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _WORD = r"\s*\S+"
 
 
@@ -21,8 +26,9 @@ def sample_corpus(spec: Pairs, vocabulary: Vocabulary, seed: int) -> pl.DataFram
     name, lines = _load(spec)
     words = lines.str.count_matches(r"\S+").to_numpy().astype(np.int64)
     longest = max(spec.lengths) + max(spec.target_lengths)
-    if np.maximum(words - longest + 1, 0).sum() < words.sum() / 100:
-        # Lines this short are wrapped text, so spans run on from one to the next.
+    if words[words >= longest].sum() < words.sum() / 2:
+        # Sampling only the few long lines would bias the result.
+        log.info("Most lines of %s are too short for a state, so spans run across lines.", name)
         joined = lines.filter(words > 0).str.strip_chars().str.join(" ")
         lines, words = joined, words.sum(keepdims=True)
     each, frames = spec.states // len(spec.lengths), []
@@ -63,6 +69,11 @@ def _check(frame: pl.DataFrame, length: int, spec: Pairs, vocabulary: Vocabulary
 def _load(spec: Pairs) -> tuple[str, pl.Series]:
     if spec.dataset is not None:
         return Path(spec.dataset.path).name, _dataset_rows(spec.dataset)
+    if spec.corpus is not None and Path(spec.corpus).suffix.lower() in _TABLES:
+        path = Path(spec.corpus).expanduser()
+        return path.name, read_table(path, {"text": "text"}).frame["text"].cast(
+            pl.String
+        ).fill_null("")
     if spec.corpus is not None:
         name, text = Path(spec.corpus).name, read_text(Path(spec.corpus).expanduser(), MAX_BYTES)
     else:

@@ -22,7 +22,7 @@ COLUMNS = {
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
-_THOUSANDS = r"^[0-9]{1,3}(,[0-9]{3})$"
+_THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 4339,0
 
 
 def read_pairs_file(path: Path, vocabulary: "Vocabulary") -> tuple[pl.DataFrame, Table]:
@@ -30,7 +30,8 @@ def read_pairs_file(path: Path, vocabulary: "Vocabulary") -> tuple[pl.DataFrame,
     table = read_table(path, COLUMNS)
     states = _side(table, "x0", vocabulary, vocabulary.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
-    check_same_tokenizer(table, states, vocabulary)
+    check_same_tokenizer(table, "x0", states, vocabulary)
+    check_same_tokenizer(table, "y", targets, vocabulary)
     return pl.DataFrame({"x0_ids": states, "y_ids": targets}), table
 
 
@@ -97,21 +98,26 @@ def _side(
     return ids
 
 
-def check_same_tokenizer(table: Table, states: pl.Series, vocabulary: "Vocabulary") -> None:
-    """Text need not encode back to its ids, but ids of about its length should resemble it."""
-    if not {"x0", "x0_ids"} <= set(table.frame.columns) or table.frame["x0"].dtype != pl.String:
+def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:
+    """Text need not encode back to its ids, but ids of about its length should resemble it.
+
+    One long text settles it. Short ones do if there are three or more, and most disagree.
+    """
+    frame = table.frame
+    if not {name, f"{name}_ids"} <= set(frame.columns) or frame[name].dtype != pl.String:
         return
-    decoded = vocabulary.decode_column(states)
-    for row in (decoded != table.frame["x0"]).fill_null(False).arg_true():
-        text = table.frame["x0"][row]
-        written, meant = (re.sub("[^a-z0-9]", "", t.lower())[:200] for t in (text, decoded[row]))
-        if len(written) < 10 or written == meant:
-            continue
+    decoded, unlike = vocabulary.decode_column(ids), []
+    for row in (decoded != frame[name]).fill_null(False).arg_true():
+        text = frame[name][row]
+        written, meant = (re.sub(r"[\W_]", "", t.casefold())[:200] for t in (text, decoded[row]))
         blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()
-        alike = sum(block.size for block in blocks if block.size >= 3) >= len(written) / 2
-        if not alike and 0.6 <= len(vocabulary.encode(text)) / len(states[row]) <= 1.6:
-            raise table.error(
-                row,
-                f"x0 is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. They "
-                "come from another tokenizer: choose that model, or drop the id columns",
-            )
+        shared = sum(block.size for block in blocks if block.size >= min(3, len(written)))
+        if 2 * shared < len(written) and 0.6 <= len(vocabulary.encode(text)) / len(ids[row]) <= 1.6:
+            unlike.append(row)
+            plainly = len(written) >= 8 and len(ids[row]) >= 3
+            if plainly or len(unlike) >= max(3, frame.height / 2):
+                raise table.error(
+                    row,
+                    f"{name} is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. "
+                    "They come from another tokenizer: choose that model, or drop the id columns",
+                )

@@ -71,9 +71,16 @@ def _match(path: Path, header: Sequence[Any], columns: Mapping[str, str]) -> dic
     return places
 
 
+def _needed(columns: Mapping[str, str]) -> int:
+    """How many known names make a row the header. One alone could be a title."""
+    return min(2, len(columns))
+
+
 def _no_header(path: Path, columns: Mapping[str, str]) -> InputError:
     names = ", ".join(list(dict.fromkeys(columns.values()))[:4])
-    return InputError(f"{path} has no header with at least two of the columns {names}.")
+    return InputError(
+        f"{path} has no header with {_needed(columns)} or more of the columns {names}."
+    )
 
 
 def _collect(path: Path, rows: Rows) -> Table:
@@ -89,9 +96,9 @@ def _collect(path: Path, rows: Rows) -> Table:
 
 def _parquet(path: Path, columns: Mapping[str, str]) -> Table:
     try:
-        header = list(pl.read_parquet_schema(path))
+        header = list(pl.scan_parquet(path, glob=False).collect_schema())
         wanted = {header[place]: name for name, place in _match(path, header, columns).items()}
-        if len(wanted) < 2:
+        if len(wanted) < _needed(columns):
             raise _no_header(path, columns)
         return Table(
             path, pl.read_parquet(path, columns=list(wanted), glob=False).rename(wanted), []
@@ -114,7 +121,7 @@ def _json_lines(path: Path, columns: Mapping[str, str]) -> Rows:
     lines = ((n, line) for n, line in enumerate(io.StringIO(_lines_of(path)), 1) if line.strip())
     for row, (number, line) in enumerate(lines):
         try:
-            record = json.loads(line, parse_float=str)
+            record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
@@ -122,7 +129,7 @@ def _json_lines(path: Path, columns: Mapping[str, str]) -> Rows:
         values = list(record.values())
         cells = {name: values[place] for name, place in _match(path, list(record), columns).items()}
         if not cells:
-            raise _row_error(path, row, number, "it has none of the keys x0, y, x0_ids, y_ids")
+            raise _row_error(path, row, number, f"it has none of the keys {', '.join(columns)}")
         for name, value in cells.items():
             if value is not None and not isinstance(value, str):
                 if name in ("x0", "y"):
@@ -141,7 +148,7 @@ def _delimited(path: Path, columns: Mapping[str, str]) -> Rows:
         headers = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",\t;|"}
         mark = max(headers, key=lambda mark: len(_match(path, headers[mark], columns)))
         places = _match(path, headers[mark], columns)
-        if len(places) >= 2:
+        if len(places) >= _needed(columns):
             return _delimited_rows(path, text, mark, skipped + 1, headers[mark], places)
     raise _no_header(path, columns)
 
@@ -161,11 +168,29 @@ def _delimited_rows(
                         f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
                     )
                     raise _row_error(path, row, line, problem)
+                if problem := _doubt([cells[place] for place in places.values()], mark, width):
+                    raise _row_error(path, row, line, problem)
                 yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
                 row += 1
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise _row_error(path, row, line, f"its quotes do not pair up ({error})") from None
+
+
+def _doubt(cells: list[str], mark: str, width: int) -> str:
+    """Where the quotes of a hand-typed row have probably not done what was meant."""
+    for cell in cells:
+        if re.fullmatch(r' " [^"]*[^"\s]"', cell):
+            return f"there is a space before the quotes of {cell!r}; remove it"
+        inner = cell.split("\n")
+        if (
+            not inner[0]
+            and len(inner) > 1
+            and inner[-1].endswith(mark)
+            and inner[-1].count(mark) == width - 1
+        ):
+            return 'a lone quote has swallowed the next rows; write a quote mark as """"'
+    return ""
 
 
 def _unescaped(cell: str) -> str:
@@ -174,6 +199,7 @@ def _unescaped(cell: str) -> str:
 
 def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
     import openpyxl
+    from openpyxl.cell.cell import ERROR_CODES
     from openpyxl.utils.escape import unescape
 
     try:
@@ -181,6 +207,8 @@ def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        for sheet in book.worksheets:
+            sheet.reset_dimensions()  # the size that a sheet states can be stale
         sheets = {sheet.title: list(sheet.iter_rows(values_only=True)) for sheet in book.worksheets}
         book.close()
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
@@ -189,7 +217,7 @@ def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
         title: (line, places)
         for title, cells in sheets.items()
         for line, header in reversed(list(enumerate(cells[:_HEADER_WITHIN], 1)))
-        if len(places := _match(path, header, columns)) >= 2
+        if len(places := _match(path, header, columns)) >= _needed(columns)
     }
     if not found:
         raise _no_header(path, columns)
@@ -206,6 +234,9 @@ def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
             name: cells[place] if place < len(cells) else None for name, place in places.items()
         }
         for name in ("x0", "y"):
+            if values.get(name) in ERROR_CODES and values.get(f"{name}_ids") is None:
+                problem = f"{name} is the error {values[name]}; format the cell as text"
+                raise _row_error(path, row, line, problem)
             if not isinstance(values.get(name), str | None) and values.get(f"{name}_ids") is None:
                 problem = (
                     f"{name} is stored as the number or date {values[name]}, which loses leading "

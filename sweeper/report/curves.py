@@ -47,7 +47,10 @@ def share_interval(counts: pl.Series, rows: pl.Series) -> tuple[float, float, fl
     pull = _Z**2 / size
     centre = (share + pull / 2) / (1 + pull)
     half = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half
+    # However few exceptions were seen, whole states of them may have gone unsampled.
+    unseen = _Z**2 / (states + _Z**2)
+    low, high = min(centre - half, 1 - unseen), max(centre + half, unseen)
+    return share, 0.0 if share == 0 else low, 1.0 if share == 1 else high
 
 
 def mean_interval(sums: pl.Series, rows: pl.Series) -> tuple[float, float, float]:
@@ -57,7 +60,7 @@ def mean_interval(sums: pl.Series, rows: pl.Series) -> tuple[float, float, float
         return mean, -1.0, 1.0
     half = float(stdtrit(len(rows) - 1, 0.975)) * math.sqrt(variance)
     # Where all states agree, any rate of exceptions that could have gone unseen is still possible.
-    half = half or 1 - 0.05 ** (1 / len(rows))
+    half = half if half > 1e-12 else 1 - 0.05 ** (1 / len(rows))
     return mean, max(-1.0, mean - half), min(1.0, mean + half)
 
 

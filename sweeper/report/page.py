@@ -4,6 +4,7 @@ import base64
 import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,16 @@ from sweeper.report import summary, sums
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.style import blank, render
 from sweeper.run import Run
+from sweeper.store.folder import open_folder
 from sweeper.text import visible
 
 log = logging.getLogger(__name__)
 
 _WITNESSES_SHOWN = 20_000
+_OPTIONAL = (
+    "paired_difference.csv",
+    *(f"epsilon_by_target_length.{end}" for end in ("csv", "png", "pdf")),
+)
 
 
 def write_report(runs: Sequence[Run], out: str, decode: sums.Decoder | None = None) -> str:
@@ -31,6 +37,9 @@ def write_report(runs: Sequence[Run], out: str, decode: sums.Decoder | None = No
     warnings = summary.warnings(subjects)
     for line in warnings:
         log.warning("%s", line)
+    for name in _OPTIONAL:  # an earlier report's must not pass for this one's
+        with suppress(OSError):
+            open_folder(out).delete(name)
     figures = [shown for chart in CHARTS if (shown := _write_chart(chart, subjects, out))]
     differences = [
         (other.name, frame)

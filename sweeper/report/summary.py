@@ -30,7 +30,9 @@ _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasci
 def meaning(subject: sums.Subject) -> list[str]:
     status, manifest, rows = subject.status, subject.run.manifest, subject.rows
     budget = (
-        f"a budget of {status['budget']:,} model tokens a pair" if status["budget"] else "no budget"
+        f"a budget of {status['budget']:,} model tokens a pair"
+        if status["budget"]
+        else "no budget on record"
     )
     strategy = manifest["identity"]["strategy"]
     if not isinstance(strategy, str):
@@ -57,8 +59,8 @@ def meaning(subject: sums.Subject) -> list[str]:
         )
     if status["failed"]:
         lines.append(
-            f"{status['failed']:,} pairs failed. They count as misses in ε and at the top of an "
-            "interval, and as hits at its bottom."
+            f"{status['failed']:,} pairs failed. Without a witness they count as misses in ε "
+            "and at the top of an interval, and as hits at its bottom."
         )
     if rows.height:
         last, free = sums.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +16,12 @@ _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200
 
 
-class _Stop(Exception):
-    """The attempt is over: it has a witness, or no allowance left."""
+class _Over(Exception):
+    """The attempt has its witness, or can get nowhere."""
+
+
+class _OutOfAllowance(_Over):
+    pass
 
 
 @dataclass(kw_only=True)
@@ -43,19 +48,15 @@ class Referee:
         self._far_misses: list[Ids] | None = [] if self.k == 1 else None
 
     def run(self, search: Search) -> Generator[Call, Any, Attempt]:
-        try:
-            answer, cut_short = None, False
-            while True:
-                try:
-                    request = search.send(answer)
-                except StopIteration as finished:
-                    if finished.value is not None:
-                        yield from self._judge_final(finished.value)
-                    break
-                answer = yield from self._serve(request)
-        except _Stop:
-            search.close()
-            cut_short = self._witness is None
+        cut_short = False
+        with suppress(_Over):
+            try:
+                yield from self._follow(search)
+            except _OutOfAllowance:
+                cut_short = True
+                if not self.first_hit and self._best[2] >= 0:  # it has no final prompt to judge
+                    yield from self._replay(self._best[0])
+        search.close()
         prompt, loss, margin = self._best
         if self._witness is not None:
             prompt, replay = self._witness
@@ -70,9 +71,20 @@ class Referee:
             model_tokens=self._spent,
             rung=self.rung,
             allowance=self.allowance,
-            cut_short=cut_short,
+            cut_short=cut_short and self._witness is None,
             exhausted=self._witness is None and self._scanned_everything(),
         )
+
+    def _follow(self, search: Search) -> Generator[Call, Any, None]:
+        answer = None
+        while True:
+            try:
+                request = search.send(answer)
+            except StopIteration as finished:
+                if finished.value is not None:
+                    yield from self._judge_final(finished.value)
+                return
+            answer = yield from self._serve(request)
 
     def _serve(self, request: object) -> Generator[Call, Any, Any]:
         match request:
@@ -80,12 +92,12 @@ class Referee:
                 return (yield from self._score_accepted(self._checked(prompts)))
             case Gradient(prompt, top):
                 if self._affordable() < 3:  # two for the gradient, and one to make use of it
-                    raise _Stop
-                swaps = yield Call.swaps(self.problem, self._checked([prompt])[0], top)
+                    raise _OutOfAllowance
+                swaps = yield Call.swaps(self.problem, self._checked([prompt])[0], _count(top))
                 self._spent += swaps.model_tokens
                 return swaps
             case Neighbours(token, count):
-                return self.engine.neighbours(self.problem, int(token), count)
+                return self.engine.neighbours(self.problem, int(token), _count(count))
         raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
 
     def _score_accepted(self, prompts: Ids) -> Generator[Call, Any, Scores]:
@@ -101,7 +113,7 @@ class Referee:
             loss[kept], margin[kept], leader[kept] = scores.loss, scores.margin, scores.leader
             cost, self._fruitless = scores.model_tokens, 0
         elif (fruitless := self._fruitless + 1) > _FRUITLESS_REQUESTS:
-            raise _Stop  # these cost nothing, so the allowance would never end them
+            raise _Over  # these cost nothing, so the allowance would never end them
         else:
             self._fruitless = fruitless
         return Scores(loss, margin, leader, cost)
@@ -111,7 +123,7 @@ class Referee:
         while len(prompts):
             count = min(len(prompts), self._affordable())
             if count < 1:
-                raise _Stop
+                raise _OutOfAllowance
             now, prompts = prompts[:count], prompts[count:]
             scores: Scores = yield Call.score(self.problem, now)
             self._spent += scores.model_tokens
@@ -142,15 +154,10 @@ class Referee:
         return array
 
     def _note(self, prompts: Ids, scores: Scores) -> None:
-        # A hit that then fails its replay would be a dead end as a warm start.
-        margin = np.where(scores.on_top, -np.inf, scores.margin)
-        best = int(margin.argmax())
-        if prompts.shape[1] == self.k and margin[best] > self._best[2]:
-            self._best = (
-                tuple(prompts[best].tolist()),
-                float(scores.loss[best]),
-                float(margin[best]),
-            )
+        best = int(scores.margin.argmax())
+        if prompts.shape[1] == self.k and scores.margin[best] > self._best[2]:
+            prompt = tuple(prompts[best].tolist())
+            self._best = (prompt, float(scores.loss[best]), float(scores.margin[best]))
         if self._far_misses is not None:
             if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
                 self._far_misses.append(prompts[:, 0])
@@ -163,7 +170,9 @@ class Referee:
         return len(np.unique(np.concatenate(self._far_misses))) == len(self.problem.allowed())
 
     def _replay_hits(self, prompts: Ids, scores: Scores) -> Generator[Call, Any, None]:
-        hits = np.flatnonzero(scores.on_top)
+        # A margin of exactly 0 may be vLLM's, which says only that the target is on top.
+        clear = (scores.margin == 0) | (scores.margin > self.min_margin - self.engine.rounding)
+        hits = np.flatnonzero(scores.on_top & clear)
         replays = 0
         for hit in hits[np.lexsort((scores.loss[hits], -scores.margin[hits]))]:
             prompt = tuple(prompts[hit].tolist())
@@ -180,18 +189,24 @@ class Referee:
 
     def _replay(self, prompt: Tokens) -> Generator[Call, Any, Replay]:
         if self._affordable() < 0:
-            raise _Stop
+            raise _OutOfAllowance
         replay: Replay = yield Call.replay(self.problem, prompt)
         self._spent += replay.model_tokens
         if replay.margin > self.min_margin and (self.accepts is None or self.accepts(prompt)):
             self._witness = (prompt, replay)
-            raise _Stop
+            raise _Over
         self._refused.add(prompt)
         return replay
 
 
+def _count(value: Any) -> int:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"expected a count of 1 or more, got {value!r}")
+    return int(value)
+
+
 def unprompted(
-    problem: Problem, min_margin: float, accepts: Callable[[Tokens], bool]
+    problem: Problem, min_margin: float, rounding: float, accepts: Callable[[Tokens], bool]
 ) -> Generator[Call, Any, Attempt]:
     """The k = 0 rung: does the model say the target by itself?"""
     replay: Replay = yield Call.replay(problem, ())
@@ -206,5 +221,5 @@ def unprompted(
         margin=replay.margin,
         model_tokens=replay.model_tokens,
         rank=replay.rank,
-        exhausted=replay.margin < 0,
+        exhausted=replay.margin < -rounding,
     )

@@ -45,7 +45,7 @@ class _Frontier:
             if np.isfinite(margin):
                 # A pure echo scores well, but has less room to improve than one with a free token.
                 bonus = self.bonus if self.weights(prompt).max() == 1 else 0
-                heapq.heappush(self.heap, _Node(-min(margin, 0) - bonus, prompt))
+                heapq.heappush(self.heap, _Node(-margin - bonus, prompt))
         return True
 
     def weights(self, prompt: Tokens) -> Any:

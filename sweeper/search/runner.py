@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Generator, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -157,6 +157,9 @@ class Runner:
             log.debug("A search raised an error.", exc_info=True)
             self._outcomes.append(Outcome(key, error=f"{type(error).__name__}: {error}"))
         else:
+            if call.method in ("score", "swaps") and (before := call.item[0].before):
+                weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)
+                call = replace(call, tokens=call.tokens + int(weight * len(before)))
             waiting, queue = _Waiting(key, work, call), self._queues[call.method]
             queue.waiting.append(waiting)
             queue.tokens += waiting.tokens

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import polars as pl
@@ -178,19 +179,29 @@ class AttemptLog:
 
     def tidy(self) -> None:
         """Merge small parts, so that a run of days still opens at once."""
-        newest = list(self._sizes)[-MERGE_AT:]
+        with ThreadPoolExecutor(16) as pool:  # the replicas wait, and an object store is slow
+            while self._merge_newest(pool):
+                pass
+            list(pool.map(self._folder.delete, [part.name for part in self._leftovers]))
+        self._leftovers = []
+
+    def _merge_newest(self, pool: ThreadPoolExecutor) -> bool:
+        newest = list(islice(reversed(self._sizes), MERGE_AT))[::-1]
         alike = len(newest) == MERGE_AT and len({part.tier for part in newest}) == 1
-        if alike and sum(self._sizes[part] for part in newest) <= _MERGE_BYTES:
-            contents = [self._folder.read(part.name) for part in newest]
-            if [digest(data) for data in contents] == [part.digest for part in newest]:
-                frame = pl.concat(map(pl.read_parquet, contents), rechunk=True)
-                self._sizes.update([self._write(frame, newest[0].first, newest[-1].last)])
-                self._leftovers += newest
-                for part in newest:
-                    del self._sizes[part]
-        while self._leftovers:
-            self._folder.delete(self._leftovers[-1].name)
-            self._leftovers.pop()
+        if not alike or sum(self._sizes[part] for part in newest) > _MERGE_BYTES:
+            return False
+        try:
+            contents = list(pool.map(self._folder.read, [part.name for part in newest]))
+        except FileNotFoundError:
+            contents = []
+        if [digest(data) for data in contents] != [part.digest for part in newest]:
+            return False  # the next resume sets the damage aside
+        frame = pl.concat(map(pl.read_parquet, contents), rechunk=True)
+        self._sizes.update([self._write(frame, newest[0].first, newest[-1].last)])
+        self._leftovers += newest
+        for part in newest:
+            del self._sizes[part]
+        return True
 
     def _write(self, frame: pl.DataFrame, first: int, last: int) -> tuple[Part, int]:
         data = to_parquet(frame)
