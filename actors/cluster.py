@@ -28,10 +28,11 @@ _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the f
 
 @dataclass(frozen=True)
 class Inheritance:
-    """What a local replica takes over from the driver's process."""
+    """What a replica takes over from the driver's process."""
 
     environment: Mapping[str, str] = field(default_factory=dict)
-    path: tuple[str, ...] = ()
+    path: tuple[str, ...] = field(default_factory=lambda: tuple(map(os.path.abspath, sys.path)))
+    """Where a search of the user's own may lie."""
 
 
 def cluster_address(job: Job) -> str | None:
@@ -57,9 +58,9 @@ def check_outlives_job(out: str) -> None:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[Inheritance]:
+def joined(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the caller's own connection, which stays open
-        yield Inheritance()
+        yield
         return
     _check_listening(address)
     try:
@@ -67,7 +68,7 @@ def joined(address: str) -> Iterator[Inheritance]:
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from None
     try:
-        yield Inheritance()
+        yield
     finally:
         ray.shutdown()
 
@@ -89,7 +90,7 @@ def _check_listening(address: str) -> None:
 
 @contextmanager
 def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
-    inheritance = Inheritance({"HOME": str(Path.home())}, tuple(map(os.path.abspath, sys.path)))
+    inheritance = Inheritance({"HOME": str(Path.home())})
     home = tempfile.mkdtemp(prefix="sweeper-home-")
     # SPT_NOENV keeps a process's variables readable after it has set its title.
     environment = {**quiet_environment(Path(home)), undertaker.MARK: home, "SPT_NOENV": "1"}

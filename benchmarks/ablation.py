@@ -60,7 +60,7 @@ class Remembering:
 
 
 def main() -> None:
-    parser = table_parser(__doc__, rows=100)
+    parser = table_parser(__doc__, rows=50)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     options = parser.parse_args()
     rows = published_rows(options.table, options.rows, options.seed, tuning=True)

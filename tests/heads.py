@@ -22,6 +22,8 @@ def start_head(family, home, *options, port=None, environment=None):
     port = port or free_port()
     family.environment |= quiet_environment(home)
     family.environment |= {"HF_HOME": HF_HOME, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    # In Ray's usual folder, this head would become the one that others' `auto` finds.
+    family.environment["RAY_TMPDIR"] = family.scratch
     family.environment["PATH"] = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     ports = ("dashboard-agent-listen-port", "ray-client-server-port")
     subprocess.run(

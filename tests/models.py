@@ -14,13 +14,14 @@ SMOL_INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 300
 
 _SHAPE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_FALCON = {**_SHAPE, "tie_word_embeddings": False}
 _LLAMA = {**_SHAPE, "intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 32}
 ARCHITECTURES = {
     "gpt2": ("gpt2", _SHAPE),
     "llama": ("llama", {**_LLAMA, "attention_bias": True}),
     "neox": ("gpt_neox", {**_SHAPE, "intermediate_size": 128}),
-    "falcon-7b": ("falcon", {**_SHAPE, "multi_query": True, "parallel_attn": True}),
-    "falcon-40b": ("falcon", {**_SHAPE, "new_decoder_architecture": True, "num_kv_heads": 2}),
+    "falcon-7b": ("falcon", {**_FALCON, "multi_query": True, "parallel_attn": True}),
+    "falcon-40b": ("falcon", {**_FALCON, "new_decoder_architecture": True, "num_kv_heads": 2}),
     # No fast path, scaled embeddings, soft-capped logits and a sliding window.
     "gemma2": ("gemma2", {**_LLAMA, "final_logit_softcapping": 5.0, "sliding_window": 4}),
 }

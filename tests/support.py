@@ -3,9 +3,11 @@
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -66,6 +68,7 @@ class Family:
 
     def __init__(self):
         self.environment = {**os.environ, _MARK: uuid.uuid4().hex}
+        self.scratch = tempfile.mkdtemp(dir="/tmp")  # short enough for the paths of sockets
 
     def start(self, *command, **options):
         return subprocess.Popen(list(map(str, command)), env=self.environment, text=True, **options)
@@ -101,3 +104,4 @@ def family_of_processes():
         yield family
     finally:
         family.end()
+        shutil.rmtree(family.scratch, ignore_errors=True)

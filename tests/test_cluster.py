@@ -66,7 +66,9 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     replica.suspend()  # so that the run cannot finish meanwhile
 
     def exported():
-        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{metrics}") as page:
+        token = {"Authorization": f"Bearer {family.environment['RAY_AUTH_TOKEN']}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{metrics}", headers=token)
+        with suppress(OSError), urllib.request.urlopen(request) as page:
             return b"ray_sweeper_tokens_per_second" in page.read()
 
     wait_for(exported)

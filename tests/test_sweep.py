@@ -29,7 +29,8 @@ def test_two_replicas_reach_the_published_rows(tmp_path):
 @pytest.mark.parametrize("name", [models.PYTHIA, models.SMOL, "falcon-7b", "falcon-40b"])
 def test_each_family_of_models_sweeps(tmp_path, name):
     model = name if "/" in name else models.save_tiny(tmp_path / "model", name)
-    job = {"model": model, "pairs": {"states": 4, "lengths": [5, 8]}, "budget": 3000, "replicas": 1}
+    job = {"model": model, "pairs": {"states": 4, "lengths": [5, 8]}, "replicas": 1}
+    job["budget"] = 2000 if "/" in name else 10_000  # random weights are harder to steer
     run = run_sweep(job, tmp_path / "run")
     assert run.status()["pending"] == run.status()["failed"] == 0
     models.assert_witnesses_hold(models.load(model), run.results())

@@ -1,5 +1,6 @@
 """The fast path: the model's own layers on one packed row, with attention regrouped by sequence."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -38,16 +39,14 @@ def _attention(
 AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
-class Unsupported(Exception):
-    """This release of transformers does not let the model's attention be replaced."""
-
-
 def supports(model: Any) -> bool:
     config = model.config
     rope = str((getattr(config, "rope_parameters", None) or {}).get("rope_type"))
     return (
         config.model_type in _FAMILIES
         and type(model).__module__.startswith("transformers.models.")
+        # Older releases of Falcon have attention of their own, which cannot be replaced.
+        and hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS")
         and not getattr(config, "alibi", False)
         and rope not in ("dynamic", "longrope")  # these depend on the longest sequence in the row
     )
@@ -155,5 +154,5 @@ class PackedModel:
             stack.enter_context(last_layer_only_at(model, rows))
             logits = logits_at(model, ids, rows, position_ids=positions)
         if attention.layer != len(decoder_layers(model)):
-            raise Unsupported
+            raise RuntimeError("a layer went round the packed attention, and mixed sequences")
         return logits

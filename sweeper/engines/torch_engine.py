@@ -1,7 +1,6 @@
 """Scores, gradients and replays on a transformers model."""
 
 import gc
-import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -17,8 +16,6 @@ from sweeper.engines import packed
 from sweeper.engines.base import Floats, Ids, OutOfMemory, Problem, Replay, Scores, Swaps, Tokens
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.passes import Pass, padded_pass, plain_logits, upload
-
-log = logging.getLogger(__name__)
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 ROUNDING = {"float32": 2e-3, "float16": 0.25, "bfloat16": 2.0}
@@ -151,13 +148,7 @@ class TorchEngine:
         return Embeddings(self.model.get_input_embeddings())
 
     def _pass(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
-        if self._packed is not None:
-            try:
-                return self._packed(batch)
-            except packed.Unsupported:
-                log.info("This release of transformers keeps the model on the general path.")
-                self._packed = None
-        return padded_pass(self.model, batch)
+        return padded_pass(self.model, batch) if self._packed is None else self._packed(batch)
 
     def _unpadded(self, sequences: Sequence[Sequence[int]], lasts: list[int]) -> list[Tensor]:
         """Each sequence's last logits. Only sequences of one length share a pass."""
