@@ -4,6 +4,7 @@ It is given the benefit of every doubt: any candidate that it scores with the ta
 """
 
 import json
+import logging
 import sys
 import time
 from typing import Any
@@ -16,6 +17,7 @@ WIDTH = 16
 
 
 def main() -> None:
+    logging.disable(logging.INFO)
     request = json.load(sys.stdin)
     k, started = request["k"], time.monotonic()
     model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").requires_grad_(False)

@@ -32,7 +32,7 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
 
     def timed(driver: Driver, stop: Any, commit_seconds: float, watch: Any) -> None:
         def watched() -> None:
-            if "start_seconds" not in figures and len(driver.pool.ready) == max(2, simulated):
+            if "start_seconds" not in figures and len(driver.pool.ready) >= max(1, simulated):
                 figures.update(start_seconds=time.monotonic() - started, cpu=-time.process_time())
                 figures["tokens"] = -driver.model_tokens
             watch()
