@@ -18,6 +18,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SWEEPER = [sys.executable, "-m", "jobs"]
+_PORTS = iter(range(20_000 + os.getpid() % 100 * 100, 32_000))
 _MARK = "SWEEPER_TEST_FAMILY"
 
 
@@ -50,8 +51,11 @@ def wait_for(condition, seconds=120):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Never the same twice, and below the range from which the system hands out ports itself."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def stored_attempts(out):
