@@ -110,7 +110,8 @@ def test_nodes_come_from_zero_one_is_killed_and_all_go_again(tiny, tmp_path, fam
     for process in [victim, *victim.children(recursive=True)]:
         process.kill()
     wait_for(lambda: status_of(out)["replicas_lost"] and status_of(out)["replicas"] == 2)
-    held[0].resume()
+    with suppress(psutil.NoSuchProcess):  # Ray gives up on one that is suspended for long
+        held[0].resume()
     assert "Lost a replica with its node" in driver.communicate()[1]
     assert driver.returncode == 0
     assert (status_of(out)["pending"], status_of(out)["failed"]) == (0, 0)
