@@ -116,3 +116,12 @@ def test_cuda_agrees_with_the_cpu(name):
     points = [(problem, prompts[0], 1) for problem, prompts in batch]
     for here, there in zip(cpu.swaps(points), cuda.swaps(points), strict=True):
         assert here.tokens.tolist() == there.tokens.tolist()
+
+
+def test_remembered_neighbours_keep_to_each_pairs_own_bans():
+    engine, free = TorchEngine(models.tiny_model()), Problem((), (20,), (5,), ALPHABET)
+    nearest = engine.neighbours(free, 5, 3).tolist()
+    engine.neighbours(free, 5, 3)[:] = 0  # a search may do as it likes with its answer
+    assert engine.neighbours(free, 5, 3).tolist() == nearest
+    banning = Problem((), (20,), (5,), ALPHABET, banned=(nearest[0],))
+    assert engine.neighbours(banning, 5, 2).tolist() == nearest[1:]

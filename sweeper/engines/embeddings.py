@@ -1,7 +1,7 @@
 """The vocabulary as vectors, and choosing from it on the device."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.engines.base import Alphabet, Ids, Problem
+from sweeper.engines.base import Alphabet, Ids, Problem, Tokens
 from sweeper.engines.passes import upload
 
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1
+_REMEMBERED_NEIGHBOURS = 8192  # every rung of a pair asks for the same ones
 
 
 class Embeddings:
@@ -22,6 +23,7 @@ class Embeddings:
         every_token = torch.arange(len(module.weight), device=module.weight.device)
         self.table: Tensor = module.weight if plain else module(every_token)
         self._outside: WeakKeyDictionary[Alphabet, Tensor] = WeakKeyDictionary()
+        self._neighbours = lru_cache(_REMEMBERED_NEIGHBOURS)(self._find_neighbours)
 
     def best_swaps(
         self, gradient: Tensor, problems: Sequence[Problem], count: int
@@ -41,8 +43,10 @@ class Embeddings:
         return plain, _top(pulled, barred, count)[0], found
 
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        barred = self._barred([problem])
-        barred[0, token] = True
+        return self._neighbours(problem.alphabet, problem.banned, token, count).copy()
+
+    def _find_neighbours(self, alphabet: Alphabet, banned: Tokens, token: int, count: int) -> Ids:
+        barred = self._barred([Problem((), (), (token,), alphabet, (*banned, token))])
         tokens, found = _top(self._likeness(np.array([token])), barred, count)
         return tokens[0, : found[0]]
 
@@ -50,7 +54,7 @@ class Embeddings:
         """[tokens, vocabulary] In proportion to the cosine between centred embeddings."""
         mean, lengths = self._spread
         directions = self.table[upload(tokens, self.table.device)] - mean
-        products = (self.table @ directions.T).T.float() - (directions @ mean).float()[:, None]
+        products = (directions @ self.table.T).float() - (directions @ mean).float()[:, None]
         likeness: Tensor = products / lengths
         return likeness
 
