@@ -14,7 +14,6 @@ from sweeper.errors import InputError
 from sweeper.jobfile import load_job
 from sweeper.plan import Plan, make_plan
 from sweeper.run import Run
-from sweeper.search.methods import JUDGED_AT_THE_END
 from sweeper.store import manifest as manifests
 from sweeper.store.lease import Lease
 from sweeper.store.writer import inspect_folder, writing
@@ -68,11 +67,8 @@ def _work(job: Job, out: str, loader: Loader | None) -> None:
                 writer.persist(lambda: manifests.write_manifest(folder, stored))
             del plan  # a million rows are worth giving back
             workload = Sweep(setting, manifests.read_pairs(folder, stored), writer)
-            # One of the paper's rungs fills a replica for minutes, and a kill loses all open ones.
-            heavy = job.strategy == "paper" or any(
-                rung.method in JUDGED_AT_THE_END for rung in job.ladder or ()
-            )
-            session.run(workload, "pairs", writer.lease, most_slots=2 if heavy else None)
+            most_slots = 2 if setting.ladder.has_long_rungs else None  # a kill loses all open rungs
+            session.run(workload, "pairs", writer.lease, most_slots)
 
 
 def make_pairs(job: Job) -> pl.DataFrame:

@@ -7,9 +7,13 @@ from typing import Any, Protocol
 
 from sweeper.engines.base import Tokens
 from sweeper.search.interface import Attempt
+from sweeper.search.methods import JUDGED_AT_THE_END
 
 MAX_FAST_K = 10
 _LEAST_VISIT = 12  # prompts; a shorter visit is spent on getting started
+# Few pairs get as far as k = 4, so each can have more. Beyond it, another token is the cheaper way.
+_EFFORT = {1: 1.0, 2: 1.0, 3: 1.0, 4: 2.0}
+_LONG_EFFORT = 0.4
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,10 @@ class Decision:
 class Ladder(Protocol):
     @property
     def lengths(self) -> list[int]: ...
+
+    @property
+    def has_long_rungs(self) -> bool:
+        """Whether a single rung may fill a replica for minutes."""
 
     def options(
         self, attempts: Sequence[Attempt], fixed: int, budget: int | None
@@ -79,6 +87,10 @@ class ListedLadder:
     def lengths(self) -> list[int]:
         return sorted({0, *(rung.k for rung in self.rungs)})
 
+    @property
+    def has_long_rungs(self) -> bool:
+        return any(rung.method in JUDGED_AT_THE_END for rung in self.rungs)
+
     def options(
         self, attempts: Sequence[Attempt], fixed: int, budget: int | None
     ) -> Iterator[tuple[int, Step]]:
@@ -115,7 +127,7 @@ PAPER = ListedLadder(
 class FastLadder:
     """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
 
-    Each length below the last may have `share` of the budget, discounted by how far its best
+    Each length below the last may have about `share` of the budget, discounted by how far its best
     margin lies from 0. The last length gets all that is left.
     """
 
@@ -128,6 +140,10 @@ class FastLadder:
     @property
     def lengths(self) -> list[int]:
         return list(range(MAX_FAST_K + 1))
+
+    @property
+    def has_long_rungs(self) -> bool:
+        return False
 
     def options(
         self, attempts: Sequence[Attempt], fixed: int, budget: int | None
@@ -179,4 +195,4 @@ class FastLadder:
         closable = 0.3 + 0.4 * k  # about how many logits refining wins at this length
         known = self.follows_margin and math.isfinite(margin)  # no opening may have been scored
         distance = min(max(-margin, 0.0), 100.0) / closable if known else 1.5
-        return float(self.share * (1 if k <= 4 else 0.4) / (1 + distance**2) ** 1.5)
+        return float(self.share * _EFFORT.get(k, _LONG_EFFORT) / (1 + distance**2) ** 1.5)

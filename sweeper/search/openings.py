@@ -58,7 +58,8 @@ class Openings:
         core = self.echo(k - 1)
         prompts += [(self.filler(2), *core), (self.filler(0), *core)]
         if k > 2:
-            prompts += [(*core, core[-1]), (*core, self.filler(3))]
+            prompts += [(*core, last) for last in (core[-1], self.filler(3), self.filler(0))]
+            prompts.append((self.answers[0][0], *core))
         return prompts
 
 
