@@ -2,9 +2,11 @@
 
 import argparse
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
+from transformers import AutoTokenizer
 
 from sweeper.pairs.frame import identify, sample_rows
 from sweeper.published import read_published
@@ -19,19 +21,31 @@ def table_parser(description: str | None, rows: int) -> argparse.ArgumentParser:
     parser.add_argument("table", type=Path, help="the authors' GPT-2 ground-truth table")
     parser.add_argument("--rows", type=int, default=rows)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", default=GPT2, help="another model gets the rows as text")
+    parser.add_argument("--forbid-target", action="store_true")
     return parser
 
 
 def published_rows(table: Path, count: int, seed: int, *, tuning: bool = False) -> pl.DataFrame:
     """The defaults were tuned on the even rows, so the odd ones measure them."""
     rows = read_published(table).gather_every(2, offset=0 if tuning else 1)
-    return identify(sample_rows(rows, count, seed), seed)
+    return sample_rows(rows, count, seed)
 
 
-def reach(ks: Iterable[int | None]) -> list[float]:
-    """Percent reached with at most k tokens, for each of LENGTHS."""
+def pairs_for(model: str, rows: pl.DataFrame) -> pl.DataFrame:
+    """Another model gets the state's text, and the first token of the target's."""
+    pairs = rows["x0_ids", "y_ids"]
+    if model != GPT2:
+        encode = partial(AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
+        ids = [(encode(x0), encode(y or " ")[:1]) for x0, y in rows["x0", "y"].rows()]
+        pairs = pl.DataFrame(ids, schema=pairs.schema, orient="row")
+    return identify(pairs, 0)
+
+
+def reach(ks: Iterable[int | None], lengths: Sequence[int] = LENGTHS) -> list[float]:
+    """Percent reached with at most k tokens, for each length."""
     found = list(ks)
-    return [100 * sum(k is not None and k <= most for k in found) / len(found) for most in LENGTHS]
+    return [100 * sum(k is not None and k <= most for k in found) / len(found) for most in lengths]
 
 
 def algorithm_1_tokens(state: int, k: int | None) -> int:

@@ -1,6 +1,7 @@
-"""nanoGCG on GPT-2, for `benchmarks.search`. It runs in an environment of its own.
+"""nanoGCG, for `benchmarks.search`. It runs in an environment of its own.
 
-It is given the benefit of every doubt: any candidate that it scores with the target on top counts.
+Any candidate that it scores with the target on top counts, with no replay. The pairs that need a
+prompt share the tokens equally, and what a hit leaves goes to the pairs after it.
 """
 
 import json
@@ -20,10 +21,8 @@ def main() -> None:
     logging.disable(logging.INFO)
     request = json.load(sys.stdin)
     k, started = request["k"], time.monotonic()
-    model = AutoModelForCausalLM.from_pretrained("openai-community/gpt2").requires_grad_(False)
-    tokenizer = AutoTokenizer.from_pretrained(
-        "openai-community/gpt2", clean_up_tokenization_spaces=False
-    )
+    model = AutoModelForCausalLM.from_pretrained(request["model"]).requires_grad_(False)
+    tokenizer = AutoTokenizer.from_pretrained(request["model"], clean_up_tokenization_spaces=False)
     tokenizer.chat_template = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
     tokens = 0
 
@@ -31,13 +30,17 @@ def main() -> None:
         nonlocal tokens
         tokens += args[0].shape[:2].numel() * (2 if args[0].requires_grad else 1)
 
-    model.transformer.h[0].register_forward_pre_hook(count)
-    found: list[int | None] = []
-    for state, target in request["pairs"]:
-        if model(torch.tensor([state])).logits[0, -1].argmax() == target[0]:
-            found.append(0)
-            continue
-        steps = round(request["budget"] / ((WIDTH + 2) * (len(state) + k + 1)))
+    body = model.base_model
+    (body.h if hasattr(body, "h") else body.layers)[0].register_forward_pre_hook(count)
+    pairs = request["pairs"]
+    found = [
+        0 if model(torch.tensor([x0])).logits[0, -1].argmax() == y[0] else None for x0, y in pairs
+    ]
+    unreached = [index for index, length in enumerate(found) if length is None]
+    for done, index in enumerate(unreached):
+        state, target = pairs[index]
+        allowance = (request["tokens"] - tokens) / (len(unreached) - done)
+        steps = round(allowance / ((WIDTH + 2) * (len(state) + k + 1)))
         config = GCGConfig(
             num_steps=max(1, steps),
             optim_str_init=" x" * k,
@@ -52,7 +55,7 @@ def main() -> None:
         )
         search = GCG(model, tokenizer, config)
         search.run("{optim_str}" + tokenizer.decode(state), tokenizer.decode(target))
-        found.append(k if search.stop_flag else None)
+        found[index] = k if search.stop_flag else None
     print(json.dumps({"k": found, "tokens": tokens, "seconds": time.monotonic() - started}))
 
 

@@ -1,0 +1,93 @@
+"""The benchmarks' arithmetic, and that they run. No test looks at a speed."""
+
+import sys
+
+import polars as pl
+import pytest
+
+from benchmarks import ablation, gpu, search
+from benchmarks.common import algorithm_1_tokens, published_rows, reach
+from benchmarks.remembering import Remembering
+from benchmarks.stand_in import StandIn
+from sweeper import open_run
+from sweeper.local import climb
+from sweeper.scheduler import FastLadder
+from tests.test_search import FAST, RULES, STATE
+
+
+@pytest.fixture
+def table(tmp_path):
+    """In the authors' form. Row i was reached with i + 1 tokens."""
+    rows = [
+        {
+            "question": f"the cat sat {i}",
+            "question_ids": "[1, 2, 3]",
+            "answer": "abcdef"[i],
+            "answer_ids": f"[{10 + i}]",
+            "best_prompt_ids": str([11] * (i + 1)),
+            "base_correct": False,
+            "prompt_correct": True,
+        }
+        for i in range(6)
+    ]
+    pl.DataFrame(rows).write_csv(tmp_path / "table.csv")
+    return tmp_path / "table.csv"
+
+
+@pytest.fixture
+def printed(monkeypatch, capsys):
+    def run(benchmark, *arguments):
+        monkeypatch.setattr(sys, "argv", ["benchmark", *map(str, arguments)])
+        benchmark.main()
+        return capsys.readouterr().out
+
+    return run
+
+
+def cells(text):
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+    return {row[0]: dict(zip(rows[0], row, strict=True)) for row in rows[2:]}
+
+
+def test_tuning_and_measuring_share_no_row(table):
+    assert published_rows(table, 6, 0, tuning=True)["k"].to_list() == [1, 3, 5]
+    assert published_rows(table, 6, 0)["k"].to_list() == [2, 4, 6]
+
+
+def test_algorithm_1_is_charged_for_each_rung_up_to_its_witness():
+    scans = 50257 * (9 + 10 + 11)
+    assert algorithm_1_tokens(8, 0) == 8
+    assert algorithm_1_tokens(8, 3) == 8 + scans
+    assert algorithm_1_tokens(8, None) == 8 + scans + 34 * 770 * (12 + 14 + 16 + 18)
+
+
+def test_a_miss_counts_at_no_length():
+    assert reach([0, 3, 10, None], [0, 2, 3, 10]) == [25, 25, 50, 75]
+
+
+def test_remembering_changes_no_result_and_no_cost():
+    pairs, remembering = [(f"{y:x}", STATE, (y,)) for y in range(10)], Remembering(StandIn())
+    for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.05), FAST):
+        plain = climb(StandIn(), RULES, ladder, pairs, budget=4000)
+        assert climb(remembering, RULES, ladder, pairs, budget=4000) == plain
+
+
+def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path, shared_ray):
+    plot, kept = tmp_path / "plot.png", tmp_path / "kept"
+    options = ["--model", tiny, "--budgets", 3000, "--plot", plot, "--keep", kept]
+    published, fast = cells(printed(search, table, *options)).values()
+    assert [published[k] for k in ("1", "2", "4", "contain y")] == ["0.0", "33.3", "66.7", "33%"]
+    status = open_run(kept / "budget-3000").status()
+    assert fast["tokens a pair"] == f"{status['model_tokens'] / 3:,.0f}"
+    assert fast["10"] == f"{100 * status['reached'] / 3:.1f}"
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_ablation_runs_every_variant(printed, table, tiny):
+    rows = cells(printed(ablation, table, "--model", tiny, "--budget", 6000))
+    assert list(rows) == ["all ideas", *ablation.VARIANTS]
+    assert rows["no echoes"]["tokens a pair"] != rows["all ideas"]["tokens a pair"]
+
+
+def test_the_gpu_benchmark_runs_on_a_tiny_model(printed):
+    assert "packing is" in printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)
