@@ -1,4 +1,4 @@
-"""Switches each idea of the fast ladder off in turn."""
+"""Switches each idea of the fast ladder off in turn, on the rows that are kept for tuning."""
 
 from dataclasses import replace
 from typing import Any
@@ -28,10 +28,9 @@ def _without(idea: str, *methods: str, off: Any = False) -> dict[str, Any]:
 VARIANTS: dict[str, dict[str, Any]] = {
     "half the effort": {"share": FastLadder.share / 2},  # the rate at which tokens buy length
     "no deletions": {"shortens": False},
-    "no bonus": _without("bonus", "refine", off=0.0),
     "no pull to the target": _without("pull", "refine", off=0.0),
-    "no anchors": _without("anchors", "refine"),
     "no spending by margin": {"follows_margin": False},
+    "no second openings": _without("echo", "refine"),
     "no echoes": _without("echo", "openings", "refine"),
 }
 

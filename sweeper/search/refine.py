@@ -13,8 +13,6 @@ from sweeper.search.openings import distinct, prepare
 
 _TOP = 96
 _SCAN_CHUNK = 64
-# How often a position is swapped, against 1 for a free one. Changing an echo mostly breaks it.
-_TARGET_WEIGHT, _CUE_WEIGHT = 0.4, 0.08
 
 
 @dataclass(order=True)
@@ -28,9 +26,7 @@ class _Node:
 @dataclass
 class _Frontier:
     context: Context
-    anchors: bool
     pull: float
-    bonus: float
     heap: list[_Node] = field(default_factory=list)
     seen: set[Tokens] = field(default_factory=set)
 
@@ -43,27 +39,14 @@ class _Frontier:
         scores = yield Score(fresh)
         for prompt, margin in zip(fresh, scores.margin.tolist(), strict=True):
             if np.isfinite(margin):
-                # A pure echo scores well, but has less room to improve than one with a free token.
-                bonus = self.bonus if self.weights(prompt).max() == 1 else 0
-                heapq.heappush(self.heap, _Node(-margin - bonus, prompt))
+                heapq.heappush(self.heap, _Node(-margin, prompt))
         return True
 
-    def weights(self, prompt: Tokens) -> Any:
-        if not self.anchors or len(prompt) == 1:
-            return np.ones(len(prompt))
-        target, cue = (
-            self.context.target,
-            (self.context.after or self.context.before)[-len(prompt) :],
-        )
-        return np.array(
-            [_TARGET_WEIGHT if t in target else _CUE_WEIGHT if t in cue else 1.0 for t in prompt]
-        )
-
     def children(self, prompt: Tokens, swaps: Swaps, count: int) -> list[Tokens]:
-        """Unseen single swaps, each the best that is left at a position drawn by weight."""
-        rng, weights = self.context.rng, self.weights(prompt)
+        """Unseen single swaps, each the best that is left at a random position."""
+        rng = self.context.rng
         children: list[Tokens] = []
-        for place in rng.choice(len(prompt), count, p=weights / weights.sum()).tolist():
+        for place in rng.integers(len(prompt), size=count).tolist():
             pulls = self.pull > 0 and len(prompt) > 1
             pulled = pulls and (prompt[place] in self.context.target or rng.random() < self.pull)
             ranked = (swaps.near_target if pulled else swaps.tokens)[place]
@@ -82,18 +65,20 @@ def refine(
     *,
     batch: int = 8,
     patience: float = 0.25,
-    bonus: float = 0.5,
     echo: bool = True,
-    anchors: bool = True,
     pull: float = 0.3,
 ) -> Search:
-    """Runs until it is stopped. `patience` is the margin that a prompt forfeits at each step."""
+    """Runs until it is stopped.
+
+    `patience` is the margin that a prompt forfeits at each step, and `pull` the share of swaps that
+    also favour tokens like the target.
+    """
     k, rng = context.k, context.rng
     made = yield from prepare(context)
     starts = [made.fit(context.warm_start, k)]
     if echo and not any(a.method == "refine" and a.k == k for a in context.earlier):
         starts += made.second()
-    frontier = _Frontier(context, anchors, pull, bonus)
+    frontier = _Frontier(context, pull)
     yield from frontier.score(starts)
     while True:
         if not frontier.heap:
