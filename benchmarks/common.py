@@ -58,13 +58,9 @@ def algorithm_1_tokens(state: int, k: int | None) -> int:
     return tokens
 
 
-def print_row(name: str, values: Sequence[float], *rest: object, form: str = ".1f") -> None:
-    print(
-        "|",
-        " | ".join([name, *(format(v, form) for v in values), *map(str, rest)]),
-        "|",
-        flush=True,
-    )
+def print_row(name: str, values: Sequence[float | None], *rest: object, form: str = ".1f") -> None:
+    cells = ["" if value is None else format(value, form) for value in values]
+    print("|", " | ".join([name, *cells, *map(str, rest)]), "|", flush=True)
 
 
 def print_header(*rest: str) -> None:

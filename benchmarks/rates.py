@@ -27,5 +27,5 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if device == "cpu" and dtype == torch.float32:
-        products.append(lambda: matrix.numpy() @ matrix.numpy().copy())
+        products.append(lambda: matrix.numpy() @ matrix.numpy())
     return 2 * size**3 / min(seconds(product) for product in products for _ in range(8))

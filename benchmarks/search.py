@@ -12,6 +12,7 @@ import polars as pl
 
 from actors import run_sweep
 from benchmarks.common import (
+    LENGTHS,
     algorithm_1_tokens,
     pairs_for,
     print_header,
@@ -41,7 +42,10 @@ def main() -> None:
         results.append(result)
         print_row(
             f"{result.search}, {result.variant}",
-            reach(result.ks),
+            [
+                share if result.only_k in (None, k) else None
+                for k, share in zip(LENGTHS, reach(result.ks), strict=True)
+            ],
             f"{result.tokens:,.0f}",
             f"{results[0].tokens / result.tokens:,.0f}",
             "" if result.seconds is None else f"{result.seconds:.1f}",

@@ -1,5 +1,6 @@
 """The benchmarks' arithmetic, and that they run. No test looks at a speed."""
 
+import re
 import sys
 
 import polars as pl
@@ -65,11 +66,21 @@ def test_a_miss_counts_at_no_length():
     assert reach([0, 3, 10, None], [0, 2, 3, 10]) == [25, 25, 50, 75]
 
 
-def test_remembering_changes_no_result_and_no_cost():
-    pairs, remembering = [(f"{y:x}", STATE, (y,)) for y in range(10)], Remembering(StandIn())
+def test_remembering_saves_passes_and_changes_no_result_or_cost():
+    calls = []
+
+    class Watched(StandIn):
+        def score(self, batch):
+            calls.append(batch)
+            return super().score(batch)
+
+    pairs = [(f"{i:x}", (*STATE, i // 2), (i % 2,)) for i in range(10)]
+    remembering, counts = Remembering(Watched()), []
     for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.05), FAST):
         plain = climb(StandIn(), RULES, ladder, pairs, budget=4000)
         assert climb(remembering, RULES, ladder, pairs, budget=4000) == plain
+        counts.append(len(calls))
+    assert 0 < counts[1] == counts[2]
 
 
 def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path, shared_ray):
@@ -79,6 +90,8 @@ def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tm
     assert [published[k] for k in ("1", "2", "4", "contain y")] == ["0.0", "33.3", "66.7", "33%"]
     status = open_run(kept / "budget-3000").status()
     assert fast["tokens a pair"] == f"{status['model_tokens'] / 3:,.0f}"
+    theirs = sum(algorithm_1_tokens(3, k) for k in (2, 4, 6))
+    assert fast["times cheaper"] == f"{theirs / status['model_tokens']:,.0f}"
     assert fast["10"] == f"{100 * status['reached'] / 3:.1f}"
     assert plot.read_bytes().startswith(b"\x89PNG")
 
@@ -89,5 +102,9 @@ def test_the_ablation_runs_every_variant(printed, table, tiny):
     assert rows["no echoes"]["tokens a pair"] != rows["all ideas"]["tokens a pair"]
 
 
-def test_the_gpu_benchmark_runs_on_a_tiny_model(printed):
-    assert "packing is" in printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)
+def test_the_gpu_benchmark_counts_its_operations(printed, monkeypatch):
+    monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 1.0)
+    share = re.search(
+        r"(\d+)% of that rate", printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)
+    )
+    assert int(share[1]) > 100

@@ -11,6 +11,8 @@ from tests import models
 from tests.support import data
 from tests.test_engine_contract import ALPHABET, mixed_batch
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 
 def positions_through(module):
     counts = []
@@ -56,11 +58,12 @@ def test_a_nan_never_wins_or_spreads(fast_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_replays_project_in_float32(dtype):
-    model = models.tiny_model().to(dtype)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_half_precision_replays_project_in_float32(dtype, device):
+    model = models.tiny_model().to(device, dtype)
     engine, (problem, prompts) = TorchEngine(model), mixed_batch()[0]
     hidden = model.base_model(
-        torch.tensor([problem.sequence(prompts[0].tolist())])
+        torch.tensor([problem.sequence(prompts[0].tolist())], device=device)
     ).last_hidden_state
     logits = model.lm_head.weight.float() @ hidden[0, -1].float()
     (replay,) = engine.replay([(problem, tuple(prompts[0].tolist()))])
@@ -106,7 +109,7 @@ def test_gpt2_base_loss_agrees_with_the_published_table():
     assert (losses - rows["base_loss"]).abs().max() < 0.1
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_cuda_agrees_with_the_cpu(name):
     cpu, cuda = TorchEngine(models.tiny_model(name)), TorchEngine(models.tiny_model(name).cuda())

@@ -87,7 +87,8 @@ class TorchEngine:
         answers = []
         for (_, _, top), (start, end), cost in zip(batch, ends, costs, strict=True):
             kept = np.s_[start:end, : min(top, found[start])]
-            answers.append(Swaps(tokens[kept], near_target[kept], cost))
+            # A search keeps its answers, and a view would keep the whole batch's.
+            answers.append(Swaps(tokens[kept].copy(), near_target[kept].copy(), cost))
         return answers
 
     def token_gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, list[int]]:
