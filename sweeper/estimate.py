@@ -10,7 +10,7 @@ from sweeper.scheduler import FastLadder, ListedLadder
 GPU_FLOPS = 300e12
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
 _STILL_OPEN = (0.755, 0.638, 0.515, 0.417, 0.119, 0.037, 0.011)
-_FAST_SHARE = 0.043  # of the cap, as measured on that table
+_FAST_SHARE = 0.05  # of the cap, as measured on that table
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
