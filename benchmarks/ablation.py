@@ -15,7 +15,7 @@ from benchmarks.common import (
     table_parser,
 )
 from benchmarks.remembering import Remembering
-from sweeper.config import DEFAULT_BUDGET, Job
+from sweeper.config import DEFAULT_BUDGET, Job, Prompt
 from sweeper.local import climb
 from sweeper.plan import make_setting
 from sweeper.scheduler import MAX_FAST_K, FastLadder, shortest_witness
@@ -44,7 +44,7 @@ def main() -> None:
         options.model, published_rows(options.table, options.rows, options.seed, tuning=True)
     )
     pairs = [(key, tuple(x0), tuple(y)) for key, x0, y in rows["pair_id", "x0_ids", "y_ids"].rows()]
-    job = Job(model=options.model, bos=False, prompt={"forbid_target": options.forbid_target})
+    job = Job(model=options.model, bos=False, prompt=Prompt(forbid_target=options.forbid_target))
     setting = make_setting(job)
     assert isinstance(setting.ladder, FastLadder)
     longest = max(len(state) + len(target) for _, state, target in pairs)
