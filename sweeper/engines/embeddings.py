@@ -38,7 +38,7 @@ class Embeddings:
         distinct, rows = np.unique(targets, return_inverse=True)
         likeness = _standardised(self._likeness(distinct))[upload(rows, fall.device)]
         pulled = _standardised(fall).add_(likeness, alpha=_PULL)
-        barred = self._barred(problems)
+        barred = self._barred([(problem.alphabet, problem.banned) for problem in problems])
         plain, found = _top(fall, barred, count)
         return plain, _top(pulled, barred, count)[0], found
 
@@ -46,7 +46,7 @@ class Embeddings:
         return self._neighbours(problem.alphabet, problem.banned, token, count).copy()
 
     def _find_neighbours(self, alphabet: Alphabet, banned: Tokens, token: int, count: int) -> Ids:
-        barred = self._barred([Problem((), (), (token,), alphabet, (*banned, token))])
+        barred = self._barred([(alphabet, (*banned, token))])
         tokens, found = _top(self._likeness(np.array([token])), barred, count)
         return tokens[0, : found[0]]
 
@@ -58,12 +58,11 @@ class Embeddings:
         likeness: Tensor = products / lengths
         return likeness
 
-    def _barred(self, problems: Sequence[Problem]) -> Tensor:
-        barred = torch.stack([self._outside_of(problem.alphabet) for problem in problems])
+    def _barred(self, rows: Sequence[tuple[Alphabet, Tokens]]) -> Tensor:
+        """[rows, vocabulary] What lies outside each row's alphabet, or among its banned tokens."""
+        barred = torch.stack([self._outside_of(alphabet) for alphabet, _ in rows])
         banned = [
-            row * barred.shape[1] + token
-            for row, problem in enumerate(problems)
-            for token in problem.banned
+            row * barred.shape[1] + token for row, (_, own) in enumerate(rows) for token in own
         ]
         if banned:
             barred.view(-1).index_fill_(0, upload(np.array(banned), barred.device), True)
