@@ -18,8 +18,8 @@ import ray
 from ray._private import ray_constants
 
 from actors import undertaker
-from sweeper.config import Job
-from sweeper.errors import InputError, first_line
+from sweeper.core.errors import InputError, first_line
+from sweeper.job.config import Job
 from sweeper.store.folder import LocalFolder, open_folder
 
 _OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny

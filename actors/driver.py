@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 
 from actors.pool import Loss, Member, Pool
 from actors.replica import Report
-from sweeper.errors import RunError
-from sweeper.tasks import Task
-from sweeper.workload import Workload
+from sweeper.core.errors import RunError
+from sweeper.core.task import Task
+from sweeper.work.workload import Workload
 
 TRIES = 3
 _QUEUED_CALLS = 2  # so that a replica never waits for the driver

@@ -6,13 +6,13 @@ from typing import Any
 
 from actors.cluster import check_outlives_job
 from actors.session import Session
-from sweeper.config import Job
-from sweeper.errors import InputError
-from sweeper.explore import Exploration
-from sweeper.jobfile import load_job
-from sweeper.plan import make_setting
+from sweeper.core.errors import InputError
+from sweeper.job.config import Job
+from sweeper.job.jobfile import load_job
+from sweeper.planning.plan import make_setting
 from sweeper.store import manifest as manifests
 from sweeper.store.writer import inspect_folder, writing
+from sweeper.work.explore import Exploration
 
 
 def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]:

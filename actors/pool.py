@@ -12,10 +12,10 @@ from ray import exceptions
 
 from actors.cluster import Inheritance
 from actors.replica import Loader, Replica, Report
-from sweeper.config import Runtime
-from sweeper.errors import InputError, RunError, first_line
-from sweeper.rules import Rules
-from sweeper.tasks import Task
+from sweeper.core.errors import InputError, RunError, first_line
+from sweeper.core.rules import Rules
+from sweeper.core.task import Task
+from sweeper.job.config import Runtime
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import ray
 
-from sweeper.engines.base import Engine
-from sweeper.rules import Rules
-from sweeper.search.runner import Outcome, Runner
-from sweeper.tasks import Task
+from sweeper.core.batching import Outcome, Runner
+from sweeper.core.engine import Engine
+from sweeper.core.rules import Rules
+from sweeper.core.task import Task
 
 STEP_SECONDS = 1.0
 _TOKENS_PER_SLOT = 32  # a search waits for much of its time, so many are needed to fill a batch

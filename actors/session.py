@@ -14,11 +14,11 @@ from actors.pool import Blueprint, Pool
 from actors.progress import Watch
 from actors.replica import Loader
 from actors.sizing import Size, cluster_size, local_size
-from sweeper.errors import RunError
-from sweeper.models import fetch_weights
-from sweeper.plan import Setting
+from sweeper.core.errors import RunError
+from sweeper.model.source import fetch_weights
+from sweeper.planning.plan import Setting
 from sweeper.store.lease import Lease
-from sweeper.workload import Workload
+from sweeper.work.workload import Workload
 
 STOPPED = "Stopped. What was finished is stored; the same command resumes."
 

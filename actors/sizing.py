@@ -8,10 +8,16 @@ import ray
 import torch
 from ray._private.utils import get_num_cpus
 
-from sweeper.errors import InputError
-from sweeper.hardware import ASSUMED_CARD_GIB, GIB, Footprint, choose_engine, vllm_is_installed
-from sweeper.loading import local_card_bytes, wants_cuda
-from sweeper.plan import Setting
+from sweeper.core.errors import InputError
+from sweeper.model.hardware import (
+    ASSUMED_CARD_GIB,
+    GIB,
+    Footprint,
+    choose_engine,
+    vllm_is_installed,
+)
+from sweeper.model.loading import local_card_bytes, wants_cuda
+from sweeper.planning.plan import Setting
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import polars as pl
 from actors.cluster import check_outlives_job
 from actors.replica import Loader
 from actors.session import Session
-from sweeper.config import Job
-from sweeper.errors import InputError
-from sweeper.jobfile import load_job
-from sweeper.plan import Plan, make_plan
-from sweeper.run import Run
+from sweeper.core.errors import InputError
+from sweeper.job.config import Job
+from sweeper.job.jobfile import load_job
+from sweeper.planning.plan import Plan, make_plan
+from sweeper.results.run import Run
 from sweeper.store import manifest as manifests
 from sweeper.store.lease import Lease
 from sweeper.store.writer import inspect_folder, writing
-from sweeper.sweep import Sweep
-from sweeper.workload import TaskList
+from sweeper.work.sweep import Sweep
+from sweeper.work.workload import TaskList
 
 
 def run_sweep(

@@ -15,10 +15,10 @@ from benchmarks.common import (
     table_parser,
 )
 from benchmarks.remembering import Remembering
-from sweeper.config import DEFAULT_BUDGET, Job, Prompt
-from sweeper.local import climb
-from sweeper.plan import make_setting
-from sweeper.scheduler import MAX_FAST_K, FastLadder, shortest_witness
+from sweeper.job.config import DEFAULT_BUDGET, Job, Prompt
+from sweeper.planning.plan import make_setting
+from sweeper.search.climb import climb
+from sweeper.search.ladders import MAX_FAST_K, FastLadder, shortest_witness
 
 
 def _without(idea: str, *methods: str, off: Any = False) -> dict[str, Any]:

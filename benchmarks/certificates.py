@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.common import GPT2
 from bounds import FirstLayer, certify, orthogonal_test, theorem_one
 from bounds.survey import load_first_layer
-from sweeper.config import Job
-from sweeper.plan import make_plan
+from sweeper.job.config import Job
+from sweeper.planning.plan import make_plan
 
 DISTANCES = (0.03, 0.3, 1, 3, 30)
 

@@ -9,7 +9,7 @@ import polars as pl
 from transformers import AutoTokenizer
 
 from sweeper.pairs.frame import identify, sample_rows
-from sweeper.published import read_published
+from sweeper.results.published import read_published
 
 LENGTHS = (0, 1, 2, 3, 4, 6, 8, 10)
 GPT2 = "openai-community/gpt2"

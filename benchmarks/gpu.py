@@ -9,11 +9,11 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.rates import matrix_rate
-from sweeper.engines.base import Alphabet
+from sweeper.core.engine import Alphabet
+from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.local import climb
-from sweeper.rules import Rules
-from sweeper.scheduler import FastLadder
+from sweeper.search.climb import climb
+from sweeper.search.ladders import FastLadder
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Engine, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Engine, Ids, Problem, Replay, Scores, Swaps, Tokens
 
 
 class Remembering:

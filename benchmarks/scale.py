@@ -25,7 +25,7 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
     started = time.monotonic()
     from actors.driver import Driver
     from actors.sweep import sweep
-    from sweeper.jobfile import load_job
+    from sweeper.job.jobfile import load_job
 
     figures: dict[str, float] = {}
     run = Driver.run

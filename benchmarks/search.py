@@ -22,7 +22,7 @@ from benchmarks.common import (
     table_parser,
 )
 from benchmarks.reach_plot import PLOTTED, Result, reach_against_cost
-from sweeper.config import DEFAULT_BUDGET
+from sweeper.job.config import DEFAULT_BUDGET
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweeper.engines.base import Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 from bounds.exact import Controls
 from bounds.theorems import Array, Row
 from bounds.weights import as_array, read_weights
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 
 
 class FirstLayer:

@@ -11,11 +11,11 @@ from bounds.exact import Choice, Controls
 from bounds.heads import FirstLayer
 from bounds.theorems import Array
 from bounds.weights import as_array, check_supported
-from sweeper.config import Job, Prompt
+from sweeper.core.errors import InputError
 from sweeper.engines.shortcuts import attention_projection, decoder_layers
-from sweeper.errors import InputError
-from sweeper.models import ModelSource, load_model
-from sweeper.plan import make_setting
+from sweeper.job.config import Job, Prompt
+from sweeper.model.source import ModelSource, load_model
+from sweeper.planning.plan import make_setting
 
 MAX_K = 64
 _PLOTTED = (1, 2, 4, 8)

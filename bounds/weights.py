@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bounds.theorems import Array
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typer import Argument, Option
 
 from jobs import options as flags
 from jobs import terminal
-from sweeper.errors import InputError, RunError
+from sweeper.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from sweeper.config import Job
+    from sweeper.job.config import Job
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ def run(job: "Job") -> None:
     if job.out is None:
         raise InputError("Say where the run goes: --out DIR, or 'out' in the job.")
     from actors.sweep import sweep
-    from sweeper.export import write_file
     from sweeper.report.figures import curve_png
+    from sweeper.results.export import write_file
 
     finished = sweep(job)
     state, plot = finished.status(), f"{finished.location}/curve.png"
@@ -54,11 +54,11 @@ def run(job: "Job") -> None:
 @flags.takes_job(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
-    from sweeper.export import check_destination, write_table
+    from sweeper.results.export import check_destination, write_table
 
     check_destination(to)
     from actors.sweep import make_pairs
-    from sweeper.run import PAIR_COLUMNS
+    from sweeper.results.run import PAIR_COLUMNS
 
     frame = make_pairs(job).select(PAIR_COLUMNS)
     write_table(frame, to)
@@ -69,8 +69,8 @@ def pairs(job: "Job", to: flags.To) -> None:
 @flags.takes_job(*flags.RUN_FLAGS)
 def plan(job: "Job", as_json: flags.Json = False) -> None:
     """Say what a job will take, without loading its weights."""
-    from sweeper.estimate import estimate
-    from sweeper.plan import make_plan
+    from sweeper.planning.estimate import estimate
+    from sweeper.planning.plan import make_plan
 
     terminal.show(estimate(make_plan(job)), terminal.show_plan, as_json)
 
@@ -78,7 +78,7 @@ def plan(job: "Job", as_json: flags.Json = False) -> None:
 @app.command()
 def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
     """Show a run's progress and its curve so far."""
-    from sweeper.run import status_of
+    from sweeper.results.run import status_of
 
     terminal.show(status_of(folder), terminal.show_status, as_json)
 
@@ -91,9 +91,9 @@ def export(
     published: Annotated[bool, Option("--published", help="In the authors' columns.")] = False,
 ) -> None:
     """Write a run's results, one row a pair."""
-    from sweeper.export import check_destination, write_table
-    from sweeper.published import as_published
-    from sweeper.run import open_run
+    from sweeper.results.export import check_destination, write_table
+    from sweeper.results.published import as_published
+    from sweeper.results.run import open_run
 
     check_destination(to)
     if attempts and published:
@@ -118,11 +118,11 @@ def report(
 ) -> None:
     """Write figures, tables and one HTML page."""
     from sweeper.report.page import write_report
-    from sweeper.run import open_run
+    from sweeper.results.run import open_run
 
     runs, decode = [open_run(folder) for folder in folders], None
     if model is not None:
-        from sweeper.verify import decoder
+        from sweeper.work.verify import decoder
 
         decode = decoder(runs, model)
     destination = out or (f"{runs[0].location}/report" if len(runs) == 1 else "report")
@@ -135,8 +135,8 @@ def import_(
     out: Annotated[str, Option(help="The run folder to make.")],
 ) -> None:
     """Turn one of the authors' result tables into a run folder."""
-    from sweeper.published import import_table
-    from sweeper.run import open_run
+    from sweeper.results.published import import_table
+    from sweeper.results.run import open_run
 
     import_table(table, out)
     terminal.show_status(open_run(out).status())
@@ -153,10 +153,10 @@ def verify(
     as_json: flags.Json = False,
 ) -> None:
     """Replay a run's witnesses, and show those that miss."""
-    from sweeper.run import open_run
+    from sweeper.results.run import open_run
 
     opened = open_run(folder)
-    from sweeper.verify import verify as replay_all
+    from sweeper.work.verify import verify as replay_all
 
     given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
     terminal.show(replay_all(opened, flags.overrides(given)), terminal.show_verdict, as_json)
@@ -171,7 +171,7 @@ def reach(
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
-    from sweeper.single import reach as search
+    from sweeper.work.reach import reach as search
 
     with terminal.stdout_to_stderr():
         found = search(job.model, x0, y, **job.model_dump(exclude_unset=True, exclude={"model"}))
@@ -191,8 +191,8 @@ def explore(
     import polars as pl
 
     from actors.explore import explore as grow
-    from sweeper.export import write_file, write_table
     from sweeper.report.figures import reachable_png
+    from sweeper.results.export import write_file, write_table
 
     result = grow(job, x0, k, budget)
     write_table(
@@ -215,7 +215,7 @@ def bounds(
     """Bound what any prompt can do to each attention head of the first layer."""
     from bounds.plot import bounds_png
     from bounds.survey import survey
-    from sweeper.export import write_file
+    from sweeper.results.export import write_file
 
     result = survey(flags.make_job({"model": model, "settings": settings}), x0, k)
     write_file(plot, bounds_png(result))

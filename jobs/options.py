@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sweeper.errors import InputError, suggestion
+from sweeper.core.errors import InputError, suggestion
 
 if TYPE_CHECKING:
-    from sweeper.config import Job
+    from sweeper.job.config import Job
 
 SHIPPED = Path(__file__).parent
 
@@ -105,7 +105,7 @@ def takes_job(*names: str) -> Callable[[Command], Command]:
 
 def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The job keys that a command's parameters set."""
-    from sweeper.jobfile import parse_yaml
+    from sweeper.job.jobfile import parse_yaml
 
     keys = {
         _KEYS.get(name, name): value
@@ -122,7 +122,7 @@ def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_job(flags: Mapping[str, Any]) -> "Job":
-    from sweeper.jobfile import load_job
+    from sweeper.job.jobfile import load_job
 
     path = find_job(flags["job"]) if flags.get("job") else None
     # A search of the user's own lies beside the job file or in the working directory.

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.text import visible
+from sweeper.core.text import visible
 
 Result = dict[str, Any]
 _ROWS_SHOWN = 20

@@ -4,22 +4,22 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sweeper.config import Job
-    from sweeper.errors import InputError, RunError
-    from sweeper.run import Run, open_run
-    from sweeper.single import Reach, reach
+    from sweeper.core.errors import InputError, RunError
+    from sweeper.job.config import Job
+    from sweeper.results.run import Run, open_run
+    from sweeper.work.reach import Reach, reach
 
 __all__ = ["InputError", "Job", "Reach", "Run", "RunError", "open_run", "reach"]
 
 # Imported on first use: reading a run needs no torch, and the engines need no Polars.
 _MODULES = {
-    "InputError": "errors",
-    "RunError": "errors",
-    "Job": "config",
-    "Run": "run",
-    "open_run": "run",
-    "Reach": "single",
-    "reach": "single",
+    "InputError": "core.errors",
+    "RunError": "core.errors",
+    "Job": "job.config",
+    "Run": "results.run",
+    "open_run": "results.run",
+    "Reach": "work.reach",
+    "reach": "work.reach",
 }
 
 

@@ -55,6 +55,6 @@ def crashes_on_loading():
 
 if __name__ == "__main__":
     from actors.sweep import sweep
-    from sweeper.jobfile import load_job
+    from sweeper.job.jobfile import load_job
 
     sweep(load_job(json.loads(sys.argv[1])), StandIn(tokens_per_second=float(sys.argv[2])))

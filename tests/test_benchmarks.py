@@ -11,8 +11,8 @@ from benchmarks.common import algorithm_1_tokens, published_rows, reach
 from benchmarks.remembering import Remembering
 from benchmarks.stand_in import StandIn
 from sweeper import open_run
-from sweeper.local import climb
-from sweeper.scheduler import FastLadder
+from sweeper.search.climb import climb
+from sweeper.search.ladders import FastLadder
 from tests.test_search import FAST, RULES, STATE
 
 

@@ -11,7 +11,7 @@ from actors.pool import Pool
 from actors.sweep import sweep
 from benchmarks.stand_in import StandIn
 from sweeper import RunError, open_run
-from sweeper.jobfile import load_job
+from sweeper.job.jobfile import load_job
 from sweeper.store.parts import AttemptLog
 from tests import faulty
 from tests.support import family_of_processes, free_port, wait_for, write_pairs

@@ -6,9 +6,9 @@ import yaml
 
 from jobs.options import find_job, overrides, shipped_jobs
 from sweeper import InputError
-from sweeper.hardware import GIB, Footprint, choose_engine
-from sweeper.jobfile import load_job
-from sweeper.models import ModelFacts, ModelSource
+from sweeper.job.jobfile import load_job
+from sweeper.model.hardware import GIB, Footprint, choose_engine
+from sweeper.model.source import ModelFacts, ModelSource
 from tests.support import ROOT
 
 

@@ -11,11 +11,11 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.config import Pairs, Prompt
+from sweeper.job.config import Pairs, Prompt
+from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import identify, sample_rows
-from sweeper.vocabulary import Vocabulary
 from tests import models
 from tests.support import data
 

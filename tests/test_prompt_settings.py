@@ -6,8 +6,8 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 from sweeper import InputError, Job, reach
-from sweeper.plan import make_setting
-from sweeper.vocabulary import Vocabulary, make_rules
+from sweeper.model.vocabulary import Vocabulary, make_rules
+from sweeper.planning.plan import make_setting
 from tests import models
 
 STATE = "The capital of France is"

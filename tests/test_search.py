@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from benchmarks.stand_in import StandIn
 from sweeper import RunError
-from sweeper.engines.base import Alphabet
+from sweeper.core.engine import Alphabet
+from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.local import climb
-from sweeper.rules import Rules
-from sweeper.scheduler import PAPER, FastLadder, ListedLadder, Rung, decide, shortest_witness
 from sweeper.search import Score
+from sweeper.search.climb import climb
+from sweeper.search.ladders import PAPER, FastLadder, ListedLadder, Rung, decide, shortest_witness
 from tests import models
 
 IDS = np.arange(models.TOKENS)

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from sweeper import InputError, RunError, open_run
-from sweeper.report.curves import curve
+from sweeper.results.curves import curve
 from sweeper.store import lease, parts
 from sweeper.store.folder import LocalFolder, retrying
 from sweeper.store.lease import Lease

@@ -3,10 +3,10 @@ import polars as pl
 import pytest
 import torch
 
-from sweeper.engines.base import Alphabet, OutOfMemory, Problem
+from sweeper.core.batching import Call, Runner
+from sweeper.core.engine import Alphabet, OutOfMemory, Problem
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.published import read_published
-from sweeper.search.runner import Call, Runner
+from sweeper.results.published import read_published
 from tests import models
 from tests.support import data
 from tests.test_engine_contract import ALPHABET, mixed_batch

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.engines.base import Engine, Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Engine, Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
 from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from sweeper.config import Dataset, Pairs
-from sweeper.errors import InputError, first_line, suggestion
+from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.text import read_text
+from sweeper.job.config import Dataset, Pairs
+from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.tables import read_table
 from sweeper.store.parts import IDS
-from sweeper.text import read_text
-from sweeper.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.pairs.tables import Table, read_table
 from sweeper.store.parts import IDS
 
 if TYPE_CHECKING:
-    from sweeper.vocabulary import Vocabulary
+    from sweeper.model.vocabulary import Vocabulary
 
 COLUMNS = {
     **{name: name for name in ("x0", "y", "x0_ids", "y_ids")},

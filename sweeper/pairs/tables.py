@@ -13,8 +13,8 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.errors import InputError, first_line
-from sweeper.text import check_file, read_text
+from sweeper.core.errors import InputError, first_line
+from sweeper.core.text import check_file, read_text
 
 MAX_BYTES = 1 << 30
 MAX_ROW_CHARACTERS = 1 << 20

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from sweeper.engines.base import Engine, Ids, Tokens
-from sweeper.rules import Rules
-from sweeper.search.runner import Call, Work
+from sweeper.core.batching import Call, Work
+from sweeper.core.engine import Engine, Ids, Tokens
+from sweeper.core.rules import Rules
 from sweeper.store.parts import IDS
 
 

@@ -1,1 +1,1 @@
-"""Curves, figures and the HTML page."""
+"""Figures, tables and the HTML page."""

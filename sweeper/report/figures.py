@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 
 from sweeper.report import sums
 from sweeper.report.style import label, panels, render, series
-from sweeper.run import Run
+from sweeper.results.run import Run
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"

@@ -11,14 +11,14 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from sweeper.errors import InputError
-from sweeper.export import write_file, write_table
+from sweeper.core.errors import InputError
+from sweeper.core.text import visible
 from sweeper.report import summary, sums
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.style import blank, render
-from sweeper.run import Run
+from sweeper.results.export import write_file, write_table
+from sweeper.results.run import Run
 from sweeper.store.folder import open_folder
-from sweeper.text import visible
 
 log = logging.getLogger(__name__)
 

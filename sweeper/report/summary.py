@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from sweeper.config import Prompt
+from sweeper.core.text import visible
+from sweeper.job.config import Prompt
 from sweeper.report import sums
-from sweeper.text import visible
 
 _PLACES = {
     "before": "before the state",

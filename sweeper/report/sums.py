@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.report.curves import curve, mean_interval, missed
-from sweeper.run import Run
+from sweeper.results.curves import curve, mean_interval, missed
+from sweeper.results.run import Run
 
 Decoder = Callable[[pl.Series], pl.Series]
 _MOST_GROUPS = 6

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Ids, Tokens
+from sweeper.core.engine import Ids, Tokens
 
 
 @dataclass(frozen=True)

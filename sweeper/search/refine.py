@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Swaps, Tokens
+from sweeper.core.engine import Swaps, Tokens
 from sweeper.search.interface import Context, Gradient, Score, Search
 from sweeper.search.openings import distinct, prepare
 

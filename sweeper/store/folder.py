@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from sweeper.errors import InputError, RunError, first_line
+from sweeper.core.errors import InputError, RunError, first_line
 
 log = logging.getLogger(__name__)
 

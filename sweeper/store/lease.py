@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from sweeper.errors import InputError, RunError
+from sweeper.core.errors import InputError, RunError
 from sweeper.store.folder import Folder
 
 log = logging.getLogger(__name__)

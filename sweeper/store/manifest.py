@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.store import lease, parts
 from sweeper.store.folder import Folder, reason
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.errors import RunError
+from sweeper.core.errors import RunError
 from sweeper.store.folder import Folder
 
 log = logging.getLogger(__name__)

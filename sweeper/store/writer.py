@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.store.folder import Folder, open_folder, reason, retrying
 from sweeper.store.lease import Lease
 from sweeper.store.manifest import Manifest, check_vacant, read_manifest

@@ -3,8 +3,8 @@
 import importlib.util
 from dataclasses import dataclass
 
-from sweeper.errors import InputError
-from sweeper.models import ModelFacts
+from sweeper.core.errors import InputError
+from sweeper.model.source import ModelFacts
 
 GIB = 1 << 30
 ASSUMED_CARD_GIB = 80

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import polars as pl
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.pairs.files import COLUMNS, parse_ids, refuse_first
 from sweeper.pairs.frame import digest_of, identify
 from sweeper.pairs.tables import Table, read_table
-from sweeper.scheduler import PAPER
+from sweeper.search.ladders import PAPER
 from sweeper.store.manifest import check_kind, check_same_job, create_run
 from sweeper.store.parts import IDS, SCHEMA, digest
 from sweeper.store.writer import inspect_folder, writing

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Engine, Ids, Problem, Replay, Scores, Tokens
+from sweeper.core.batching import Call, join_scores
+from sweeper.core.engine import Engine, Ids, Problem, Replay, Scores, Tokens
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
-from sweeper.search.runner import Call, join_scores
 
 _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200

@@ -6,13 +6,13 @@ from typing import Protocol
 
 import numpy as np
 
-from sweeper.engines.base import Engine, Tokens
-from sweeper.rules import Rules
-from sweeper.scheduler import Step
-from sweeper.search.attempt import Referee, unprompted
+from sweeper.core.batching import Work
+from sweeper.core.engine import Engine, Tokens
+from sweeper.core.rules import Rules
 from sweeper.search.interface import Attempt, Context
+from sweeper.search.ladders import Step
 from sweeper.search.methods import JUDGED_AT_THE_END, find_method
-from sweeper.search.runner import Work
+from sweeper.search.referee import Referee, unprompted
 
 
 class Task(Protocol):

@@ -7,14 +7,14 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.engines.base import Tokens
-from sweeper.plan import Setting
-from sweeper.scheduler import Decision, decide
+from sweeper.core.engine import Tokens
+from sweeper.core.task import ClimbTask, Task
+from sweeper.planning.plan import Setting
 from sweeper.search.interface import Attempt
+from sweeper.search.ladders import Decision, decide
 from sweeper.store.outcomes import outcomes
 from sweeper.store.parts import SCHEMA
 from sweeper.store.writer import Writer
-from sweeper.tasks import ClimbTask, Task
 
 _CHUNK = 4096  # pairs that become Python objects at a time
 _FIELDS = [field.name for field in fields(Attempt) if field.name != "prompt"]  # stored as they are

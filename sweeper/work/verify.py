@@ -8,14 +8,14 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.errors import InputError, RunError
-from sweeper.jobfile import load_job
+from sweeper.core.batching import Call, Runner, Work
+from sweeper.core.errors import InputError, RunError
+from sweeper.job.jobfile import load_job
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
-from sweeper.plan import Setting, make_setting
-from sweeper.report.curves import curve
-from sweeper.run import Run
-from sweeper.search.runner import Call, Runner, Work
+from sweeper.planning.plan import Setting, make_setting
+from sweeper.results.curves import curve
+from sweeper.results.run import Run
 
 log = logging.getLogger(__name__)
 

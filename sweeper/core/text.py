@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

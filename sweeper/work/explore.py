@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Engine, Ids, Tokens
-from sweeper.plan import Setting
-from sweeper.rules import Rules
-from sweeper.search.runner import Call, Work
+from sweeper.core.batching import Call, Work
+from sweeper.core.engine import Engine, Ids, Tokens
+from sweeper.core.rules import Rules
+from sweeper.core.task import Task
+from sweeper.planning.plan import Setting
 from sweeper.store.writer import Writer
-from sweeper.tasks import Task
-from sweeper.workload import TaskList
+from sweeper.work.workload import TaskList
 
 log = logging.getLogger(__name__)
 

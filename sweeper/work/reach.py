@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.engines.base import Tokens
-from sweeper.errors import InputError
-from sweeper.jobfile import load_job
-from sweeper.local import climb
+from sweeper.core.engine import Tokens
+from sweeper.core.errors import InputError
+from sweeper.job.jobfile import load_job
 from sweeper.pairs.frame import identify
-from sweeper.plan import make_setting
-from sweeper.scheduler import shortest_witness
+from sweeper.planning.plan import make_setting
+from sweeper.search.climb import climb
+from sweeper.search.ladders import shortest_witness
 
 
 @dataclass(frozen=True, kw_only=True)

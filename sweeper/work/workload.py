@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
-from sweeper.errors import RunError
-from sweeper.tasks import Task
+from sweeper.core.errors import RunError
+from sweeper.core.task import Task
 
 
 class Workload(Protocol):

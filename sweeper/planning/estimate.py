@@ -2,10 +2,16 @@
 
 from typing import Any
 
-from sweeper.hardware import ASSUMED_CARD_GIB, GIB, Footprint, choose_engine, vllm_is_installed
-from sweeper.loading import local_card_bytes
-from sweeper.plan import Plan
-from sweeper.scheduler import FastLadder, ListedLadder
+from sweeper.model.hardware import (
+    ASSUMED_CARD_GIB,
+    GIB,
+    Footprint,
+    choose_engine,
+    vllm_is_installed,
+)
+from sweeper.model.loading import local_card_bytes
+from sweeper.planning.plan import Plan
+from sweeper.search.ladders import FastLadder, ListedLadder
 
 GPU_FLOPS = 300e12
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.

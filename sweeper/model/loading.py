@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from sweeper.engines.base import Engine
+from sweeper.core.engine import Engine
+from sweeper.core.errors import InputError
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.errors import InputError
-from sweeper.hardware import GIB, Footprint, choose_engine, vllm_is_installed
-from sweeper.models import ModelFacts, load_model
+from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
+from sweeper.model.source import ModelFacts, load_model
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import os
 
 import polars as pl
 
-from sweeper.errors import InputError
+from sweeper.core.errors import InputError
 from sweeper.store.folder import open_folder, reason
 
 _FORMULA = r"^('*\s*[=+\-@]|'*[\t\r])"

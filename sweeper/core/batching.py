@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.engines.base import Engine, Ids, OutOfMemory, Problem, Scores, Tokens
+from sweeper.core.engine import Engine, Ids, OutOfMemory, Problem, Scores, Tokens
 
 log = logging.getLogger(__name__)
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import polars as pl
 
-from sweeper import scheduler
-from sweeper.config import DEFAULT_BUDGET, Job, Rung
-from sweeper.engines.base import Tokens
-from sweeper.errors import InputError, first_line, suggestion
-from sweeper.loading import EngineLoader
-from sweeper.models import ModelFacts, ModelSource, inspect_model, load_tokenizer
+from sweeper.core.engine import Tokens
+from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.rules import Rules
+from sweeper.job.config import DEFAULT_BUDGET, Job, Rung
+from sweeper.model.loading import EngineLoader
+from sweeper.model.source import ModelFacts, ModelSource, inspect_model, load_tokenizer
+from sweeper.model.vocabulary import Vocabulary, make_rules
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import digest_of, identify, sample_rows
 from sweeper.pairs.targets import RankTask, with_ranked_targets, with_uniform_targets
-from sweeper.rules import Rules
+from sweeper.search import ladders
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
-from sweeper.vocabulary import Vocabulary, make_rules
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Setting:
     facts: ModelFacts
     vocabulary: Vocabulary
     rules: Rules
-    ladder: scheduler.Ladder
+    ladder: ladders.Ladder
     budget: int | None
 
     @property
@@ -115,16 +115,16 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     return Setting(job, facts, vocabulary, rules, ladder, budget)
 
 
-def _ladder(job: Job, alphabet_size: int) -> tuple[scheduler.Ladder, int | None]:
+def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
     if job.strategy == "paper":
-        return scheduler.PAPER, None
+        return ladders.PAPER, None
     if job.ladder is None:
-        return scheduler.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
+        return ladders.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}")
-    rungs = tuple(scheduler.Rung(**rung.model_dump()) for rung in job.ladder)
+    rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
     endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
-    return scheduler.ListedLadder(rungs), job.budget or (DEFAULT_BUDGET if endless else None)
+    return ladders.ListedLadder(rungs), job.budget or (DEFAULT_BUDGET if endless else None)
 
 
 def _check_rung(rung: Rung, key: str) -> None:

@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
-from sweeper.errors import InputError, first_line
+from sweeper.core.errors import InputError, first_line
 
 _WEIGHT_FILES = (
     "model.safetensors",

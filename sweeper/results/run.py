@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.errors import InputError
-from sweeper.report.curves import curve
+from sweeper.core.errors import InputError
+from sweeper.results.curves import curve
 from sweeper.store import lease, outcomes
 from sweeper.store.folder import open_folder, reason
 from sweeper.store.manifest import Manifest, read_manifest, read_pairs

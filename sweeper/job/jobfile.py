@@ -10,9 +10,9 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from sweeper.config import Job
-from sweeper.errors import InputError, suggestion
-from sweeper.text import read_text
+from sweeper.core.errors import InputError, suggestion
+from sweeper.core.text import read_text
+from sweeper.job.config import Job
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 12

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.config import Job, Prompt
-from sweeper.engines.base import Alphabet, Tokens
-from sweeper.errors import InputError, first_line
-from sweeper.rules import Layout, Rules
+from sweeper.core.engine import Alphabet, Tokens
+from sweeper.core.errors import InputError, first_line
+from sweeper.core.rules import Layout, Rules
+from sweeper.job.config import Job, Prompt
 
 log = logging.getLogger(__name__)
 

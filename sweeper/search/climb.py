@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from sweeper.engines.base import Engine, Tokens
-from sweeper.errors import RunError
-from sweeper.rules import Rules
-from sweeper.scheduler import Ladder, decide
+from sweeper.core.batching import Runner
+from sweeper.core.engine import Engine, Tokens
+from sweeper.core.errors import RunError
+from sweeper.core.rules import Rules
+from sweeper.core.task import ClimbTask
 from sweeper.search.interface import Attempt
-from sweeper.search.runner import Runner
-from sweeper.tasks import ClimbTask
+from sweeper.search.ladders import Ladder, decide
 
 
 def climb(

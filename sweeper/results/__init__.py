@@ -1,0 +1,1 @@
+"""Reading a run: its curve, its export, and the authors' tables."""

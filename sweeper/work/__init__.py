@@ -1,0 +1,1 @@
+"""What a driver or a caller works through."""
