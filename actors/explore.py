@@ -9,7 +9,7 @@ from actors.session import Session
 from sweeper.core.errors import InputError
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from sweeper.store import manifest as manifests
 from sweeper.store.writer import inspect_folder, writing
 from sweeper.work.explore import Exploration

@@ -16,7 +16,7 @@ from actors.replica import Loader
 from actors.sizing import Size, cluster_size, local_size
 from sweeper.core.errors import RunError
 from sweeper.model.source import fetch_weights
-from sweeper.planning.plan import Setting
+from sweeper.planning.setting import Setting
 from sweeper.store.lease import Lease
 from sweeper.work.workload import Workload
 

@@ -17,7 +17,7 @@ from sweeper.model.hardware import (
     vllm_is_installed,
 )
 from sweeper.model.loading import local_card_bytes, wants_cuda
-from sweeper.planning.plan import Setting
+from sweeper.planning.setting import Setting
 
 
 @dataclass(frozen=True)

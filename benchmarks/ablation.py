@@ -16,7 +16,7 @@ from benchmarks.common import (
 )
 from benchmarks.remembering import Remembering
 from sweeper.job.config import DEFAULT_BUDGET, Job, Prompt
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
 from sweeper.search.ladders import MAX_FAST_K, FastLadder, shortest_witness
 

@@ -14,11 +14,12 @@ import torch
 from actors import run_sweep
 from benchmarks.common import GPT2
 from benchmarks.rates import matrix_rate, race
-from sweeper.core.engine import Engine, Ids, Problem
+from sweeper.core.engine import Engine
+from sweeper.core.problem import Ids, Problem
 from sweeper.job.config import Job
 from sweeper.model.hardware import GIB, Footprint
 from sweeper.model.source import load_model
-from sweeper.planning.plan import Setting, make_setting
+from sweeper.planning.setting import Setting, make_setting
 
 K, STATE, PROMPTS, PREFIX = 4, 18, 8, 40
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.rates import matrix_rate
-from sweeper.core.engine import Alphabet
+from sweeper.core.problem import Alphabet
 from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.problem import Ids, Problem, Tokens
 
 
 class Remembering:

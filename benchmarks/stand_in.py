@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweeper.core.engine import Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Replay, Scores, Swaps
+from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from sweeper.core.errors import InputError
 from sweeper.engines.shortcuts import attention_projection, decoder_layers
 from sweeper.job.config import Job, Prompt
 from sweeper.model.source import ModelSource, load_model
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 
 MAX_K = 64
 _PLOTTED = (1, 2, 4, 8)

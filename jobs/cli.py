@@ -135,8 +135,8 @@ def import_(
     out: Annotated[str, Option(help="The run folder to make.")],
 ) -> None:
     """Turn one of the authors' result tables into a run folder."""
-    from sweeper.results.published import import_table
     from sweeper.results.run import open_run
+    from sweeper.work.importing import import_table
 
     import_table(table, out)
     terminal.show_status(open_run(out).status())

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from sweeper.core.engine import Alphabet, Problem
+from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.job.config import Job
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from tests import models
 
 ALPHABET = Alphabet(np.arange(models.TOKENS))

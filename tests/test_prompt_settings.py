@@ -7,7 +7,7 @@ from tokenizers.processors import TemplateProcessing
 
 from sweeper import InputError, Job, reach
 from sweeper.model.vocabulary import Vocabulary, make_rules
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from tests import models
 
 STATE = "The capital of France is"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks.stand_in import StandIn
 from sweeper import RunError
-from sweeper.core.engine import Alphabet
+from sweeper.core.problem import Alphabet
 from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search import Score

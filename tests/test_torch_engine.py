@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from sweeper.core.batching import Call, Runner
-from sweeper.core.engine import Alphabet, OutOfMemory, Problem
+from sweeper.core.engine import OutOfMemory
+from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.results.published import read_published
 from tests import models

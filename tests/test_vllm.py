@@ -7,7 +7,7 @@ import ray
 from actors import cluster
 from sweeper import Job, open_run
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from tests import models
 from tests.support import SWEEPER, stored_attempts, wait_for, write_pairs
 from tests.test_engine_contract import mixed_batch

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, Ids, OutOfMemory, Problem, Scores, Tokens
+from sweeper.core.engine import Engine, OutOfMemory, Scores
+from sweeper.core.problem import Ids, Problem, Tokens
 
 log = logging.getLogger(__name__)
 

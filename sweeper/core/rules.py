@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from sweeper.core.engine import Alphabet, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 
 
 @dataclass(frozen=True)

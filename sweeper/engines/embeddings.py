@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.engine import Alphabet, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 from sweeper.engines.passes import upload
 
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1

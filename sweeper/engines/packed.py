@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from sweeper.core.engine import Ids, Problem, Tokens
+from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.engines.packing import Packing, pack
 from sweeper.engines.passes import Pass, logits_at, upload
 from sweeper.engines.shortcuts import decoder_layers, faster_layers, last_layer_only_at, replaced

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sweeper.core.engine import Ids, Problem, Tokens
+from sweeper.core.problem import Ids, Problem, Tokens
 
 _GROUP_SPREAD = 1.35  # attention is padded within a group: longest sequence over shortest
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.engine import Ids, Problem
+from sweeper.core.problem import Ids, Problem
 
 _PROJECTION_ROWS = 16384  # bounds the float32 copy of a half-precision output layer
 

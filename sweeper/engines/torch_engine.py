@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.engine import Floats, Ids, OutOfMemory, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines import packed
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.passes import Pass, padded_pass, plain_logits, upload

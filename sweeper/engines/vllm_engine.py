@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.core.engine import Engine, Floats, Ids, Problem, Replay, Scores, Swaps, Tokens
+from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.core.engine import Alphabet, Tokens
 from sweeper.core.errors import InputError, first_line
+from sweeper.core.problem import Alphabet, Tokens
 from sweeper.core.rules import Layout, Rules
 from sweeper.job.config import Job, Prompt
 

@@ -7,7 +7,8 @@ import numpy as np
 import polars as pl
 
 from sweeper.core.batching import Call, Work
-from sweeper.core.engine import Engine, Ids, Tokens
+from sweeper.core.engine import Engine
+from sweeper.core.problem import Ids, Tokens
 from sweeper.core.rules import Rules
 from sweeper.store.parts import IDS
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Ids, Tokens
+from sweeper.core.problem import Ids, Tokens
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from sweeper.core.engine import Tokens
+from sweeper.core.problem import Tokens
 from sweeper.search.interface import Attempt
 from sweeper.search.methods import JUDGED_AT_THE_END
 

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.core.engine import Tokens
+from sweeper.core.problem import Tokens
 from sweeper.search.interface import Context, Neighbours, Score, Search
 
 _STAND_INS = 3

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.batching import Call, join_scores
-from sweeper.core.engine import Engine, Ids, Problem, Replay, Scores, Tokens
+from sweeper.core.engine import Engine, Replay, Scores
+from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
 
 _REPLAYS_PER_REQUEST = 4

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Swaps, Tokens
+from sweeper.core.engine import Swaps
+from sweeper.core.problem import Tokens
 from sweeper.search.interface import Context, Gradient, Score, Search
 from sweeper.search.openings import distinct, prepare
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.batching import Call, Work
-from sweeper.core.engine import Engine, Ids, Tokens
+from sweeper.core.engine import Engine
+from sweeper.core.problem import Ids, Tokens
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
-from sweeper.planning.plan import Setting
+from sweeper.planning.setting import Setting
 from sweeper.store.writer import Writer
 from sweeper.work.workload import TaskList
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.engine import Tokens
 from sweeper.core.errors import InputError
+from sweeper.core.problem import Tokens
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.frame import identify
-from sweeper.planning.plan import make_setting
+from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
 from sweeper.search.ladders import shortest_witness
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.engine import Tokens
-from sweeper.core.task import ClimbTask, Task
-from sweeper.planning.plan import Setting
+from sweeper.core.problem import Tokens
+from sweeper.core.task import Task
+from sweeper.planning.setting import Setting
+from sweeper.search.climb import ClimbTask
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Decision, decide
 from sweeper.store.outcomes import outcomes

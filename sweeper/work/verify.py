@@ -13,7 +13,7 @@ from sweeper.core.errors import InputError, RunError
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
-from sweeper.planning.plan import Setting, make_setting
+from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.curves import curve
 from sweeper.results.run import Run
 

@@ -1,0 +1,146 @@
+"""Checks a job against its model, before any weights are loaded."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.rules import Rules
+from sweeper.job.config import DEFAULT_BUDGET, Job, Rung
+from sweeper.model.loading import EngineLoader
+from sweeper.model.source import ModelFacts, ModelSource, inspect_model, load_tokenizer
+from sweeper.model.vocabulary import Vocabulary, make_rules
+from sweeper.search import ladders
+from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job's model and search, whatever its pairs."""
+
+    job: Job
+    facts: ModelFacts
+    vocabulary: Vocabulary
+    rules: Rules
+    ladder: ladders.Ladder
+    budget: int | None
+
+    @property
+    def dtype(self) -> str:
+        return self.facts.dtype(self.job.dtype)
+
+    def longest_input(self, pair_tokens: int) -> int:
+        return len(self.rules.layout) + pair_tokens - 1 + max(self.ladder.lengths)
+
+    def objection(self, pair_tokens: int) -> str | None:
+        """What speaks against a pair whose state and target have so many tokens together."""
+        longest, limit = self.longest_input(pair_tokens), self.facts.max_positions
+        if limit is not None and longest + (self.job.engine == "vllm") > limit:
+            return (
+                f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
+                f"it takes {longest} positions, and the model has {limit}"
+            )
+        unprompted = longest - max(self.ladder.lengths)
+        if self.budget is not None and self.budget < unprompted:
+            return f"the budget of {self.budget} is less than one pass over its {unprompted} tokens"
+        return None
+
+    def loader(self, pair_tokens: int, group: int | None) -> EngineLoader:
+        longest, job = self.longest_input(pair_tokens), self.job
+        no_room_to_sample = job.engine == "auto" and longest == self.facts.max_positions
+        engine = "torch" if no_room_to_sample else job.engine
+        device = "cpu" if job.gpus == 0 else job.device
+        return EngineLoader(self.facts, self.dtype, engine, device, group, longest)
+
+    def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
+        """All that must match for a run to resume. The same weights may go by another name."""
+        job, layout = self.job, self.rules.layout
+        same = stored is not None and stored["model"]["revision"] == self.facts.fingerprint
+        model = f"{job.model} at {self.facts.fingerprint[:12]}"
+        return {
+            "model": stored["identity"]["model"] if same and stored else model,
+            "dtype": self.dtype,
+            "seed": job.seed,
+            "strategy": [rung.model_dump() for rung in job.ladder] if job.ladder else job.strategy,
+            "min_margin": job.min_margin,
+            "bos": bool(layout.lead) and layout.lead[0] == self.vocabulary.tokenizer.bos_token_id,
+            **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
+        }
+
+    def description(self) -> dict[str, Any]:
+        """The part of a manifest that every kind of run has."""
+        tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
+        return {
+            "job": self.job.model_dump(mode="json", exclude={"address"}),
+            "model": {
+                "name": self.job.model,
+                "revision": self.facts.fingerprint,
+                "dtype": self.dtype,
+            },
+            "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
+            "layout": asdict(self.rules.layout),
+            "lengths": self.ladder.lengths,
+            "budget": self.budget,
+        }
+
+
+def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
+    """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
+    revision = job.revision
+    if (
+        stored
+        and stored["job"]
+        and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision)
+    ):
+        revision = stored["model"]["revision"]
+    facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
+    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows, job.prompt)
+    rules = make_rules(job, vocabulary)
+    layout = stored["layout"] if stored and job.prompt.is_chat else None
+    # Some chat templates hold today's date. A change of BOS must still show in the identity.
+    if layout and tuple(layout["lead"][:1]) == rules.layout.lead[:1]:
+        rules = rules.with_layout(layout)
+    ladder, budget = _ladder(job, len(rules.alphabet.ids))
+    return Setting(job, facts, vocabulary, rules, ladder, budget)
+
+
+def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
+    if job.strategy == "paper":
+        return ladders.PAPER, None
+    if job.ladder is None:
+        return ladders.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
+    for number, rung in enumerate(job.ladder):
+        _check_rung(rung, f"ladder.{number}")
+    rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
+    endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
+    return ladders.ListedLadder(rungs), job.budget or (DEFAULT_BUDGET if endless else None)
+
+
+def _check_rung(rung: Rung, key: str) -> None:
+    if rung.method not in BUILT_IN and ":" not in rung.method:
+        raise InputError(
+            f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"
+        )
+    try:
+        search = find_method(rung.method)
+    except Exception as error:  # importing runs the user's module
+        raise InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}") from None
+    if not inspect.isgeneratorfunction(search):
+        raise InputError(f"{key}: '{rung.method}' is not a generator function; a search yields.")
+    signature = inspect.signature(search)
+    try:
+        signature.bind(None, **rung.params)
+    except TypeError as error:
+        known = list(signature.parameters)[1:]
+        wrong = next((name for name in rung.params if name not in known), None)
+        hint = suggestion(wrong, known) if wrong and known else ""
+        raise InputError(f"{key}.params: '{rung.method}' {error}. {hint}".strip()) from None
+    for name, value in rung.params.items() if rung.method in BUILT_IN else ():
+        kind = type(signature.parameters[name].default)
+        least = 1 if kind is int else 0
+        if type(value) not in (kind, int if kind is float else kind) or value < least:
+            wanted = "true or false" if kind is bool else f"a number, {least} or more"
+            raise InputError(f"{key}.params.{name} should be {wanted}; got {value!r}.")
