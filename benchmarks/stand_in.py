@@ -24,6 +24,7 @@ class StandIn:
     batch_tokens: int = 768
     rounding: float = 0.0
     prefix_weight: float = 1.0
+    name: str = "stand-in"
 
     def __call__(self) -> tuple["StandIn", str]:
         return self, "a stand-in"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.stand_in import StandIn
 from sweeper import RunError
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Rules
+from sweeper.core.rules import Layout, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search import Score
 from sweeper.search.climb import climb
@@ -217,3 +217,14 @@ def test_a_search_ends_where_no_prompt_can_be_typed():
         replace(RULES, typeable=lambda _: False),
     )
     assert [a.reached for a in attempts_of(StandIn(), ladder, rules=rules)] == [False, False]
+
+
+def test_a_pair_pays_once_for_its_prefix_whoever_has_it_cached():
+    model = models.tiny_model("llama")
+    target = int(every_first_token(model, STATE).mean(0).argmin())
+    rules = Rules(Alphabet(IDS[:10]), IDS, Layout(lead=tuple(range(20))))
+    engine, ladder = TorchEngine(model), ListedLadder(PAPER.rungs[:2])
+    cold, warm = (attempts_of(engine, ladder, target, rules=rules) for _ in range(2))
+    replays = [24, 25, 26]
+    expected = [replays[0], 20 + 10 * 5 + replays[1], 10 * 6 + replays[2]]
+    assert [a.model_tokens for a in cold] == [a.model_tokens for a in warm] == expected

@@ -31,13 +31,13 @@ def test_only_needed_positions_reach_the_output_layer(name):
     assert not any(weight.requires_grad for weight in model.parameters())
 
 
-def test_fixed_tokens_in_front_are_computed_and_charged_once():
+def test_fixed_tokens_in_front_are_computed_once():
     model = models.tiny_model("llama")
     engine, counts = TorchEngine(model), positions_through(model.get_input_embeddings())
     batch = [(Problem(tuple(range(30)), (1, 2), (3,), ALPHABET), np.arange(8)[:, None])]
-    costs = [engine.score(batch)[0].model_tokens for _ in range(2)]
-    assert costs == [30 + 8 * 3, 8 * 3]
-    assert sum(counts) == sum(costs)
+    cold, warm = (engine.score(batch)[0] for _ in range(2))
+    assert [(s.prefix_tokens, s.model_tokens) for s in (cold, warm)] == [(30, 8 * 3)] * 2
+    assert sum(counts) == 30 + 2 * 8 * 3
 
 
 @pytest.mark.parametrize("fast_path", [True, False])

@@ -172,6 +172,7 @@ def join_scores(parts: list[Scores]) -> Scores:
         np.concatenate([part.margin for part in parts]),
         np.concatenate([part.leader for part in parts]),
         sum(part.model_tokens for part in parts),
+        parts[0].prefix_tokens,
     )
 
 

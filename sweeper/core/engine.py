@@ -24,6 +24,11 @@ class Scores:
     leader: Ids
     """[prompts] The likeliest token at the target's first position."""
     model_tokens: int
+    prefix_tokens: int = 0
+    """Fixed tokens in front of the prompt that a cache serves, and `model_tokens` leaves out.
+
+    It does not say whether the cache was warm, so neither does a pair's cost.
+    """
 
     @property
     def on_top(self) -> NDArray[np.bool_]:
@@ -39,6 +44,7 @@ class Swaps:
     near_target: Ids
     """[k, top] The same, when tokens are also favoured for being like the target."""
     model_tokens: int
+    prefix_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class OutOfMemory(Exception):
 
 class Engine(Protocol):
     """Every method takes the requests of many pairs, and answers them in order."""
+
+    @property
+    def name(self) -> str:
+        """Stored with each attempt."""
 
     @property
     def batch_tokens(self) -> int:

@@ -108,29 +108,26 @@ class PackedModel:
 
     def __call__(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
         packing = pack(batch)
-        costs = []
-        for problem, prompts in batch:
-            # Shared beginnings of prompts are charged in full, so cost does not depend on packing.
-            cost = prompts.size + len(prompts) * len(problem.tail)
-            costs.append(cost + self._cache_prefix(problem))
+        # Shared beginnings of prompts are charged in full, so cost does not depend on packing.
+        costs = [prompts.size + len(prompts) * len(problem.tail) for problem, prompts in batch]
+        for problem, _ in batch:
+            self._cache_prefix(problem)
         cached = [self._prefixes[prefix] for prefix in packing.prefixes]
         self._forget_old_prefixes()
         return Pass(self._run(_Attention(packing, cached)), packing.prompt_rows, costs)
 
-    def _cache_prefix(self, problem: Problem) -> int:
-        """Returns the model tokens that it took."""
+    def _cache_prefix(self, problem: Problem) -> None:
         prefix = problem.before
         if not prefix:
-            return 0
+            return
         if prefix in self._prefixes:
             self._prefixes.move_to_end(prefix)
-            return 0
+            return
         alone = Problem((), (), problem.target[:1], problem.alphabet)
         attention = _Attention(pack([(alone, np.array([prefix]))]), [], keep=True)
         with torch.no_grad():
             self._run(attention)
         self._prefixes[prefix] = attention.kept
-        return len(prefix)
 
     def _forget_old_prefixes(self) -> None:
         sizes = [2 * len(layers) * layers[0][0].nbytes for layers in self._prefixes.values()]

@@ -47,6 +47,8 @@ def _reports_out_of_memory(method: Callable[P, T]) -> Callable[P, T]:
 class TorchEngine:
     """All that is as large as the vocabulary stays on the device; a batch ends in one transfer."""
 
+    name = "torch"
+
     def __init__(self, model: Any, *, fast_path: bool = True) -> None:
         self.model = model.eval().requires_grad_(False)
         self.batch_tokens = BATCH_TOKENS[model.device.type]
@@ -70,12 +72,13 @@ class TorchEngine:
         table = _judge(done.logits, _targets(batch))
         sizes = [len(prompts) * len(problem.target) for problem, prompts in batch]
         answers = []
-        for (_, prompts), part, cost in zip(
+        for (problem, prompts), part, cost in zip(
             batch, np.split(table, np.cumsum(sizes)[:-1], axis=1), done.model_tokens, strict=True
         ):
             loss, margin, leader, _ = part.reshape(4, len(prompts), -1)
             leaders = leader[:, 0].astype(np.int64)
-            answers.append(Scores(loss.mean(axis=1), margin.min(axis=1), leaders, cost))
+            cached = self._cached(problem)
+            answers.append(Scores(loss.mean(axis=1), margin.min(axis=1), leaders, cost, cached))
         return answers
 
     @_reports_out_of_memory
@@ -86,10 +89,12 @@ class TorchEngine:
         tokens, near_target, found = self._embeddings.best_swaps(gradient, problems, top)
         ends = pairwise(np.cumsum([0, *(len(prompt) for _, prompt, _ in batch)]))
         answers = []
-        for (_, _, top), (start, end), cost in zip(batch, ends, costs, strict=True):
+        for (problem, _, top), (start, end), cost in zip(batch, ends, costs, strict=True):
             kept = np.s_[start:end, : min(top, found[start])]
             # A search keeps its answers, and a view would keep the whole batch's.
-            answers.append(Swaps(tokens[kept].copy(), near_target[kept].copy(), cost))
+            answers.append(
+                Swaps(tokens[kept].copy(), near_target[kept].copy(), cost, self._cached(problem))
+            )
         return answers
 
     def token_gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, list[int]]:
@@ -148,6 +153,9 @@ class TorchEngine:
     @cached_property
     def _embeddings(self) -> Embeddings:
         return Embeddings(self.model.get_input_embeddings())
+
+    def _cached(self, problem: Problem) -> int:
+        return len(problem.before) if self.uses_fast_path else 0
 
     def _pass(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
         return padded_pass(self.model, batch) if self._packed is None else self._packed(batch)

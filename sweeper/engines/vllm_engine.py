@@ -14,6 +14,7 @@ from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
 
 
 class VllmEngine:
+    name = "vllm"
     prefix_weight = 0.0  # vLLM splits a call to fit its own memory
 
     def __init__(self, load_copy: Callable[[], Engine], *, on_gpu: bool, **options: Any) -> None:
@@ -42,6 +43,7 @@ class VllmEngine:
             skip_tokenizer_init=True,
             disable_log_stats=True,
         )
+        self._block: int = self._llm.llm_engine.vllm_config.cache_config.block_size
 
     @cached_property
     def copy(self) -> Engine:
@@ -68,9 +70,11 @@ class VllmEngine:
             loss, margin = table[:, :, 0].mean(axis=1), table[:, :, 1].min(axis=1)
             broken = ~np.isfinite(loss) | np.isnan(margin)
             loss[broken], margin[broken] = np.inf, -np.inf
-            saved = sum(min(output.num_cached_tokens or 0, len(problem.before)) for output in own)
-            cost = len(own) * problem.length(prompts.shape[1]) - saved
-            answers.append(Scores(loss, margin, leader, cost))
+            # The cache serves whole blocks, and none where the target is fed back.
+            blocks = len(problem.before) // self._block if len(problem.target) == 1 else 0
+            cached = blocks * self._block
+            cost = len(own) * (problem.length(prompts.shape[1]) - cached)
+            answers.append(Scores(loss, margin, leader, cost, cached))
         return answers
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:

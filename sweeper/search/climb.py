@@ -64,6 +64,7 @@ class ClimbTask:
             min_margin=rules.min_margin,
             accepts=accepts if rules.typeable else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
+            pays_for_prefix=not any(a.k and a.model_tokens for a in self.earlier),
         )
         if not len(context.allowed):
             raise ValueError("the bans leave no token for this pair's prompt")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.batching import Call, join_scores
-from sweeper.core.engine import Engine, Replay, Scores
+from sweeper.core.engine import Engine, Replay, Scores, Swaps
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
 
@@ -40,6 +40,8 @@ class Referee:
     """Where set, a prompt that fails it is not even scored: it gets the worst loss there is."""
     first_hit: bool
     """End at the first witness scored, rather than judge the search's final prompt alone."""
+    pays_for_prefix: bool
+    """A pair pays once for the cached tokens in front of its prompt: in its first search."""
 
     def __post_init__(self) -> None:
         self._spent = self._fruitless = 0
@@ -95,7 +97,7 @@ class Referee:
                 if self._affordable() < 3:  # two for the gradient, and one to make use of it
                     raise _OutOfAllowance
                 swaps = yield Call.swaps(self.problem, self._checked([prompt])[0], _count(top))
-                self._spent += swaps.model_tokens
+                self._charge(swaps)
                 return swaps
             case Neighbours(token, count):
                 return self.engine.neighbours(self.problem, int(token), _count(count))
@@ -127,12 +129,18 @@ class Referee:
                 raise _OutOfAllowance
             now, prompts = prompts[:count], prompts[count:]
             scores: Scores = yield Call.score(self.problem, now)
-            self._spent += scores.model_tokens
+            self._charge(scores)
             self._note(now, scores)
             if self.first_hit:
                 yield from self._replay_hits(now, scores)
             parts.append(scores)
         return join_scores(parts)
+
+    def _charge(self, answer: Scores | Swaps) -> None:
+        self._spent += answer.model_tokens
+        if self.pays_for_prefix and answer.prefix_tokens:
+            self._spent += answer.prefix_tokens
+            self.pays_for_prefix = False
 
     def _affordable(self) -> int:
         """How many more prompts can be scored, keeping enough back to replay one."""

@@ -32,8 +32,11 @@ Found = dict[str, Any]
 
 def _harvest(
     rules: Rules, state: Tokens, prompts: Ids, known: set[int], found: Found
-) -> Generator[Call, Any, None]:
-    """See which token leads after each prompt, and replay one witness for each new one."""
+) -> Generator[Call, Any, int]:
+    """See which token leads after each prompt, and replay one witness for each new one.
+
+    Returns the cached tokens in front of the prompts, which it has not charged.
+    """
     scores = yield Call.score(rules.problem(state, (0,)), prompts)
     found["model_tokens"] += scores.model_tokens
     if not np.isfinite(scores.loss).all():
@@ -41,6 +44,7 @@ def _harvest(
     for prompt, token in zip(prompts.tolist(), scores.leader.tolist(), strict=True):
         if token not in known:
             yield from _confirm(rules, state, tuple(prompt), token, known, found)
+    return int(scores.prefix_tokens)
 
 
 def _confirm(
@@ -74,9 +78,11 @@ class _Scan:
     start: int
 
     def work(self, engine: Engine, rules: Rules) -> Work:
-        found = {"witnesses": [], "model_tokens": 0}
+        found: Found = {"witnesses": [], "model_tokens": 0}
         prompts = rules.alphabet.ids[self.start : self.start + _SCAN_CHUNK, None]
-        yield from _harvest(rules, self.state, prompts, set(), found)
+        cached = yield from _harvest(rules, self.state, prompts, set(), found)
+        if self.start == 0:
+            found["model_tokens"] += cached
         return found
 
 
