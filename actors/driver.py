@@ -5,10 +5,11 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from actors.pool import Loss, Member, Pool
 from actors.replica import Report
-from sweeper.core.errors import RunError
+from sweeper.core.errors import Failure
 from sweeper.core.task import Task
 from sweeper.work.workload import Workload
 
@@ -33,6 +34,7 @@ class Driver:
         self._losses_in_a_row = 0
 
     def run(self, stop: threading.Event, commit_seconds: float, watch: Callable[[], None]) -> None:
+        self.pool.start_afresh()
         commit_at = time.monotonic() + commit_seconds
         try:
             while self.workload.remaining and not stop.is_set():
@@ -65,7 +67,7 @@ class Driver:
                     tasks = self._next_tasks(max(0, int(room)))
                 if not tasks and not member.tasks:
                     break
-                member.send(tasks)
+                member.send(tasks, self.workload.rules)
 
     def _next_tasks(self, count: int) -> list[Task]:
         tasks = [self._again.popleft() for _ in range(min(count, len(self._again)))]
@@ -77,18 +79,18 @@ class Driver:
         self.model_tokens += report.model_tokens
         for outcome in report.outcomes:
             task = self._in_flight.pop(outcome.key)
-            if outcome.error is None:
+            if outcome.failure is None:
                 self._losses_in_a_row = 0
                 self._strikes.pop(outcome.key, None)
                 self.workload.finish(outcome.key, outcome.value)
-            elif self._has_tries_left(task, outcome.error):
+            elif self._has_tries_left(task, outcome.failure):
                 self._again.append(task)
 
     def _recover(self, loss: Loss) -> None:
         tasks = loss.tasks
         self._losses_in_a_row += bool(tasks) and not loss.preempted
         if self._losses_in_a_row >= max(_LOSSES_IN_A_ROW, 2 * len(self.pool.members)):
-            raise RunError(f"Replicas keep dying, whatever they are given: {loss.error}")
+            raise loss.failure.as_error("Replicas keep dying, whatever they are given")
         if loss.preempted:
             self._again.extend(tasks)
         elif len(tasks) > 1:
@@ -97,10 +99,12 @@ class Driver:
             self._suspects.extend(
                 tasks[start : start + size] for start in range(0, len(tasks), size)
             )
-        elif tasks and self._has_tries_left(tasks[0], f"it killed its replica: {loss.error}"):
-            self._suspects.append(tasks)
+        elif tasks:
+            blame = replace(loss.failure, message=f"it killed its replica: {loss.failure.message}")
+            if self._has_tries_left(tasks[0], blame):
+                self._suspects.append(tasks)
 
-    def _has_tries_left(self, task: Task, error: str) -> bool:
+    def _has_tries_left(self, task: Task, failure: Failure) -> bool:
         self._strikes[task.key] += 1
         if self._strikes[task.key] < TRIES:
             self._in_flight[task.key] = task
@@ -108,5 +112,5 @@ class Driver:
         del self._strikes[task.key]
         self._in_flight.pop(task.key, None)
         self.failed += 1
-        self.workload.fail(task.key, error)
+        self.workload.fail(task.key, failure)
         return False

@@ -7,12 +7,20 @@ from typing import Any
 from actors.cluster import check_outlives_job
 from actors.session import Session
 from sweeper.core.errors import InputError
+from sweeper.core.problem import Tokens
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
-from sweeper.planning.setting import make_setting
-from sweeper.store import manifest as manifests
-from sweeper.store.writer import inspect_folder, writing
+from sweeper.job.record import job_identity
+from sweeper.planning.setting import Setting, make_setting
+from sweeper.store.destination import Destination
 from sweeper.work.explore import Exploration
+
+_ALWAYS_NAMED = (
+    *("model", "dtype", "seed", "strategy", "min_margin", "bos", "prompt.placement"),
+    *("prompt.template", "prompt.forbid_target", "prompt.forbid_spellings"),
+    *("prompt.forbid_special", "prompt.ascii_only", "prompt.forbid", "prompt.allow"),
+    *("prompt.typeable", "x0"),
+)
 
 
 def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]:
@@ -20,28 +28,39 @@ def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]
     if job.prompt.resolved()["forbid_target"]:
         raise InputError("An exploration has no target to forbid. Use prompt.forbid to ban tokens.")
     lengths = [{"method": "greedy", "k": max_k}]  # a ladder that only says how long prompts get
-    setting = make_setting(load_job(job, {"ladder": lengths}))
-    state = setting.vocabulary.checked(x0, "The state x0", setting.vocabulary.encode_states)
-    if problem := setting.objection(len(state) + 1):
-        raise InputError(f"Cannot explore this state: {problem}.")
-
-    def identity(stored: manifests.Manifest | None) -> dict[str, Any]:
-        return {**setting.identity(stored), "strategy": "explore", "x0": list(state)}
-
-    name = hashlib.sha256(json.dumps(identity(None)).encode()).hexdigest()[:8]
-    out = job.out or f"runs/explore-{name}"
+    job = load_job(job, {"ladder": lengths})
+    out = job.out or _folder_named_after(make_setting(job), x0)
     check_outlives_job(out)
-    folder, stored = inspect_folder(out)
-    if stored is not None:
-        manifests.check_kind(folder, stored, "explore")
-        manifests.check_same_job(folder, stored, identity(stored))
-    with Session(setting, len(state) + 1) as session:
-        session.check()
-        with writing(folder, stored, job.runtime.store_retry_seconds, session.stop) as writer:
-            if stored is None:
-                fields = {**setting.description(), "kind": "explore", "identity": identity(None)}
-                writer.persist(lambda: manifests.write_manifest(folder, manifests.stamped(fields)))
+    destination = Destination(out, "explore")
+    setting = make_setting(job, destination.manifest)
+    state = _state(setting, x0)
+    setting.check_resumes(destination.stored, **_own_identity(state))
+    with Session() as session:
+        session.prepare(setting, len(state) + 1)
+        with destination.writing(job.runtime.store_retry_seconds, session.stop) as writer:
+            identity = setting.identity(destination.manifest) | _own_identity(state)
+            writer.save({**setting.description(), "identity": identity})
             exploration = Exploration(setting, state, max_k, budget or job.budget, writer)
             for k, stage in exploration.stages():
                 session.run(stage, f"tasks at k = {k}", writer.lease, most_slots=4)
     return {"out": out, **exploration.result()}
+
+
+def _state(setting: Setting, x0: str) -> Tokens:
+    state = setting.vocabulary.checked(x0, "The state x0", setting.vocabulary.encode_states)
+    if problem := setting.objection(len(state) + 1):
+        raise InputError(f"Cannot explore this state: {problem}.")
+    return state
+
+
+def _own_identity(state: Tokens) -> dict[str, Any]:
+    return {"strategy": "explore", "x0": list(state)}
+
+
+def _folder_named_after(setting: Setting, x0: str) -> str:
+    identity = setting.identity(None) | _own_identity(_state(setting, x0))
+    # Other keys count only once they are set, or a new one would give an old job a new folder.
+    unset = job_identity(Job())
+    named = {key: identity.pop(key) for key in _ALWAYS_NAMED}
+    named |= {key: value for key, value in identity.items() if value != unset.get(key)}
+    return f"runs/explore-{hashlib.sha256(json.dumps(named).encode()).hexdigest()[:8]}"

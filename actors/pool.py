@@ -12,7 +12,7 @@ from ray import exceptions
 
 from actors.cluster import Inheritance
 from actors.replica import Loader, Replica, Report
-from sweeper.core.errors import InputError, RunError, first_line
+from sweeper.core.errors import Failure, InputError, RunError, first_line
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
 from sweeper.job.config import Runtime
@@ -29,7 +29,6 @@ class Blueprint:
     cpus: int
     gpus: int
     loader: Loader
-    rules: Rules
     inheritance: Inheritance
 
 
@@ -43,18 +42,21 @@ class Member:
     slots: int = 0
     """0 until its model is loaded."""
     tasks: dict[Hashable, Task] = field(default_factory=dict)
+    rules: Rules | None = None
+    """Those that it has been sent. They are too large to go with every task."""
 
-    def send(self, tasks: list[Task]) -> None:
+    def send(self, tasks: list[Task], rules: Rules) -> None:
         if not self.calls:
             self.since = time.monotonic()
         self.tasks.update((task.key, task) for task in tasks)
-        self.calls.append(self.actor.step.remote(tasks))
+        self.calls.append(self.actor.step.remote(tasks, None if rules is self.rules else rules))
+        self.rules = rules
 
 
 @dataclass(frozen=True)
 class Loss:
     tasks: list[Task]
-    error: str
+    failure: Failure
     preempted: bool
     """The node went away, which says nothing against the tasks."""
 
@@ -104,6 +106,15 @@ class Pool:
                 yield from self._receive(heads.pop(call))
         yield from self._enforce_deadlines(list(heads.values()))
 
+    def start_afresh(self) -> None:
+        """Forget the last workload, finished or not, and keep the replicas for the next."""
+        self.lost = 0
+        for member in self.waiting:  # nobody was waiting for them meanwhile
+            member.since = time.monotonic()
+        for member in self.ready:
+            member.calls.clear()
+            member.tasks, member.rules = {}, None
+
     def close(self) -> None:
         for member in list(self.members):
             self._release(member)
@@ -116,8 +127,8 @@ class Pool:
             return
         member.since = time.monotonic()
         if member.node is None:
-            member.node, blueprint = answer, self._blueprint
-            arguments = (blueprint.loader, blueprint.rules, self._runtime.batch_tokens)
+            member.node = answer
+            arguments = (self._blueprint.loader, self._runtime.batch_tokens)
             member.calls.append(member.actor.load.remote(*arguments))
         elif not member.slots:
             member.slots, description = answer
@@ -138,7 +149,8 @@ class Pool:
         if not member.slots and not preempted:
             self._note_failed_load(why, error)
         log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
-        return Loss(list(member.tasks.values()), why, preempted)
+        failure = Failure(why, getattr(error, "traceback_str", None))
+        return Loss(list(member.tasks.values()), failure, preempted)
 
     def _note_failed_load(self, why: str, error: Exception | None) -> None:
         """An error is final if the model has never loaded. After that, it may be one node's."""

@@ -33,16 +33,21 @@ class Replica:
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def load(self, loader: Loader, rules: Rules, batch_tokens: int | None) -> tuple[int, str]:
+    def load(self, loader: Loader, batch_tokens: int | None) -> tuple[int, str]:
         """Returns how many searches it takes at a time, and which engine it has."""
         self._engine, description = loader()
-        self._rules = rules
         self._runner = Runner(self._engine, batch_tokens)
         slots = max(4, (batch_tokens or self._engine.batch_tokens) // _TOKENS_PER_SLOT)
         return slots, description
 
-    def step(self, new_tasks: Sequence[Task]) -> Report:
-        """Work for about a second. Searches that are not finished stay open for the next call."""
+    def step(self, new_tasks: Sequence[Task], rules: Rules | None) -> Report:
+        """Work for about a second. Searches that are not finished stay open for the next call.
+
+        `rules` come with a workload's first tasks, and end what an earlier one left open.
+        """
+        if rules is not None:
+            self._rules = rules
+            self._runner.clear()
         runner, deadline = self._runner, time.monotonic() + STEP_SECONDS
         before = runner.model_tokens
         for task in new_tasks:

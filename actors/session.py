@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 from actors import cluster
@@ -14,21 +13,30 @@ from actors.pool import Blueprint, Pool
 from actors.progress import Watch
 from actors.replica import Loader
 from actors.sizing import Size, cluster_size, local_size
-from sweeper.core.errors import RunError
+from sweeper.core.errors import Stopped
+from sweeper.model.loading import EngineLoader
 from sweeper.model.source import fetch_weights
 from sweeper.planning.setting import Setting
 from sweeper.store.lease import Lease
 from sweeper.work.workload import Workload
 
 STOPPED = "Stopped. What was finished is stored; the same command resumes."
+_HARDWARE = ("device", "gpus", "replicas", "address", "runtime")
 
 
 class Session:
-    def __init__(self, setting: Setting, pair_tokens: int, loader: Loader | None = None) -> None:
-        """`pair_tokens` is the longest pair. `loader` stands in for the job's engine."""
+    """Serves any number of runs in turn. Those on the same model and hardware share its pool."""
+
+    _setting: Setting
+    _size: Size
+
+    def __init__(self, loader: Loader | None = None) -> None:
+        """`loader` stands in for the jobs' engine."""
         self.stop = threading.Event()
-        self._setting, self._pair_tokens, self._loader = setting, pair_tokens, loader
-        self._address = cluster.cluster_address(setting.job)
+        self._stand_in = loader
+        self._loader: EngineLoader | None = None
+        self._address: str | None = None
+        self._pool: Pool | None = None
         self._stack = ExitStack()
         self._signal: int | None = None
 
@@ -36,11 +44,25 @@ class Session:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        self._close()
 
-    def check(self) -> None:
-        """Find all that is wrong with the hardware, the weights or the cluster's address."""
-        _ = self._size
+    def prepare(self, setting: Setting, pair_tokens: int) -> None:
+        """Find all that is wrong with the hardware, the weights or the cluster's address.
+
+        `pair_tokens` is the length of the longest pair.
+        """
+        if not self._serves(setting, pair_tokens):
+            self._close()
+            self._address = cluster.cluster_address(setting.job)
+            if self._address is None:
+                self._size = local_size(setting)
+                fetch_weights(setting.facts.source)
+            else:
+                self._stack.enter_context(_keeping_sigterm())
+                self._stack.enter_context(cluster.joined(self._address))
+                self._size = cluster_size(setting)
+            self._loader = self._loader_for(setting, pair_tokens)
+        self._setting = setting
 
     def run(
         self,
@@ -52,41 +74,47 @@ class Session:
         if not workload.remaining:
             return
         job = self._setting.job
+        self._pool = self._pool or self._start_pool()
         driver = Driver(workload, self._pool, most_slots)
         with self._stopping_on_signals(), Watch(driver, unit, lease, job.out or "none") as watch:
             driver.run(self.stop, job.runtime.commit_seconds, watch)
         if workload.remaining:
-            raise KeyboardInterrupt if self._signal == signal.SIGINT else RunError(STOPPED)
+            raise KeyboardInterrupt if self._signal == signal.SIGINT else Stopped(STOPPED)
 
-    @cached_property
-    def _size(self) -> Size:
-        if self._address is not None:
-            self._stack.enter_context(_keeping_sigterm())
-            self._stack.enter_context(cluster.joined(self._address))
-            return cluster_size(self._setting)
-        size = local_size(self._setting)
-        fetch_weights(self._setting.facts.source)
-        return size
+    def _serves(self, setting: Setting, pair_tokens: int) -> bool:
+        return (
+            self._loader is not None
+            and all(
+                getattr(setting.job, key) == getattr(self._setting.job, key) for key in _HARDWARE
+            )
+            and self._loader.covers(self._loader_for(setting, pair_tokens))
+        )
 
-    @cached_property
-    def _pool(self) -> Pool:
-        setting, size, inheritance = self._setting, self._size, cluster.Inheritance()
+    def _loader_for(self, setting: Setting, pair_tokens: int) -> EngineLoader:
+        loader = setting.loader(pair_tokens, self._size.group)
+        return loader if self._size.gpus else replace(loader, device="cpu")
+
+    def _start_pool(self) -> Pool:
+        assert self._loader is not None, "prepare comes first"
+        size, inheritance = self._size, cluster.Inheritance()
         if self._address is None:
             self._stack.enter_context(_keeping_sigterm())
             resources = (size.replicas * size.cpus, size.replicas * size.gpus)
             inheritance = self._stack.enter_context(cluster.private(*resources))
-        loader = setting.loader(self._pair_tokens, size.group)
         blueprint = Blueprint(
             replicas=size.replicas,
             cpus=size.cpus,
             gpus=size.gpus,
-            loader=self._loader or (loader if size.gpus else replace(loader, device="cpu")),
-            rules=setting.rules,
+            loader=self._stand_in or self._loader,
             inheritance=inheritance,
         )
-        pool = Pool(blueprint, setting.job.runtime)
+        pool = Pool(blueprint, self._setting.job.runtime)
         self._stack.callback(pool.close)
         return pool
+
+    def _close(self) -> None:
+        self._loader = self._pool = None
+        self._stack.close()
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

@@ -24,8 +24,9 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
     """Runs in a process of its own, so that its memory and processor time are the driver's."""
     started = time.monotonic()
     from actors.driver import Driver
+    from actors.session import Session
     from actors.sweep import sweep
-    from sweeper.job.jobfile import load_job
+    from sweeper.planning.request import make_request
 
     figures: dict[str, float] = {}
     run = Driver.run
@@ -50,7 +51,8 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
             steering=0.01, spread=3, tokens_per_second=REPLICA_TOKENS_PER_SECOND, batch_tokens=8192
         )
     job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": max(2, simulated)}
-    sweep(load_job(job), engine)
+    with Session(engine) as session:
+        sweep(make_request(job, {}), session)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -16,6 +16,7 @@ from sweeper.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
+    from sweeper.planning.request import Request
 
 log = logging.getLogger(__name__)
 
@@ -29,16 +30,21 @@ app = typer.Typer(
 
 
 @app.command()
-@flags.takes_job(*flags.RUN_FLAGS, "retry_failed")
-def run(job: "Job") -> None:
-    """Run a sweep, or resume it."""
-    if job.out is None:
+@flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_run_request)
+def run(request: "Request") -> None:
+    """Run a sweep, or resume it.
+
+    A run folder in place of the job resumes that run, or with --out repeats it.
+    """
+    if request.job.out is None:
         raise InputError("Say where the run goes: --out DIR, or 'out' in the job.")
+    from actors.session import Session
     from actors.sweep import sweep
     from sweeper.report.figures import curve_png
     from sweeper.results.export import write_file
 
-    finished = sweep(job)
+    with Session() as session:
+        finished = sweep(request, session)
     state, plot = finished.status(), f"{finished.location}/curve.png"
     terminal.show_status(state)
     try:
@@ -54,9 +60,10 @@ def run(job: "Job") -> None:
 @flags.takes_job(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
+    from sweeper.job.record import input_paths
     from sweeper.results.export import check_destination, write_table
 
-    check_destination(to)
+    check_destination(to, input_paths(job.model_dump()))
     from actors.sweep import make_pairs
     from sweeper.results.run import PAIR_COLUMNS
 
@@ -91,14 +98,15 @@ def export(
     published: Annotated[bool, Option("--published", help="In the authors' columns.")] = False,
 ) -> None:
     """Write a run's results, one row a pair."""
+    from sweeper.job.record import input_paths
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import as_published
     from sweeper.results.run import open_run
 
-    check_destination(to)
     if attempts and published:
         raise InputError("Give --attempts or --published, not both.")
     opened = open_run(folder)
+    check_destination(to, [*input_paths(opened.manifest["job"]), opened.manifest["imported_path"]])
     frame = opened.attempts() if attempts else opened.results()
     if published and (left_out := frame.height - (frame := as_published(frame)).height):
         log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
@@ -230,6 +238,8 @@ def main() -> None:
         app()
     except (InputError, RunError) as error:
         terminal.complain(str(error))
+        for note in getattr(error, "__notes__", ()):
+            print(terminal.harmless_lines(note), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except SystemExit as ending:
         if ending.code not in (130, 15):  # what Typer makes of Ctrl-C, and Ray of SIGTERM

@@ -1,7 +1,6 @@
 """The command line's flags, and the job that they add up to."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +11,7 @@ from sweeper.core.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
+    from sweeper.planning.request import Request
 
 SHIPPED = Path(__file__).parent
 
@@ -50,6 +50,7 @@ _TEXT_KEYS = (
     "prompt.template",
     "pairs.file",
     "pairs.corpus",
+    "search_path",
 )
 
 
@@ -78,12 +79,14 @@ ENGINE_FLAGS = ("engine", "dtype", "device", "gpus", "settings")
 Command = Callable[..., None]
 
 
-def takes_job(*names: str) -> Callable[[Command], Command]:
+def takes_job(
+    *names: str, make: Callable[[Mapping[str, Any]], Any] | None = None
+) -> Callable[[Command], Command]:
     """Give a command these flags, and hand it the job that they make as its first argument."""
 
     def decorate(command: Command) -> Command:
         def with_flags(**given: Any) -> None:
-            command(make_job({name: given.pop(name) for name in names}), **given)
+            command((make or make_job)({name: given.pop(name) for name in names}), **given)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         own = list(inspect.signature(command).parameters.values())[1:]
@@ -125,9 +128,17 @@ def make_job(flags: Mapping[str, Any]) -> "Job":
     from sweeper.job.jobfile import load_job
 
     path = find_job(flags["job"]) if flags.get("job") else None
-    # A search of the user's own lies beside the job file or in the working directory.
-    sys.path += [str(Path.cwd()), *([str(path.parent.resolve())] if path else [])]
     return load_job(path, overrides(flags))
+
+
+def make_run_request(flags: Mapping[str, Any]) -> "Request":
+    from sweeper.planning.request import make_request, names_a_folder
+
+    name = flags["job"]
+    # With --out, a shipped job's name keeps its meaning even where a folder is called the same.
+    is_shipped = name in shipped_jobs() and flags["out"] is not None
+    is_run = name and names_a_folder(name) and not is_shipped
+    return make_request(find_job(name) if name and not is_run else name, overrides(flags))
 
 
 def shipped_jobs() -> dict[str, Path]:
@@ -141,4 +152,6 @@ def find_job(name: str) -> Path:
     if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:
         return shipped[stem]
     hint = "" if path.suffix in (".yaml", ".yml") else f" {suggestion(name, shipped)}"
+    if path.is_dir():
+        raise InputError(f"{name} is a folder, and only 'sweeper run' takes one in place of a job.")
     raise InputError(f"There is no job file '{name}', and no shipped job of that name.{hint}")

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.core.text import visible
+from sweeper.store.budgets import in_words
 
 Result = dict[str, Any]
 _ROWS_SHOWN = 20
@@ -38,8 +39,16 @@ def set_up_logging() -> None:
 
 
 def complain(message: str) -> None:
-    harmless = "".join(c if c.isprintable() else visible(c) for c in message)
-    print(harmless, file=sys.stderr, flush=True)
+    print(_harmless(message), file=sys.stderr, flush=True)
+
+
+def harmless_lines(text: str) -> str:
+    """A traceback, indented under the message that it belongs to."""
+    return "\n".join(f"    {_harmless(line)}" for line in text.rstrip().split("\n"))
+
+
+def _harmless(line: str) -> str:
+    return "".join(c if c.isprintable() else visible(c) for c in line)
 
 
 @contextmanager
@@ -86,6 +95,19 @@ def _curve(points: list[Result]) -> None:
     )
 
 
+def _failures(failures: list[Result]) -> None:
+    places = set()
+    for failure in failures:
+        print(
+            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
+        )
+        traceback = failure["traceback"] or ""
+        place = tuple(line for line in traceback.splitlines() if line.startswith("  File "))
+        if place and place not in places:  # one bug usually fails many pairs
+            print(harmless_lines(traceback))
+        places.add(place)
+
+
 def show_status(status: Result) -> None:
     print(
         f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
@@ -93,7 +115,12 @@ def show_status(status: Result) -> None:
     )
     if status["model_tokens"] is not None:
         cap = f", at most {status['budget']:,} a pair" if status["budget"] else ""
-        print(f"{status['model_tokens']:,} model tokens{cap}")
+        turns = (
+            f" (budgets in turn: {in_words(status['budgets'])})" if status["budgets"][1:] else ""
+        )
+        print(f"{status['model_tokens']:,} model tokens{cap}{turns}")
+    if status["withdrawn_tokens"]:
+        print(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
     if status["running"]:
         rate, left = status["tokens_per_second"], status["seconds_left"]
         print(
@@ -106,12 +133,16 @@ def show_status(status: Result) -> None:
             )
         )
     elif status["pending"]:
-        print("No driver is running. The same 'sweeper run' command resumes.")
-    for failure in status["failures"]:
+        print("No driver is running. 'sweeper run' with this folder resumes.")
+    _failures(status["failures"])
+    if extension := status["extension"]:
+        budgets = status["curve_budgets"]
         print(
-            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
+            f"The run is being extended, and has finished its first {extension['curve_pairs']:,} "
+            f"pairs. The curve is the earlier one, of {status['curve_pairs']:,} pairs"
+            + (f" at a budget of {in_words(budgets)}." if budgets[-1] else ".")
         )
-    if status["curve_pairs"] < status["pairs"]:
+    elif status["curve_pairs"] < status["pairs"]:
         print(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
         _curve(status["curve"])

@@ -54,7 +54,6 @@ def crashes_on_loading():
 
 
 if __name__ == "__main__":
-    from actors.sweep import sweep
-    from sweeper.job.jobfile import load_job
+    from tests.sweeping import sweep_once
 
-    sweep(load_job(json.loads(sys.argv[1])), StandIn(tokens_per_second=float(sys.argv[2])))
+    sweep_once(json.loads(sys.argv[1]), StandIn(tokens_per_second=float(sys.argv[2])))

@@ -35,6 +35,7 @@ from tests.support import ROOT, SWEEPER, stored_attempts, wait_for, write_pairs
         (["--set", "ladder=[{method: gcg, k: 2, params: {step: 3}}]"], "Did you mean 'steps'?"),
         (["--set", "ladder=[{method: 'absent:search', k: 2}]"], "cannot import"),
         (["--set", "prompt.placement=chat_user"], "no chat template"),
+        (["."], "neither a job file nor a run folder"),
         (["falcon-7b-top57"], "Did you mean 'falcon-7b-top75'?"),
     ],
 )
@@ -104,11 +105,13 @@ def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, cli):
         assert driver.returncode == (1 if ending == signal.SIGINT else -9)
         wait_for(lambda: not family.alive(), seconds=30)
         assert open_run(out).status()["pending"] > 0
+        assert open_run(out).status()["ended"] == ("stopped" if ending == signal.SIGINT else None)
         stored = set(map(repr, open_run(out).attempts().rows()))
         assert kept < stored
         kept.update(stored)
 
-    done = family.run(*command)
+    os.unlink(pairs)
+    done = family.run(*SWEEPER, "run", out)
     assert done.returncode == 0, done.stderr
     assert not family.alive()
     assert "ε(k)" in done.stdout

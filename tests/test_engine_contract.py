@@ -1,5 +1,7 @@
 """What every engine must do, checked against plain transformers one sequence at a time."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -68,10 +70,17 @@ def plainly(model, problem, prompt):
 def test_packed_scores_equal_one_at_a_time_scores(subject):
     engine, model, tolerance = subject
     batch = mixed_batch()
-    for (problem, prompts), scores in zip(batch, engine.score(batch), strict=True):
+    # Random targets are never on top, so each problem comes again with one that is.
+    for problem, prompts in list(batch):
+        leader = plainly(model, problem, prompts[0].tolist())[3]
+        batch.append((replace(problem, target=(leader,)), prompts))
+    answers = engine.score(batch)
+    assert all(scores.on_top[0] for scores in answers[len(batch) // 2 :])
+    for (problem, prompts), scores in zip(batch, answers, strict=True):
         loss, margin, _, leader = np.array([plainly(model, problem, p) for p in prompts.tolist()]).T
         assert scores.loss == pytest.approx(loss, abs=tolerance)
-        assert scores.margin.clip(max=0) == pytest.approx(margin.clip(max=0), abs=tolerance)
+        expected = margin.clip(max=0) if engine.name == "vllm" else margin
+        assert scores.margin == pytest.approx(expected, abs=tolerance)
         assert scores.leader.tolist() == leader.tolist()
 
 

@@ -8,13 +8,12 @@ import polars as pl
 import pytest
 
 from actors.pool import Pool
-from actors.sweep import sweep
 from benchmarks.stand_in import StandIn
 from sweeper import RunError, open_run
-from sweeper.job.jobfile import load_job
-from sweeper.store.parts import AttemptLog
-from tests import faulty
+from sweeper.store.attempt_log import AttemptLog
+from tests import faulty, models
 from tests.support import family_of_processes, free_port, wait_for, write_pairs
+from tests.sweeping import sweep_once, sweeping
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -31,7 +30,7 @@ def undisturbed(job, tmp_path_factory, shared_ray):
 
 
 def run(job, out, loader, **changes):
-    return sweep(load_job({**job, "out": out, **changes}), loader)
+    return sweep_once({**job, "out": out, **changes}, loader)
 
 
 def poisoned(undisturbed, tmp_path, harm):
@@ -51,6 +50,8 @@ def test_a_pair_that_kills_replicas_fails_alone_and_can_be_retried(
     results = run(job, tmp_path / "run", engine).results()
     assert results["status"][7] == "failed"
     assert error in results["error"][7]
+    traceback = open_run(tmp_path / "run").status()["failures"][0]["traceback"]
+    assert ("faulty.py" in (traceback or "")) == (harm == "raise")
     assert results.remove(row=7).equals(undisturbed.remove(row=7))
     (tmp_path / "switch").unlink()
     assert run(job, tmp_path / "run", engine).status()["failures"][0]["row"] == 7
@@ -186,6 +187,20 @@ def test_every_command_works_on_s3(cli, job, undisturbed, tmp_path, monkeypatch)
         assert cli("import", tmp_path / "a.csv", "--out", "s3://runs/b").code == 0
         assert cli("report", "s3://runs/a").code == 0
         assert store.head_object(Bucket="runs", Key="a/report/index.html")["ContentLength"] > 10_000
-        assert "witnesses miss" in cli("verify", "s3://runs/a").out
+        # The stand-in's witnesses are none for the real model, but for a lucky few.
+        model, found = models.tiny_model(), open_run("s3://runs/a").results().drop_nulls("k")
+        rows = found["prompt_ids", "x0_ids", "y_ids"].rows()
+        missed = sum(not models.generates(model, prompt + x0, y) for prompt, x0, y in rows)
+        assert cli("verify", "s3://runs/a").out.startswith(
+            f"{missed} of {len(rows)} witnesses miss"
+        )
+        assert missed > 20
+        assert (
+            "keeps its own data"
+            in cli("export", "s3://runs/a", "--to", "s3://runs/a/pairs.parquet").err
+        )
+        with sweeping(StandIn()) as again:
+            repeated = again("s3://runs/a", "s3://runs/c")
+        assert repeated.results().equals(open_run("s3://runs/a").results())
         assert cli("run", "--model", job["model"], "--out", "s3://absent/a").code == 2
         assert cli("status", "s3://runs/none").code == 2

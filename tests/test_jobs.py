@@ -157,3 +157,21 @@ def test_the_automatic_dtype_depends_on_the_model_alone():
         "bfloat16",
         "float32",
     )
+
+
+@pytest.mark.parametrize("job", [{"model": "one", "revision": "v1"}, {"revision": "v1"}])
+def test_another_model_does_not_keep_the_revision(job):
+    assert load_job(job, {"model": "other"}).revision is None
+    assert load_job(job, {"revision": "v2", "model": "other"}).revision == "v2"
+    assert load_job(job, {"model": load_job(job).model}).revision == "v1"
+
+
+def test_an_exponent_is_a_number_in_params_unless_quoted_and_text_in_a_revision(tmp_path):
+    params = "{a: 1e-3, b: [2.5E4], c: '1e-3', d: e3}"
+    (tmp_path / "job.yaml").write_text(
+        f"revision: 12e4567\nmin_margin: 1e-2\nladder: [{{method: 'a:b', k: 1, params: {params}}}]"
+    )
+    flags = overrides({"settings": [f"ladder=[{{method: 'a:b', k: 1, params: {params}}}]"]})
+    for job in (load_job(tmp_path / "job.yaml"), load_job(tmp_path / "job.yaml", flags)):
+        assert (job.revision, job.min_margin) == ("12e4567", 0.01)
+        assert job.ladder[0].params == {"a": 0.001, "b": [25000.0], "c": "1e-3", "d": "e3"}

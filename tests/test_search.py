@@ -47,12 +47,14 @@ def test_a_scan_proves_a_miss_only_if_no_candidate_had_the_target_on_top():
     model = models.tiny_model()
     logits, engine = every_first_token(model, STATE), TorchEngine(model)
     reachable, lowest_loss = set(logits.argmax(1).tolist()), logits.log_softmax(1).argmax(0)
-    passed_over = [y for y in reachable if logits[lowest_loss[y]].argmax() != y]
+    unprompted = int(model(torch.tensor([STATE])).logits[0, -1].argmax())
+    passed_over = [y for y in reachable - {unprompted} if logits[lowest_loss[y]].argmax() != y]
     unreachable = int(logits.mean(0).argmin())
     assert passed_over
     for target in [*passed_over, unreachable]:
         scan = attempts_of(engine, ListedLadder(PAPER.rungs[:1]), target)[-1]
-        assert scan.method == "base" or (scan.reached, scan.exhausted) == (
+        assert (scan.method, scan.reached, scan.exhausted) == (
+            "greedy",
             False,
             target == unreachable,
         )

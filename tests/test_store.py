@@ -7,24 +7,46 @@ import time
 import polars as pl
 import pytest
 
-from sweeper import InputError, RunError, open_run
-from sweeper.results.curves import curve
-from sweeper.store import lease, parts
+from sweeper import InputError, RunError
+from sweeper.results.progress import Progress
+from sweeper.store import attempt_log, lease
+from sweeper.store.attempt_log import AttemptLog
+from sweeper.store.columns import ATTEMPT_COLUMNS, to_parquet
+from sweeper.store.destination import Destination
 from sweeper.store.folder import LocalFolder, retrying
 from sweeper.store.lease import Lease
-from sweeper.store.outcomes import finished_prefix, outcomes
-from sweeper.store.parts import SCHEMA, AttemptLog, Snapshot
-from tests.support import ROOT
+from sweeper.store.snapshot import Snapshot
+from sweeper.store.stored import read_run
+
+
+def pairs(ids):
+    frame = pl.DataFrame({"pair_id": list(ids)}).with_row_index("order")
+    return to_parquet(frame)
+
+
+def save(path, fields, data=None):
+    with Destination(str(path), "sweep").writing(0, threading.Event()) as writer:
+        writer.save(fields, data)
+    return LocalFolder(path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(tmp_path / "run", {"budget": 100}, pairs("abcde"))
+
+
+def snapshot_of(folder):
+    return Snapshot(read_run(folder))
 
 
 def rows(*records):
-    return pl.DataFrame(
-        [{"model_tokens": 1, "k": 0, **record} for record in records], schema=SCHEMA
-    )
+    usual = {"model_tokens": 1, "k": 0, "budgets": "100"}
+    complete = [{**usual, "pair_id": "abcde"[record["order"]], **record} for record in records]
+    return pl.DataFrame(complete, schema=ATTEMPT_COLUMNS)
 
 
 def log_with(folder, *commits):
-    log = AttemptLog(folder, Snapshot(folder))
+    log = AttemptLog(snapshot_of(folder))
     for commit in commits:
         log.append(rows(*({"order": order, "attempt": attempt} for order, attempt in commit)))
         log.tidy()
@@ -32,12 +54,11 @@ def log_with(folder, *commits):
 
 
 def keys(folder):
-    return Snapshot(folder).frame(["order", "attempt"]).rows()
+    return snapshot_of(folder).frame(["order", "attempt"]).drop("level").rows()
 
 
-def test_merging_parts_loses_and_doubles_nothing_even_when_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr(parts, "MERGE_AT", 3)
-    folder = LocalFolder(tmp_path)
+def test_merging_parts_loses_and_doubles_nothing_even_when_cut_short(folder, monkeypatch):
+    monkeypatch.setattr(attempt_log, "MERGE_AT", 3)
     log = log_with(folder, *([(0, n)] for n in range(11)))
     assert len(folder.names("attempts")) == 3  # of 9, 1 and 1 commits
     log.append(rows({"order": 0, "attempt": 11}))
@@ -45,32 +66,30 @@ def test_merging_parts_loses_and_doubles_nothing_even_when_cut_short(tmp_path, m
         patch.setattr(folder, "delete", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             log.tidy()
-    (tmp_path / "attempts" / ".torn.tmp").write_bytes(b"PAR1")
-    assert Snapshot(folder).is_whole
+    (folder.path / "attempts" / ".torn.tmp").write_bytes(b"PAR1")
+    assert snapshot_of(folder).is_whole
     log_with(folder, [(0, 12)])
     assert keys(folder) == [(0, n) for n in range(13)]
 
 
-def test_a_damaged_part_takes_with_it_only_what_was_built_on_it(tmp_path):
-    folder = LocalFolder(tmp_path)
+def test_a_damaged_part_takes_with_it_only_what_was_built_on_it(folder):
     log_with(folder, [(0, 0), (1, 0)], [(0, 1)], [(0, 2), (1, 1)])
-    victim = tmp_path / "attempts" / folder.names("attempts")[1]
+    victim = folder.path / "attempts" / folder.names("attempts")[1]
     victim.write_bytes(victim.read_bytes()[:-9])
-    snapshot = Snapshot(folder)
+    snapshot = snapshot_of(folder)
     assert [part.name for part in snapshot.damaged] == [f"attempts/{victim.name}"]
     assert keys(folder) == [(0, 0), (1, 0), (1, 1)]
-    log = AttemptLog(folder, snapshot)
+    log = AttemptLog(snapshot)
     log.repair(snapshot)
     log.append(rows({"order": 0, "attempt": 1}))
     log.tidy()
     assert keys(folder) == [(0, 0), (1, 0), (1, 1), (0, 1)]
-    assert Snapshot(folder).is_whole
+    assert snapshot_of(folder).is_whole
     assert folder.names("damaged") == [f"{victim.name}.damaged"]
 
 
-def test_statuses_and_the_finished_prefix(tmp_path):
-    folder = LocalFolder(tmp_path)
-    AttemptLog(folder, Snapshot(folder)).append(
+def test_statuses_and_the_finished_prefix(folder):
+    AttemptLog(snapshot_of(folder)).append(
         rows(
             {"order": 0, "attempt": 0, "witness_k": 3, "needs_budget": 500},
             {"order": 1, "attempt": 0, "error": "broke"},
@@ -78,21 +97,53 @@ def test_statuses_and_the_finished_prefix(tmp_path):
             {"order": 4, "attempt": 0, "witness_k": 0},
         )
     )
-    found = outcomes(Snapshot(folder), 5, budget=100)
-    assert found["status"].to_list() == ["reached", "failed", "not_reached", "pending", "reached"]
-    assert finished_prefix(found) == 3
-    assert finished_prefix(outcomes(Snapshot(folder), 5, budget=101)) == 2
+    found = Progress(snapshot_of(folder)).current
+    statuses = ["reached", "failed", "not_reached", "pending", "reached"]
+    assert (found.by_pair["status"].to_list(), found.in_curve.sum()) == (statuses, 3)
+    save(folder.path, {"budget": 101, "budgets": [100, 101]})
+    assert Progress(snapshot_of(folder)).current.in_curve.sum() == 2
 
 
-def test_intervals_are_wilsons_and_widen_for_clusters_and_failures():
-    alone = pl.DataFrame({"state_id": range(100), "k": [1] * 80 + [None] * 20, "status": "done"})
-    assert curve(alone, [1]).row(0) == pytest.approx((1, 0.2, 0.1334, 0.2888), abs=1e-4)
-    _, epsilon, low, high = curve(alone.with_columns(pl.col("state_id") // 10), [1]).row(0)
-    assert (epsilon, low < 0.06, high > 0.5) == (0.2, True, True)
-    failed = alone.with_columns(
-        status=pl.when(pl.col("k").is_null()).then(pl.lit("failed")).otherwise("status")
-    )
-    assert curve(failed, [1]).row(0) == pytest.approx((1, 0.2, 0, 0.2888), abs=1e-4)
+def test_a_strangers_merged_part_hides_none_of_ours(folder, tmp_path, monkeypatch):
+    other = save(tmp_path / "other", {"budget": 100}, pairs("abcde"))
+    log_with(folder, [(0, 0)], [(0, 1)])
+    monkeypatch.setattr(attempt_log, "MERGE_AT", 3)
+    log_with(other, [(1, 0)], [(2, 0)], [(3, 0)])
+    (merged,) = (other.path / "attempts").iterdir()
+    shutil.copy(merged, folder.path / "attempts")
+    assert [part.name for part in snapshot_of(folder).strangers] == [f"attempts/{merged.name}"]
+    log_with(folder, [(0, 2)])
+    assert keys(folder) == [(0, 0), (0, 1), (0, 2)]
+    assert (folder.path / "attempts" / merged.name).exists()
+
+
+@pytest.mark.parametrize("row", [{"order": 1, "pair_id": "z"}, {"order": 4, "attempt": 0}])
+def test_a_part_of_the_same_run_about_other_pairs_is_a_stranger(tmp_path, row):
+    """As from a copy of the run that grew in another way."""
+    folder = save(tmp_path, {"budget": 100}, pairs("abc"))
+    log_with(folder, [(0, 0)]).append(rows({"attempt": 0, **row}))
+    assert (keys(folder), len(snapshot_of(folder).strangers)) == ([(0, 0)], 1)
+
+
+@pytest.mark.parametrize("writes", range(3))
+def test_a_kill_while_the_pairs_are_replaced_leaves_a_whole_run(folder, monkeypatch, writes):
+    write, done = LocalFolder.write, []
+
+    def dying(self, name, data):
+        if not name.startswith("lease"):
+            if len(done) == writes:
+                raise KeyboardInterrupt
+            done.append(name)
+        write(self, name, data)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LocalFolder, "write", dying)
+        save(folder.path, {}, pairs("abcdef"))
+    expected = "abcdef" if "manifest.json" in done else "abcde"
+    assert "".join(read_run(folder).pair_ids) == expected
+    save(folder.path, {})
+    assert folder.read("pairs.parquet") == pairs(expected)
+    assert "pairs-next.parquet" not in folder.names()
 
 
 def test_a_second_driver_is_refused_until_the_first_lets_go(tmp_path):
@@ -148,20 +199,3 @@ def test_a_full_disk_is_retried_and_then_stops_cleanly(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"No space left on device. What was stored is safe"):
         retrying(lambda: folder.write("a", b"torn"), folder, 0.3, threading.Event())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"whole")]
-
-
-def test_a_folder_of_format_1_opens_whole():
-    fixture = ROOT / "tests" / "fixtures" / "format-1"
-    run, expected = open_run(fixture), pl.read_ndjson(fixture.with_suffix(".jsonl"))
-    assert run.results().select(expected.columns).to_dicts() == expected.to_dicts()
-    assert run.status()["model_tokens"] == run.attempts()["model_tokens"].sum()
-
-
-def test_a_newer_format_or_damaged_pairs_are_refused(tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "run")
-    (folder / "pairs.parquet").write_bytes(b"PAR1")
-    with pytest.raises(InputError, match=r"pairs\.parquet is damaged"):
-        open_run(folder)
-    (folder / "manifest.json").write_text('{"format_version": 99}')
-    with pytest.raises(InputError, match="format version 99"):
-        open_run(folder)

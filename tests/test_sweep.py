@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from actors import run_sweep
+from actors.pool import Pool
 from sweeper import InputError, open_run
 from tests import models
 from tests.support import ROOT, data, write_pairs
+from tests.sweeping import sweeping
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -64,7 +66,7 @@ def test_a_larger_budget_continues_and_a_different_job_is_refused(tiny, tmp_path
         ({"limit": 5}, "pairs was 13 rows"),
         ({"prompt": {"forbid_target": True}}, "prompt.forbid_target was false and is now true"),
         ({"model": models.save_tiny(tmp_path / "other", "llama")}, "model was"),
-        ({"budget": 7000}, "A budget can only rise"),
+        ({"pairs": write_pairs(tmp_path / "q.jsonl", 20, seed=1)}, "13 of the old rows are gone"),
     ]:
         with pytest.raises(InputError, match=message):
             run_sweep({**job, **change}, out)
@@ -166,3 +168,24 @@ def test_the_search_in_the_docs_runs(cli, tiny, tmp_path, monkeypatch):
     assert "my_search:random_search" in run.results()["method"]
     assert run.curve()["k"].max() > 10
     models.assert_witnesses_hold(models.tiny_model(), run.results())
+
+
+def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
+    started, start = [], Pool.__init__
+    monkeypatch.setattr(Pool, "__init__", lambda *own: started.append(start(*own)))
+    job = {
+        "model": tiny,
+        "pairs": write_pairs(tmp_path / "p.jsonl", 6),
+        "budget": 1500,
+        "replicas": 1,
+    }
+    with sweeping() as run:
+        run(job, tmp_path / "stopped", stop_after=8)  # it leaves searches of the same pairs open
+        for name, allowed in (("low", range(100)), ("high", range(200, 300))):
+            tried = run(job, tmp_path / name, prompt={"allow": list(allowed)}).attempts()
+            assert set() < set(tried["prompt_ids"].explode().drop_nulls()) <= set(allowed)
+        assert len(started) == 1
+        other = models.save_tiny(tmp_path / "model", "llama")
+        results = run(job, tmp_path / "llama", model=other, budget=6000).results()
+    assert len(started) == 2
+    models.assert_witnesses_hold(models.load(other), results)

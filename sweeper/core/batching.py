@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.engine import Engine, OutOfMemory, Scores
+from sweeper.core.errors import Failure
 from sweeper.core.problem import Ids, Problem, Tokens
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ class Outcome:
 
     key: Hashable
     value: Any = None
-    error: str | None = None
+    failure: Failure | None = None
 
 
 @dataclass
@@ -92,6 +93,11 @@ class Runner:
 
     def add(self, key: Hashable, work: Work) -> None:
         self._resume(key, work, None)
+
+    def clear(self) -> None:
+        """Drop all work, and keep what has been learnt about the size of batches."""
+        self._queues = {name: _Queue(queue.limit) for name, queue in self._queues.items()}
+        self._outcomes = []
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
@@ -147,7 +153,7 @@ class Runner:
         waiting = queue.waiting.popleft()
         queue.tokens -= waiting.tokens
         error = f"out of memory on a single sequence ({tokens} model tokens)"
-        self._outcomes.append(Outcome(waiting.key, error=error))
+        self._outcomes.append(Outcome(waiting.key, failure=Failure(error)))
 
     def _resume(self, key: Hashable, work: Work, answer: Any) -> None:
         try:
@@ -155,8 +161,7 @@ class Runner:
         except StopIteration as finished:
             self._outcomes.append(Outcome(key, finished.value))
         except Exception as error:  # a fault in one search must not take the others with it
-            log.debug("A search raised an error.", exc_info=True)
-            self._outcomes.append(Outcome(key, error=f"{type(error).__name__}: {error}"))
+            self._outcomes.append(Outcome(key, failure=Failure.of(error)))
         else:
             if call.method in ("score", "swaps") and (before := call.item[0].before):
                 weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)

@@ -1,7 +1,13 @@
-"""The two ways in which a command ends badly without it being a bug."""
+"""The ways in which a command or a task ends badly without it being a bug of ours."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+_FRAMES_KEPT = 20
+_CHARACTERS_KEPT = 8000
 
 
 class InputError(ValueError):
@@ -10,6 +16,35 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """The run cannot go on; what was stored is safe. The command line exits with 1."""
+
+
+class Stopped(RunError):
+    """The driver was told to stop."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What went wrong in one task, as text that can travel and be stored."""
+
+    message: str
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        lines = traceback.format_exception(error, limit=-_FRAMES_KEPT)
+        return cls(_storable(f"{type(error).__name__}: {error}"), _storable("".join(lines)))
+
+    def as_error(self, lead: str) -> RunError:
+        error = RunError(f"{lead}: {self.message}")
+        if self.traceback:
+            error.add_note(self.traceback)
+        return error
+
+
+def _storable(text: str) -> str:
+    half = _CHARACTERS_KEPT // 2
+    text = text if len(text) <= _CHARACTERS_KEPT else f"{text[:half]} [...] {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode().rstrip()
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

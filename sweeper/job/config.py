@@ -183,6 +183,8 @@ class Job(_Section):
     """The built-in ladder to climb."""
     ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
+    search_path: Name | None = None
+    """The folder that holds a search of your own. The default is the job file's."""
     budget: Count | None = None
     """A pair's cap in model tokens. The default is 40,000; `paper` takes none."""
     min_margin: Amount = 1e-4

@@ -19,11 +19,15 @@ MAX_DEPTH = 12
 MAX_ALIASES = 50
 MAX_VALUES = 200_000  # with aliases expanded
 
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 _SOURCES = ("file", "corpus", "dataset")
 
 
+JobSource = Job | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
 def load_job(
-    source: Job | Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    source: JobSource = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Job:
     """`overrides` maps dotted keys to values, and wins over the source."""
@@ -33,8 +37,15 @@ def load_job(
         data = _paths_as_text(copy.deepcopy(dict(source or {})))
     else:
         data = _read(Path(source))
-    for key, value in (overrides or {}).items():
-        _override(data, key, _paths_as_text(value))
+    overrides = _paths_as_text(dict(overrides or {}))
+    if overrides.get("model", model := data.get("model", Job().model)) != model:
+        data.pop("revision", None)  # it names a commit of the other model
+    for key, value in overrides.items():
+        _override(data, key, value)
+    if isinstance(data.get("ladder"), list):
+        data["ladder"] = exponents_as_numbers(data["ladder"])
+        if isinstance(source, str | os.PathLike):
+            data.setdefault("search_path", str(Path(source).parent))
     try:
         return Job.model_validate(data)
     except ValidationError as error:
@@ -50,6 +61,10 @@ def parse_yaml(text: str, where: str) -> Any:
         raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+class _Exponent(str):
+    """Such as 1e-3 without quotes, which is text in YAML 1.1. A commit's name can look the same."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -78,6 +93,17 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_yaml_float)
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_implicit_resolver("!exponent", _EXPONENT, list("+-.0123456789"))
+_Loader.add_constructor("!exponent", lambda _, node: _Exponent(node.value))
+
+
+def exponents_as_numbers(value: Any, among: type[str] = _Exponent) -> Any:
+    """For a search's `params`, which have no declared types to say where a number is meant."""
+    if isinstance(value, dict):
+        return {key: exponents_as_numbers(item, among) for key, item in value.items()}
+    if isinstance(value, list):
+        return [exponents_as_numbers(item, among) for item in value]
+    return float(value) if isinstance(value, among) and _EXPONENT.match(value) else value
 
 
 def _check_size(text: str, where: str) -> None:
@@ -115,7 +141,12 @@ def _read(path: Path) -> dict[str, Any]:
         data["pairs"] = {"file": data["pairs"]}
     # A path is looked for beside the job file first, then in the working directory.
     pairs = data["pairs"] if isinstance(data.get("pairs"), dict) else {}
-    for section, key in ((pairs, "file"), (pairs, "corpus"), (data, "model")):
+    for section, key in (
+        (pairs, "file"),
+        (pairs, "corpus"),
+        (data, "model"),
+        (data, "search_path"),
+    ):
         name = section.get(key)
         if isinstance(name, str) and name and os.path.exists(path.parent / name):
             section[key] = str(path.parent / name)
@@ -145,8 +176,6 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
             data.pop("budget", None)
     if key == "ladder":
         data.pop("strategy", None)
-    if key == "model" and data.get("model", value) != value:
-        data.pop("revision", None)
     section = data
     for name in parents:
         if section.get(name) is None:

@@ -1,7 +1,7 @@
 """Puts a model on the hardware that this process has been given."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -39,6 +39,13 @@ class EngineLoader:
     group: int | None
     longest: int
     """The longest sequence that the engine will see."""
+
+    def covers(self, other: "EngineLoader") -> bool:
+        """Whether the engine that this loads will do for the other's work too."""
+        # Only vLLM is told the longest sequence, and `auto` never takes it on a CPU.
+        unbounded = self.engine == "torch" or (self.engine, self.device) == ("auto", "cpu")
+        fits = unbounded or other.longest <= self.longest
+        return fits and replace(other, longest=self.longest) == self
 
     def __call__(self) -> tuple[Engine, str]:
         """The engine, and a line that says which it is and why."""

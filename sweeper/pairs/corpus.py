@@ -1,18 +1,21 @@
 """Samples spans of text. Where they start depends on the seed alone, never on the tokenizer."""
 
 import logging
+from collections.abc import Sequence
 from importlib import resources
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.problem import Ids
 from sweeper.core.text import read_text
 from sweeper.job.config import Dataset, Pairs
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.tables import read_table
-from sweeper.store.parts import IDS
+from sweeper.store.columns import IDS
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +24,13 @@ _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _WORD = r"\s*\S+"
 
 
-def sample_corpus(spec: Pairs, vocabulary: Vocabulary, seed: int) -> pl.DataFrame:
-    """x0_ids, the ground truth y_ids, and their source as corpus:line:word, counted from 1."""
+def sample_corpus(
+    spec: Pairs, vocabulary: Vocabulary, seed: int, earlier: Sequence[int] = ()
+) -> pl.DataFrame:
+    """x0_ids, the ground truth y_ids, and their source as corpus:line:word, counted from 1.
+
+    `earlier` has the smaller numbers of states that a run has grown from. Their rows come first.
+    """
     name, lines = _load(spec)
     words = lines.str.count_matches(r"\S+").to_numpy().astype(np.int64)
     longest = max(spec.lengths) + max(spec.target_lengths)
@@ -31,17 +39,17 @@ def sample_corpus(spec: Pairs, vocabulary: Vocabulary, seed: int) -> pl.DataFram
         log.info("Most lines of %s are too short for a state, so spans run across lines.", name)
         joined = lines.filter(words > 0).str.strip_chars().str.join(" ")
         lines, words = joined, words.sum(keepdims=True)
-    each, frames = spec.states // len(spec.lengths), []
-    for length in spec.lengths:
+    counts, frames = [states // len(spec.lengths) for states in (*earlier, spec.states)], []
+    for draw, length in product(range(len(counts)), spec.lengths):
         # A word is at least one token, so this many words are enough for any tokenizer.
         needed = length + max(spec.target_lengths)
         starts = np.concatenate([[0], np.maximum(words - needed + 1, 0).cumsum()])
-        if starts[-1] < each:
+        if starts[-1] < counts[-1]:
             raise InputError(
                 f"The corpus {name} has {starts[-1]:,} spans of {needed} words, "
-                f"too few for {each:,} states of {length} tokens."
+                f"too few for {counts[-1]:,} states of {length} tokens."
             )
-        picks = np.random.default_rng([seed, length]).choice(starts[-1], each, replace=False)
+        picks = _drawn(starts[-1], counts[: draw + 1], [seed, length])
         line = np.searchsorted(starts, picks, side="right") - 1
         word = picks - starts[line]
         used, which = np.unique(line, return_inverse=True)
@@ -56,6 +64,18 @@ def sample_corpus(spec: Pairs, vocabulary: Vocabulary, seed: int) -> pl.DataFram
         frames.append(pl.DataFrame(rows, schema=schema, orient="row"))
         _check(frames[-1], length, spec, vocabulary)
     return pl.concat(frames)
+
+
+def _drawn(spans: int, counts: Sequence[int], seed: list[int]) -> Ids:
+    """The last of several draws, each of which brings a uniform sample up to its count."""
+    taken = picks = np.empty(0, dtype=np.int64)
+    for count in counts:
+        rng = np.random.default_rng([*seed, len(taken)] if len(taken) else seed)
+        picks = rng.choice(spans - len(taken), count - len(taken), replace=False)
+        # From a place among the spans that are left to a place among all.
+        picks += np.searchsorted(taken - np.arange(len(taken)), picks, side="right")
+        taken = np.union1d(taken, picks)
+    return picks
 
 
 def _check(frame: pl.DataFrame, length: int, spec: Pairs, vocabulary: Vocabulary) -> None:

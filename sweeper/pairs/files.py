@@ -10,7 +10,7 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.pairs.tables import Table, read_table
-from sweeper.store.parts import IDS
+from sweeper.store.columns import IDS
 
 if TYPE_CHECKING:
     from sweeper.model.vocabulary import Vocabulary

@@ -28,6 +28,10 @@ def digest_of(pairs: pl.DataFrame) -> str:
     return digest.hexdigest()[:16]
 
 
+def described(pairs: pl.DataFrame) -> str:
+    return f"{pairs.height:,} rows with hash {digest_of(pairs)}"
+
+
 def sample_rows(pairs: pl.DataFrame, limit: int | None, seed: int) -> pl.DataFrame:
     """A seeded sample, in input order. A larger limit keeps the rows of a smaller one."""
     if limit is None or limit >= pairs.height:
@@ -36,7 +40,7 @@ def sample_rows(pairs: pl.DataFrame, limit: int | None, seed: int) -> pl.DataFra
 
 
 def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
-    """Add `pair_id`, `state_id`, and `order`, which equal pairs share."""
+    """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs."""
     states = _spelled(pairs["x0_ids"])
     pair_ids = _hashes(states + ">" + _spelled(pairs["y_ids"]))
     order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1

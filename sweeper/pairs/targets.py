@@ -10,12 +10,12 @@ from sweeper.core.batching import Call, Work
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Tokens
 from sweeper.core.rules import Rules
-from sweeper.store.parts import IDS
+from sweeper.store.columns import IDS
 
 
 @dataclass(frozen=True, slots=True)
 class RankTask:
-    """Its work returns a state's targets, and the model tokens that ranking them took."""
+    """Its work returns a state's targets."""
 
     key: Tokens
     count: int
@@ -29,13 +29,22 @@ class RankTask:
             raise FloatingPointError("the model's output is not finite; try a wider --dtype")
         ranking = ranking[np.isin(ranking, rules.vocabulary)]
         last = len(ranking) - 1 if self.spread else self.count - 1
-        return ranking[np.linspace(0, last, self.count).round().astype(int)].tolist(), len(sequence)
+        return ranking[np.linspace(0, last, self.count).round().astype(int)].tolist()
+
+
+def with_room_for_targets(states: pl.DataFrame, count: int) -> pl.DataFrame:
+    """So many rows for each state, whose y_ids are null until they are ranked."""
+    return states[np.arange(states.height).repeat(count)].with_columns(y_ids=pl.lit(None, IDS))
 
 
 def with_ranked_targets(
-    states: pl.DataFrame, ranked: Mapping[Tokens, tuple[list[int], int]]
+    rows: pl.DataFrame, count: int, ranked: Mapping[Tokens, list[int]]
 ) -> pl.DataFrame:
-    return _with_targets(states, [ranked[tuple(state)][0] for state in states["x0_ids"].to_list()])
+    targets = [
+        target or [ranked[tuple(state)][row % count]]
+        for row, state, target in rows["row", "x0_ids", "y_ids"].iter_rows()
+    ]
+    return rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
 
 
 def with_uniform_targets(
@@ -43,9 +52,5 @@ def with_uniform_targets(
 ) -> pl.DataFrame:
     rng = np.random.default_rng([seed, 0, 1])
     targets = [rng.choice(vocabulary, count, replace=False).tolist() for _ in range(states.height)]
-    return _with_targets(states, targets)
-
-
-def _with_targets(states: pl.DataFrame, targets: list[list[int]]) -> pl.DataFrame:
     rows = states.with_columns(y_ids=pl.Series(targets, dtype=IDS)).explode("y_ids")
     return rows.with_columns(y_ids=pl.concat_list("y_ids"))

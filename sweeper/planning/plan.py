@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import polars as pl
 
@@ -12,87 +11,106 @@ from sweeper.core.problem import Tokens
 from sweeper.job.config import Job
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
-from sweeper.pairs.frame import digest_of, identify, sample_rows
-from sweeper.pairs.targets import RankTask, with_ranked_targets, with_uniform_targets
+from sweeper.pairs.frame import identify, sample_rows
+from sweeper.pairs.tables import Table
+from sweeper.pairs.targets import (
+    RankTask,
+    with_ranked_targets,
+    with_room_for_targets,
+    with_uniform_targets,
+)
 from sweeper.planning.setting import Setting, make_setting
+from sweeper.store.manifest import Manifest
+from sweeper.store.stored import StoredRun
+
+_RANKED = ("top", "ranks")
 
 
 @dataclass(frozen=True)
 class Plan:
     setting: Setting
     rows: pl.DataFrame
-    """x0_ids, y_ids and source. Where targets are ranked, one row a state, and y_ids a stand-in."""
+    """row, x0_ids, y_ids and source. A target that the model has yet to rank is null."""
+    states: list[int]
+    """The numbers of states that the sample has had, the job's last."""
 
     @property
     def ranks_targets(self) -> bool:
-        return self.setting.job.pairs.targets in ("top", "ranks")
+        return self.setting.job.pairs.targets in _RANKED
 
     @property
     def pair_count(self) -> int:
-        job = self.setting.job
-        count = self.rows.height * (job.pairs.per_state if self.ranks_targets else 1)
-        return min(count, job.limit or count)
+        return self.rows.height
 
     @property
     def pair_tokens(self) -> pl.Series:
-        return self.rows["x0_ids"].list.len() + self.rows["y_ids"].list.len()
+        return self.rows["x0_ids"].list.len() + self.rows["y_ids"].list.len().fill_null(1)
 
     @property
     def longest_pair(self) -> int:
         return int(self.pair_tokens.to_numpy().max())
 
-    def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
-        pairs = f"{self.pair_count:,} rows with hash {digest_of(self.rows)}"
-        spec = self.setting.job.pairs
-        targets = f"{spec.targets}, {spec.per_state} a state" if self.ranks_targets else "as given"
-        return {**self.setting.identity(stored), "pairs": pairs, "targets": targets}
-
-    def rank_tasks(self) -> list[RankTask]:
-        spec = self.setting.job.pairs
-        states = dict.fromkeys(
-            map(tuple, self.rows["x0_ids"].to_list() if self.ranks_targets else ())
-        )
+    def ranking(self) -> list[RankTask]:
+        spec, unranked = self.setting.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
+        states = dict.fromkeys(map(tuple, unranked["x0_ids"].to_list()))
         return [RankTask(state, spec.per_state, spec.targets == "ranks") for state in states]
 
-    def pairs(self, ranked: Mapping[Tokens, tuple[list[int], int]]) -> pl.DataFrame:
-        """The pairs as they are stored. `ranked` has the results of `rank_tasks`."""
-        job, rows, cost = self.setting.job, self.rows, pl.lit(0, dtype=pl.Int64)
+    def pairs(self, ranked: Mapping[Tokens, list[int]]) -> pl.DataFrame:
+        """The pairs as a new run stores them. `ranked` has the results of `ranking`."""
+        job, rows, cost = self.setting.job, self.rows, pl.lit(0)
         if self.ranks_targets:
-            rows = with_ranked_targets(rows, ranked).with_row_index("row")
-            rows = sample_rows(rows, job.limit, job.seed)
-            # A state's first row carries the cost of ranking, and the very first that of any
-            # state which the limit left out.
-            spent = {state: tokens for state, (_, tokens) in ranked.items()}
-            costs = [spent.pop(tuple(state), 0) for state in rows["x0_ids"].to_list()]
-            costs[0] += sum(spent.values())
-            cost = pl.lit(pl.Series(costs, dtype=pl.Int64))
+            rows = with_ranked_targets(rows, job.pairs.per_state, ranked)
+            one_pass = len(self.setting.rules.layout) + pl.col("x0_ids").list.len()
+            cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
         decode = self.setting.vocabulary.decode_column
         return identify(rows, job.seed).with_columns(
-            x0=decode(rows["x0_ids"]), y=decode(rows["y_ids"]), setup_tokens=cost
+            x0=decode(rows["x0_ids"]), y=decode(rows["y_ids"]), setup_tokens=cost.cast(pl.Int64)
         )
 
 
-def make_plan(job: Job, stored: Mapping[str, Any] | None = None) -> Plan:
-    setting, spec, table = make_setting(job, stored), job.pairs, None
+def targets_of(job: Job) -> str:
+    """For the identity: what the rows alone do not show, before they are ranked."""
+    spec = job.pairs
+    return f"{spec.targets}, {spec.per_state} a state" if spec.targets in _RANKED else "as given"
+
+
+def make_plan(job: Job) -> Plan:
+    return plan_from_source(make_setting(job))
+
+
+def plan_from_source(setting: Setting, stored: Manifest | None = None) -> Plan:
+    """`stored` is the manifest of the run to be resumed, whose sample of states is then added to."""
+    job, spec, table = setting.job, setting.job.pairs, None
+    same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
+    earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
     if spec.file is not None:
         rows, table = read_pairs_file(Path(spec.file).expanduser(), setting.vocabulary)
         rows = rows.with_columns(source=pl.lit(None, dtype=pl.String))
     else:
-        rows = sample_corpus(spec, setting.vocabulary, job.seed)
+        rows = sample_corpus(spec, setting.vocabulary, job.seed, earlier)
     if spec.per_state > len(setting.vocabulary.ids):
         raise InputError(
             f"pairs.per_state is more than the {len(setting.vocabulary.ids)} tokens there are."
         )
     if spec.targets == "uniform":
         rows = with_uniform_targets(rows, spec.per_state, setting.vocabulary.ids, job.seed)
-    plan = Plan(setting, rows)
-    if not plan.ranks_targets:
-        plan = Plan(setting, sample_rows(rows.with_row_index("row"), job.limit, job.seed))
-    sizes = plan.pair_tokens
-    if refused := [size for size in sizes.unique() if setting.objection(size)]:
+    elif spec.targets in _RANKED:
+        rows = with_room_for_targets(rows, spec.per_state)
+    rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
+    return _checked(Plan(setting, rows, [*earlier, spec.states]), table)
+
+
+def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
+    rows = run.pairs("row", "x0_ids", "y_ids", "source")
+    return _checked(Plan(setting, rows, run.manifest["states"]), None)
+
+
+def _checked(plan: Plan, table: Table | None) -> Plan:
+    sizes, objection = plan.pair_tokens, plan.setting.objection
+    if refused := [size for size in sizes.unique() if objection(size)]:
         first = sizes.is_in(refused).arg_true()[0]
-        problem = str(setting.objection(sizes[first]))
+        problem, (row, source) = str(objection(sizes[first])), plan.rows["row", "source"].row(first)
         if table is not None:
-            raise table.error(plan.rows["row"][first], problem)
-        raise InputError(f"The pair at {plan.rows['source'][first]}: {problem}.")
+            raise table.error(row, problem)
+        raise InputError(f"The pair at {source or f'row {row} of the export'}: {problem}.")
     return plan

@@ -3,18 +3,23 @@
 import hashlib
 import inspect
 import json
+import os
+import traceback
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.core.rules import Rules
+from sweeper.core.rules import Layout, Rules
 from sweeper.job.config import DEFAULT_BUDGET, Job, Rung
+from sweeper.job.record import job_identity, record_of, stored_identity
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import ModelFacts, ModelSource, inspect_model, load_tokenizer
 from sweeper.model.vocabulary import Vocabulary, make_rules
 from sweeper.search import ladders
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+from sweeper.store.manifest import check_identity
+from sweeper.store.stored import StoredRun
 
 
 @dataclass(frozen=True)
@@ -57,24 +62,27 @@ class Setting:
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         """All that must match for a run to resume. The same weights may go by another name."""
-        job, layout = self.job, self.rules.layout
         same = stored is not None and stored["model"]["revision"] == self.facts.fingerprint
-        model = f"{job.model} at {self.facts.fingerprint[:12]}"
+        model = f"{self.job.model} at {self.facts.fingerprint[:12]}"
         return {
             "model": stored["identity"]["model"] if same and stored else model,
             "dtype": self.dtype,
-            "seed": job.seed,
-            "strategy": [rung.model_dump() for rung in job.ladder] if job.ladder else job.strategy,
-            "min_margin": job.min_margin,
-            "bos": bool(layout.lead) and layout.lead[0] == self.vocabulary.tokenizer.bos_token_id,
-            **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
+            "bos": _starts_with_bos(self.rules.layout, self.vocabulary),
+            **job_identity(self.job),
         }
+
+    def check_resumes(self, run: StoredRun | None, **own: Any) -> None:
+        """`own` is what this kind of run adds to the identity. Pairs are compared row by row."""
+        if run is not None:
+            stored = stored_identity(run.manifest)
+            stored.pop("pairs", None)
+            check_identity(run.folder, stored, self.identity(run.manifest) | own)
 
     def description(self) -> dict[str, Any]:
         """The part of a manifest that every kind of run has."""
         tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
         return {
-            "job": self.job.model_dump(mode="json", exclude={"address"}),
+            "job": record_of(self.job),
             "model": {
                 "name": self.job.model,
                 "revision": self.facts.fingerprint,
@@ -90,21 +98,20 @@ class Setting:
 def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
     revision = job.revision
-    if (
-        stored
-        and stored["job"]
-        and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision)
-    ):
+    if stored and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
         revision = stored["model"]["revision"]
     facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
     vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows, job.prompt)
     rules = make_rules(job, vocabulary)
-    layout = stored["layout"] if stored and job.prompt.is_chat else None
     # Some chat templates hold today's date. A change of BOS must still show in the identity.
-    if layout and tuple(layout["lead"][:1]) == rules.layout.lead[:1]:
-        rules = rules.with_layout(layout)
+    if stored and stored["identity"]["bos"] == _starts_with_bos(rules.layout, vocabulary):
+        rules = rules.with_layout(stored["layout"])
     ladder, budget = _ladder(job, len(rules.alphabet.ids))
     return Setting(job, facts, vocabulary, rules, ladder, budget)
+
+
+def _starts_with_bos(layout: Layout, vocabulary: Vocabulary) -> bool:
+    return bool(layout.lead) and layout.lead[0] == vocabulary.tokenizer.bos_token_id
 
 
 def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
@@ -112,22 +119,29 @@ def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
         return ladders.PAPER, None
     if job.ladder is None:
         return ladders.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
+    search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
-        _check_rung(rung, f"ladder.{number}")
+        _check_rung(rung, f"ladder.{number}", search_path)
     rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
     endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
-    return ladders.ListedLadder(rungs), job.budget or (DEFAULT_BUDGET if endless else None)
+    return ladders.ListedLadder(rungs, search_path), job.budget or (
+        DEFAULT_BUDGET if endless else None
+    )
 
 
-def _check_rung(rung: Rung, key: str) -> None:
+def _check_rung(rung: Rung, key: str, search_path: str | None) -> None:
     if rung.method not in BUILT_IN and ":" not in rung.method:
         raise InputError(
             f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"
         )
     try:
-        search = find_method(rung.method)
+        search = find_method(rung.method, search_path)
     except Exception as error:  # importing runs the user's module
-        raise InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}") from None
+        refusal = InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}")
+        frames = traceback.extract_tb(error.__traceback__)
+        if start := next((i for i, frame in enumerate(frames) if frame.name == "<module>"), 0):
+            refusal.add_note("".join(traceback.format_list(frames[start:])))
+        raise refusal from None
     if not inspect.isgeneratorfunction(search):
         raise InputError(f"{key}: '{rung.method}' is not a generator function; a search yields.")
     signature = inspect.signature(search)
@@ -142,5 +156,6 @@ def _check_rung(rung: Rung, key: str) -> None:
         kind = type(signature.parameters[name].default)
         least = 1 if kind is int else 0
         if type(value) not in (kind, int if kind is float else kind) or value < least:
-            wanted = "true or false" if kind is bool else f"a number, {least} or more"
+            number = "a whole number" if kind is int else "a number"
+            wanted = "true or false" if kind is bool else f"{number}, {least} or more"
             raise InputError(f"{key}.params.{name} should be {wanted}; got {value!r}.")

@@ -8,6 +8,7 @@ from typing import Any
 from sweeper.core.text import visible
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.store.budgets import in_words
 
 _PLACES = {
     "before": "before the state",
@@ -29,9 +30,10 @@ _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasci
 
 def meaning(subject: sums.Subject) -> list[str]:
     status, manifest, rows = subject.status, subject.run.manifest, subject.rows
+    budgets = status["curve_budgets"]
     budget = (
-        f"a budget of {status['budget']:,} model tokens a pair"
-        if status["budget"]
+        f"a budget of {in_words(budgets)} model tokens a pair"
+        if budgets[-1]
         else "no budget on record"
     )
     strategy = manifest["identity"]["strategy"]
@@ -52,7 +54,14 @@ def meaning(subject: sums.Subject) -> list[str]:
             f"{model['name']} in {model['dtype']}; {status['model_tokens']:,} model tokens in all."
         )
         lines.append(_prompt_settings(manifest))
-    if rows.height < status["pairs"]:
+    if len(versions := status["search_versions"]) > 1:
+        lines.append(f"It was searched by versions {', '.join(map(str, versions))} of the search.")
+    if status["extension"]:
+        lines.append(
+            f"The run is being extended. Until that is finished, all figures are of the run as it "
+            f"was, on {rows.height:,} pairs."
+        )
+    elif rows.height < status["pairs"]:
         lines.append(
             f"The run is unfinished. Easy pairs finish first, so only the first {rows.height:,} of "
             f"{status['pairs']:,} pairs in the seeded order ({rows.height / status['pairs']:.1%}) are used."
@@ -100,7 +109,7 @@ def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
     searched = [m for m in manifests if m["kind"] == "sweep"]
     aspects = {
         "strategy": [m["identity"]["strategy"] for m in manifests],
-        "budget": [m["budget"] for m in manifests],
+        "budget": [subject.status["curve_budgets"] for subject in subjects],
         "tokenizer": [m["tokenizer"] for m in searched],
         "dtype": [m["model"]["dtype"] for m in searched],
         "prompt settings": [_prompt_settings(m) for m in searched],

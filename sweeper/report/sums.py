@@ -45,7 +45,9 @@ class Subject:
 
     @cached_property
     def attempts(self) -> pl.DataFrame:
-        return self.run.attempts()
+        """Those under the curve's budgets."""
+        attempts, budget = self.run.attempts(), self.status["curve_budgets"][-1]
+        return attempts if budget is None else attempts.filter(pl.col("budget") <= budget)
 
     @property
     def lengths(self) -> list[int]:

@@ -2,22 +2,47 @@
 
 import io
 import os
+from collections.abc import Iterable
 
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.store.folder import open_folder, reason
+from sweeper.store.destination import run_that_keeps
+from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
 
 _FORMULA = r"^('*\s*[=+\-@]|'*[\t\r])"
 
 
-def check_destination(destination: str) -> str:
+def check_destination(destination: str, inputs: Iterable[str | None] = ()) -> str:
+    """Returns the format's suffix. `inputs` are the files and folders that the table came from."""
     suffix = os.path.splitext(destination)[1].lower()
     if suffix not in (".parquet", ".csv", ".jsonl"):
         raise InputError(
             f"Cannot write '{destination}': its name should end in .parquet, .csv or .jsonl."
         )
+    folder, name = _place(destination)
+    if isinstance(folder, LocalFolder) and os.path.exists(path := folder.path / name):
+        for source in filter(os.path.exists, map(os.path.expanduser, filter(None, inputs))):
+            if any(place.samefile(source) for place in (path, *path.resolve().parents)):
+                raise InputError(
+                    f"Cannot write {destination}: the pairs were read from it. Choose another name."
+                )
     return suffix
+
+
+def _place(destination: str) -> tuple[Folder, str]:
+    directory, name = os.path.split(destination)
+    folder = open_folder(directory or ".")
+    try:
+        run = run_that_keeps(folder, name)
+    except OSError as error:
+        raise InputError(f"Cannot write {destination}: {reason(error)}.") from None
+    if run is not None:
+        raise InputError(
+            f"Cannot write {destination}: the run in {run} keeps its own data there. "
+            "Choose another name."
+        )
+    return folder, name
 
 
 def write_table(frame: pl.DataFrame, destination: str) -> None:
@@ -32,9 +57,9 @@ def write_table(frame: pl.DataFrame, destination: str) -> None:
 
 
 def write_file(destination: str, data: bytes) -> None:
-    directory, name = os.path.split(destination)
+    folder, name = _place(destination)
     try:
-        open_folder(directory or ".").write(name, data)
+        folder.write(name, data)
     except OSError as error:
         raise InputError(f"Cannot write {destination}: {reason(error)}.") from None
 

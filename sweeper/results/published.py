@@ -7,7 +7,7 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.pairs.files import COLUMNS, parse_ids, refuse_first
 from sweeper.pairs.tables import Table, read_table
-from sweeper.store.parts import IDS
+from sweeper.store.columns import IDS
 
 _REQUIRED = ("x0_ids", "y_ids", "best_prompt_ids", "base_correct", "prompt_correct")
 _OPTIONAL = ("base_loss", "prompted_loss", "search_method")

@@ -2,17 +2,18 @@
 
 import os
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.results.curves import curve
+from sweeper.results.progress import Progress, View
 from sweeper.store import lease, outcomes
-from sweeper.store.folder import open_folder, reason
-from sweeper.store.manifest import Manifest, read_manifest, read_pairs
-from sweeper.store.parts import Snapshot
+from sweeper.store.folder import Folder, open_folder, reason
+from sweeper.store.manifest import Manifest, read_manifest
+from sweeper.store.snapshot import Snapshot
+from sweeper.store.stored import read_run
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 _OUTCOME_COLUMNS = (
@@ -34,11 +35,13 @@ def status_of(location: str) -> dict[str, Any]:
         folder = open_folder(location)
         live = lease.live_figures(folder)
         if live and "pairs_to_come" in live and read_manifest(folder) is None:
+            counts = ("states", "model_tokens", "withdrawn_tokens", "curve_pairs")
+            lists = ("budgets", "curve", "curve_budgets", "failures", "engines", "search_versions")
             return {
-                **dict.fromkeys(("states", "model_tokens", "curve_pairs", *outcomes.STATUSES), 0),
+                **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
-                **dict.fromkeys(("budget", "epsilon_1_lower_bound")),
-                **{name: [] for name in ("curve", "failures", "damaged_parts")},
+                **dict.fromkeys(("budget", "epsilon_1_lower_bound", "extension", "ended")),
+                **{name: [] for name in (*lists, "damaged_parts", "stranger_parts")},
                 **_live_status(live),
             }
     return Run(location).status()
@@ -54,41 +57,57 @@ def _live_status(live: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
+def _snapshot_of(folder: Folder, is_live: bool) -> Snapshot:
+    while True:
+        if (stored := read_run(folder)) is None:
+            state = "is still starting" if is_live else "is not a run folder"
+            raise InputError(f"{folder} {state}: it has no manifest.json.")
+        if stored.manifest["kind"] == "explore":
+            raise InputError(f"{folder} holds an exploration; 'sweeper explore' shows it.")
+        snapshot = Snapshot(stored)
+        # If the run has grown or been upgraded meanwhile, its newest parts look like a stranger's.
+        now = (read_manifest(folder) if snapshot.strangers else None) or stored.manifest
+        if all(now[key] == stored.manifest[key] for key in ("run_id", "pairs_digest")):
+            snapshot.name_faults()
+            return snapshot
+
+
 class Run:
     """A run as it stood when it was opened. Tables are Polars frames."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
-            self._folder = folder = open_folder(location)
+            folder = open_folder(location)
             self._live = lease.live_figures(folder)
-            manifest = read_manifest(folder)
-            if manifest is None:
-                state = "is still starting" if self._live is not None else "is not a run folder"
-                raise InputError(f"{folder} {state}: it has no manifest.json.")
-            if manifest["kind"] == "explore":
-                raise InputError(f"{folder} holds an exploration; 'sweeper explore' shows it.")
-            self._snapshot = Snapshot(folder)
+            self._snapshot = _snapshot_of(folder, self._live is not None)
+            self._ending = lease.last_ending(folder)
         except OSError as error:
             raise InputError(f"Cannot read {location}: {reason(error)}.") from None
-        self._pairs = read_pairs(folder, manifest)
+        self._stored, self._progress = self._snapshot.run, Progress(self._snapshot)
         self.location = str(folder)
-        self.manifest: Manifest = manifest
+        self.manifest: Manifest = self._stored.manifest
 
     def pairs(self) -> pl.DataFrame:
         """The input, one row a pair."""
-        return self._columns(*PAIR_COLUMNS)
+        return self._stored.pairs(*PAIR_COLUMNS)
 
     def results(self) -> pl.DataFrame:
-        """What `sweeper export` writes: one row a pair, in input order."""
-        base, witnesses = outcomes.details(self._snapshot)
+        """What `sweeper export` writes: one row a pair, in input order.
+
+        Until a raised budget is finished, witnesses and costs are those of the curve's budget.
+        """
+        shown = self._progress.shown
+        base, witnesses = outcomes.details(self._snapshot, shown.extent.levels)
         has_witness = pl.col("k").is_not_null()
         shared = pl.col("prompt_ids").list.set_intersection("y_ids").list.len()
+        now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
         return (
-            self._rows(*PAIR_COLUMNS)
+            self._rows(shown, *PAIR_COLUMNS)
             .join(base, on="order", how="left", maintain_order="left")
             .join(witnesses, on="order", how="left", maintain_order="left")
             .with_columns(
-                verified=has_witness & (self.manifest["kind"] == "sweep"),
+                status=pl.when(now == "pending").then(now).otherwise("status"),
+                verified=has_witness & self._is_sweep,
                 contains_target=pl.when(has_witness).then(shared > 0),
             )
             .select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS)
@@ -96,51 +115,82 @@ class Run:
 
     def attempts(self) -> pl.DataFrame:
         """One row for each rung that was climbed. `row` is the first input row of its pair."""
-        pairs = self._columns("row", "pair_id", "order").unique("order", keep="first")
-        attempts = pairs.join(self._snapshot.frame(), on="order")
-        return attempts.sort("row", "attempt").drop("witness_k")
+        pairs = self._stored.pairs("row", "pair_id", "order").unique("order", keep="first")
+        budgets = pl.Series(self.manifest["budgets"], dtype=pl.Int64)
+        attempts = (
+            self._snapshot.frame()
+            .filter(pl.col("model_tokens").is_not_null())  # the rest only record a decision
+            .with_columns(budget=pl.lit(budgets).gather(pl.col("level")))
+            .drop("pair_id", "witness_k", "budgets", "level")
+        )
+        return pairs.join(attempts, on="order").sort("row", "attempt")
 
     def curve(self) -> pl.DataFrame:
         """k, epsilon, low and high, over the finished prefix of the seeded order."""
-        return curve(self._rows("state_id").filter("in_curve"), self._lengths)
+        return self._curve(self._progress.shown)
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""
-        rows = self._rows("row", "state_id")
-        used = rows.filter("in_curve")
-        counts = dict(rows["status"].value_counts().iter_rows())
-        failures = rows.filter(pl.col("status") == "failed").select("row", "error")
-        spent = int(self._by_pair["model_tokens"].sum()) + int(rows["setup_tokens"].sum())
+        current, shown = self._progress.current, self._progress.shown
+        rows = self._rows(current, "row", "state_id")
+        used = (rows if shown is current else self._rows(shown, "state_id")).filter("in_curve")
+        counts = dict.fromkeys(outcomes.STATUSES, 0) | dict(rows["status"].value_counts().rows())
+        spent = int(current.by_pair["model_tokens"].sum()) + int(rows["setup_tokens"].sum())
+        makers = self._snapshot.frame(["engine", "search_version"]).unique()
+        so_far = None
+        if shown is not current:
+            points = self._curve(current).to_dicts()
+            so_far = {"curve": points, "curve_pairs": int(current.in_curve.sum())}
         return {
             "pairs": rows.height,
             "states": rows["state_id"].n_unique(),
-            **{status: counts.get(status, 0) for status in outcomes.STATUSES},
-            "model_tokens": spent if self.manifest["kind"] == "sweep" else None,
+            **counts,
+            "model_tokens": spent if self._is_sweep else None,
+            "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
             "budget": self.manifest["budget"],
-            "curve": curve(used, self._lengths).to_dicts(),
+            "budgets": self.manifest["budgets"],
+            "curve": curve(used, self._lengths(shown)).to_dicts(),
             "curve_pairs": used.height,
+            "curve_budgets": self.manifest["budgets"][: shown.extent.levels],
+            "extension": so_far,
             "epsilon_1_lower_bound": used["proved_unreachable_k1"].mean(),
             **_live_status(self._live),
-            "failures": failures.head(_FAILURES_SHOWN).to_dicts(),
+            "ended": self._ended(counts),
+            "engines": sorted(set(makers["engine"].drop_nulls())),
+            "search_versions": sorted(set(makers["search_version"].drop_nulls())),
+            "failures": self._failures(rows.filter(status="failed").head(_FAILURES_SHOWN)),
             "damaged_parts": [part.name for part in self._snapshot.damaged],
+            "stranger_parts": [part.name for part in self._snapshot.strangers],
         }
 
-    @cached_property
-    def _by_pair(self) -> pl.DataFrame:
-        searches = self._columns("order")["order"].n_unique()
-        return outcomes.outcomes(self._snapshot, searches, self.manifest["budget"])
-
     @property
-    def _lengths(self) -> list[int]:
-        return sorted({*self.manifest["lengths"], *self._by_pair["k"].drop_nulls().unique()})
+    def _is_sweep(self) -> bool:
+        return bool(self.manifest["kind"] == "sweep")
 
-    def _columns(self, *names: str) -> pl.DataFrame:
-        return pl.read_parquet(self._pairs, columns=list(names))
+    def _ended(self, counts: dict[str, int]) -> str | None:
+        if self._live is not None:
+            return None
+        if not counts["pending"]:
+            return "failed" if counts["failed"] else "done"
+        return None if self._ending == "done" else self._ending
 
-    def _rows(self, *names: str) -> pl.DataFrame:
-        rows = self._columns(*names, "order", "setup_tokens")
+    def _failures(self, rows: pl.DataFrame) -> list[dict[str, Any]]:
+        if rows.is_empty():
+            return []
+        keep = pl.repeat(False, len(self._stored.pair_ids), eager=True).scatter(rows["order"], True)
+        last = self._snapshot.frame(["order", "traceback"], keep).unique("order", keep="last")
+        joined = rows.join(last, on="order", maintain_order="left")
+        return joined.select("row", "error", "traceback").to_dicts()
+
+    def _curve(self, view: View) -> pl.DataFrame:
+        return curve(self._rows(view, "state_id").filter("in_curve"), self._lengths(view))
+
+    def _lengths(self, view: View) -> list[int]:
+        return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})
+
+    def _rows(self, view: View, *names: str) -> pl.DataFrame:
+        rows = self._stored.pairs(*names, "order", "setup_tokens")
         cost = pl.col("model_tokens") + pl.col("setup_tokens")
-        return rows.join(self._by_pair, on="order", how="left", maintain_order="left").with_columns(
-            in_curve=pl.col("order") < outcomes.finished_prefix(self._by_pair),
-            model_tokens=pl.when(self.manifest["kind"] == "sweep").then(cost),
+        return rows.join(view.by_pair, on="order", how="left", maintain_order="left").with_columns(
+            in_curve=view.in_curve, model_tokens=pl.when(self._is_sweep).then(cost)
         )

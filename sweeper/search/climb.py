@@ -1,19 +1,21 @@
 """Climbing: one rung as a task, and whole ladders in this process, with no Ray or run folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sweeper.core.batching import Runner, Work
 from sweeper.core.engine import Engine
-from sweeper.core.errors import RunError
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Rules
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide
 from sweeper.search.methods import JUDGED_AT_THE_END, find_method
 from sweeper.search.referee import Referee, unprompted
+
+SEARCH_VERSION = 2
+"""Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,10 @@ class ClimbTask:
     seed: int
 
     def work(self, engine: Engine, rules: Rules) -> Work:
+        attempt = yield from self._attempt(engine, rules)
+        return replace(attempt, engine=engine.name, search_version=SEARCH_VERSION)
+
+    def _attempt(self, engine: Engine, rules: Rules) -> Work:
         step, problem = self.step, rules.problem(self.state, self.target)
 
         def accepts(prompt: Tokens) -> bool:
@@ -68,7 +74,8 @@ class ClimbTask:
         )
         if not len(context.allowed):
             raise ValueError("the bans leave no token for this pair's prompt")
-        return (yield from referee.run(find_method(step.method)(context, **step.params)))
+        search = find_method(step.method, step.search_path)
+        return (yield from referee.run(search(context, **step.params)))
 
 
 def climb(
@@ -97,8 +104,8 @@ def climb(
     while True:
         if outcomes := runner.take_outcomes():
             for outcome in outcomes:
-                if outcome.error is not None:
-                    raise RunError(f"The search failed: {outcome.error}")
+                if outcome.failure is not None:
+                    raise outcome.failure.as_error("The search failed")
                 attempts[str(outcome.key)].append(outcome.value)
                 advance(str(outcome.key))
         elif unopened and len(runner) < at_once:

@@ -54,6 +54,8 @@ class Attempt:
     exhausted: bool = False
     """Every prompt of this length was scored, and none came within rounding of the top."""
     rank: int | None = None
+    engine: str | None = None
+    search_version: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,7 @@ class Step:
     allowance: int | None = None
     warm_start: Tokens = ()
     params: Mapping[str, Any] = field(default_factory=dict)
+    search_path: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +83,7 @@ class ListedLadder:
     """
 
     rungs: tuple[Rung, ...]
+    search_path: str | None = None
 
     @property
     def lengths(self) -> list[int]:
@@ -114,7 +116,9 @@ class ListedLadder:
                 allowance = min((budget - spent) // sharers, rung.budget or budget)
             below = [last[i].prompt for i in sorted(last) if i < index and last[i].prompt]
             warm_start = below[-1] if below else ()
-            step = Step(rung.method, rung.k, index, allowance, warm_start, rung.params)
+            step = Step(
+                rung.method, rung.k, index, allowance, warm_start, rung.params, self.search_path
+            )
             yield spent + least * sharers, step
 
 

@@ -1,6 +1,7 @@
 """Drives one search on one pair: keeps it within its allowance and replays what it finds."""
 
 import math
+import traceback
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Searc
 
 _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200
+_NEIGHBOURS_IN_A_ROW = 1000  # besides one for each token of the prompt and the target
 
 
 class _Over(Exception):
@@ -44,7 +46,7 @@ class Referee:
     """A pair pays once for the cached tokens in front of its prompt: in its first search."""
 
     def __post_init__(self) -> None:
-        self._spent = self._fruitless = 0
+        self._spent = self._fruitless = self._neighbours_asked = 0
         self._witness: tuple[Tokens, Replay] | None = None
         self._best: tuple[Tokens, float, float] = ((), math.inf, -math.inf)
         self._refused: set[Tokens] = set()
@@ -87,7 +89,11 @@ class Referee:
                 if finished.value is not None:
                     yield from self._judge_final(finished.value)
                 return
-            answer = yield from self._serve(request)
+            try:
+                answer = yield from self._serve(request)
+            except (ValueError, TypeError) as refusal:  # its traceback holds no line of the search
+                refusal.add_note(f"The search was at:\n{_position(search)}")
+                raise
 
     def _serve(self, request: object) -> Generator[Call, Any, Any]:
         match request:
@@ -100,8 +106,16 @@ class Referee:
                 self._charge(swaps)
                 return swaps
             case Neighbours(token, count):
-                return self.engine.neighbours(self.problem, int(token), _count(count))
+                return self._neighbours(int(token), _count(count))
         raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
+
+    def _neighbours(self, token: int, count: int) -> Ids:
+        # These cost nothing and wait for no batch, so nothing else would end a loop of them.
+        most = _NEIGHBOURS_IN_A_ROW + self.k + len(self.problem.target)
+        self._neighbours_asked += 1
+        if self._neighbours_asked > most:
+            raise ValueError(f"it asked for Neighbours {most:,} times without scoring a prompt")
+        return self.engine.neighbours(self.problem, token, count)
 
     def _score_accepted(self, prompts: Ids) -> Generator[Call, Any, Scores]:
         if self.accepts is None:
@@ -138,6 +152,7 @@ class Referee:
 
     def _charge(self, answer: Scores | Swaps) -> None:
         self._spent += answer.model_tokens
+        self._neighbours_asked = 0
         if self.pays_for_prefix and answer.prefix_tokens:
             self._spent += answer.prefix_tokens
             self.pays_for_prefix = False
@@ -206,6 +221,15 @@ class Referee:
             raise _Over
         self._refused.add(prompt)
         return replay
+
+
+def _position(search: Any) -> str:
+    """The lines at which a generator, and those that it yields from, are waiting."""
+    frames = []
+    while frame := getattr(search, "gi_frame", None):
+        frames.append((frame, frame.f_lineno))
+        search = search.gi_yieldfrom
+    return "".join(traceback.StackSummary.extract(iter(frames)).format())
 
 
 def _count(value: Any) -> int:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from sweeper.core.errors import InputError, RunError
+from sweeper.core.errors import InputError, RunError, Stopped
 from sweeper.store.folder import Folder
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,14 @@ log = logging.getLogger(__name__)
 DIRECTORY = "lease"
 BEAT_SECONDS = 3.0
 LAPSE_SECONDS = 45.0
+
+
+class Vanished(RunError):
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(
+            f"{folder} was moved or deleted, so this driver stops. If it was moved, "
+            "'sweeper run' with its new path resumes."
+        )
 
 
 class Lease:
@@ -30,6 +38,7 @@ class Lease:
         self._folder = folder
         self._done = threading.Event()
         self._released = False
+        self._ending: str | None = None
         self._beats = threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
@@ -51,7 +60,9 @@ class Lease:
         self._beats.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        stopped = isinstance(error, Stopped | KeyboardInterrupt | SystemExit)
+        self._ending = "done" if error is None else "stopped" if stopped else "failed"
         self._done.set()
         self._beats.join(timeout=1)
         self._unlock(keep_file=not self._released)  # then the file tells that the driver is gone
@@ -59,6 +70,12 @@ class Lease:
     def check(self) -> None:
         if _names(self._folder)[-1:] > [self._name]:
             raise RunError(f"Another driver has taken over {self._folder}; this one stops.")
+        if not self._is_ours():
+            raise Vanished(self._folder)
+
+    def _is_ours(self) -> bool:
+        """A new run at the same path has a file of the same name, but another lock."""
+        return _read(self._folder, self._name).get("lock") == self._lock_path
 
     def _wait_for_vacancy(self) -> int:
         number, first = _latest(self._folder)
@@ -83,16 +100,16 @@ class Lease:
         while True:
             ended = self._done.wait(BEAT_SECONDS)
             with suppress(OSError):  # commits report an outage; a hold that is not renewed lapses
-                self._folder.write(f"{DIRECTORY}/{self._name}", self._record(ended))
-                self._released = ended
+                if self._is_ours():  # or writing would bring a deleted folder back
+                    self._folder.write(f"{DIRECTORY}/{self._name}", self._record(ended))
+                    self._released = ended
             if ended:
                 return
 
     def _record(self, ended: bool = False) -> bytes:
         who = {"host": _host(), "pid": os.getpid(), "lock": self._lock_path}
-        return json.dumps(
-            {**who, "time": time.time(), "ended": ended, "figures": self.figures}
-        ).encode()
+        state = {"time": time.time(), "ended": ended, "how": self._ending, "figures": self.figures}
+        return json.dumps(who | state).encode()
 
     def _unlock(self, keep_file: bool = False) -> None:
         if not keep_file:
@@ -109,6 +126,11 @@ def live_figures(folder: Folder) -> dict[str, Any] | None:
     return figures
 
 
+def last_ending(folder: Folder) -> str | None:
+    """How the last driver ended, if it lived to say: done, stopped or failed."""
+    return _latest(folder)[1].get("how")
+
+
 def _names(folder: Folder) -> list[str]:
     return [name for name in folder.names(DIRECTORY) if name.removesuffix(".json").isdigit()]
 
@@ -116,11 +138,14 @@ def _names(folder: Folder) -> list[str]:
 def _latest(folder: Folder) -> tuple[int, dict[str, Any]]:
     if not (names := _names(folder)):
         return 0, {}
-    number = int(names[-1].removesuffix(".json"))
+    return int(names[-1].removesuffix(".json")), _read(folder, names[-1])
+
+
+def _read(folder: Folder, name: str) -> dict[str, Any]:
     try:
-        return number, dict(json.loads(folder.read(f"{DIRECTORY}/{names[-1]}")))
+        return dict(json.loads(folder.read(f"{DIRECTORY}/{name}")))
     except (FileNotFoundError, ValueError, TypeError):
-        return number, {}
+        return {}
 
 
 def _has_ended(record: dict[str, Any]) -> bool:

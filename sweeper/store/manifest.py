@@ -1,23 +1,28 @@
-"""What a run is: written once the pairs are, and compared on every resume."""
+"""What a run is. docs/run-folder.md says what each key means."""
 
+import copy
 import json
+import secrets
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-import polars as pl
-
 from sweeper.core.errors import InputError
-from sweeper.store import lease, parts
 from sweeper.store.folder import Folder, reason
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-PAIRS = "pairs.parquet"
 
 Manifest = dict[str, Any]
 
+_DEFAULTS: Manifest = {
+    **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest", "imported_path")),
+    **dict.fromkeys(("run_id", "extends", "format_1")),
+    "withdrawn": [],
+    "growth": 0,
+}
+"""What a key is in a manifest that lacks it."""
 _LIBRARIES = (
     "reachability-sweeper",
     "torch",
@@ -33,89 +38,66 @@ def read_manifest(folder: Folder) -> Manifest | None:
     """None if the folder holds no run yet."""
     try:
         manifest: Manifest = json.loads(folder.read(MANIFEST))
-        version = manifest["format_version"]
-        newer = version > FORMAT_VERSION
+        if (version := manifest["format_version"]) <= FORMAT_VERSION:
+            return _completed(manifest)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {reason(error)}.") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder}/{MANIFEST} is damaged, or is not a run's manifest.") from None
-    if newer:
-        raise InputError(
-            f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}. "
-            "Upgrade reachability-sweeper."
-        )
-    return manifest
+    raise InputError(
+        f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}. "
+        "Upgrade reachability-sweeper."
+    )
 
 
 def write_manifest(folder: Folder, manifest: Manifest) -> None:
     folder.write(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
 
 
-def check_vacant(folder: Folder) -> None:
-    """Refuse a folder without a manifest in which a new run would overwrite or adopt files."""
-    names = folder.names()
-    if folder.names(parts.DIRECTORY) or (PAIRS in names and lease.DIRECTORY not in names):
-        raise InputError(
-            f"{folder} holds {PAIRS} or {parts.DIRECTORY}/, but no {MANIFEST}. Choose another --out."
-        )
+def new_manifest(kind: str, fields: Mapping[str, Any]) -> Manifest:
+    return _completed(
+        {
+            "format_version": FORMAT_VERSION,
+            "run_id": new_run_id(),
+            "created": datetime.now(UTC).isoformat(timespec="seconds"),
+            "kind": kind,
+            **fields,
+            "libraries": _library_versions(),
+        }
+    )
 
 
-def stamped(fields: Mapping[str, Any]) -> Manifest:
-    return {
-        "format_version": FORMAT_VERSION,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        **fields,
-        "libraries": _library_versions(),
-    }
+def new_run_id() -> str:
+    return secrets.token_hex(8)
 
 
-def create_run(folder: Folder, pairs: pl.DataFrame, fields: Mapping[str, Any]) -> Manifest:
-    data = parts.to_parquet(pairs)
-    manifest = stamped({**fields, "pairs_digest": parts.digest(data)})
-    folder.write(PAIRS, data)
-    write_manifest(folder, manifest)
-    return manifest
-
-
-def read_pairs(folder: Folder, manifest: Manifest) -> bytes:
-    try:
-        data = folder.read(PAIRS)
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}/{PAIRS}: {reason(error)}.") from None
-    if parts.digest(data) != manifest["pairs_digest"]:
-        raise InputError(f"{folder}/{PAIRS} is damaged: its hash is not the manifest's.")
-    return data
-
-
-def check_kind(folder: Folder, manifest: Manifest, kind: str) -> None:
-    if manifest["kind"] != kind:
-        raise InputError(
-            f"{folder} holds a run of another kind: {manifest['kind']}. Choose another --out."
-        )
-
-
-def check_same_job(folder: Folder, manifest: Manifest, identity: Mapping[str, Any]) -> None:
-    stored, wanted = manifest["identity"], json.loads(json.dumps(identity))
+def check_identity(folder: Folder, stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
+    stored, wanted = json.loads(json.dumps([stored, wanted]))
     differences = [
         f"{key} was {_brief(stored.get(key))} and is now {_brief(wanted.get(key))}"
         for key in dict.fromkeys([*stored, *wanted])
         if stored.get(key) != wanted.get(key)
     ]
     if differences:
-        raise InputError(
-            f"{folder} holds a different job: {'; '.join(differences)}. Choose another --out."
-        )
+        raise DifferentJob(folder, "; ".join(differences))
 
 
-def check_budget(folder: Folder, manifest: Manifest, budget: int | None) -> None:
-    stored = manifest["budget"]
-    if (budget is None) != (stored is None) or (budget or 0) < (stored or 0):
-        raise InputError(
-            f"{folder} has a budget of {_brief(stored)}, and this job's is {_brief(budget)}. "
-            "A budget can only rise."
-        )
+class DifferentJob(InputError):
+    def __init__(self, folder: Folder, difference: str) -> None:
+        super().__init__(f"{folder} holds a different job: {difference}. Choose another --out.")
+        self.difference = difference
+
+
+def _completed(manifest: Manifest) -> Manifest:
+    for key, default in _DEFAULTS.items():
+        manifest.setdefault(key, copy.deepcopy(default))
+    manifest.setdefault("budgets", [manifest["budget"]])
+    manifest.setdefault("states", [manifest["job"]["pairs"]["states"]] if manifest["job"] else [])
+    if manifest["format_version"] == 1:
+        manifest["format_1"] = {"budget": manifest["budget"], "files": None}
+    return manifest
 
 
 def _brief(value: Any) -> str:

@@ -2,18 +2,17 @@
 
 import polars as pl
 
-from sweeper.store.parts import Snapshot
+from sweeper.store.snapshot import Snapshot
 
 STATUSES = ("reached", "not_reached", "pending", "failed")
 
-_ORDER = pl.col("order")
 
-
-def outcomes(snapshot: Snapshot, searches: int, budget: int | None) -> pl.DataFrame:
-    """Row i is the i-th pair in the seeded order: status, k, model_tokens, error and proof."""
+def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
+    """By `order`: status, k, model_tokens, error and proof, after the first so many budgets."""
+    budget, searches = snapshot.run.manifest["budgets"][:levels][-1], len(snapshot.run.pair_ids)
     columns = ["order", "k", "witness_k", "model_tokens", "exhausted", "needs_budget", "error"]
     tried = (
-        snapshot.frame(columns)
+        snapshot.frame(columns, levels=levels)
         .with_columns(
             none_at_0=pl.col("exhausted") & (pl.col("k") == 0),
             none_at_1=pl.col("exhausted") & (pl.col("k") == 1),
@@ -52,16 +51,10 @@ def outcomes(snapshot: Snapshot, searches: int, budget: int | None) -> pl.DataFr
     )
 
 
-def finished_prefix(by_pair: pl.DataFrame) -> int:
-    """How many pairs lead the seeded order with none pending. Past them, easy ones are too common."""
-    first = by_pair.select(_ORDER.filter(pl.col("status") == "pending").min()).item()
-    return by_pair.height if first is None else int(first)
-
-
-def details(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
+def details(snapshot: Snapshot, levels: int) -> tuple[pl.DataFrame, pl.DataFrame]:
     """By `order`: the unprompted pass, and the shortest witness."""
     shown = ["method", "prompt_ids", "prompt", "loss", "margin", "typeable"]
-    attempts = snapshot.frame(["order", "k", "witness_k", "rank", "error", *shown])
+    attempts = snapshot.frame(["order", "k", "witness_k", "rank", "error", *shown], levels=levels)
     base = attempts.filter((pl.col("k") == 0) & pl.col("error").is_null())
     witnesses = (
         attempts.filter(pl.col("witness_k").is_not_null())

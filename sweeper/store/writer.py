@@ -1,67 +1,84 @@
 """The right to write to a run folder."""
 
+import json
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from sweeper.core.errors import InputError
-from sweeper.store.folder import Folder, open_folder, reason, retrying
-from sweeper.store.lease import Lease
-from sweeper.store.manifest import Manifest, check_vacant, read_manifest
-from sweeper.store.parts import AttemptLog, Snapshot
+from sweeper.store import format_1
+from sweeper.store.attempt_log import AttemptLog
+from sweeper.store.columns import digest
+from sweeper.store.folder import Folder, retrying
+from sweeper.store.lease import Lease, Vanished
+from sweeper.store.manifest import MANIFEST, Manifest, new_manifest, write_manifest
+from sweeper.store.snapshot import Snapshot
+from sweeper.store.stored import NEXT_PAIRS, PAIRS, StoredRun
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Writer:
     folder: Folder
+    kind: str
+    stored: StoredRun | None
+    """None until a new run is saved."""
     lease: Lease
     retry_seconds: float
     stop: threading.Event
+
+    @property
+    def run(self) -> StoredRun:
+        assert self.stored is not None, "a run is saved before it is written to"
+        return self.stored
 
     def persist(self, action: Callable[[], T]) -> T:
         """Run an action on the folder, while it is still ours, until the store lets it through."""
 
         def guarded() -> T:
             self.lease.check()
+            if self.stored is not None and MANIFEST not in self.folder.names():
+                raise Vanished(self.folder)
             return action()
 
         return retrying(guarded, self.folder, self.retry_seconds, self.stop)
 
+    def save(self, fields: Mapping[str, Any], pairs: bytes | None = None) -> None:
+        """Create the run, or change these keys of its manifest and bring it up to today's format."""
+        if pairs is not None:
+            fields = {**fields, "pairs_digest": digest(pairs)}
+        old = self.stored
+        if old is None:
+            manifest = new_manifest(self.kind, fields)
+        elif old.manifest["format_version"] == 1:
+            manifest = self.persist(lambda: format_1.upgraded(self.folder, old.manifest)) | dict(
+                fields
+            )
+        else:
+            manifest = old.manifest | dict(fields)
+        manifest = json.loads(json.dumps(manifest))
+        self.persist(self._put_pairs_in_place)  # a driver may have been killed in between
+        if old is None or manifest != old.manifest:
+            self.persist(lambda: self._write(manifest, pairs))
+        self.stored = StoredRun(self.folder, manifest, pairs or (old.pairs_file if old else b""))
+        self.persist(self._put_pairs_in_place)
+
     def open_log(self) -> tuple[Snapshot, AttemptLog]:
-        snapshot = self.persist(lambda: Snapshot(self.folder))
-        log = AttemptLog(self.folder, snapshot)
+        snapshot = self.persist(lambda: Snapshot(self.run))
+        snapshot.name_faults()
+        log = AttemptLog(snapshot)
         if not snapshot.is_whole:
             self.persist(lambda: log.repair(snapshot))
         self.persist(log.tidy)
         return snapshot, log
 
+    def _write(self, manifest: Manifest, pairs: bytes | None) -> None:
+        if pairs is not None:
+            self.folder.write(PAIRS if self.stored is None else NEXT_PAIRS, pairs)
+        write_manifest(self.folder, manifest)
 
-def inspect_folder(location: str) -> tuple[Folder, Manifest | None]:
-    """The folder, and the manifest of the run in it. It changes nothing."""
-    try:
-        folder = open_folder(location)
-        manifest = read_manifest(folder)
-        if manifest is None:
-            check_vacant(folder)
-    except OSError as error:
-        raise InputError(f"Cannot use {location}: {reason(error)}.") from None
-    return folder, manifest
-
-
-@contextmanager
-def writing(
-    folder: Folder, seen: Manifest | None, retry_seconds: float, stop: threading.Event
-) -> Iterator[Writer]:
-    """`seen` is the manifest that the job was checked against."""
-    with ExitStack() as stack:
-        try:
-            lease = stack.enter_context(Lease(folder))
-        except OSError as error:
-            raise InputError(f"Cannot write to {folder}: {reason(error)}.") from None
-        if read_manifest(folder) != seen:
-            raise InputError(f"Another driver has just changed {folder}. Run the command again.")
-        yield Writer(folder, lease, retry_seconds, stop)
+    def _put_pairs_in_place(self) -> None:
+        if self.stored is not None and NEXT_PAIRS in self.folder.names():
+            self.folder.write(PAIRS, self.stored.pairs_file)
+            self.folder.delete(NEXT_PAIRS)

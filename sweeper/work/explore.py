@@ -1,6 +1,5 @@
 """The set of next tokens that prompts can reach from one state: exact at k = 1, a bound beyond."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Generator, Hashable, Iterator
@@ -15,13 +14,15 @@ from sweeper.core.problem import Ids, Tokens
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
 from sweeper.planning.setting import Setting
+from sweeper.store.columns import digest
+from sweeper.store.found import FoundFile, list_found
+from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
 from sweeper.work.workload import TaskList
 
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 100_000
-_DIRECTORY = "found"
 _SCAN_CHUNK = 512
 _GROWTH_PROMPTS = 256  # a task's allowance, in passes
 _BATCH = 32
@@ -121,8 +122,10 @@ class _Grow:
 
 
 class _Stage(TaskList):
-    def __init__(self, tasks: list[Task], writer: Writer, stored: dict[str, Found]) -> None:
-        super().__init__([task for task in tasks if task.key not in stored])
+    def __init__(
+        self, rules: Rules, tasks: list[Task], writer: Writer, stored: dict[str, Found]
+    ) -> None:
+        super().__init__(rules, [task for task in tasks if task.key not in stored])
         self.total = len(tasks)
         self.results.update(
             {task.key: stored[str(task.key)] for task in tasks if task.key in stored}
@@ -137,13 +140,21 @@ class _Stage(TaskList):
     def commit(self) -> None:
         if self._unsaved:
             data = json.dumps(self._unsaved).encode()
-            self._writer.persist(lambda: self._writer.folder.write(_name(data), data))
+            file = FoundFile(self._writer.run.manifest["run_id"], digest(data))
+            self._writer.persist(lambda: self._writer.folder.write(file.name, data))
             self._stored.update(self._unsaved)
             self._unsaved = {}
 
 
-def _name(data: bytes) -> str:
-    return f"{_DIRECTORY}/{hashlib.sha256(data).hexdigest()[:16]}.json"
+def _stored_tasks(run: StoredRun) -> dict[str, Found]:
+    files, stored = list_found(run.folder), {}
+    run.name_strangers([file for file in files if not run.owns(file)])
+    for file in filter(run.owns, files):
+        if digest(data := run.folder.read(file.name)) == file.digest:
+            stored.update(json.loads(data))
+        else:
+            log.warning("%s/%s is damaged; its work is redone.", run.folder, file.name)
+    return stored
 
 
 class Exploration:
@@ -152,15 +163,7 @@ class Exploration:
     ) -> None:
         self._setting, self._state, self._max_k, self._writer = setting, state, max_k, writer
         self._budget = budget or DEFAULT_BUDGET
-        self._stored: dict[str, Found] = {}
-        for name in writer.folder.names(_DIRECTORY):
-            data = writer.folder.read(f"{_DIRECTORY}/{name}")
-            if _name(data) == f"{_DIRECTORY}/{name}":
-                self._stored.update(json.loads(data))
-            else:
-                log.warning(
-                    "%s/%s/%s is damaged; its work is redone.", writer.folder, _DIRECTORY, name
-                )
+        self._stored = writer.persist(lambda: _stored_tasks(writer.run))
 
     def stages(self) -> Iterator[tuple[int, TaskList]]:
         """One workload for each k. Each must be finished before the next is asked for."""
@@ -196,7 +199,7 @@ class Exploration:
         }
 
     def _stage(self, tasks: list[Task]) -> TaskList:
-        return _Stage(tasks, self._writer, self._stored)
+        return _Stage(self._setting.rules, tasks, self._writer, self._stored)
 
     def _witnesses(self, most: int) -> dict[int, tuple[list[int], float]]:
         """For each token, its shortest witness of at most so many tokens, with the widest margin."""

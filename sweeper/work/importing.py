@@ -8,9 +8,10 @@ import polars as pl
 from sweeper.pairs.frame import digest_of, identify
 from sweeper.results.published import read_published
 from sweeper.search.ladders import PAPER
-from sweeper.store.manifest import check_kind, check_same_job, create_run
-from sweeper.store.parts import IDS, SCHEMA, digest
-from sweeper.store.writer import inspect_folder, writing
+from sweeper.store.budgets import tags
+from sweeper.store.columns import ATTEMPT_COLUMNS, IDS, digest, to_parquet
+from sweeper.store.destination import Destination
+from sweeper.store.manifest import check_identity
 
 
 def import_table(path: Path, out: str) -> None:
@@ -27,26 +28,23 @@ def import_table(path: Path, out: str) -> None:
         "strategy": "paper" if theirs else "unknown",
     }
     fields = {
-        **dict.fromkeys(("job", "tokenizer", "layout", "budget")),
-        "kind": "import",
         "identity": identity,
         "model": dict.fromkeys(("name", "revision", "dtype")),
         "imported_from": path.name,
+        "imported_path": str(path.resolve()),
         "lengths": PAPER.lengths,
     }
-    folder, stored = inspect_folder(out)
-    if stored is not None:
-        check_kind(folder, stored, "import")
-        check_same_job(folder, stored, identity)
-    with writing(folder, stored, 0, threading.Event()) as writer:
-        if stored is None:
-            writer.persist(lambda: create_run(folder, pairs, fields))
+    destination = Destination(out, "import")
+    if destination.manifest is not None:
+        check_identity(destination.folder, destination.manifest["identity"], identity)
+    with destination.writing(0, threading.Event()) as writer:
+        writer.save(fields, None if destination.stored else to_parquet(pairs))
         snapshot, log = writer.open_log()
         if snapshot.frame(["order"]).is_empty():
-            writer.persist(lambda: log.append(_attempts(rows)))
+            writer.persist(lambda: log.append(_attempts(rows, pairs["pair_id"])))
 
 
-def _attempts(rows: pl.DataFrame) -> pl.DataFrame:
+def _attempts(rows: pl.DataFrame, pair_ids: pl.Series) -> pl.DataFrame:
     free = (pl.col("k") == 0).fill_null(False)
     base = rows.select(
         order="row",
@@ -63,5 +61,7 @@ def _attempts(rows: pl.DataFrame) -> pl.DataFrame:
     found = rows.filter(pl.col("k") > 0).select(
         "method", "k", "prompt_ids", "loss", order="row", attempt=1, reached=True, witness_k="k"
     )
-    both = pl.concat([pl.DataFrame(schema=SCHEMA), base, found], how="diagonal_relaxed")
-    return both.with_columns(model_tokens=0).cast(pl.Schema(SCHEMA))
+    both = pl.concat([pl.DataFrame(schema=ATTEMPT_COLUMNS), base, found], how="diagonal_relaxed")
+    return both.with_columns(
+        pair_id=pair_ids.gather(both["order"]), budgets=pl.lit(tags([None])[0]), model_tokens=0
+    ).cast(pl.Schema(ATTEMPT_COLUMNS))

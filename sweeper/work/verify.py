@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.batching import Call, Runner, Work
-from sweeper.core.errors import InputError, RunError
+from sweeper.core.errors import InputError
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
@@ -63,7 +63,7 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
                 f"{run.location} was imported, and does not name its model: give --model."
             )
         # A folder from someone else must not be able to switch on remote code.
-        keys |= {"model": model["name"], "revision": model["revision"]}
+        keys |= {"model": stored["model"], "revision": model["revision"]}
     setting = make_setting(load_job(keys, overrides))
     if stored is not None and setting.facts.fingerprint != model["revision"]:
         log.warning("These are not the weights that the run was made with.")
@@ -102,6 +102,6 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[floa
             log.info("%d/%d witnesses replayed", len(rows) - len(runner), len(rows))
             report_at += 15
     outcomes = {outcome.key: outcome for outcome in runner.take_outcomes()}
-    if error := next((outcome.error for outcome in outcomes.values() if outcome.error), None):
-        raise RunError(f"A replay failed: {error}")
+    if failure := next((one.failure for one in outcomes.values() if one.failure), None):
+        raise failure.as_error("A replay failed")
     return [outcomes[index].value for index in range(len(rows))]

@@ -3,11 +3,16 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
-from sweeper.core.errors import RunError
+from sweeper.core.errors import Failure
+from sweeper.core.rules import Rules
 from sweeper.core.task import Task
 
 
 class Workload(Protocol):
+    @property
+    def rules(self) -> Rules:
+        """They go to a replica with its first tasks."""
+
     @property
     def total(self) -> int:
         """The units of progress: pairs, or tasks."""
@@ -20,7 +25,7 @@ class Workload(Protocol):
 
     def finish(self, key: Hashable, value: Any) -> None: ...
 
-    def fail(self, key: Hashable, error: str) -> None:
+    def fail(self, key: Hashable, failure: Failure) -> None:
         """The task has had all its tries."""
 
     def commit(self) -> None: ...
@@ -29,8 +34,8 @@ class Workload(Protocol):
 class TaskList:
     """A fixed list of tasks whose results are kept in memory. All of them must succeed."""
 
-    def __init__(self, tasks: Sequence[Task]) -> None:
-        self.total = len(tasks)
+    def __init__(self, rules: Rules, tasks: Sequence[Task]) -> None:
+        self.rules, self.total = rules, len(tasks)
         self.results: dict[Any, Any] = {}
         self._waiting = list(reversed(tasks))
 
@@ -44,8 +49,8 @@ class TaskList:
     def finish(self, key: Hashable, value: Any) -> None:
         self.results[key] = value
 
-    def fail(self, key: Hashable, error: str) -> None:
-        raise RunError(f"A task failed each time that it was tried: {error}")
+    def fail(self, key: Hashable, failure: Failure) -> None:
+        raise failure.as_error("A task failed each time that it was tried")
 
     def commit(self) -> None:
         pass

@@ -1,0 +1,56 @@
+"""A run's pairs may be added to, and never changed."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from sweeper.planning.plan import Plan
+from sweeper.store.manifest import DifferentJob
+from sweeper.store.stored import StoredRun
+
+
+def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
+    """The plan with the targets that the run has ranked. It must hold all the run's rows."""
+    kept, wanted = run.pairs("row", "x0_ids", "y_ids"), plan.rows
+    both = kept.join(wanted, on="row", how="left", suffix="_now", maintain_order="left")
+    same_target = pl.col("y_ids_now").is_null() | (pl.col("y_ids") == pl.col("y_ids_now"))
+    lost = both.filter(pl.col("x0_ids").ne_missing(pl.col("x0_ids_now")) | ~same_target)
+    if lost.height:
+        raise DifferentJob(run.folder, _explained(plan, kept.height, lost))
+    if not plan.ranks_targets:
+        return plan
+    ranked = wanted.join(
+        kept.select("row", ranked="y_ids"), on="row", how="left", maintain_order="left"
+    )
+    return replace(
+        plan, rows=ranked.with_columns(y_ids=pl.coalesce("ranked", "y_ids")).drop("ranked")
+    )
+
+
+def _explained(plan: Plan, had: int, lost: pl.DataFrame) -> str:
+    sampled = lost["x0_ids_now"].has_nulls() and plan.pair_count == plan.setting.job.limit
+    rule = (
+        "With more to choose from, the limit draws another sample; raise it to keep every row"
+        if sampled and plan.pair_count >= had
+        else "A run can gain rows, but not lose or change them"
+    )
+    return (
+        f"pairs was {had:,} rows and is now {plan.pair_count:,}, and {lost.height:,} of the old rows "
+        f"are gone or changed, the first being row {lost['row'][0]} of the export. {rule}"
+    )
+
+
+def grown(run: StoredRun, pairs: pl.DataFrame) -> pl.DataFrame:
+    """`pairs` are numbered as a new run's. Attempts name their pair by `order`, so it must stay."""
+    kept = run.pairs("row", "pair_id", "order", "growth")
+    orders = kept.select("pair_id", "order").unique("pair_id")
+    new = pl.when(pl.col("order").is_null()).then("place").rank("dense") + orders.height - 1
+    return (
+        pairs.rename({"order": "place"})
+        .join(orders, on="pair_id", how="left", maintain_order="left")
+        .join(kept.select("row", "growth"), on="row", how="left", maintain_order="left")
+        .with_columns(
+            order=pl.coalesce("order", new).cast(pl.UInt32),
+            growth=pl.col("growth").fill_null(run.manifest["growth"] + 1),
+        )
+    )

@@ -1,0 +1,45 @@
+"""What `sweeper run` is given: a job, or a run folder whose job it is."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.core.errors import InputError
+from sweeper.job.config import Job
+from sweeper.job.jobfile import JobSource, load_job
+from sweeper.job.record import job_of
+from sweeper.store.folder import open_folder, reason
+from sweeper.store.stored import StoredRun, read_run
+
+
+@dataclass(frozen=True)
+class Request:
+    job: Job
+    origin: StoredRun | None = None
+    """The run that the job was read from, to be resumed or repeated."""
+    reads_source: bool = True
+    """False where the origin's own pairs are wanted."""
+
+
+def names_a_folder(name: str | os.PathLike[str]) -> bool:
+    return "://" in os.fspath(name) or os.path.isdir(os.path.expanduser(name))
+
+
+def make_request(source: JobSource, overrides: Mapping[str, Any]) -> Request:
+    if not isinstance(source, str | os.PathLike) or not names_a_folder(source):
+        return Request(load_job(source, overrides))
+    try:
+        origin = read_run(open_folder(source))
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {reason(error)}.") from None
+    if origin is None:
+        raise InputError(
+            f"{source} is neither a job file nor a run folder: it has no manifest.json."
+        )
+    if origin.manifest["kind"] == "import":
+        raise InputError(f"{source} was imported, and has no job. Give its table to --pairs.")
+    if origin.manifest["kind"] != "sweep":
+        raise InputError(f"{source} holds an exploration; 'sweeper explore' resumes it.")
+    job = job_of(origin.manifest, {"out": source, **overrides})
+    return Request(job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides))

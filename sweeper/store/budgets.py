@@ -1,0 +1,31 @@
+"""The budgets that each pair of a run goes through in turn. A level is a place in that list."""
+
+from collections.abc import Sequence
+
+Budgets = Sequence[int | None]
+"""Rising; or `[None]` for a ladder that takes no budget."""
+
+
+def tags(budgets: Budgets) -> list[str]:
+    """What the attempts of each level carry: all the budgets up to it, on which they depend."""
+    return [" ".join(str(b or "none") for b in budgets[: i + 1]) for i in range(len(budgets))]
+
+
+def level_affording(budgets: Budgets, needed: int | None, start: int) -> int | None:
+    """The first level from `start` on that gives a pair more work, if any does."""
+    if needed is None:
+        return None
+    return next((i for i in range(start, len(budgets)) if needed <= (budgets[i] or needed)), None)
+
+
+def ending_at(budgets: Budgets, budget: int | None) -> list[int | None]:
+    """The budgets after one is raised or lowered."""
+    return [*(b for b in budgets if b and budget and b < budget), budget]
+
+
+def shared_levels(one: Budgets, other: Budgets) -> int:
+    return len(set(tags(one)) & set(tags(other)))
+
+
+def in_words(budgets: Budgets) -> str:
+    return ", then ".join(f"{budget:,}" if budget else "none" for budget in budgets)

@@ -1,0 +1,82 @@
+"""The columns of the stored tables. A file that lacks one is read as if it held its default."""
+
+import hashlib
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import polars as pl
+
+IDS = pl.List(pl.Int32)
+ATTEMPT_COLUMNS: dict[str, Any] = {
+    "order": pl.UInt32,
+    "pair_id": pl.String,
+    "attempt": pl.UInt32,
+    "budgets": pl.String,
+    "method": pl.String,
+    "rung": pl.Int32,
+    "k": pl.Int32,
+    "reached": pl.Boolean,
+    "prompt_ids": IDS,
+    "loss": pl.Float64,
+    "margin": pl.Float64,
+    "rank": pl.Int32,
+    "model_tokens": pl.Int64,
+    "allowance": pl.Int64,
+    "cut_short": pl.Boolean,
+    "exhausted": pl.Boolean,
+    "witness_k": pl.Int32,
+    "prompt": pl.String,
+    "pieces": pl.List(pl.String),
+    "typeable": pl.Boolean,
+    "needs_budget": pl.Int64,
+    "error": pl.String,
+    "traceback": pl.String,
+    "search_version": pl.Int32,
+    "engine": pl.String,
+}
+PAIR_COLUMNS: dict[str, Any] = {
+    "row": pl.UInt32,
+    "pair_id": pl.String,
+    "state_id": pl.String,
+    "x0_ids": IDS,
+    "y_ids": IDS,
+    "x0": pl.String,
+    "y": pl.String,
+    "source": pl.String,
+    "setup_tokens": pl.Int64,
+    "order": pl.UInt32,
+    "place": pl.UInt32,
+    "growth": pl.UInt32,
+}
+DEFAULTS: dict[str, pl.Expr] = {"place": pl.col("order"), "growth": pl.lit(0)}
+"""For the columns whose default is not null."""
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def to_parquet(frame: pl.DataFrame) -> bytes:
+    buffer = io.BytesIO()
+    frame.write_parquet(buffer)
+    return buffer.getvalue()
+
+
+def read_columns(
+    data: bytes,
+    schema: Mapping[str, Any],
+    names: Sequence[str],
+    defaults: Mapping[str, pl.Expr] = DEFAULTS,
+) -> pl.DataFrame:
+    scan = pl.scan_parquet(data)
+    present = scan.collect_schema()
+    return (
+        scan.with_columns(
+            defaults.get(name, pl.lit(None)).cast(schema[name]).alias(name)
+            for name in names
+            if name not in present
+        )
+        .select(names)
+        .collect()
+    )

@@ -1,0 +1,131 @@
+"""Reading the log of attempts: which parts are the run's own, and which of their rows count."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import polars as pl
+
+from sweeper.core.errors import RunError
+from sweeper.store.budgets import tags
+from sweeper.store.columns import ATTEMPT_COLUMNS, digest
+from sweeper.store.parts import Part, list_parts, split_superseded
+from sweeper.store.stored import StoredRun
+
+log = logging.getLogger(__name__)
+
+_WITHDRAWN = -1
+"""The level of an attempt that was made under a budget which has since been lowered."""
+_BROKEN = -2
+"""The level of one that repeats another, or whose forerunner is missing."""
+
+
+class Snapshot:
+    """The attempts that were stored at one moment, kept compressed until columns are asked for."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run = run
+        foreign: set[Part] = set()
+        while True:
+            self._read(foreign)
+            keys = {part: self._keys(part) for part in self.contents}
+            # Copies of one run share its id, but can each have grown by other pairs.
+            if not (more := {part for part, own in keys.items() if own is None}):
+                break
+            foreign |= more
+        frames = [frame for frame in keys.values() if frame is not None]
+        self._levels = _levels(pl.concat(frames)) if frames else pl.Series(dtype=pl.Int16)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.damaged and _BROKEN not in self._levels
+
+    def name_faults(self) -> None:
+        self.run.name_strangers(self.strangers)
+        for part in self.damaged:
+            folder = self.run.folder
+            log.warning("%s/%s is damaged; the attempts in it do not count.", folder, part.name)
+
+    def frame(
+        self, columns: Sequence[str] = (), keep: pl.Series | None = None, levels: int | None = None
+    ) -> pl.DataFrame:
+        """The rows that count, with their `level`, in the order of writing.
+
+        `keep` says for each `order` whether it is wanted, and `levels` how many budgets are.
+        """
+        levels = levels or len(self.run.manifest["budgets"])
+        return self._rows(columns, self._levels.is_between(0, levels - 1), keep)
+
+    def withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
+        return self._rows(columns, self._levels == _WITHDRAWN)
+
+    def worth_keeping(self) -> pl.DataFrame:
+        return self._rows((), self._levels != _BROKEN).drop("level")
+
+    def _rows(
+        self, columns: Sequence[str], wanted: pl.Series, keep: pl.Series | None = None
+    ) -> pl.DataFrame:
+        empty = pl.DataFrame(schema={**ATTEMPT_COLUMNS, "level": pl.Int16})
+        frames, start = [empty.select(*(columns or ATTEMPT_COLUMNS), "level")], 0
+        for part, data in self.contents.items() if wanted.any() else ():
+            frame = self.run.attempts_in(part, data, columns)
+            own = slice(start, start := start + frame.height)
+            frame = frame.with_columns(level=self._levels[own])
+            chosen = wanted[own] if keep is None else wanted[own] & keep.gather(frame["order"])
+            frames.append(frame if chosen.all() else frame.filter(chosen))
+        return pl.concat(frames)
+
+    def _read(self, foreign: set[Part]) -> None:
+        folder = self.run.folder
+
+        def listing() -> tuple[list[Part], list[Part], list[Part]]:
+            parts = list_parts(folder)
+            own = {part for part in parts if self.run.owns(part)} - foreign
+            strangers = [part for part in parts if part not in own]
+            return *split_superseded(part for part in parts if part in own), strangers
+
+        for _ in range(8):
+            current, self.superseded, self.strangers = listing()
+            try:
+                with ThreadPoolExecutor(8) as pool:
+                    contents = list(pool.map(lambda part: folder.read(part.name), current))
+            except FileNotFoundError:  # the driver merged them meanwhile
+                continue
+            self.last_commit = max((part.last for part in current), default=0)
+            if set(current) >= {part for part in listing()[0] if part.last <= self.last_commit}:
+                break
+        else:
+            raise RunError(f"The attempts in {folder} keep changing while they are read.")
+        self.contents = {
+            part: data
+            for part, data in zip(current, contents, strict=True)
+            if digest(data) == part.digest
+        }
+        self.damaged = [part for part in current if part not in self.contents]
+
+    def _keys(self, part: Part) -> pl.DataFrame | None:
+        """Each row's order, attempt and level; None if any is of a pair that the run lacks."""
+        data, ids = self.contents[part], self.run.pair_ids
+        if (self.run.attempts_in(part, data, ["order"])["order"] >= len(ids)).any():
+            return None
+        rows = self.run.attempts_in(part, data, ["order", "pair_id", "attempt", "budgets"])
+        if rows["pair_id"].ne_missing(ids.gather(rows["order"])).any():
+            return None
+        known = {tag: level for level, tag in enumerate(tags(self.run.manifest["budgets"]))}
+        level = pl.col("budgets").replace_strict(known, default=_WITHDRAWN, return_dtype=pl.Int16)
+        return rows.select("order", "attempt", level=level)
+
+
+def _levels(keys: pl.DataFrame) -> pl.Series:
+    """An attempt needs all those before it, and counts once."""
+    place = pl.int_range(pl.len(), dtype=pl.UInt32).over("order")
+    rows = keys.with_row_index().filter(pl.col("level") != _WITHDRAWN)
+    if rows.select((pl.col("attempt") == place).all()).item():
+        return keys["level"].rechunk()
+    distinct = rows.unique(["order", "attempt"], keep="first", maintain_order=True)
+    kept = distinct.filter((pl.col("attempt") != place).cum_sum().over("order") == 0)
+    return (
+        keys["level"]
+        .rechunk()
+        .scatter(rows.join(kept, on="index", how="anti")["index"].sort(), _BROKEN)
+    )

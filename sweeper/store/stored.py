@@ -1,0 +1,88 @@
+"""A run's manifest with the pairs that belong to it, and what it says of the folder's files."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from sweeper.core.errors import InputError
+from sweeper.store import format_1
+from sweeper.store.columns import ATTEMPT_COLUMNS, DEFAULTS, PAIR_COLUMNS, digest, read_columns
+from sweeper.store.folder import Folder, reason
+from sweeper.store.found import FoundFile
+from sweeper.store.manifest import Manifest, read_manifest
+from sweeper.store.parts import Part
+
+log = logging.getLogger(__name__)
+
+PAIRS = "pairs.parquet"
+NEXT_PAIRS = "pairs-next.parquet"
+"""Holds a growing run's pairs while the manifest and `PAIRS` are replaced, one after the other."""
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Folder
+    manifest: Manifest
+    pairs_file: bytes
+    """Empty for an exploration."""
+
+    def pairs(self, *names: str) -> pl.DataFrame:
+        return read_columns(self.pairs_file, PAIR_COLUMNS, names or list(PAIR_COLUMNS))
+
+    @cached_property
+    def pair_ids(self) -> pl.Series:
+        """By `order`."""
+        return self.pairs("order", "pair_id").unique("order").sort("order")["pair_id"].rechunk()
+
+    def owns(self, file: Part | FoundFile) -> bool:
+        if file.run_id is not None:
+            return bool(file.run_id == self.manifest["run_id"])
+        adopted = self.manifest["format_1"]
+        return adopted is not None and (adopted["files"] is None or file.name in adopted["files"])
+
+    def attempts_in(self, part: Part, data: bytes, names: Sequence[str] = ()) -> pl.DataFrame:
+        older = {} if part.run_id else format_1.attempt_defaults(self.manifest, self.pair_ids)
+        return read_columns(data, ATTEMPT_COLUMNS, names or list(ATTEMPT_COLUMNS), DEFAULTS | older)
+
+    def name_strangers(self, files: Sequence[Part | FoundFile]) -> None:
+        adopted = self.manifest["format_1"]
+        for file in files:
+            doubtful = file.run_id is None and adopted and adopted["files"] == []
+            origin = "may be from" if doubtful else "is from"
+            log.warning("%s/%s %s another run, and is ignored.", self.folder, file.name, origin)
+
+
+def read_run(folder: Folder) -> StoredRun | None:
+    """None if the folder holds no run yet."""
+    manifest = read_manifest(folder)
+    while manifest is not None and (pairs := _pairs_of(folder, manifest)) is None:
+        seen, manifest = manifest, read_manifest(folder)
+        if manifest == seen:  # so the run did not grow meanwhile
+            raise InputError(f"{folder}/{PAIRS} is damaged: its hash is not the manifest's.")
+    if manifest is None or pairs is None:
+        return None
+    if manifest["format_version"] == 1 and format_1.is_mixed(folder, manifest, pairs):
+        log.warning(
+            "%s holds the work of more than one run, and format 1 does not say which is whose. "
+            "None of it counts; resuming does it again.",
+            folder,
+        )
+        manifest["format_1"]["files"] = []
+    return StoredRun(folder, manifest, pairs)
+
+
+def _pairs_of(folder: Folder, manifest: Manifest) -> bytes | None:
+    if manifest["pairs_digest"] is None:
+        return b""
+    with suppress(OSError):  # it is deleted only once the other is in place
+        if digest(data := folder.read(NEXT_PAIRS)) == manifest["pairs_digest"]:
+            return data
+    try:
+        data = folder.read(PAIRS)
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}/{PAIRS}: {reason(error)}.") from None
+    return data if digest(data) == manifest["pairs_digest"] else None

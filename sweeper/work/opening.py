@@ -1,0 +1,134 @@
+"""From a request to a sweep that is ready to work: new, resumed, extended or repeated."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+from sweeper.core.errors import InputError
+from sweeper.core.problem import Tokens
+from sweeper.pairs.frame import described
+from sweeper.planning.growth import grown, keeping_rows
+from sweeper.planning.plan import plan_from_folder, plan_from_source, targets_of
+from sweeper.planning.request import Request
+from sweeper.planning.setting import make_setting
+from sweeper.results.progress import Progress
+from sweeper.search.climb import SEARCH_VERSION
+from sweeper.store.budgets import ending_at, in_words, shared_levels
+from sweeper.store.columns import to_parquet
+from sweeper.store.destination import Destination
+from sweeper.store.manifest import DifferentJob
+from sweeper.store.snapshot import Snapshot
+from sweeper.store.stored import StoredRun
+from sweeper.store.writer import Writer
+from sweeper.work.rebudgeting import changed_budgets, check_budget
+
+log = logging.getLogger(__name__)
+
+
+class Opening:
+    """Making one does every check and changes nothing; `save` then writes what was decided."""
+
+    def __init__(self, request: Request, out: str) -> None:
+        self.destination = Destination(out, "sweep")
+        target, origin = self.destination.stored, request.origin
+        self._repeated = None if _same_run(origin, target) else origin
+        known = [run for run in (self._repeated, target) if run is not None]
+        self._basis = known[-1] if known else None
+        """The run whose rows are kept."""
+        first = known[0].manifest if known else None
+        self.setting = setting = make_setting(request.job, first)
+        for run in known:
+            with self._compared_with(run):
+                setting.check_resumes(run, targets=targets_of(request.job))
+                check_budget(setting, run)
+        if request.reads_source:
+            self.plan = plan_from_source(setting, first)
+        else:
+            self.plan = plan_from_folder(setting, known[0])
+        for run in known:
+            with self._compared_with(run):
+                self.plan = keeping_rows(self.plan, run)
+        if self._repeated is not None:
+            self._check_repeat(self._repeated, target)
+
+    def save(self, writer: Writer, ranked: Mapping[Tokens, list[int]]) -> None:
+        """`ranked` has the results of the plan's `ranking`."""
+        basis, target = self._basis, self.destination.stored
+        old = basis.manifest if basis else None
+        fields, pairs = self.setting.description(), None
+        if old and old["job"]["model"] == fields["job"]["model"]:
+            fields["job"]["revision"] = old["job"]["revision"]  # a branch stays pinned by its name
+        if basis and self.plan.pair_count == basis.pairs("row").height:
+            rows = basis.manifest["identity"]["pairs"]
+            fields |= {key: basis.manifest[key] for key in ("states", "growth")}
+            fields["job"] |= {key: basis.manifest["job"][key] for key in ("pairs", "limit")}
+            pairs = None if target else basis.pairs_file
+        else:
+            frame = self.plan.pairs(ranked)
+            rows, pairs = described(frame), to_parquet(grown(basis, frame) if basis else frame)
+            fields |= {"states": self.plan.states, "growth": old["growth"] + 1 if old else 0}
+        own = {"pairs": rows, "targets": targets_of(self.setting.job)}
+        fields["identity"] = self.setting.identity(old) | own
+        if target is None:
+            fields["budgets"] = self._budgets_to_repeat() or [self.setting.budget]
+        elif pairs or target.manifest["budget"] != self.setting.budget:
+            fields |= self._extension(writer, target)
+        writer.save(fields, pairs)
+
+    @contextmanager
+    def _compared_with(self, run: StoredRun) -> Iterator[None]:
+        try:
+            yield
+        except DifferentJob as error:
+            if run is not self._repeated:
+                raise
+            raise InputError(
+                f"This would not repeat {run.folder}: {error.difference}. "
+                "For another job, give a job file or flags without the folder."
+            ) from None
+
+    def _extension(self, writer: Writer, run: StoredRun) -> dict[str, Any]:
+        """The new budgets, and what the curve is until they and any new rows are finished."""
+        progress = Progress(writer.persist(lambda: Snapshot(run)))
+        fields = changed_budgets(run, self.setting.budget, progress.current.is_finished)
+        fields["budgets"] = self._budgets_to_repeat() or fields["budgets"]
+        shown = progress.shown.extent
+        levels = min(shown.levels, shared_levels(run.manifest["budgets"], fields["budgets"]))
+        return fields | {"extends": asdict(replace(shown, levels=levels)) if levels else None}
+
+    def _budgets_to_repeat(self) -> list[int | None]:
+        run = self._repeated
+        return ending_at(run.manifest["budgets"], self.setting.budget) if run else []
+
+    def _check_repeat(self, origin: StoredRun, target: StoredRun | None) -> None:
+        if target is not None:
+            had, wanted = target.manifest["budgets"], self._budgets_to_repeat()
+            if shared_levels(had, wanted) < len(had):
+                change = f"budget was {in_words(had)} and is now {in_words(wanted)}"
+                raise DifferentJob(target.folder, change)
+            if target.manifest["layout"] != origin.manifest["layout"]:
+                raise DifferentJob(target.folder, "its template has other fixed tokens")
+            return
+        if origin.manifest["format_1"] is not None:
+            log.warning(
+                "%s began in format 1, which kept only the last budget. If that had been raised, "
+                "the repeat can find other witnesses.",
+                origin.folder,
+            )
+        versions = Snapshot(origin).frame(["search_version"])["search_version"].drop_nulls()
+        if others := sorted(set(versions) - {SEARCH_VERSION}):
+            log.warning(
+                "%s was searched by version %d of the search, and this is version %d. The repeat "
+                "can find other witnesses.",
+                origin.folder,
+                others[0],
+                SEARCH_VERSION,
+            )
+
+
+def _same_run(one: StoredRun | None, other: StoredRun | None) -> bool:
+    """A copy of a run, or another path to it, is that run."""
+    keys = ("run_id", "created", "pairs_digest", "budgets")
+    return bool(one and other and all(one.manifest[key] == other.manifest[key] for key in keys))
