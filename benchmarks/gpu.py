@@ -2,13 +2,12 @@
 
 import argparse
 import time
-from typing import Any
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.rates import matrix_rate
+from benchmarks.rates import ProductCounter, matrix_rate
 from sweeper.core.problem import Alphabet
 from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
@@ -38,17 +37,7 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device(device):
         engine = TorchEngine(AutoModelForCausalLM.from_config(config, dtype=dtype))
-    operations = 0
-
-    def count(layer: Any, args: tuple[torch.Tensor, ...]) -> None:
-        """The products that are really done, which are fewer than the model tokens charged."""
-        nonlocal operations
-        passes = 2 if args[0].requires_grad else 1
-        operations += 2 * passes * args[0].numel() * layer.out_features
-
-    for module in engine.model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.register_forward_hook(lambda layer, args, _: count(layer, args))
+    products = ProductCounter(engine.model)
     ids, rng = np.arange(config.vocab_size), np.random.default_rng(0)
     pairs = [
         (
@@ -71,10 +60,10 @@ def main() -> None:
         )
 
     rate(5, 5)  # warms up
-    best, alone, operations = matrix_rate(device, dtype), rate(10, 1), 0
+    best, alone, products.operations = matrix_rate(device, dtype), rate(10, 1), 0
     started = time.perf_counter()
     packed = rate(len(pairs), 512)
-    share = operations / (time.perf_counter() - started) / best
+    share = products.operations / (time.perf_counter() - started) / best
     name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
     print(f"{name}: the best matrix product runs at {best / 1e12:.2f} TFLOP/s")
     print(f"packed searches: {packed:,.0f} model tokens/s, {share:.0%} of that rate")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,3 +30,17 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     if device == "cpu" and dtype == torch.float32:
         products.append(lambda: matrix.numpy() @ matrix.numpy())
     return 2 * size**3 / min(seconds(product) for product in products for _ in range(8))
+
+
+class ProductCounter:
+    """The operations of a model's linear layers: those really done, not the tokens charged."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.operations = 0
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_hook(self._count)
+
+    def _count(self, layer: Any, _: Any, output: torch.Tensor) -> None:
+        passes = 2 if output.requires_grad else 1  # frozen weights need no gradient of their own
+        self.operations += 2 * passes * output.numel() * layer.in_features

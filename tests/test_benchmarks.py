@@ -1,18 +1,24 @@
 """The benchmarks' arithmetic, and that they run. No test looks at a speed."""
 
-import re
 import sys
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import ablation, gpu, search
 from benchmarks.common import algorithm_1_tokens, published_rows, reach
+from benchmarks.rates import ProductCounter
 from benchmarks.remembering import Remembering
 from benchmarks.stand_in import StandIn
 from sweeper import open_run
+from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb
 from sweeper.search.ladders import FastLadder
+from tests import models
+from tests.test_engine_contract import mixed_batch
 from tests.test_search import FAST, RULES, STATE
 
 
@@ -102,9 +108,28 @@ def test_the_ablation_runs_every_variant(printed, table, tiny):
     assert rows["no echoes"]["tokens a pair"] != rows["all ideas"]["tokens a pair"]
 
 
-def test_the_gpu_benchmark_counts_its_operations(printed, monkeypatch):
-    monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 1.0)
-    share = re.search(
-        r"(\d+)% of that rate", printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)
+@pytest.mark.parametrize("method", ["score", "token_gradients"])
+def test_counted_operations_equal_torchs_own_count(method):
+    engine, batch = TorchEngine(models.tiny_model("llama")), mixed_batch()
+    requests = batch if method == "score" else [(problem, rows[0]) for problem, rows in batch]
+    engine.score(batch)  # fills the cache of prefixes
+    ours = ProductCounter(engine.model)
+    with FlopCounterMode(display=False) as theirs:
+        getattr(engine, method)(requests)
+    counts = theirs.get_flop_counts()["Global"]
+    # A gradient ends in one more product, with the embedding table.
+    by_token = 0 if method == "score" else 2 * 128 * 300 * sum(len(p) for _, p in requests)
+    assert ours.operations + by_token == counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
+
+
+def test_the_gpu_benchmarks_share_is_its_operations_over_the_matrix_rate(printed, monkeypatch):
+    counters = []
+    monkeypatch.setattr(
+        gpu, "ProductCounter", lambda m: counters.append(ProductCounter(m)) or counters[0]
     )
-    assert int(share[1]) > 100
+    # By this clock, the searches do exactly a billion operations a second.
+    monkeypatch.setattr(
+        gpu, "time", SimpleNamespace(perf_counter=lambda: counters[0].operations / 1e9)
+    )
+    monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 4e9)
+    assert "25% of that rate" in printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)

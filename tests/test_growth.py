@@ -27,7 +27,8 @@ def run(shared_ray):
 @pytest.fixture
 def job(tiny, tmp_path):
     pairs = write_pairs(tmp_path / "p.jsonl", 40)
-    return {"model": tiny, "pairs": pairs, "budget": 600, "replicas": 1}
+    runtime = {"batch_tokens": 128}  # few pairs are open at once, so they finish much in order
+    return {"model": tiny, "pairs": pairs, "budget": 600, "replicas": 1, "runtime": runtime}
 
 
 def assert_shows(during, finished):
@@ -127,7 +128,7 @@ def test_a_larger_budget_whenever_it_comes(run, job, tmp_path, cli):
 
 def test_a_mistyped_budget_is_lowered_and_leaves_no_trace(run, job, tmp_path):
     first = run(job, tmp_path / "run")
-    mistyped = run(job, tmp_path / "run", stop_after=50, budget=600_000)
+    mistyped = run(job, tmp_path / "run", stop_after=10, budget=600_000)
     with pytest.raises(InputError, match="--budget 600000 to go on with it, or --budget 40000"):
         run(job | {"budget": None}, tmp_path / "run")
     back = run(job, tmp_path / "run")
@@ -141,7 +142,7 @@ def test_a_mistyped_budget_is_lowered_and_leaves_no_trace(run, job, tmp_path):
 
 
 def test_a_mistyped_first_budget(run, job, tmp_path):
-    run(job, tmp_path / "run", stop_after=100, budget=600_000)
+    run(job, tmp_path / "run", stop_after=40, budget=600_000)
     assert run(job, tmp_path / "run").results().equals(run(job, tmp_path / "calm").results())
 
 
