@@ -1,6 +1,7 @@
 """The replicas that a driver has or is waiting for. It replaces lost ones and releases idle ones."""
 
 import logging
+import re
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator
@@ -149,7 +150,8 @@ class Pool:
         if not member.slots and not preempted:
             self._note_failed_load(why, error)
         log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
-        failure = Failure(why, getattr(error, "traceback_str", None))
+        raised = isinstance(error, exceptions.RayTaskError)
+        failure = Failure(why, re.sub("\x1b\\[[0-9;]*m", "", str(error)) if raised else None)
         return Loss(list(member.tasks.values()), failure, preempted)
 
     def _note_failed_load(self, why: str, error: Exception | None) -> None:

@@ -54,6 +54,7 @@ def _work(request: Request, out: str, session: Session) -> None:
         del opening  # a million rows are worth giving back
         most_slots = 2 if setting.ladder.has_long_rungs else None  # a kill loses all open rungs
         session.run(Sweep(setting, writer), "pairs", writer.lease, most_slots)
+        writer.save({"extends": None})
 
 
 def make_pairs(job: Job) -> pl.DataFrame:

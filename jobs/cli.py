@@ -102,12 +102,19 @@ def export(
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import as_published
     from sweeper.results.run import open_run
+    from sweeper.store.budgets import in_words
 
     if attempts and published:
         raise InputError("Give --attempts or --published, not both.")
     opened = open_run(folder)
     check_destination(to, [*input_paths(opened.manifest["job"]), opened.manifest["imported_path"]])
     frame = opened.attempts() if attempts else opened.results()
+    if opened.manifest["extends"] and not attempts and (state := opened.status())["extension"]:
+        log.warning(
+            "The run is being extended. The rows with in_curve are its earlier curve, at a budget "
+            "of %s, even where their status is pending.",
+            in_words(state["curve_budgets"]),
+        )
     if published and (left_out := frame.height - (frame := as_published(frame)).height):
         log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
     write_table(frame, to)

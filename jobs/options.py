@@ -151,7 +151,10 @@ def find_job(name: str) -> Path:
         return path
     if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:
         return shipped[stem]
-    hint = "" if path.suffix in (".yaml", ".yml") else f" {suggestion(name, shipped)}"
+    is_path = path.suffix in (".yaml", ".yml") or path.parent.name not in ("", "jobs")
+    hint = "" if is_path else f" {suggestion(name, shipped)}"
     if path.is_dir():
         raise InputError(f"{name} is a folder, and only 'sweeper run' takes one in place of a job.")
-    raise InputError(f"There is no job file '{name}', and no shipped job of that name.{hint}")
+    raise InputError(
+        f"There is no job file or run folder '{name}', and no shipped job of that name.{hint}"
+    )

@@ -110,6 +110,7 @@ def test_a_larger_budget_whenever_it_comes(run, job, tmp_path, cli):
     during = run(job, tmp_path / "calm", stop_after=60, budget=6000)
     assert_shows(during, first)
     assert "earlier one, of 40 pairs at a budget of 600." in cli("status", tmp_path / "calm").out
+    assert "at a budget of 600," in cli("export", tmp_path / "calm", "--to", tmp_path / "a.csv").err
     assert cli("report", tmp_path / "calm").code == 0
     assert "a budget of 600 model" in (tmp_path / "calm" / "report" / "table.md").read_text()
     by_budget = pl.read_csv(tmp_path / "calm" / "report" / "epsilon_by_budget.csv")
@@ -147,11 +148,38 @@ def test_a_mistyped_first_budget(run, job, tmp_path):
 
 
 def test_a_budget_lowered_by_mistake_gets_its_work_back(run, job, tmp_path):
-    first = run(job, tmp_path / "run", budget=6000)
-    run(job, tmp_path / "run", stop_after=50)
+    first = run(job, tmp_path / "run", stop_after=200, budget=6000)
+    assert run(job, tmp_path / "run", stop_after=20).status()["withdrawn_tokens"] > 0
     back = run(job, tmp_path / "run", budget=6000)
-    assert back.attempts().equals(first.attempts())
-    assert back.status()["curve"] == first.status()["curve"]
+    assert attempts_of(first) < attempts_of(back)
+    assert back.results().equals(run(job, tmp_path / "calm", budget=6000).results())
+
+
+def test_no_change_of_budget_costs_a_finished_curve(run, job, tmp_path):
+    run(job, tmp_path / "run", stop_after=100, limit=20, budget=6000)
+    first = run(job, tmp_path / "run", limit=20)
+    run(job, tmp_path / "run", stop_after=10)
+    raised = run(job, tmp_path / "run", stop_after=10, budget=6000)
+    assert raised.manifest["budgets"] == [600, 6000]
+    assert_shows(raised, first)
+    with pytest.raises(InputError, match="finished at a budget of 600, so it cannot go below"):
+        run(job, tmp_path / "run", budget=300)
+    assert run(tmp_path / "run").manifest["extends"] is None
+    before = files_of(tmp_path / "run")
+    with pytest.raises(InputError, match=r"of 6,000, so it cannot go below.*--budget 600 --out"):
+        run(job, tmp_path / "run")
+    assert files_of(tmp_path / "run") == before
+
+
+def test_a_moved_pairs_file_or_model_is_asked_for_once(run, job, tmp_path):
+    model = shutil.copytree(job["model"], tmp_path / "model")
+    run(job, tmp_path / "run", limit=5, model=model)
+    model.rename(tmp_path / "elsewhere")
+    Path(job["pairs"]).rename(tmp_path / "moved.jsonl")
+    with pytest.raises(InputError, match=r"is no longer in .*Add --model"):
+        run(tmp_path / "run")
+    run(tmp_path / "run", model=tmp_path / "elsewhere", pairs=tmp_path / "moved.jsonl")
+    assert run(tmp_path / "run", limit=8).status()["pairs"] == 8
 
 
 def test_what_is_no_growth_is_refused_and_changes_nothing(run, job, tmp_path):

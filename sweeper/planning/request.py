@@ -42,4 +42,7 @@ def make_request(source: JobSource, overrides: Mapping[str, Any]) -> Request:
     if origin.manifest["kind"] != "sweep":
         raise InputError(f"{source} holds an exploration; 'sweeper explore' resumes it.")
     job = job_of(origin.manifest, {"out": source, **overrides})
+    is_path = job.model.startswith(("/", ".", "~"))
+    if is_path and "model" not in overrides and not os.path.isdir(os.path.expanduser(job.model)):
+        raise InputError(f"The model of {source} is no longer in {job.model}. Add --model FOLDER.")
     return Request(job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides))

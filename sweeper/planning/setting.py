@@ -137,7 +137,9 @@ def _check_rung(rung: Rung, key: str, search_path: str | None) -> None:
     try:
         search = find_method(rung.method, search_path)
     except Exception as error:  # importing runs the user's module
-        refusal = InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}")
+        is_absent = getattr(error, "name", None) == rung.method.partition(":")[0]
+        hint = ". If it is elsewhere, add --set search_path=FOLDER." if is_absent else ""
+        refusal = InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}{hint}")
         frames = traceback.extract_tb(error.__traceback__)
         if start := next((i for i, frame in enumerate(frames) if frame.name == "<module>"), 0):
             refusal.add_note("".join(traceback.format_list(frames[start:])))

@@ -11,6 +11,10 @@ def tags(budgets: Budgets) -> list[str]:
     return [" ".join(str(b or "none") for b in budgets[: i + 1]) for i in range(len(budgets))]
 
 
+def from_tag(tag: str) -> list[int | None]:
+    return [None if word == "none" else int(word) for word in tag.split()]
+
+
 def level_affording(budgets: Budgets, needed: int | None, start: int) -> int | None:
     """The first level from `start` on that gives a pair more work, if any does."""
     if needed is None:

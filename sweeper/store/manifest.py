@@ -1,6 +1,5 @@
 """What a run is. docs/run-folder.md says what each key means."""
 
-import copy
 import json
 import secrets
 from collections.abc import Mapping
@@ -19,7 +18,6 @@ Manifest = dict[str, Any]
 _DEFAULTS: Manifest = {
     **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest", "imported_path")),
     **dict.fromkeys(("run_id", "extends", "format_1")),
-    "withdrawn": [],
     "growth": 0,
 }
 """What a key is in a manifest that lacks it."""
@@ -92,7 +90,7 @@ class DifferentJob(InputError):
 
 def _completed(manifest: Manifest) -> Manifest:
     for key, default in _DEFAULTS.items():
-        manifest.setdefault(key, copy.deepcopy(default))
+        manifest.setdefault(key, default)
     manifest.setdefault("budgets", [manifest["budget"]])
     manifest.setdefault("states", [manifest["job"]["pairs"]["states"]] if manifest["job"] else [])
     if manifest["format_version"] == 1:

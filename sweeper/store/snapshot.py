@@ -59,6 +59,13 @@ class Snapshot:
     def withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
         return self._rows(columns, self._levels == _WITHDRAWN)
 
+    def tokens_by_tag(self) -> dict[str, int]:
+        """What was spent under each list of budgets, withdrawn or not."""
+        rows = self._rows(["budgets", "model_tokens"], self._levels != _BROKEN)
+        return dict(
+            rows.group_by("budgets", maintain_order=True).agg(pl.sum("model_tokens")).rows()
+        )
+
     def worth_keeping(self) -> pl.DataFrame:
         return self._rows((), self._levels != _BROKEN).drop("level")
 

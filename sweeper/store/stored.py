@@ -68,7 +68,7 @@ def read_run(folder: Folder) -> StoredRun | None:
     if manifest["format_version"] == 1 and format_1.is_mixed(folder, manifest, pairs):
         log.warning(
             "%s holds the work of more than one run, and format 1 does not say which is whose. "
-            "None of it counts; resuming does it again.",
+            "None of it counts. Take the stray files out, or resume to do it all again.",
             folder,
         )
         manifest["format_1"]["files"] = []

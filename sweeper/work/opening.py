@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
 from typing import Any
 
 from sweeper.core.errors import InputError
@@ -13,7 +12,6 @@ from sweeper.planning.growth import grown, keeping_rows
 from sweeper.planning.plan import plan_from_folder, plan_from_source, targets_of
 from sweeper.planning.request import Request
 from sweeper.planning.setting import make_setting
-from sweeper.results.progress import Progress
 from sweeper.search.climb import SEARCH_VERSION
 from sweeper.store.budgets import ending_at, in_words, shared_levels
 from sweeper.store.columns import to_parquet
@@ -22,7 +20,7 @@ from sweeper.store.manifest import DifferentJob
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
-from sweeper.work.rebudgeting import changed_budgets, check_budget
+from sweeper.work.rebudgeting import check_budget, extension
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +50,26 @@ class Opening:
                 self.plan = keeping_rows(self.plan, run)
         if self._repeated is not None:
             self._check_repeat(self._repeated, target)
+        self._grows = not known or self.plan.pair_count > known[-1].pairs("row").height
+        self._budgets: dict[str, Any] = {}
+        if target is None:
+            self._budgets = {"budgets": self._budgets_to_repeat() or [setting.budget]}
+        elif self._grows or target.manifest["budget"] != setting.budget:
+            self._budgets = extension(target, setting.budget, self._budgets_to_repeat())
 
     def save(self, writer: Writer, ranked: Mapping[Tokens, list[int]]) -> None:
         """`ranked` has the results of the plan's `ranking`."""
         basis, target = self._basis, self.destination.stored
         old = basis.manifest if basis else None
-        fields, pairs = self.setting.description(), None
+        fields, pairs = self.setting.description() | self._budgets, None
         if old and old["job"]["model"] == fields["job"]["model"]:
             fields["job"]["revision"] = old["job"]["revision"]  # a branch stays pinned by its name
-        if basis and self.plan.pair_count == basis.pairs("row").height:
+        if basis and not self._grows:
             rows = basis.manifest["identity"]["pairs"]
             fields |= {key: basis.manifest[key] for key in ("states", "growth")}
-            fields["job"] |= {key: basis.manifest["job"][key] for key in ("pairs", "limit")}
+            if self.setting.job.pairs.file and not basis.manifest["job"]["pairs"]["file"]:
+                # A copy of sampled pairs must not hide how they were sampled.
+                fields["job"] |= {key: basis.manifest["job"][key] for key in ("pairs", "limit")}
             pairs = None if target else basis.pairs_file
         else:
             frame = self.plan.pairs(ranked)
@@ -71,10 +77,6 @@ class Opening:
             fields |= {"states": self.plan.states, "growth": old["growth"] + 1 if old else 0}
         own = {"pairs": rows, "targets": targets_of(self.setting.job)}
         fields["identity"] = self.setting.identity(old) | own
-        if target is None:
-            fields["budgets"] = self._budgets_to_repeat() or [self.setting.budget]
-        elif pairs or target.manifest["budget"] != self.setting.budget:
-            fields |= self._extension(writer, target)
         writer.save(fields, pairs)
 
     @contextmanager
@@ -88,15 +90,6 @@ class Opening:
                 f"This would not repeat {run.folder}: {error.difference}. "
                 "For another job, give a job file or flags without the folder."
             ) from None
-
-    def _extension(self, writer: Writer, run: StoredRun) -> dict[str, Any]:
-        """The new budgets, and what the curve is until they and any new rows are finished."""
-        progress = Progress(writer.persist(lambda: Snapshot(run)))
-        fields = changed_budgets(run, self.setting.budget, progress.current.is_finished)
-        fields["budgets"] = self._budgets_to_repeat() or fields["budgets"]
-        shown = progress.shown.extent
-        levels = min(shown.levels, shared_levels(run.manifest["budgets"], fields["budgets"]))
-        return fields | {"extends": asdict(replace(shown, levels=levels)) if levels else None}
 
     def _budgets_to_repeat(self) -> list[int | None]:
         run = self._repeated
