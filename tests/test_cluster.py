@@ -142,6 +142,7 @@ def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
         time.sleep(rng.uniform(0, 0.3))
         replicas = wait_for(working)
         if kill in driver_kills:
+            wait_for(lambda: stored_attempts(wild))  # or the kills could all come before any work
             driver.kill()
             driver.wait()
             killed.update(family.alive("ray::Replica"))
