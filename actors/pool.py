@@ -129,8 +129,8 @@ class Pool:
         member.since = time.monotonic()
         if member.node is None:
             member.node = answer
-            arguments = (self._blueprint.loader, self._runtime.batch_tokens)
-            member.calls.append(member.actor.load.remote(*arguments))
+            sizes = (self._runtime.batch_tokens, self._runtime.least_batch_tokens)
+            member.calls.append(member.actor.load.remote(self._blueprint.loader, *sizes))
         elif not member.slots:
             member.slots, description = answer
             self._failed_loads = 0
@@ -140,6 +140,8 @@ class Pool:
         else:
             for outcome in answer.outcomes:
                 del member.tasks[outcome.key]
+            for level, note in answer.notes:
+                log.log(level, "%s", note)
             yield answer
 
     def _lose(

@@ -1,10 +1,12 @@
 """One model on one group of GPUs, or on a slice of the cores."""
 
+import logging
 import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 
 import ray
 
@@ -23,22 +25,29 @@ Loader = Callable[[], tuple[Engine, str]]
 class Report:
     outcomes: list[Outcome]
     model_tokens: int
+    notes: list[tuple[int, str]]
+    """What the library has logged here since the last report, with each line's level."""
 
 
 class Replica:
     def __init__(self, environment: Mapping[str, str], path: Sequence[str]) -> None:
         os.environ.update(environment)
         sys.path.extend(entry for entry in path if entry not in sys.path)
+        self._log = BufferingHandler(capacity=1000)
+        logging.getLogger("sweeper").addHandler(self._log)
+        logging.getLogger("sweeper").setLevel(logging.INFO)
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def load(self, loader: Loader, batch_tokens: int | None) -> tuple[int, str]:
+    def load(
+        self, loader: Loader, batch_tokens: int | None, least_batch_tokens: int | None
+    ) -> tuple[int, str]:
         """Returns how many searches it takes at a time, and which engine it has."""
         self._engine, description = loader()
-        self._runner = Runner(self._engine, batch_tokens)
-        slots = max(4, (batch_tokens or self._engine.batch_tokens) // _TOKENS_PER_SLOT)
-        return slots, description
+        self._runner = Runner(self._engine, batch_tokens, least_batch_tokens)
+        tokens = (batch_tokens or self._engine.batch_tokens) * self._engine.batches_in_flight
+        return max(4, tokens // _TOKENS_PER_SLOT), description
 
     def step(self, new_tasks: Sequence[Task], rules: Rules | None) -> Report:
         """Work for about a second. Searches that are not finished stay open for the next call.
@@ -55,4 +64,6 @@ class Replica:
         too_few = len(runner) // 2  # to fill batches: go back for more
         while len(runner) > too_few and time.monotonic() < deadline:
             runner.run_batch()
-        return Report(runner.take_outcomes(), runner.model_tokens - before)
+        notes = [(record.levelno, record.getMessage()) for record in self._log.buffer]
+        self._log.flush()
+        return Report(runner.take_outcomes(), runner.model_tokens - before, notes)

@@ -17,7 +17,7 @@ from benchmarks.rates import matrix_rate, race
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Problem
 from sweeper.job.config import Job
-from sweeper.model.hardware import GIB, Footprint
+from sweeper.model.hardware import GIB
 from sweeper.model.source import load_model
 from sweeper.planning.setting import Setting, make_setting
 
@@ -95,7 +95,7 @@ def main() -> None:
     model = load_model(setting.facts.source, setting.dtype).to(device)
     plain, ours = (rate * (K + STATE) for rate in scoring(setting, engine, model, 0))
     best = matrix_rate(device, model.dtype)
-    limit = best / (2 * setting.facts.layer_parameters)
+    limit = best / (2 * setting.facts.shape.layer_parameters)
     print(f"{options.model}, {description}; candidates of {K + STATE} tokens\n")
     print("| | model tokens a second | against plain | of the limit |\n| --- | --- | --- | --- |")
     rates = {"plain transformers, `logits_to_keep=1`": plain, "the engine, scoring": ours}
@@ -110,7 +110,7 @@ def main() -> None:
     print(f"transformers, and {fast / (ours / (K + STATE)):.2f} times as fast as with none.")
     if swept and len(swept[1]) >= 4:
         peaks = ", ".join(f"{quarter.max() / GIB:.2f}" for quarter in np.array_split(swept[1], 4))
-        weights = Footprint(setting.facts, setting.dtype).weights / GIB
+        weights = setting.footprint.weights / GIB
         print(
             f"A replica's peak GiB in each quarter of the sweep: {peaks}; the weights are {weights:.2f}."
         )

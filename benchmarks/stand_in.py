@@ -22,6 +22,8 @@ class StandIn:
     """How far below 0 the margins of the others lie."""
     tokens_per_second: float | None = None
     batch_tokens: int = 768
+    least_batch_tokens: int = 0
+    batches_in_flight: int = 1
     rounding: float = 0.0
     prefix_weight: float = 1.0
     name: str = "stand-in"

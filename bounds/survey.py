@@ -12,7 +12,7 @@ from bounds.heads import FirstLayer
 from bounds.theorems import Array
 from bounds.weights import as_array, check_supported
 from sweeper.core.errors import InputError
-from sweeper.engines.shortcuts import attention_projection, decoder_layers
+from sweeper.engines.families import attention_projection
 from sweeper.job.config import Job, Prompt
 from sweeper.model.source import ModelSource, load_model
 from sweeper.planning.setting import make_setting
@@ -34,7 +34,7 @@ def load_first_layer(source: ModelSource) -> Any:
 def observe(model: Any, ids: Sequence[int]) -> tuple[Array, Array]:
     """The model's own first-layer attention [heads, rows, rows] and outputs [rows, heads, size]."""
     seen = []
-    with attention_projection(decoder_layers(model)[0]).register_forward_pre_hook(
+    with attention_projection(model, 0).register_forward_pre_hook(
         lambda _, args: seen.append(args[0])
     ):
         result = model.base_model(

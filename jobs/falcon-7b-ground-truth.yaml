@@ -3,6 +3,7 @@ model: tiiuae/falcon-7b
 dtype: bfloat16
 bos: false
 strategy: paper
+min_margin: 0.0001  # any win counts, as in the paper
 pairs:
   dataset: {path: Salesforce/wikitext, name: wikitext-103-raw-v1, split: train}
   states: 5000

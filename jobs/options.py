@@ -32,7 +32,7 @@ Engine = Annotated[str | None, Option(help="auto, torch or vllm.")]
 Dtype = Annotated[str | None, Option(help="auto, float32, bfloat16 or float16.")]
 Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
 Replicas = Annotated[int | None, Option(help="The most replicas at a time.")]
-Gpus = Annotated[int | None, Option(help="GPUs for each replica.")]
+Gpus = Annotated[int | None, Option(help="GPUs for each replica; on the CPU, processes.")]
 Address = Annotated[str | None, Option(help="A Ray cluster to join.")]
 RetryFailed = Annotated[bool, Option("--retry-failed", help="Try failed pairs again.")]
 Settings = Annotated[

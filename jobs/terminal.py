@@ -160,16 +160,19 @@ def show_plan(plan: Result) -> None:
     target = "(ranked by the model)" if example["y"] is None else visible(example["y"])
     before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
     in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
+    on_cpu = plan["device"] == "cpu"
+    split = {"tensor": " (tensor-parallel)", "layers": " (split by layers)"}.get(plan["split"], "")
+    unit, hours = ("Core", "core_hours") if on_cpu else ("GPU", "gpu_hours")
     lines = {
         "Model": f"{plan['model']} at {plan['revision'][:12]} in {plan['dtype']}",
         "Parameters": f"{plan['parameters']:,}",
         "Pairs": f"{plan['pairs']:,}",
         "Example": f"{before}[PROMPT]{after} → {target}",
-        "Engine": f"{plan['engine']} on GPUs, because {plan['engine_reason']}",
+        "Engine": f"{plan['engine']} on {'the CPU' if on_cpu else 'GPUs'}, because {plan['engine_reason']}",
         "Memory": f"{plan['replica_gib']:.1f} GiB a replica; the weights are {plan['weights_gib']:.1f} GiB",
-        "GPUs": f"{plan['gpus_per_replica']} a replica{in_all}",
+        "GPUs": "none" if on_cpu else f"{plan['gpus_per_replica']} a replica{split}{in_all}",
         "Model tokens": f"about {plan['model_tokens']:,}, at most {plan['model_tokens_at_most']:,}",
-        "GPU-hours": f"about {plan['gpu_hours']:,.3g}, at most {plan['gpu_hours_at_most']:,.4g}",
+        f"{unit}-hours": f"about {plan[hours]:,.3g}, at most {plan[hours + '_at_most']:,.4g}",
     }
     for name, text in lines.items():
         print(f"{name + ':':14}{text}")

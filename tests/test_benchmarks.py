@@ -18,7 +18,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb
 from sweeper.search.ladders import FastLadder
 from tests import models
-from tests.test_engine_contract import mixed_batch
+from tests.engines.support import mixed_batch
 from tests.test_search import FAST, RULES, STATE
 
 

@@ -9,8 +9,8 @@ from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.results.published import read_published
 from tests import models
+from tests.engines.support import ALPHABET, mixed_batch
 from tests.support import data
-from tests.test_engine_contract import ALPHABET, mixed_batch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -9,8 +9,8 @@ from sweeper import Job, open_run
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.planning.setting import make_setting
 from tests import models
+from tests.engines.support import mixed_batch
 from tests.support import SWEEPER, stored_attempts, wait_for, write_pairs
-from tests.test_engine_contract import mixed_batch
 
 pytestmark = pytest.mark.vllm
 pytest.importorskip("vllm", reason="vLLM is not installed: make vllm-env test-vllm")

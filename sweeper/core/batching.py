@@ -2,13 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, OutOfMemory, Scores
+from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores
 from sweeper.core.errors import Failure
 from sweeper.core.problem import Ids, Problem, Tokens
 
@@ -64,12 +64,21 @@ class _Waiting:
     key: Hashable
     work: Work
     call: Call
-    answered: int = 0
+    sent: int = 0
+    """How many of its rows have gone to the engine."""
     parts: list[Scores] = field(default_factory=list)
 
     @property
     def tokens(self) -> int:
-        return (self.call.rows - self.answered) * self.call.tokens
+        return (self.call.rows - self.sent) * self.call.tokens
+
+
+@dataclass(frozen=True)
+class _InFlight:
+    requests: list[tuple[_Waiting, bool]]
+    """Each with whether this batch holds its last rows."""
+    tokens: int
+    answers: Sequence[Any]
 
 
 @dataclass
@@ -81,48 +90,85 @@ class _Queue:
 
 
 class Runner:
-    def __init__(self, engine: Engine, batch_tokens: int | None = None) -> None:
+    def __init__(
+        self, engine: Engine, batch_tokens: int | None = None, least_batch_tokens: int | None = None
+    ) -> None:
         self._engine = engine
+        self._least = (
+            engine.least_batch_tokens if least_batch_tokens is None else least_batch_tokens
+        )
         limit = batch_tokens or engine.batch_tokens
         self._queues = {name: _Queue(limit) for name in ("score", "swaps", "replay", "likeliest")}
+        self._in_flight: deque[_InFlight] = deque()
         self._outcomes: list[Outcome] = []
-        self.model_tokens = 0
+        self._open = self.model_tokens = 0
 
     def __len__(self) -> int:
-        return sum(len(queue.waiting) for queue in self._queues.values())
+        return self._open
 
     def add(self, key: Hashable, work: Work) -> None:
+        self._open += 1
         self._resume(key, work, None)
 
     def clear(self) -> None:
         """Drop all work, and keep what has been learnt about the size of batches."""
+        while self._in_flight:
+            list(self._in_flight.popleft().answers)
         self._queues = {name: _Queue(queue.limit) for name, queue in self._queues.items()}
-        self._outcomes = []
+        self._outcomes, self._open = [], 0
 
     def take_outcomes(self) -> list[Outcome]:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
     def run_batch(self) -> None:
-        """Make one call to the engine, and send each generator that is served its answer."""
+        """Give the engine all the batches that it can have, and hand out the oldest one's answers.
+
+        The engine works on the others while the searches do their part on the host.
+        """
+        while len(self._in_flight) < self._engine.batches_in_flight and self._queued:
+            if not self._launch():
+                break
+        if self._in_flight:
+            self._hand_out(self._in_flight.popleft())
+
+    @property
+    def _queued(self) -> int:
+        return sum(queue.tokens for queue in self._queues.values())
+
+    def _launch(self) -> bool:
         method, queue = self._choose_queue()
-        taken = self._fill_batch(queue)
+        # With little work, one batch that took it all would leave none to overlap with it.
+        in_all = self._queued + sum(batch.tokens for batch in self._in_flight)
+        share = max(-(-in_all // self._engine.batches_in_flight), self._engine.least_batch_tokens)
+        taken = self._fill_batch(queue, min(queue.limit, share))
         try:
             answers = getattr(self._engine, method)([_item(*entry) for entry in taken])
         except OutOfMemory:
             self._halve(queue, taken)
-            return
-        for (waiting, rows), answer in zip(taken, answers, strict=True):
+            return False
+        tokens = sum(rows * waiting.call.tokens for waiting, rows in taken)
+        queue.tokens -= tokens
+        for waiting, rows in taken:
             queue.waiting.popleft()
-            queue.tokens -= rows * waiting.call.tokens
-            self.model_tokens += getattr(answer, "model_tokens", waiting.call.tokens)
-            waiting.answered += rows
-            if waiting.answered < waiting.call.rows:  # a large request waits its turn again
-                waiting.parts.append(answer)
+            waiting.sent += rows
+            if waiting.tokens:  # a large request waits its turn again
                 queue.waiting.append(waiting)
-            else:
-                whole = join_scores([*waiting.parts, answer]) if waiting.parts else answer
-                self._resume(waiting.key, waiting.work, whole)
+        requests = [(waiting, not waiting.tokens) for waiting, _ in taken]
+        self._in_flight.append(_InFlight(requests, tokens, answers))
+        return True
+
+    def _hand_out(self, batch: _InFlight) -> None:
+        for (waiting, is_last), answer in zip(batch.requests, batch.answers, strict=True):
+            self.model_tokens += getattr(answer, "model_tokens", waiting.call.tokens)
+            if not is_last:
+                waiting.parts.append(answer)
+                continue
+            if waiting.parts:
+                answer = join_scores([*waiting.parts, answer])
+            elif waiting.call.method == "swaps" and self._least:
+                answer = replace(answer, room=2 * self._least // (self._open * waiting.call.tokens))
+            self._resume(waiting.key, waiting.work, answer)
 
     def _choose_queue(self) -> tuple[str, _Queue]:
         ready = {name: queue for name, queue in self._queues.items() if queue.waiting}
@@ -133,11 +179,10 @@ class Runner:
         return method, ready[method]
 
     @staticmethod
-    def _fill_batch(queue: _Queue) -> list[tuple[_Waiting, int]]:
+    def _fill_batch(queue: _Queue, room: int) -> list[tuple[_Waiting, int]]:
         taken: list[tuple[_Waiting, int]] = []
-        room = queue.limit
         for waiting in queue.waiting:
-            rows = min(waiting.call.rows - waiting.answered, room // waiting.call.tokens)
+            rows = min(waiting.call.rows - waiting.sent, room // waiting.call.tokens)
             if rows < 1:
                 return taken or [(waiting, 1)]
             taken.append((waiting, rows))
@@ -150,18 +195,26 @@ class Runner:
             queue.limit = max(1, tokens // 2)
             log.warning("Out of memory: batches are now at most %d tokens.", queue.limit)
             return
+        if self._in_flight:  # it may fit once they are done
+            return
         waiting = queue.waiting.popleft()
         queue.tokens -= waiting.tokens
         error = f"out of memory on a single sequence ({tokens} model tokens)"
-        self._outcomes.append(Outcome(waiting.key, failure=Failure(error)))
+        self._end(Outcome(waiting.key, failure=Failure(error)))
+
+    def _end(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        self._open -= 1
 
     def _resume(self, key: Hashable, work: Work, answer: Any) -> None:
         try:
             call = work.send(answer)
         except StopIteration as finished:
-            self._outcomes.append(Outcome(key, finished.value))
+            self._end(Outcome(key, finished.value))
+        except EngineFailed:
+            raise
         except Exception as error:  # a fault in one search must not take the others with it
-            self._outcomes.append(Outcome(key, failure=Failure.of(error)))
+            self._end(Outcome(key, failure=Failure.of(error)))
         else:
             if call.method in ("score", "swaps") and (before := call.item[0].before):
                 weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)
@@ -185,4 +238,4 @@ def _item(waiting: _Waiting, rows: int) -> tuple[Any, ...]:
     if waiting.call.method != "score":
         return waiting.call.item
     problem, prompts = waiting.call.item
-    return problem, prompts[waiting.answered : waiting.answered + rows]
+    return problem, prompts[waiting.sent : waiting.sent + rows]

@@ -1,13 +1,16 @@
 """What an engine is asked and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Scores:
     margin: Floats
     """[prompts] The target's logit less the best other, the least over its tokens.
 
-    It is negative when the target is not on top. vLLM reports 0 for any target that is.
+    It is negative when the target is not on top.
     """
     leader: Ids
     """[prompts] The likeliest token at the target's first position."""
@@ -45,6 +48,8 @@ class Swaps:
     """[k, top] The same, when tokens are also favoured for being like the target."""
     model_tokens: int
     prefix_tokens: int = 0
+    room: int = 0
+    """How many prompts the search could score next in the time of one, as batches are so empty."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,7 @@ class Replay:
 
     loss: float
     margin: float
+    """At most 0 unless the target also wins in the model's own dtype, as `generate` needs."""
     rank: int
     """How many tokens have a higher logit, the worst over the target's tokens."""
     model_tokens: int
@@ -62,8 +68,29 @@ class OutOfMemory(Exception):
     """The batch was too large. The engine is still usable."""
 
 
+class EngineFailed(RuntimeError):
+    """The engine is of no more use, through no fault of the search that happened to be asking."""
+
+
+class Later(Sequence[T]):
+    """Answers that a device is still working on. Reading one waits for them all."""
+
+    def __init__(self, wait: Callable[[], Iterable[T]], keeps_alive: object = None) -> None:
+        self._wait, self._keeps_alive = wait, keeps_alive
+
+    @cached_property
+    def _answers(self) -> list[T]:
+        return list(self._wait())
+
+    def __len__(self) -> int:
+        return len(self._answers)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._answers[index]
+
+
 class Engine(Protocol):
-    """Every method takes the requests of many pairs, and answers them in order."""
+    """Every method takes the requests of many pairs, and answers them in order, perhaps `Later`."""
 
     @property
     def name(self) -> str:
@@ -74,6 +101,14 @@ class Engine(Protocol):
         """The size of batch that keeps the hardware busy."""
 
     @property
+    def least_batch_tokens(self) -> int:
+        """A smaller batch takes no less time."""
+
+    @property
+    def batches_in_flight(self) -> int:
+        """How many batches it should have been given before the first one's answers are read."""
+
+    @property
     def rounding(self) -> float:
         """A margin nearer to 0 than this may change sign with the batch that it is scored in."""
 
@@ -81,15 +116,15 @@ class Engine(Protocol):
     def prefix_weight(self) -> float:
         """What a token in front of the prompt adds to a batch: less than 1 where it is cached."""
 
-    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts, given as [prompts, k]."""
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""
 
-    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]: ...
+    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]: ...
 
-    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
+    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         """So many of the likeliest tokens after a sequence, with their logits, as in a replay."""
 
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:

@@ -1,7 +1,7 @@
 """The vocabulary as vectors, and choosing from it on the device."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,28 +10,42 @@ import torch
 from torch import Tensor, nn
 
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
-from sweeper.engines.passes import upload
+from sweeper.engines.devices import upload
+from sweeper.engines.group import Group
 
+_CHUNK = 4096  # rows of the table at a time, which bounds their float32 copy
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1
 _REMEMBERED_NEIGHBOURS = 8192  # every rung of a pair asks for the same ones
 
 
 class Embeddings:
-    def __init__(self, module: Any) -> None:
+    """In a group, each rank has some rows of the table, and all get the whole answers."""
+
+    def __init__(self, module: Any, group: Group) -> None:
+        self._group, self._tokens = group, getattr(module, "num_embeddings", len(module.weight))
         # Some models scale their embeddings inside the module, where the bare weight misses it.
-        plain = type(module) is nn.Embedding
-        every_token = torch.arange(len(module.weight), device=module.weight.device)
-        self.table: Tensor = module.weight if plain else module(every_token)
+        self._table: Tensor = module.weight
+        self._scale = float(getattr(module, "embed_scale", 1.0))
+        if type(module) is not nn.Embedding and not hasattr(module, "embed_scale"):
+            every_token = torch.arange(self._tokens, device=self._table.device)
+            self._table = module(every_token)[group.span(self._tokens)]
+        total = sum(rows.float().sum(dim=0) for rows in self._table.split(_CHUNK))
+        self._mean = (group.sum(torch.as_tensor(total)) / self._tokens).to(self._table.dtype)
+        lengths = [(rows - self._mean).float().norm(dim=1) for rows in self._table.split(_CHUNK)]
+        self._lengths = group.gather(torch.cat(lengths), self._tokens).clamp(min=1e-12)
         self._outside: WeakKeyDictionary[Alphabet, Tensor] = WeakKeyDictionary()
         self._neighbours = lru_cache(_REMEMBERED_NEIGHBOURS)(self._find_neighbours)
 
-    def best_swaps(
-        self, gradient: Tensor, problems: Sequence[Problem], count: int
-    ) -> tuple[Ids, Ids, Ids]:
+    def by_token(self, gradient: Tensor) -> Tensor:
+        """From a gradient at embeddings [rows, width] to one at one-hot inputs [rows, vocabulary]."""
+        products = self._products(gradient)
+        return products if self._scale == 1 else products * self._scale
+
+    def best_swaps(self, gradient: Tensor, problems: Sequence[Problem], count: int) -> Tensor:
         """Rank the permitted tokens for each row of `gradient` [problems, vocabulary].
 
-        Returns the gradient's own order, the order when it is pulled towards the target, and how
-        many entries of each row are real: a small alphabet may have fewer than `count`.
+        Returns [2, problems, count]: the gradient's own order, and the order when it is pulled
+        towards the target. Where an alphabet has too few tokens, a row ends in -1.
         """
         fall = -gradient.nan_to_num(0.0, 0.0, 0.0)
         targets = [problem.target[0] for problem in problems]
@@ -39,24 +53,29 @@ class Embeddings:
         likeness = _standardised(self._likeness(distinct))[upload(rows, fall.device)]
         pulled = _standardised(fall).add_(likeness, alpha=_PULL)
         barred = self._barred([(problem.alphabet, problem.banned) for problem in problems])
-        plain, found = _top(fall, barred, count)
-        return plain, _top(pulled, barred, count)[0], found
+        return torch.stack([_top(fall, barred, count), _top(pulled, barred, count)])
+
+    def forget_neighbours(self) -> None:
+        self._neighbours.cache_clear()
 
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
         return self._neighbours(problem.alphabet, problem.banned, token, count).copy()
 
     def _find_neighbours(self, alphabet: Alphabet, banned: Tokens, token: int, count: int) -> Ids:
         barred = self._barred([(alphabet, (*banned, token))])
-        tokens, found = _top(self._likeness(np.array([token])), barred, count)
-        return tokens[0, : found[0]]
+        tokens: Ids = _top(self._likeness(np.array([token])), barred, count)[0].cpu().numpy()
+        return tokens[tokens >= 0]
 
     def _likeness(self, tokens: Ids) -> Tensor:
         """[tokens, vocabulary] In proportion to the cosine between centred embeddings."""
-        mean, lengths = self._spread
-        directions = self.table[upload(tokens, self.table.device)] - mean
-        products = (directions @ self.table.T).float() - (directions @ mean).float()[:, None]
-        likeness: Tensor = products / lengths
+        wanted = upload(tokens, self._table.device)
+        directions = self._group.look_up(self._table.__getitem__, self._tokens, wanted) - self._mean
+        offsets = (directions @ self._mean).float()[:, None]
+        likeness: Tensor = (self._products(directions) - offsets) / self._lengths
         return likeness
+
+    def _products(self, vectors: Tensor) -> Tensor:
+        return self._group.gather(vectors @ self._table.T, self._tokens).float()
 
     def _barred(self, rows: Sequence[tuple[Alphabet, Tokens]]) -> Tensor:
         """[rows, vocabulary] What lies outside each row's alphabet, or among its banned tokens."""
@@ -68,18 +87,12 @@ class Embeddings:
             barred.view(-1).index_fill_(0, upload(np.array(banned), barred.device), True)
         return barred
 
-    @cached_property
-    def _spread(self) -> tuple[Tensor, Tensor]:
-        """The mean embedding, and each token's distance from it."""
-        mean = self.table.mean(dim=0)
-        lengths = [(rows - mean).float().norm(dim=1) for rows in self.table.split(4096)]
-        return mean, torch.cat(lengths).clamp(min=1e-12)
-
     def _outside_of(self, alphabet: Alphabet) -> Tensor:
         if alphabet not in self._outside:
-            outside = np.ones(len(self.table), dtype=np.bool_)
+            outside = np.ones(self._tokens, dtype=np.bool_)
             outside[alphabet.ids] = False
-            self._outside[alphabet] = upload(outside, self.table.device)
+            # A copy that waits, since every lane reads it.
+            self._outside[alphabet] = torch.from_numpy(outside).to(self._table.device)
         return self._outside[alphabet]
 
 
@@ -88,7 +101,7 @@ def _standardised(rows: Tensor) -> Tensor:
     return (rows - mean) / deviation.clamp(min=1e-20)
 
 
-def _top(merit: Tensor, barred: Tensor, count: int) -> tuple[Ids, Ids]:
+def _top(merit: Tensor, barred: Tensor, count: int) -> Tensor:
     merit = merit.nan_to_num(0.0, 0.0, 0.0).masked_fill_(barred, -torch.inf)
     best = merit.topk(min(count, merit.shape[1]))
-    return best.indices.cpu().numpy(), best.values.isfinite().sum(dim=1).cpu().numpy()
+    return best.indices.masked_fill_(best.values.isinf(), -1)

@@ -19,8 +19,21 @@ class Group:
     """[sequences, length] Places in the packed row."""
     keys: Ids
     """[sequences, keys] Places in the packed row followed by the cached prefixes."""
-    mask: NDArray[np.bool_] | None
-    """[sequences, 1, length, keys], or None where there is no prefix and it is simply causal."""
+    prefixes: Ids
+    """[sequences] How many of the keys are a sequence's own prefix, which comes first."""
+
+    def mask(self, window: int | None, always: bool) -> NDArray[np.bool_] | None:
+        """[sequences, 1, length, keys], or None where attention is simply causal."""
+        length, keys = self.queries.shape[1], self.keys.shape[1]
+        if keys == length and (window or length) >= length and not always:
+            return None
+        # Positions count from the first query, so a prefix's are negative.
+        columns, own = np.arange(keys), self.prefixes[:, None]
+        cached = np.where(columns < own, columns - own, length)
+        positions = np.where(columns < keys - length, cached, columns - (keys - length))
+        behind = np.arange(length)[:, None] - positions[:, None]
+        visible: NDArray[np.bool_] = (behind >= 0) & (behind < (window or keys))
+        return visible[:, None]
 
 
 @dataclass(frozen=True)
@@ -100,16 +113,16 @@ def _group_by_length(places: list[Ids], cached: list[Ids], size: int) -> tuple[l
         real = queries >= 0
         owners[queries[real]] = offset + np.flatnonzero(real)
         offset += queries.size
-        mask = None
-        if prefix.size:
-            count, length = queries.shape
-            causal = np.broadcast_to(np.tri(length, dtype=np.bool_), (count, length, length))
-            visible = np.repeat(prefix[:, None] >= 0, length, axis=1)
-            mask = np.concatenate([visible, causal], axis=2)[:, None]
         # Padding repeats a sequence's own first token, so another pair's NaN cannot leak in.
         keys = np.hstack([prefix, queries])
         first = queries[:, :1]
-        groups.append(Group(np.where(real, queries, first), np.where(keys >= 0, keys, first), mask))
+        groups.append(
+            Group(
+                np.where(real, queries, first),
+                np.where(keys >= 0, keys, first),
+                (prefix >= 0).sum(axis=1),
+            )
+        )
     return groups, owners
 
 

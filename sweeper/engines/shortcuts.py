@@ -1,7 +1,8 @@
 """Cheaper ways to the same numbers, put into a model for the length of one pass."""
 
 import math
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,48 +11,62 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from sweeper.engines.families import Family, attention_projection, decoder_layers, text_decoder
+from sweeper.engines.fusing import fused
+
 Replacement = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and the value to give it."""
 
+_INHERITED = object()
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _GELU_BLOCK = 1 << 15  # numbers at a time, so that all the steps on them run from the cache
 
 
 @contextmanager
 def replaced(replacements: Sequence[Replacement]) -> Iterator[None]:
-    originals = [(owner, name, getattr(owner, name)) for owner, name, _ in replacements]
+    originals = [
+        (owner, name, vars(owner).get(name, _INHERITED)) for owner, name, _ in replacements
+    ]
     try:
         for owner, name, value in replacements:
             setattr(owner, name, value)
         yield
     finally:
         for owner, name, value in originals:
-            setattr(owner, name, value)
+            if value is _INHERITED:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
 
 
-def decoder_layers(model: Any) -> Any:
-    body = model.base_model
-    return body.h if hasattr(body, "h") else body.layers
+def faster_layers(model: Any, family: Family) -> list[Replacement]:
+    """Fused forms of the steps that transformers spells out one by one."""
+    decoder = text_decoder(model)
+    replacements: list[Replacement] = []
+    for module in decoder.modules():
+        if forward := _faster_forward(module, family):
+            # Where the model is split by layers, accelerate wraps `forward` to move its input.
+            name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+            replacements.append((module, name, partial(forward, module)))
+    source = sys.modules[type(decoder).__module__]
+    if rotate := getattr(source, "apply_rotary_pos_emb", None):
+        replacements.append((source, "apply_rotary_pos_emb", fused(rotate)))
+    return replacements
 
 
-def attention_projection(layer: Any) -> Any:
-    """The module of a decoder layer that takes the heads' outputs."""
-    names = ("attn.c_proj", "self_attn.o_proj", "attention.dense", "self_attention.dense")
-    return next(module for name, module in layer.named_modules() if name in names)
-
-
-def faster_layers(model: Any) -> list[Replacement]:
-    """Fused forms of the layers that transformers spells out in many small steps."""
-    faster = {"NewGELUActivation": _tanh_gelu, "LlamaRMSNorm": _rms_norm}
-    return [
-        (module, "forward", partial(faster[type(module).__name__], module))
-        for module in model.modules()
-        if type(module).__name__ in faster and not hasattr(module, "_hf_hook")
-    ]
+def _faster_forward(module: Any, family: Family) -> Callable[[Any, Tensor], Tensor] | None:
+    name = type(module).__name__
+    if name == "NewGELUActivation":
+        return _tanh_gelu
+    if name.endswith("RMSNorm"):
+        return _offset_rms_norm if family.norms_add_one else _rms_norm
+    if name.endswith("MLP") and hasattr(module, "act_fn") and hasattr(module, "gate_proj"):
+        return _gated_mlp
+    return _packed_gated_mlp if name == "Phi3MLP" else None
 
 
 def _tanh_gelu(_: nn.Module, x: Tensor) -> Tensor:
-    if x.requires_grad or x.is_cuda or x.dtype != torch.float32:
+    if x.requires_grad or not x.is_cpu or x.dtype != torch.float32:
         return functional.gelu(x, approximate="tanh")
     # (1 + tanh z) / 2 is sigmoid 2z, and on a CPU torch's sigmoid is much the faster.
     slope = x.new_tensor(_GELU_SLOPE)
@@ -62,13 +77,37 @@ def _tanh_gelu(_: nn.Module, x: Tensor) -> Tensor:
 
 
 def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.variance_epsilon)
+    return functional.rms_norm(x, x.shape[-1:], getattr(norm, "weight", None), _epsilon(norm))
+
+
+def _offset_rms_norm(norm: Any, x: Tensor) -> Tensor:
+    return fused(_norm_in_float32)(x, norm.weight, _epsilon(norm))
+
+
+def _norm_in_float32(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), epsilon).to(x.dtype)
+
+
+def _epsilon(norm: Any) -> float:
+    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
+
+
+def _gated_mlp(mlp: Any, x: Tensor) -> Any:
+    return mlp.down_proj(fused(_gate)(mlp.gate_proj(x), mlp.up_proj(x), mlp.act_fn))
+
+
+def _packed_gated_mlp(mlp: Any, x: Tensor) -> Any:
+    gate, up = mlp.gate_up_proj(x).chunk(2, dim=-1)
+    return mlp.down_proj(fused(_gate)(gate, up, mlp.activation_fn))
+
+
+def _gate(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+    return activation(gate) * up
 
 
 @contextmanager
 def last_layer_only_at(model: Any, rows: Tensor) -> Iterator[None]:
     """After the last attention nothing mixes positions, so only `rows` need the rest."""
-    last = decoder_layers(model)[-1]
     length = 0
 
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -82,7 +121,7 @@ def last_layer_only_at(model: Any, rows: Tensor) -> Iterator[None]:
         return full
 
     with ExitStack() as stack:
-        for module in (attention_projection(last), last.mlp):
+        for module in (attention_projection(model, -1), decoder_layers(model)[-1].mlp):
             stack.enter_context(module.register_forward_pre_hook(narrow))
             stack.enter_context(module.register_forward_hook(widen))
         yield

@@ -1,5 +1,7 @@
 """Scores through vLLM. It has no gradients, so all else goes to a torch copy of the model."""
 
+import gc
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -8,16 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.engine import OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
-from sweeper.engines.torch_engine import BATCH_TOKENS, ROUNDING
+from sweeper.engines.ranks import RankedEngine
+from sweeper.engines.torch_engine import (
+    BATCH_TOKENS,
+    LEAST_BATCH_TOKENS,
+    ROUNDING,
+    TorchEngine,
+    is_out_of_memory,
+)
+
+log = logging.getLogger(__name__)
+
+Copy = TorchEngine | RankedEngine
 
 
 class VllmEngine:
     name = "vllm"
     prefix_weight = 0.0  # vLLM splits a call to fit its own memory
+    batches_in_flight = 1  # it answers only when it has finished
 
-    def __init__(self, load_copy: Callable[[], Engine], *, on_gpu: bool, **options: Any) -> None:
+    def __init__(self, load_copy: Callable[[], Copy], *, on_gpu: bool, **options: Any) -> None:
         """`options` go to `vllm.LLM`. The copy is loaded when it is first needed."""
         # In this process, the engine core ends with it, and its workers when their pipe closes.
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -28,40 +42,32 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         import vllm
 
-        self._load_copy = load_copy
-        self._sampling = vllm.SamplingParams
-        self.batch_tokens = BATCH_TOKENS["cuda" if on_gpu else "cpu"]
+        self._load_copy, self._options, self._vllm = load_copy, options, vllm
+        kind = "cuda" if on_gpu else "cpu"
+        self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
         self.rounding = ROUNDING[options["dtype"]]
-        self._llm = vllm.LLM(
-            **options,
-            distributed_executor_backend="mp" if options["tensor_parallel_size"] > 1 else "uni",
-            max_num_batched_tokens=max(self.batch_tokens, options["max_model_len"]),
-            max_num_seqs=self.batch_tokens // 8,
-            enable_prefix_caching=True,
-            enforce_eager=True,  # CUDA graphs speed up decoding, and nothing is decoded
-            generation_config="vllm",  # a model's own sampling defaults must not touch the logits
-            skip_tokenizer_init=True,
-            disable_log_stats=True,
-        )
+        self._llm = self._start()
         self._block: int = self._llm.llm_engine.vllm_config.cache_config.block_size
 
     @cached_property
-    def copy(self) -> Engine:
+    def copy(self) -> Copy:
         return self._load_copy()
 
-    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+    def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         inputs, settings = [], []
         for problem, prompts in batch:
-            sampling = self._sampling(
+            # Made to say the target, it lists that beside the two likeliest tokens before masking.
+            sampling = self._vllm.SamplingParams(
                 max_tokens=1,
                 temperature=0,
                 detokenize=False,
-                logprob_token_ids=[problem.target[-1]],
-                prompt_logprobs=1 if len(problem.target) > 1 else None,  # slow, so only if needed
+                allowed_token_ids=[problem.target[-1]],
+                logprobs=2,
+                prompt_logprobs=2 if len(problem.target) > 1 else None,  # slow, so only if needed
             )
             inputs += [{"prompt_token_ids": problem.sequence(row)} for row in prompts.tolist()]
             settings += [sampling] * len(prompts)
-        outputs = iter(self._llm.generate(inputs, settings, use_tqdm=False))
+        outputs = iter(self._generate(inputs, settings))
         answers = []
         for problem, prompts in batch:
             own = [next(outputs) for _ in prompts]
@@ -77,33 +83,76 @@ class VllmEngine:
             answers.append(Scores(loss, margin, leader, cost, cached))
         return answers
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
-        answers = self.copy.swaps(batch)
-        torch.cuda.empty_cache()  # vLLM's workers share the cards, and cannot use torch's cache
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+        answers = list(self.copy.swaps(batch))
+        self.copy.release_memory()  # vLLM shares the cards, and cannot use what torch holds back
         return answers
 
-    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:
+    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         return self.copy.replay(batch)
 
-    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
+    def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         return self.copy.likeliest(batch)
 
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
         return self.copy.neighbours(problem, token, count)
 
+    def stop_vllm(self) -> None:
+        """The copy goes on."""
+        if self._llm is not None:
+            self._llm.llm_engine.engine_core.shutdown()
+            self._llm = None
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def close(self) -> None:
-        self._llm.llm_engine.engine_core.shutdown()
+        self.stop_vllm()
+        if "copy" in vars(self):
+            self.copy.close()
+
+    def _start(self) -> Any:
+        options = self._options
+        return self._vllm.LLM(
+            **options,
+            distributed_executor_backend="mp" if options["tensor_parallel_size"] > 1 else "uni",
+            max_num_batched_tokens=max(self.batch_tokens, options["max_model_len"]),
+            max_num_seqs=self.batch_tokens // 8,
+            enable_prefix_caching=True,
+            async_scheduling=False,  # a call is one step, and a failed one then leaves none behind
+            enforce_eager=True,  # CUDA graphs speed up decoding, and nothing is decoded
+            generation_config="vllm",  # a model's own sampling defaults must not touch the logits
+            skip_tokenizer_init=True,
+            disable_log_stats=True,
+        )
+
+    def _generate(self, inputs: list[Any], settings: list[Any]) -> Any:
+        try:
+            return self._llm.generate(inputs, settings, use_tqdm=False)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        engine = self._llm.llm_engine
+        if is_alone := self._options["tensor_parallel_size"] == 1:
+            engine.abort_request(list(engine.output_processor.request_states), internal=True)
+            torch.cuda.empty_cache()
+        # Its cache now lists blocks that were never computed, and workers may be out of step.
+        if not (is_alone and self._llm.reset_prefix_cache()):
+            log.warning("vLLM ran out of memory, and is started again.")
+            self.stop_vllm()
+            self._llm = self._start()
+        raise OutOfMemory
 
 
 def _judge(output: Any, target: Tokens) -> list[tuple[float, float, int]]:
     """Loss, margin and top token for each of the target's tokens.
 
-    Each position lists the target and the top token. Their `rank` is wrong in this mode.
+    Each position lists the target and the two likeliest tokens.
     """
     fed_back = output.prompt_logprobs[1 - len(target) :] if len(target) > 1 else []
     positions: list[Mapping[int, Any]] = [*fed_back, output.outputs[0].logprobs[0]]
     rows = []
     for seen, token in zip(positions, target, strict=True):
-        best, leader = max((entry.logprob, other) for other, entry in seen.items())
-        rows.append((-seen[token].logprob, seen[token].logprob - best, leader))
+        own = seen[token].logprob
+        best, rival = max((entry.logprob, other) for other, entry in seen.items() if other != token)
+        rows.append((-own, own - best, token if own > best else rival))
     return rows

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 DEFAULT_BUDGET = 40_000
+DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
+"""Enough for a win to survive a batch of another shape: see docs/performance.md."""
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -142,6 +144,8 @@ class Rung(_Section):
 class Runtime(_Section):
     batch_tokens: Count | None = None
     """The most model tokens in one batch. The default depends on the device."""
+    least_batch_tokens: Whole | None = None
+    """Searches try more candidates at once while batches are emptier than this; 0 for never."""
     cpus: Count | None = None
     """Cores for each replica. The default shares out the local ones, or takes 1 on a cluster."""
     gpu_memory_gib: Seconds | None = None
@@ -187,8 +191,8 @@ class Job(_Section):
     """The folder that holds a search of your own. The default is the job file's."""
     budget: Count | None = None
     """A pair's cap in model tokens. The default is 40,000; `paper` takes none."""
-    min_margin: Amount = 1e-4
-    """The target's logit must beat every other by more than this."""
+    min_margin: Amount | None = None
+    """The target's logit must beat every other by more than this. The default suits the dtype."""
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """What scores the candidates."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -196,7 +200,9 @@ class Job(_Section):
     replicas: Count | None = None
     """The most replicas at a time. The default fills the machine, or the cluster as it is."""
     gpus: Whole | None = None
-    """GPUs for each replica, on one node."""
+    """GPUs for each replica, on one node. On the CPU, as many processes."""
+    split: Literal["auto", "tensor", "layers"] = "auto"
+    """How torch shares a model among them. `auto` is `tensor` wherever the heads divide."""
     address: Name | None = None
     """A Ray cluster to join. The default is RAY_ADDRESS, or else a private local Ray."""
     out: Name | None = None

@@ -4,13 +4,15 @@ import importlib.util
 from dataclasses import dataclass
 
 from sweeper.core.errors import InputError
-from sweeper.model.source import ModelFacts
+from sweeper.model.shape import Shape
 
 GIB = 1 << 30
 ASSUMED_CARD_GIB = 80
 VLLM_INSTALL = 'pip install ".[vllm]"'
+LARGEST_NODE = 8  # cards, where the node is not known
 _USABLE = 0.95  # of a card
-_WORKSPACE = 4 * GIB  # activations, logits and the CUDA context, on each card
+_BASE = 3 * GIB // 2  # the CUDA context, the libraries' workspaces and a scoring batch
+_SMALLEST_BATCH = 2048  # a model fits if a batch of this size does; running out of memory halves it
 _CACHE_TOKENS = 16384
 _LARGEST_GROUP = 16
 
@@ -23,37 +25,74 @@ def vllm_is_installed() -> bool:
 class Footprint:
     """The memory of one model at one precision."""
 
-    facts: ModelFacts
+    shape: Shape
     dtype: str
+    split: str = "auto"
+    """What the job asks for: `tensor`, `layers` or `auto`."""
 
     @property
     def weights(self) -> int:
-        return self.facts.parameters * self._width
+        return self.shape.parameters * self._width
+
+    def is_tensor_parallel(self, group: int) -> bool:
+        return group > 1 and self.split != "layers" and self.shape.divides(group)
+
+    def share(self, group: int) -> int:
+        """The torch engine's weights on each card."""
+        if not self.is_tensor_parallel(group):
+            return self.weights // group
+        cut = self.shape.cut_parameters * self._width
+        return cut // group + self.weights - cut
+
+    def backward(self, group: int, batch_tokens: int) -> int:
+        """What a batch of gradients takes on each card. Its tokens count twice."""
+        shape, tokens = self.shape, batch_tokens // 2
+        saved = tokens * shape.layers * shape.saved_per_token * self._width
+        if self.is_tensor_parallel(group):  # the norms' inputs, about a fifth, are on every rank
+            saved = saved // 5 + saved * 4 // 5 // group
+        elif group > 1:  # each batch in flight has memory of its own
+            saved = saved * (group + 1) // group
+        # Afterwards each prompt position, one token in five, has a few rows of the vocabulary.
+        return max(saved, tokens // 5 * 6 * 4 * shape.embedding_rows)
 
     def cache(self, group: int, longest: int = 0) -> int:
         """vLLM's fixed cache of keys and values on each card. It need hold only a batch or two."""
-        heads = max(1, self.facts.key_heads // group)
-        per_token = 2 * self.facts.layers * heads * self.facts.head_size * self._width
+        heads = max(1, self.shape.key_heads // group)
+        per_token = 2 * self.shape.layers * heads * self.shape.head_size * self._width
         tokens = min(_CACHE_TOKENS, 4 * GIB // per_token)
         return per_token * max(tokens, 2 * longest + 256)
 
-    def per_card(self, engine: str, group: int) -> int:
-        workspace = min(_WORKSPACE, GIB + self.weights)
-        if engine == "torch":
-            return self.weights // group + workspace
-        return 2 * self.weights // group + self.cache(group) + workspace + GIB
+    def per_card(self, engine: str, group: int, batch_tokens: int = _SMALLEST_BATCH) -> int:
+        base = min(_BASE, GIB // 2 + self.weights)
+        torch = self.share(group) + base + self.backward(group, batch_tokens)
+        return (
+            torch if engine == "torch" else torch + self.weights // group + self.cache(group) + GIB
+        )
 
     def obstacle(self, engine: str, group: int, card: float | None) -> str | None:
         """Why a group of this size will not do. `card` is None where memory is not checked."""
-        heads, key_heads = self.facts.heads, self.facts.key_heads
+        heads, key_heads = self.shape.heads, self.shape.key_heads
         if engine == "vllm" and (heads % group or (key_heads % group and group % key_heads)):
-            return f"a group of {group} does not divide its {heads} heads ({key_heads} for keys)"
+            return self._indivisible(group)
+        if self.split == "tensor" and group > 1 and not self.shape.divides(group):
+            return self.why_by_layers(group)
         if card is not None and (needed := self.per_card(engine, group)) > card * _USABLE:
             return f"it needs {needed / GIB:.3g} GiB on each of {group}, and a card has {card / GIB:.3g}"
         return None
 
     def groups(self, engine: str, card: float | None) -> list[int]:
         return [n for n in range(1, _LARGEST_GROUP + 1) if not self.obstacle(engine, n, card)]
+
+    def why_by_layers(self, group: int) -> str:
+        if self.split == "layers":
+            return "the job asks for it"
+        if not self.shape.cut_parameters:
+            return "there is no plan for splitting this model's layers"
+        return self._indivisible(group)
+
+    def _indivisible(self, group: int) -> str:
+        shape = self.shape
+        return f"a group of {group} does not divide its {shape.heads} heads ({shape.key_heads} for keys)"
 
     @property
     def _width(self) -> int:
@@ -68,12 +107,17 @@ class Choice:
 
 
 def choose_engine(
-    footprint: Footprint, wanted: str, group: int | None, card: float | None, has_vllm: bool
+    footprint: Footprint,
+    wanted: str,
+    group: int | None,
+    card: float | None,
+    has_vllm: bool,
+    most: int = LARGEST_NODE,
 ) -> Choice:
-    """`card` is one GPU's memory, or None on a CPU. With no `group`, the smallest that fits."""
+    """`card` is one GPU's memory, or None on a CPU. With no `group`, one of up to `most` is chosen."""
     engine = "vllm" if wanted == "vllm" else "torch"
     workable = footprint.groups(engine, card)
-    group = group or next(iter(workable), 1)
+    group = group or _group(footprint, workable, card, wanted == "auto" and has_vllm, most)
     if obstacle := footprint.obstacle(engine, group, card):
         nearest = min(workable, key=lambda size: abs(size - group), default=None)
         if nearest is not None:
@@ -91,6 +135,20 @@ def choose_engine(
         return Choice("torch", group, "vLLM is no faster on a CPU")
     if not has_vllm:
         return Choice("torch", group, f"vLLM is not installed ({VLLM_INSTALL})")
+    if group > 1 and footprint.split == "layers":
+        return Choice("torch", group, "vLLM would be tensor-parallel")
     if obstacle := footprint.obstacle("vllm", group, card):
         return Choice("torch", group, f"vLLM beside a torch copy will not do: {obstacle}")
-    return Choice("vllm", group, "it is installed, and fits beside the torch copy")
+    return Choice("vllm", group, "it fits beside the torch copy; the faster of the two will score")
+
+
+def _group(
+    footprint: Footprint, workable: list[int], card: float | None, tries_vllm: bool, most: int
+) -> int:
+    """A model that fits one card gets one. Else the smallest group of the best kind that fits."""
+    smallest = next(iter(workable), 1)
+    if smallest == 1 or footprint.split == "layers":
+        return smallest
+    with_vllm = footprint.groups("vllm", card) if tries_vllm else []
+    parallel = [size for size in workable if footprint.is_tensor_parallel(size)]
+    return next((size for size in (*with_vllm, *parallel) if size <= most), smallest)

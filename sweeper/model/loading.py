@@ -3,12 +3,17 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, cast
 
 import torch
 
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
+from sweeper.engines.group import Group
+from sweeper.engines.racing import RacingEngine
+from sweeper.engines.ranks import RankedEngine
 from sweeper.engines.torch_engine import TorchEngine
+from sweeper.engines.vllm_engine import VllmEngine
 from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
 from sweeper.model.source import ModelFacts, load_model
 
@@ -39,52 +44,69 @@ class EngineLoader:
     group: int | None
     longest: int
     """The longest sequence that the engine will see."""
+    split: str = "auto"
 
     def covers(self, other: "EngineLoader") -> bool:
         """Whether the engine that this loads will do for the other's work too."""
-        # Only vLLM is told the longest sequence, and `auto` never takes it on a CPU.
-        unbounded = self.engine == "torch" or (self.engine, self.device) == ("auto", "cpu")
-        fits = unbounded or other.longest <= self.longest
+        # Only vLLM is sized by the longest sequence, and `auto` never takes it on a CPU.
+        is_torch = self.engine == "torch" or (self.engine, self.device) == ("auto", "cpu")
+        stable = self.facts.shape.stable_positions
+        fits = other.longest <= self.longest or (
+            is_torch and (stable is None or other.longest <= stable)
+        )
         return fits and replace(other, longest=self.longest) == self
 
     def __call__(self) -> tuple[Engine, str]:
         """The engine, and a line that says which it is and why."""
         card = local_card_bytes() if wants_cuda(self.device) else None
-        footprint = Footprint(self.facts, self.dtype)
-        choice = choose_engine(footprint, self.engine, self.group, card, vllm_is_installed())
-        if card is not None and choice.group > torch.cuda.device_count():
-            raise InputError(
-                f"The model needs {choice.group} GPUs; {torch.cuda.device_count()} found."
-            )
-        where = "the CPU" if card is None else f"{choice.group} GPU(s)"
+        footprint, cards = self._footprint, torch.cuda.device_count()
+        choice = choose_engine(footprint, self.engine, self.group, card, vllm_is_installed(), cards)
+        group = choice.group
+        if card is not None and group > cards:
+            raise InputError(f"The model needs {group} GPUs; {cards} found.")
+        where = "the CPU" if card is None else f"{group} GPU(s)"
         description = f"{choice.engine} on {where} in {self.dtype}, because {choice.reason}"
+        if footprint.is_tensor_parallel(group) or (choice.engine == "vllm" and group > 1):
+            description += f"; tensor-parallel over {group} ranks"
+        elif group > 1:
+            description += f"; split by layers, because {footprint.why_by_layers(group)}"
+            description += " (on the CPU, one process holds them all)" if card is None else ""
         if choice.engine == "torch":
-            return self._torch(choice.group, card), description
+            return self._torch(group, card), description
+        vllm = self._vllm(group, card)
+        return (cast(Engine, RacingEngine(vllm)) if self.engine == "auto" else vllm), description
 
-        from sweeper.engines.vllm_engine import VllmEngine
+    def shard(self, group: Group, device: torch.device) -> TorchEngine:
+        """Called in each rank."""
+        model = load_model(self.facts.source, self.dtype, group).to(device)
+        return TorchEngine(model, longest=self.longest, group=group)
 
-        source, cache = self.facts.source, footprint.cache(choice.group, self.longest)
-        taken = footprint.weights // choice.group + cache + 2 * GIB
-        engine = VllmEngine(
-            partial(self._torch, choice.group, None if card is None else card - taken),
+    @property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.facts.shape, self.dtype, self.split)
+
+    def _vllm(self, group: int, card: int | None) -> VllmEngine:
+        source, cache = self.facts.source, self._footprint.cache(group, self.longest)
+        taken = self._footprint.weights // group + cache + 2 * GIB
+        return VllmEngine(
+            partial(self._torch, group, None if card is None else card - taken),
             on_gpu=card is not None,
             model=source.name,
             **source.options,
             dtype=self.dtype,
-            tensor_parallel_size=choice.group,
+            tensor_parallel_size=group,
             max_model_len=self.longest + 1,
             kv_cache_memory_bytes=cache,
             # With a fixed cache, this only says how much must be free when vLLM starts.
             gpu_memory_utilization=0.05 if card is None else min(0.9, taken / card),
         )
-        return engine, description
 
-    def _torch(self, group: int, room: int | None) -> TorchEngine:
+    def _torch(self, group: int, room: int | None) -> TorchEngine | RankedEngine:
         """`room` is the memory on each card that the weights may take; None for the CPU."""
-        source = self.facts.source
-        if room is None:
-            return TorchEngine(load_model(source, self.dtype))
-        if group == 1:
-            return TorchEngine(load_model(source, self.dtype, device_map={"": 0}))
-        memory = dict.fromkeys(range(group), room)
-        return TorchEngine(load_model(source, self.dtype, device_map="balanced", max_memory=memory))
+        if self._footprint.is_tensor_parallel(group):
+            return RankedEngine(self.shard, [None] * group if room is None else range(group))
+        placement: dict[str, Any] = {} if room is None else {"device_map": {"": 0}}
+        if room is not None and group > 1:
+            placement = {"device_map": "balanced", "max_memory": dict.fromkeys(range(group), room)}
+        model = load_model(self.facts.source, self.dtype, **placement)
+        return TorchEngine(model, longest=self.longest)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,18 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError, first_line
+from sweeper.engines.group import Group
+from sweeper.engines.sharding import loading_only_a_shard
+from sweeper.model.shape import Shape, shape_of
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -46,21 +54,13 @@ class ModelFacts:
     """Pinned, so that every replica loads the same files."""
     fingerprint: str
     """The hub's commit, or a hash of a folder's files."""
-    parameters: int
-    layer_parameters: int
-    """Those that every position passes through: all but the embedding and the output layer."""
-    embedding_rows: int
-    max_positions: int | None
-    layers: int
-    heads: int
-    key_heads: int
-    head_size: int
+    shape: Shape
 
     def dtype(self, wanted: str) -> str:
         """`auto` depends on the model alone, so that a run can resume on other hardware."""
         if wanted != "auto":
             return wanted
-        return "float32" if self.parameters <= _FULL_PRECISION_UP_TO else "bfloat16"
+        return "float32" if self.shape.parameters <= _FULL_PRECISION_UP_TO else "bfloat16"
 
 
 def quiet_transformers() -> None:
@@ -93,34 +93,21 @@ def inspect_model(source: ModelSource) -> ModelFacts:
         source, fingerprint = _pin(source)
         config = AutoConfig.from_pretrained(source.name, **source.options)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = _auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )
     text = config.get_text_config()
     masked = any("MaskedLM" in name for name in config.architectures or ())
     if config.is_encoder_decoder or (masked and not getattr(text, "is_decoder", False)):
         raise InputError(f"The model '{source.name}' is not a causal language model.")
-    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    heads = getattr(text, "num_attention_heads", 1)
-    key_heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_kv_heads", heads)
-    if getattr(text, "multi_query", False) and not getattr(text, "new_decoder_architecture", False):
-        key_heads = 1
-    return ModelFacts(
-        source=source,
-        fingerprint=fingerprint,
-        parameters=sum(weight.numel() for weight in model.parameters()),
-        layer_parameters=sum(
-            weight.numel()
-            for weight in model.parameters()
-            if weight is not embedding and weight is not head
-        ),
-        embedding_rows=min(len(embedding), len(head)),
-        max_positions=getattr(text, "max_position_embeddings", None),
-        layers=text.num_hidden_layers,
-        heads=heads,
-        key_heads=key_heads,
-        head_size=getattr(text, "head_dim", None) or text.hidden_size // heads,
-    )
+    return ModelFacts(source, fingerprint, shape_of(model))
+
+
+def _auto_class(config: Any) -> Any:
+    """Some image-text checkpoints are not listed as causal models, though without an image they are."""
+    is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if with_images and not is_listed else AutoModelForCausalLM
 
 
 def _pin(source: ModelSource) -> tuple[ModelSource, str]:
@@ -182,10 +169,18 @@ def fetch_weights(source: ModelSource) -> None:
     raise InputError(f"The model '{source.name}' has no weights that can be found.")
 
 
-def load_model(source: ModelSource, dtype: str, **placement: Any) -> Any:
-    """The frozen model. `placement` is `device_map` and `max_memory`, as transformers has them."""
-    with _explained(source, "weights"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+def load_model(
+    source: ModelSource, dtype: str, group: Group | None = None, **placement: Any
+) -> Any:
+    """The frozen model, or on the CPU one rank's shard of it.
+
+    `placement` is `device_map` and `max_memory`, as transformers has them.
+    """
+    with _explained(source, "weights"), ExitStack() as stack:
+        if group is not None:
+            stack.enter_context(loading_only_a_shard(group))
+        config = AutoConfig.from_pretrained(source.name, **source.options)
+        model, report = _auto_class(config).from_pretrained(
             source.name,
             dtype=getattr(torch, dtype),
             output_loading_info=True,

@@ -138,7 +138,7 @@ def make_rules(job: Job, vocabulary: Vocabulary) -> Rules:
         alphabet=Alphabet(_alphabet(prompt, vocabulary)),
         vocabulary=vocabulary.ids,
         layout=_layout(job, vocabulary),
-        min_margin=job.min_margin,
+        min_margin=job.min_margin or 0.0,
         forbid_target=prompt.resolved()["forbid_target"],
         forbid_spellings=prompt.forbid_spellings,
         separators=(*bracket, *stop, *(() if end is None else (end,)), *newline),

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
+
+from sweeper.engines.torch_engine import BATCH_TOKENS
 from sweeper.model.hardware import (
     ASSUMED_CARD_GIB,
     GIB,
-    Footprint,
+    LARGEST_NODE,
     choose_engine,
     vllm_is_installed,
 )
@@ -13,7 +16,7 @@ from sweeper.model.loading import local_card_bytes
 from sweeper.planning.plan import Plan
 from sweeper.search.ladders import FastLadder, ListedLadder
 
-GPU_FLOPS = 300e12
+GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
 _STILL_OPEN = (0.755, 0.638, 0.515, 0.417, 0.119, 0.037, 0.011)
 _FAST_SHARE = 0.05  # of the cap, as measured on that table
@@ -21,21 +24,41 @@ _FAST_SHARE = 0.05  # of the cap, as measured on that table
 
 def estimate(plan: Plan) -> dict[str, Any]:
     setting, job = plan.setting, plan.setting.job
-    footprint = Footprint(setting.facts, setting.dtype)
+    footprint, shape = setting.footprint, setting.facts.shape
+    on_cpu = job.device == "cpu" or job.gpus == 0
     card = (job.runtime.gpu_memory_gib or 0) * GIB or local_card_bytes() or ASSUMED_CARD_GIB * GIB
     has_vllm = job.engine == "vllm" or vllm_is_installed()
-    choice = choose_engine(footprint, job.engine, job.gpus, card, has_vllm)
+    most_cards = torch.cuda.device_count() // (job.replicas or 1) or LARGEST_NODE
+    choice = choose_engine(
+        footprint, job.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
+    )
     likely, most, basis = _tokens(plan)
-    hours = 2 * setting.facts.layer_parameters / GPU_FLOPS / 3600
-    if choice.engine == "torch":  # split by layers, the cards take turns
-        hours *= choice.group
+    hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
+    gpu_hours, core_hours = (0.0, hours) if on_cpu else (hours, 0.0)
+    is_parallel = choice.engine == "vllm" or footprint.is_tensor_parallel(choice.group)
+    group = 1 if on_cpu and not is_parallel else choice.group
+    batch_tokens = job.runtime.batch_tokens or BATCH_TOKENS["cpu" if on_cpu else "cuda"]
+    memory = footprint.per_card(choice.engine, group, batch_tokens)
+    rate = (
+        f"{CORE_FLOPS / 1e9:.0f} GFLOP/s a core"
+        if on_cpu
+        else f"{GPU_FLOPS / 1e12:.0f} TFLOP/s a card"
+    )
+    assumptions = [
+        f"Two operations an active parameter and token, at {rate}. That rate is assumed, not measured.",
+        basis,
+    ]
+    if not on_cpu:
+        tight = " A full batch of gradients will not fit, and is halved." if memory > card else ""
+        assumptions.insert(0, f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).{tight}")
+        memory = min(memory, int(card))
     state, target = plan.rows.select("x0_ids", "y_ids").row(0)
     before, after = setting.rules.layout.around_prompt(tuple(state))
     decode = setting.vocabulary.decode
     return {
         "model": job.model,
         "revision": setting.facts.fingerprint,
-        "parameters": setting.facts.parameters,
+        "parameters": shape.parameters,
         "dtype": setting.dtype,
         "pairs": plan.pair_count,
         "example": {
@@ -45,20 +68,19 @@ def estimate(plan: Plan) -> dict[str, Any]:
         },
         "engine": choice.engine,
         "engine_reason": choice.reason,
-        "gpus_per_replica": choice.group,
+        "device": "cpu" if on_cpu else "cuda",
+        "gpus_per_replica": 0 if on_cpu else group,
+        "split": None if group == 1 else "tensor" if is_parallel else "layers",
         "replicas": job.replicas,
         "weights_gib": footprint.weights / GIB,
-        "replica_gib": footprint.per_card(choice.engine, choice.group) * choice.group / GIB,
+        "replica_gib": memory * group / GIB,
         "model_tokens": round(likely),
         "model_tokens_at_most": round(most),
-        "gpu_hours": likely * hours,
-        "gpu_hours_at_most": most * hours,
-        "assumptions": [
-            f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).",
-            f"Two operations a parameter and token, at {GPU_FLOPS / 1e12:.0f} TFLOP/s a card. "
-            "That rate is assumed, not measured.",
-            basis,
-        ],
+        "gpu_hours": likely * gpu_hours,
+        "gpu_hours_at_most": most * gpu_hours,
+        "core_hours": likely * core_hours,
+        "core_hours_at_most": most * core_hours,
+        "assumptions": assumptions,
     }
 
 

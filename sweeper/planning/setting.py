@@ -11,8 +11,9 @@ from typing import Any
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.rules import Layout, Rules
-from sweeper.job.config import DEFAULT_BUDGET, Job, Rung
+from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, Job, Rung
 from sweeper.job.record import job_identity, record_of, stored_identity
+from sweeper.model.hardware import Footprint
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import ModelFacts, ModelSource, inspect_model, load_tokenizer
 from sweeper.model.vocabulary import Vocabulary, make_rules
@@ -37,12 +38,16 @@ class Setting:
     def dtype(self) -> str:
         return self.facts.dtype(self.job.dtype)
 
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint(self.facts.shape, self.dtype, self.job.split)
+
     def longest_input(self, pair_tokens: int) -> int:
         return len(self.rules.layout) + pair_tokens - 1 + max(self.ladder.lengths)
 
     def objection(self, pair_tokens: int) -> str | None:
         """What speaks against a pair whose state and target have so many tokens together."""
-        longest, limit = self.longest_input(pair_tokens), self.facts.max_positions
+        longest, limit = self.longest_input(pair_tokens), self.facts.shape.max_positions
         if limit is not None and longest + (self.job.engine == "vllm") > limit:
             return (
                 f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
@@ -55,10 +60,10 @@ class Setting:
 
     def loader(self, pair_tokens: int, group: int | None) -> EngineLoader:
         longest, job = self.longest_input(pair_tokens), self.job
-        no_room_to_sample = job.engine == "auto" and longest == self.facts.max_positions
+        no_room_to_sample = job.engine == "auto" and longest == self.facts.shape.max_positions
         engine = "torch" if no_room_to_sample else job.engine
         device = "cpu" if job.gpus == 0 else job.device
-        return EngineLoader(self.facts, self.dtype, engine, device, group, longest)
+        return EngineLoader(self.facts, self.dtype, engine, device, group, longest, job.split)
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         """All that must match for a run to resume. The same weights may go by another name."""
@@ -101,7 +106,12 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     if stored and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
         revision = stored["model"]["revision"]
     facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
-    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.embedding_rows, job.prompt)
+    if job.min_margin is None:
+        # The first release had float32's margin for every dtype, and its runs keep that.
+        keeps_first = stored and stored["identity"]["min_margin"] == DEFAULT_MARGINS["float32"]
+        margin = DEFAULT_MARGINS["float32" if keeps_first else facts.dtype(job.dtype)]
+        job = job.model_copy(update={"min_margin": margin})
+    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, vocabulary)
     # Some chat templates hold today's date. A change of BOS must still show in the identity.
     if stored and stored["identity"]["bos"] == _starts_with_bos(rules.layout, vocabulary):

@@ -194,8 +194,7 @@ class Referee:
         return len(np.unique(np.concatenate(self._far_misses))) == len(self.problem.allowed())
 
     def _replay_hits(self, prompts: Ids, scores: Scores) -> Generator[Call, Any, None]:
-        # A margin of exactly 0 may be vLLM's, which says only that the target is on top.
-        clear = (scores.margin == 0) | (scores.margin > self.min_margin - self.engine.rounding)
+        clear = scores.margin > self.min_margin - self.engine.rounding
         hits = np.flatnonzero(scores.on_top & clear)
         replays = 0
         for hit in hits[np.lexsort((scores.loss[hits], -scores.margin[hits]))]:

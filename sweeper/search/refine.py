@@ -14,6 +14,7 @@ from sweeper.search.openings import distinct, prepare
 
 _TOP = 96
 _SCAN_CHUNK = 64
+_WIDEST = 4  # times its batch, where a GPU has room to spare
 
 
 @dataclass(order=True)
@@ -89,7 +90,8 @@ def refine(
             continue
         node = heapq.heappop(frontier.heap)
         node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
-        if (yield from frontier.score(frontier.children(node.prompt, node.swaps, batch))):
+        width = max(batch, min(node.swaps.room, _WIDEST * batch))
+        if (yield from frontier.score(frontier.children(node.prompt, node.swaps, width))):
             node.priority += patience
             heapq.heappush(frontier.heap, node)
 

@@ -10,6 +10,7 @@ import polars as pl
 
 from sweeper.core.batching import Call, Runner, Work
 from sweeper.core.errors import InputError
+from sweeper.job.config import DEFAULT_MARGINS
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
@@ -27,7 +28,7 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
     witnesses = results.filter(pl.col("k").is_not_null())
     margins = _replay(witnesses, setting, run.manifest["layout"]) if witnesses.height else []
     missed = witnesses.with_columns(margin=pl.Series(margins, dtype=pl.Float64)).filter(
-        pl.col("margin") <= setting.job.min_margin
+        pl.col("margin") <= setting.rules.min_margin
     )
     held = pl.when(~pl.col("row").is_in(missed["row"].implode())).then("k")
     left = results.with_columns(k=held).filter("in_curve")
@@ -54,7 +55,11 @@ def decoder(runs: Sequence[Run], model: str) -> Callable[[pl.Series], pl.Series]
 
 def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
     stored, model = run.manifest["job"], run.manifest["model"]
-    keys: dict[str, Any] = {"bos": False, "engine": "torch"}
+    keys: dict[str, Any] = {
+        "bos": False,
+        "engine": "torch",
+        "min_margin": DEFAULT_MARGINS["float32"],
+    }
     if stored is not None:
         keys |= {"dtype": model["dtype"], "min_margin": stored["min_margin"]}
     if "model" not in overrides:
@@ -73,7 +78,7 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
 def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
     ids = pl.concat(results[name].explode() for name in ("x0_ids", "y_ids", "prompt_ids"))
     differs = run.manifest["tokenizer"] not in (None, setting.description()["tokenizer"])
-    if differs or (ids >= setting.facts.embedding_rows).any():
+    if differs or (ids >= setting.facts.shape.embedding_rows).any():
         raise InputError(
             f"The ids in {run.location} are not those of the model '{setting.job.model}'."
         )
@@ -85,7 +90,7 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[floa
     rules = setting.rules.with_layout(layout) if layout else setting.rules
     rows = witnesses.select("x0_ids", "y_ids", "prompt_ids").rows()
     lengths = [len(rules.layout) + sum(map(len, row)) - 1 for row in rows]
-    if max(lengths) > (setting.facts.max_positions or max(lengths)):
+    if max(lengths) > (setting.facts.shape.max_positions or max(lengths)):
         raise InputError(f"The model has too few positions for an input of {max(lengths)} tokens.")
     engine, _ = setting.loader(max(lengths), setting.job.gpus)()
     runner = Runner(engine, setting.job.runtime.batch_tokens)
@@ -93,7 +98,7 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[floa
     def margin(state: list[int], target: list[int], prompt: list[int]) -> Work:
         return (yield Call.replay(rules.problem(tuple(state), tuple(target)), tuple(prompt))).margin
 
-    for index in sorted(range(len(rows)), key=lengths.__getitem__):  # equal lengths share a pass
+    for index in sorted(range(len(rows)), key=lengths.__getitem__):  # so that little is padded
         runner.add(index, margin(*rows[index]))
     report_at = time.monotonic() + 15
     while len(runner):
@@ -101,6 +106,7 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[floa
         if time.monotonic() > report_at:
             log.info("%d/%d witnesses replayed", len(rows) - len(runner), len(rows))
             report_at += 15
+    engine.close()
     outcomes = {outcome.key: outcome for outcome in runner.take_outcomes()}
     if failure := next((one.failure for one in outcomes.values() if one.failure), None):
         raise failure.as_error("A replay failed")

@@ -1,0 +1,46 @@
+"""Runs a chain of small steps as one kernel on a GPU, where each would pass over memory again."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+
+from sweeper.core.errors import first_line
+
+log = logging.getLogger(__name__)
+
+DEVICES = {"cuda"}
+"""On a CPU the products take nearly all the time, and compiling would only delay the start."""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Fused(Generic[P, T]):
+    def __init__(self, function: Callable[P, T]) -> None:
+        self._plain = function
+        self._compiled: Callable[P, T] | None = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        first: Any = args[0]
+        if first.device.type not in DEVICES:
+            return self._plain(*args, **kwargs)
+        self._compiled = self._compiled or torch.compile(self._plain, dynamic=True)
+        try:
+            return self._compiled(*args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:  # such as a host with no compiler
+            log.warning(
+                "Cannot fuse %s, so it is slower: %s", self._plain.__name__, first_line(error)
+            )
+            self._compiled = self._plain
+        return self._plain(*args, **kwargs)
+
+
+_fused_once = cache(_Fused)
+
+
+def fused(function: Callable[P, T]) -> Callable[P, T]:
+    """The function's first argument must be a tensor."""
+    return _fused_once(function)

@@ -1,0 +1,64 @@
+"""Batches, and their answers from plain transformers one sequence at a time."""
+
+import numpy as np
+import torch
+
+from sweeper.core.problem import Alphabet, Problem
+from sweeper.engines.ranks import RankedEngine
+from sweeper.model.loading import EngineLoader
+from sweeper.model.source import ModelSource, inspect_model
+from tests import models
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ALPHABET = Alphabet(np.arange(models.TOKENS))
+
+
+def loader(folder, engine="torch", group=1, dtype="float32"):
+    return EngineLoader(inspect_model(ModelSource(folder)), dtype, engine, DEVICE, group, 50)
+
+
+def two_ranks(load):
+    """On a GPU, they share the one card."""
+    return RankedEngine(load, [0 if DEVICE == "cuda" else None] * 2)
+
+
+def mixed_batch():
+    rng = np.random.default_rng(0)
+    batch = []
+    for before, k, after, target in [
+        (0, 1, 3, 1),
+        (0, 4, 22, 1),
+        (5, 2, 9, 3),
+        (7, 3, 0, 1),
+        (2, 2, 0, 2),
+        (0, 3, 8, 2),
+    ]:
+        parts = (tuple(rng.integers(300, size=size).tolist()) for size in (before, after, target))
+        prompts = np.tile(rng.integers(300, size=k), (5, 1))  # alike, so beginnings are shared
+        prompts[np.arange(4), rng.integers(k, size=4)] = rng.integers(300, size=4)
+        batch.append((Problem(*parts, ALPHABET), prompts))
+    return batch
+
+
+def plainly(model, problem, prompt):
+    """Loss, margin, rank and the first position's top token."""
+    ids = [*problem.before, *prompt, *problem.after, *problem.target]
+    logits = model(torch.tensor([ids])).logits[0, -len(problem.target) - 1 : -1]
+    losses, margins, ranks = [], [], []
+    for row, token in zip(logits, problem.target, strict=True):
+        losses.append(-row.log_softmax(0)[token].item())
+        margins.append((row[token] - torch.cat([row[:token], row[token + 1 :]]).max()).item())
+        ranks.append(int((row > row[token]).sum()))
+    return np.mean(losses), min(margins), max(ranks), int(logits[0].argmax())
+
+
+def one_hot_gradient(model, problem, prompt):
+    ids, embedding = torch.tensor([problem.sequence(prompt)]), model.get_input_embeddings()
+    table = embedding(torch.arange(models.TOKENS))
+    one_hot = torch.nn.functional.one_hot(ids, models.TOKENS).float().requires_grad_()
+    with embedding.register_forward_hook(
+        lambda _, __, out: one_hot @ table if out.ndim == 3 else out
+    ):
+        logits = model(ids).logits[0, -len(problem.target) :]
+    torch.nn.functional.cross_entropy(logits, torch.tensor(problem.target)).backward()
+    return one_hot.grad[0, len(problem.before) :][: len(prompt)]
