@@ -67,7 +67,7 @@ class Driver:
                     tasks = self._next_tasks(max(0, int(room)))
                 if not tasks and not member.tasks:
                     break
-                member.send(tasks, self.workload.rules)
+                member.send(tasks, self.workload.rules, self.pool.threads_for(member))
 
     def _next_tasks(self, count: int) -> list[Task]:
         tasks = [self._again.popleft() for _ in range(min(count, len(self._again)))]

@@ -31,6 +31,8 @@ class Blueprint:
     gpus: int
     loader: Loader
     inheritance: Inheritance
+    shares_cores: bool = False
+    """The replicas compute on one machine's cores, so those with work may use the idle ones'."""
 
 
 @dataclass(eq=False)
@@ -46,11 +48,12 @@ class Member:
     rules: Rules | None = None
     """Those that it has been sent. They are too large to go with every task."""
 
-    def send(self, tasks: list[Task], rules: Rules) -> None:
+    def send(self, tasks: list[Task], rules: Rules, threads: int | None) -> None:
         if not self.calls:
             self.since = time.monotonic()
         self.tasks.update((task.key, task) for task in tasks)
-        self.calls.append(self.actor.step.remote(tasks, None if rules is self.rules else rules))
+        new_rules = None if rules is self.rules else rules
+        self.calls.append(self.actor.step.remote(tasks, new_rules, threads))
         self.rules = rules
 
 
@@ -83,6 +86,13 @@ class Pool:
     @property
     def waiting(self) -> list[Member]:
         return [member for member in self.members if member.node is None]
+
+    def threads_for(self, member: Member) -> int | None:
+        blueprint = self._blueprint
+        if not blueprint.shares_cores:
+            return None
+        busy = sum(one is member or bool(one.tasks) or not one.slots for one in self.members)
+        return blueprint.replicas * blueprint.cpus // busy
 
     def resize(self, useful: int) -> None:
         wanted, now = min(self._blueprint.replicas, useful), time.monotonic()

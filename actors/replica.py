@@ -16,7 +16,9 @@ from sweeper.core.rules import Rules
 from sweeper.core.task import Task
 
 STEP_SECONDS = 1.0
-_TOKENS_PER_SLOT = 32  # a search waits for much of its time, so many are needed to fill a batch
+# A search waits for much of its time, so many are needed to fill a batch. Hard pairs that open
+# early also finish together, not one by one at the end.
+_TOKENS_PER_SLOT = 16
 
 Loader = Callable[[], tuple[Engine, str]]
 
@@ -49,11 +51,13 @@ class Replica:
         tokens = (batch_tokens or self._engine.batch_tokens) * self._engine.batches_in_flight
         return max(4, tokens // _TOKENS_PER_SLOT), description
 
-    def step(self, new_tasks: Sequence[Task], rules: Rules | None) -> Report:
+    def step(self, new_tasks: Sequence[Task], rules: Rules | None, threads: int | None) -> Report:
         """Work for about a second. Searches that are not finished stay open for the next call.
 
         `rules` come with a workload's first tasks, and end what an earlier one left open.
         """
+        if threads is not None and (torch := sys.modules.get("torch")):
+            torch.set_num_threads(threads)
         if rules is not None:
             self._rules = rules
             self._runner.clear()

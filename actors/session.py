@@ -107,6 +107,8 @@ class Session:
             gpus=size.gpus,
             loader=self._stand_in or self._loader,
             inheritance=inheritance,
+            shares_cores=self._address is None
+            and not (size.gpus or self._setting.job.runtime.cpus),
         )
         pool = Pool(blueprint, self._setting.job.runtime)
         self._stack.callback(pool.close)

@@ -5,6 +5,7 @@ import contextlib
 import tempfile
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import psutil
 import torch
 
 from actors import run_sweep
-from benchmarks.common import GPT2
+from benchmarks.common import GPT2, pairs_for, published_rows
 from benchmarks.rates import matrix_rate, race
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Problem
@@ -50,14 +51,14 @@ def scoring(setting: Setting, engine: Engine, model: Any, prefix: int) -> tuple[
         logits.float().log_softmax(-1)[:, 0, 0].cpu()
 
     def ours() -> None:  # new prompts each time, or vLLM would answer from its cache
-        engine.score(random_batch(setting, engine.batch_tokens, prefix))
+        list(engine.score(random_batch(setting, engine.batch_tokens, prefix)))
 
     times = race({"plain": plainly, "ours": ours})
     count = len(random_batch(setting, engine.batch_tokens)) * PROMPTS
     return count / times["plain"], count / times["ours"]
 
 
-def whole_sweep(job: Job, pairs: int) -> tuple[float, list[int]]:
+def whole_sweep(job: Job, pairs: int, table: Path | None) -> tuple[float, list[int]]:
     """Model tokens a second with start-up included, and the largest replica's memory over time."""
     memory, done = [], threading.Event()
 
@@ -72,16 +73,23 @@ def whole_sweep(job: Job, pairs: int) -> tuple[float, list[int]]:
 
     threading.Thread(target=watch, daemon=True).start()
     with tempfile.TemporaryDirectory() as out:
+        source: dict[str, Any] = {"states": pairs}
+        if table is not None:
+            source = {"file": f"{out}/rows.parquet"}
+            rows = pairs_for(job.model, published_rows(table, pairs, seed=0))
+            rows["x0_ids", "y_ids"].write_parquet(source["file"])
         started = time.monotonic()
-        status = run_sweep(
-            {**job.model_dump(exclude_unset=True), "pairs": {"states": pairs}}, out
-        ).status()
+        keys = {**job.model_dump(exclude_unset=True), "pairs": source}
+        status = run_sweep(keys, f"{out}/run").status()
         done.set()
         return status["model_tokens"] / (time.monotonic() - started), memory
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "table", type=Path, nargs="?", help="sweep rows of the authors' GPT-2 table"
+    )
     parser.add_argument("--model", default=GPT2)
     parser.add_argument("--engine", default="torch", choices=["torch", "vllm"])
     parser.add_argument("--dtype", default="auto")
@@ -90,7 +98,7 @@ def main() -> None:
     job = Job(model=options.model, engine=options.engine, dtype=options.dtype, bos=False)
     setting, device = make_setting(job), "cuda" if torch.cuda.is_available() else "cpu"
     # The sweep goes first, while this process holds no model.
-    swept = whole_sweep(job, options.pairs) if options.pairs else None
+    swept = whole_sweep(job, options.pairs, options.table) if options.pairs else None
     engine, description = setting.loader(PREFIX + STATE + 1, 1)()
     model = load_model(setting.facts.source, setting.dtype).to(device)
     plain, ours = (rate * (K + STATE) for rate in scoring(setting, engine, model, 0))
