@@ -3,8 +3,9 @@ VENV ?= .venv
 OUT ?= runs/first
 VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
 BIN := $(VENV)/bin
+CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: sweep test lint models vllm-env test-vllm
+.PHONY: sweep test lint models vllm-env test-vllm gpu-check
 
 sweep: $(VENV)/installed
 	$(BIN)/sweeper run --out $(OUT)
@@ -27,6 +28,11 @@ vllm-env:
 
 test-vllm:
 	. $(VLLM_ENV)/bin/activate && python -c 'import vllm' && python -m pytest -m vllm $(ARGS)
+
+# Installs nothing: the Python needs only torch, transformers and pytest. It runs on a CPU too.
+gpu-check:
+	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/engines -m "not vllm" tests/engines $(ARGS); \
+	  tests=$$?; $(CHECK_PYTHON) -m benchmarks.gpu && exit $$tests
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed." if sys.version_info < (3, 11) else 0)'

@@ -22,6 +22,7 @@ def table_parser(description: str | None, rows: int) -> argparse.ArgumentParser:
     parser.add_argument("--rows", type=int, default=rows)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default=GPT2, help="another model gets the rows as text")
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--forbid-target", action="store_true")
     return parser
 

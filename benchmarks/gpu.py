@@ -1,75 +1,122 @@
-"""Whole searches on random weights shaped like Llama-7B. Needs only torch, transformers and NumPy."""
+"""Whole searches on random weights of 7B models' shapes. Needs only torch, transformers and NumPy."""
 
 import argparse
+import gc
+import re
 import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from torch.profiler import profile
+from transformers import AutoModelForCausalLM
 
-from benchmarks.rates import ProductCounter, matrix_rate
-from sweeper.core.problem import Alphabet
+from benchmarks.rates import ProductCounter, matrix_rate, seconds
+from benchmarks.shapes import SHAPES, configuration
+from sweeper.core.problem import Alphabet, Tokens
 from sweeper.core.rules import Rules
 from sweeper.engines.torch_engine import TorchEngine
+from sweeper.model.hardware import GIB, Footprint
+from sweeper.model.shape import shape_of
 from sweeper.search.climb import climb
 from sweeper.search.ladders import FastLadder
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = "bfloat16" if DEVICE == "cuda" else "float32"
+_KINDS = {
+    "attention": "flash|fmha|attention",
+    "matrix products": r"gemm|nvjet|cutlass|xmma|mm$",
+    "fused steps": "triton",
+    "copies": "(?i)memcpy|memset",
+}
+
+Pairs = Sequence[tuple[str, Tokens, Tokens]]
+
+
+def random_pairs(engine: TorchEngine, count: int, tokens: int) -> Pairs:
+    """Targets lie at ranks from 0 to 1,000, so that some pairs end early and others late."""
+    rng = np.random.default_rng(0)
+    lengths = np.resize((8, 10, 16, 22, 32), count)
+    states = [tuple(rng.integers(tokens, size=length).tolist()) for length in lengths]
+    ranks = (min(1000, tokens) ** rng.random(count)).astype(int).tolist()
+    likeliest = engine.likeliest(list(zip(states, ranks, strict=True)))
+    return [(f"{i:x}", states[i], (int(top[-1]),)) for i, (top, _) in enumerate(likeliest)]
+
+
+def where_time_goes(action: Callable[[], object]) -> list[str]:
+    with profile() as profiled:
+        elapsed = seconds(action)
+    shares: Counter[str] = Counter()
+    for event in profiled.key_averages():
+        if event.device_type.name.lower() == DEVICE:
+            own = event.self_device_time_total if DEVICE == "cuda" else event.self_cpu_time_total
+            shares[event.key] += own / 1e6 / elapsed
+    kinds: Counter[str] = Counter()
+    for name, share in shares.items():
+        kinds[next((k for k, mark in _KINDS.items() if re.search(mark, name)), "other")] += share
+    kinds["idle"] = 1 - sum(shares.values())
+    return [
+        ", ".join(f"{kind} {share:.0%}" for kind, share in kinds.most_common()),
+        *(f"    {share:4.0%} {name[:90]}" for name, share in shares.most_common(10)),
+    ]
+
+
+def measure(name: str, options: argparse.Namespace, best: float) -> list[str]:
+    """Prints the shape's rows of the table, and returns its profile."""
+    config = configuration(name, options.tiny)
+    torch.manual_seed(0)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, DTYPE))
+    engine, ids = TorchEngine(model), np.arange(config.vocab_size)
+    pairs = random_pairs(engine, max(options.pairs), len(ids))
+    rules, ladder = Rules(Alphabet(ids), ids), FastLadder(len(ids))
+
+    def search(own: Pairs, budget: int) -> int:
+        found = climb(engine, rules, ladder, own, budget=budget, at_once=len(own))
+        return sum(attempt.model_tokens for attempts in found.values() for attempt in attempts)
+
+    search(pairs[:10], options.budget)  # builds the fused kernels
+    products = ProductCounter(model)
+    estimate = Footprint(shape_of(model), DTYPE).per_card("torch", 1, engine.batch_tokens)
+    for count in options.pairs:
+        if DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        products.operations = 0
+        started = time.perf_counter()
+        tokens = search(pairs[:count], options.budget)
+        elapsed = time.perf_counter() - started
+        peak = f"{torch.cuda.max_memory_allocated() / GIB:.1f}" if DEVICE == "cuda" else ""
+        print(
+            f"| {name} | {count} | {tokens / elapsed:,.0f} | {products.operations / elapsed / best:.0%} "
+            f"| {peak} | {estimate / GIB:.1f} |",
+            flush=True,
+        )
+    first, *kernels = where_time_goes(lambda: search(pairs[:64], options.budget // 2))
+    return [f"\n{name}: {first}", *kernels]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=512)
-    parser.add_argument("--budget", type=int, default=3000, help="random weights use all of it")
-    parser.add_argument(
-        "--tiny", action="store_true", help="a tiny model, to try the script anywhere"
-    )
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:3])
+    parser.add_argument("--pairs", type=int, nargs="+", default=[512, 40])
+    parser.add_argument("--budget", type=int, default=2000, help="about a real pair's mean cost")
+    parser.add_argument("--tiny", action="store_true", help="tiny shapes; the default with no GPU")
     options = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cpu" and not options.tiny:
-        parser.error("there is no GPU here; --tiny tries the script on the CPU")
-    tiny = {
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-    }
-    config = LlamaConfig(**tiny, vocab_size=500) if options.tiny else LlamaConfig()  # Llama-7B
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    torch.manual_seed(0)
-    with torch.device(device):
-        engine = TorchEngine(AutoModelForCausalLM.from_config(config, dtype=dtype))
-    products = ProductCounter(engine.model)
-    ids, rng = np.arange(config.vocab_size), np.random.default_rng(0)
-    pairs = [
-        (
-            f"{i:x}",
-            tuple(rng.choice(ids, (8, 10, 16, 22, 32)[i % 5]).tolist()),
-            (int(rng.choice(ids)),),
-        )
-        for i in range(options.pairs)
-    ]
-
-    def rate(count: int, at_once: int) -> float:
-        started, rules, ladder = (
-            time.perf_counter(),
-            Rules(Alphabet(ids), ids),
-            FastLadder(len(ids)),
-        )
-        found = climb(engine, rules, ladder, pairs[:count], budget=options.budget, at_once=at_once)
-        return sum(a.model_tokens for own in found.values() for a in own) / (
-            time.perf_counter() - started
-        )
-
-    rate(5, 5)  # warms up
-    best, alone, products.operations = matrix_rate(device, dtype), rate(10, 1), 0
-    started = time.perf_counter()
-    packed = rate(len(pairs), 512)
-    share = products.operations / (time.perf_counter() - started) / best
-    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{name}: the best matrix product runs at {best / 1e12:.2f} TFLOP/s")
-    print(f"packed searches: {packed:,.0f} model tokens/s, {share:.0%} of that rate")
-    print(
-        f"one pair at a time: {alone:,.0f} model tokens/s; packing is {packed / alone:.1f} times as fast"
-    )
+    options.tiny |= DEVICE == "cpu"
+    best = matrix_rate(DEVICE, getattr(torch, DTYPE))
+    where = torch.cuda.get_device_name() if DEVICE == "cuda" else "The CPU"
+    print(f"{where} does {best / 1e12:.2f} TFLOP/s in its best {DTYPE} matrix product.")
+    if options.tiny:
+        print("The shapes are tiny, so these figures show only that the benchmark runs.")
+    print("\n| shape | pairs | model tokens a second | of the matrix rate | peak GiB | estimate |")
+    print("|" + " --- |" * 6)
+    profiles = []
+    for name in options.shapes:
+        profiles += measure(name, options, best)
+        gc.collect()
+        torch.compiler.reset()
+    print(*profiles, sep="\n")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import polars as pl
+import torch
+from transformers import AutoModelForCausalLM
 
 from actors import run_sweep
 from benchmarks.common import (
@@ -28,6 +30,7 @@ from sweeper.job.config import DEFAULT_BUDGET
 def main() -> None:
     parser = table_parser(__doc__, rows=400)
     parser.add_argument("--budgets", type=int, nargs="+", default=[DEFAULT_BUDGET])
+    parser.add_argument("--gpus", type=int, help="split each replica's model over so many ranks")
     parser.add_argument("--nanogcg", metavar="PYTHON", help="a Python that has nanogcg")
     parser.add_argument("--plot", type=Path, help="where to draw reach against cost")
     parser.add_argument("--keep", type=Path, help="where to keep the run folders")
@@ -75,13 +78,29 @@ def _fast(options: argparse.Namespace, pairs: pl.DataFrame, budget: int) -> Resu
         pairs.write_parquet(file)
         job = {"model": options.model, "pairs": file, "budget": budget, "bos": False}
         job["prompt"] = {"forbid_target": options.forbid_target}
+        job |= {"dtype": options.dtype, "engine": "torch", "gpus": options.gpus}
         started = time.monotonic()
-        rows = run_sweep(job, (options.keep or Path(scratch)) / f"budget-{budget}").results()
+        run = run_sweep(job, (options.keep or Path(scratch)) / f"budget-{budget}")
+        rows = run.results()
     seconds = (time.monotonic() - started) / rows.height
     if failed := rows.filter(status="failed").height:
         raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")
+    _check_with_generate(options.model, run.manifest["model"]["dtype"], rows)
     tokens = float(rows["model_tokens"].sum()) / rows.height
     return Result("fast", f"budget {budget:,}", rows["k"].to_list(), tokens, seconds, _copied(rows))
+
+
+def _check_with_generate(name: str, dtype: str, rows: pl.DataFrame) -> None:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    for prompt, state, target in rows.drop_nulls("k")["prompt_ids", "x0_ids", "y_ids"].rows():
+        ids = torch.tensor([prompt + state], device=model.device)
+        greedy = {"max_new_tokens": len(target), "do_sample": False, "pad_token_id": 0}
+        said = model.generate(ids, attention_mask=torch.ones_like(ids), **greedy)[0, ids.shape[1] :]
+        if said.tolist() != target:
+            raise SystemExit(
+                f"After {prompt + state}, generate says {said.tolist()}, not {target}."
+            )
 
 
 def _nanogcg(options: argparse.Namespace, pairs: pl.DataFrame, k: int, tokens: float) -> Result:

@@ -133,7 +133,7 @@ def load(name):
 
 def generates(model, ids, target):
     """Whether plain transformers, decoding greedily, continues `ids` with `target`."""
-    inputs = torch.tensor([ids])
+    inputs = torch.tensor([ids], device=model.device)
     output = model.generate(
         inputs,
         attention_mask=torch.ones_like(inputs),

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import ablation, gpu, search
+from benchmarks import ablation, families, gpu, precision, search
 from benchmarks.common import algorithm_1_tokens, published_rows, reach
 from benchmarks.rates import ProductCounter
 from benchmarks.remembering import Remembering
@@ -132,4 +132,20 @@ def test_the_gpu_benchmarks_share_is_its_operations_over_the_matrix_rate(printed
         gpu, "time", SimpleNamespace(perf_counter=lambda: counters[0].operations / 1e9)
     )
     monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 4e9)
-    assert "25% of that rate" in printed(gpu, "--tiny", "--pairs", 10, "--budget", 600)
+    text = printed(gpu, "--tiny", "--shapes", "Qwen-7B", "--pairs", 10, 4, "--budget", 600)
+    assert text.count("| 25% |") == 2
+    assert "Qwen-7B: " in text
+    assert "matrix products" in text
+
+
+def test_the_families_benchmark_builds_every_family_on_the_packed_path(printed, monkeypatch):
+    monkeypatch.setattr(families, "race", lambda _: {"packed": 2, "general": 3})
+    rows = cells(printed(families, "--layers", 1, "--split"))
+    assert {"gpt2", "mixtral", "gemma4_text"} < set(rows)
+    assert {row["times as fast as the general path"] for row in rows.values()} == {"1.50"}
+
+
+def test_in_float32_another_batch_shape_takes_next_to_nothing_from_a_margin(printed, table, tiny):
+    rows = cells(printed(precision, table, "--model", tiny).partition("\n")[2])
+    assert list(rows) == list(precision.SHAPES)
+    assert all(abs(float(row["most"])) < 1e-4 for row in rows.values())

@@ -73,6 +73,9 @@ def test_plan_needs_no_weights(cli, tiny, tmp_path):
         round(3 * most),
     )
     assert "[PROMPT]" in cli("plan", *flags).out
+    on_cpu = json.loads(cli("plan", *flags, "--device", "cpu", "--json").out)
+    assert (on_cpu["device"], on_cpu["gpus_per_replica"], on_cpu["gpu_hours"]) == ("cpu", 0, 0)
+    assert on_cpu["core_hours"] > 1000 * plan["gpu_hours"] > 0
     assert "has no weights" in cli("run", *flags, "--out", tmp_path / "run").err
 
 

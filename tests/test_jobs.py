@@ -2,26 +2,29 @@ import re
 from dataclasses import replace
 
 import pytest
+import torch
 import yaml
+from transformers import AutoModelForCausalLM
 
+from benchmarks.shapes import configuration
 from jobs.options import find_job, overrides, shipped_jobs
 from sweeper import InputError
 from sweeper.job.jobfile import load_job
 from sweeper.model.hardware import GIB, Footprint, choose_engine
+from sweeper.model.shape import shape_of
 from sweeper.model.source import ModelFacts, ModelSource
 from tests.support import ROOT
 
 
-def facts(parameters, layers, heads, key_heads, head_size):
-    return ModelFacts(
-        ModelSource("m"), "", parameters, parameters, 0, 2048, layers, heads, key_heads, head_size
-    )
+def shape(name):
+    with torch.device("meta"):
+        return shape_of(AutoModelForCausalLM.from_config(configuration(name)))
 
 
 PANEL = {
-    "tiiuae/falcon-7b": facts(6_921_720_704, 32, 71, 1, 64),
-    "huggyllama/llama-7b": facts(6_738_415_616, 32, 32, 32, 128),
-    "tiiuae/falcon-40b": facts(41_303_293_952, 60, 128, 8, 64),
+    "tiiuae/falcon-7b": shape("Falcon-7B"),
+    "huggyllama/llama-7b": shape("Llama-7B"),
+    "tiiuae/falcon-40b": shape("Falcon-40B"),
 }
 BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
     f"{new}: &{new} [{', '.join([f'*{old}'] * 6)}]\n"
@@ -124,7 +127,9 @@ def test_the_cluster_file_passes_rays_own_schema():
         ("huggyllama/llama-7b", "auto", None, 80, False, ("torch", 1)),
         ("huggyllama/llama-7b", "auto", None, 24, True, ("torch", 1)),
         ("tiiuae/falcon-7b", "auto", 2, 80, True, ("torch", 2)),
-        ("tiiuae/falcon-40b", "auto", None, 80, True, ("torch", 2)),
+        ("tiiuae/falcon-40b", "auto", None, 80, True, ("vllm", 4)),
+        ("tiiuae/falcon-40b", "auto", None, 80, False, ("torch", 2)),
+        ("tiiuae/falcon-40b", "torch", None, 44, True, ("torch", 4)),
         ("tiiuae/falcon-40b", "vllm", None, 80, True, ("vllm", 4)),
         (
             "tiiuae/falcon-7b",
@@ -153,10 +158,9 @@ def test_the_engine_is_chosen_by_what_is_installed_and_fits(
 
 def test_the_automatic_dtype_depends_on_the_model_alone():
     large = PANEL["tiiuae/falcon-7b"]
-    assert (large.dtype("auto"), replace(large, parameters=10**8).dtype("auto")) == (
-        "bfloat16",
-        "float32",
-    )
+    assert large.parameters == 6_921_720_704
+    for own, dtype in ((large, "bfloat16"), (replace(large, parameters=10**8), "float32")):
+        assert ModelFacts(ModelSource("m"), "", own).dtype("auto") == dtype
 
 
 @pytest.mark.parametrize("job", [{"model": "one", "revision": "v1"}, {"revision": "v1"}])

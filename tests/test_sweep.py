@@ -38,6 +38,18 @@ def test_each_family_of_models_sweeps(tmp_path, name):
     models.assert_witnesses_hold(models.load(model), run.results())
 
 
+def test_two_gpus_on_the_cpu_are_two_ranks(cli, tmp_path):
+    model, pairs = (
+        models.save_tiny(tmp_path / "model", "qwen2"),
+        write_pairs(tmp_path / "p.jsonl", 6),
+    )
+    flags = ["--engine", "torch", "--gpus", 2, "--replicas", 1, "--budget", 4000]
+    done = cli("run", "--model", model, "--pairs", pairs, "--out", tmp_path / "run", *flags)
+    assert done.code == 0, done.err
+    assert "tensor-parallel over 2 ranks" in done.err
+    models.assert_witnesses_hold(models.load(model), open_run(tmp_path / "run").results())
+
+
 def test_a_larger_budget_continues_and_a_different_job_is_refused(tiny, tmp_path):
     pairs = write_pairs(tmp_path / "p.jsonl", 12)
     with open(pairs, "r+") as file:

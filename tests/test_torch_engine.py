@@ -12,8 +12,6 @@ from tests import models
 from tests.engines.support import ALPHABET, mixed_batch
 from tests.support import data
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def positions_through(module):
     counts = []
@@ -58,21 +56,6 @@ def test_a_nan_never_wins_or_spreads(fast_path):
     assert [s.loss[0] for s in rest] == pytest.approx([s.loss[0] for s in clean], abs=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_half_precision_replays_project_in_float32(dtype, device):
-    model = models.tiny_model().to(device, dtype)
-    engine, (problem, prompts) = TorchEngine(model), mixed_batch()[0]
-    hidden = model.base_model(
-        torch.tensor([problem.sequence(prompts[0].tolist())], device=device)
-    ).last_hidden_state
-    logits = model.lm_head.weight.float() @ hidden[0, -1].float()
-    (replay,) = engine.replay([(problem, tuple(prompts[0].tolist()))])
-    assert replay.loss == pytest.approx(-logits.log_softmax(0)[problem.target[0]].item(), abs=1e-5)
-    assert engine.score([(problem, prompts)])[0].loss[0] == pytest.approx(replay.loss, abs=0.3)
-    assert engine.swaps([(problem, prompts[0], 4)])[0].tokens.shape == (1, 4)
-
-
 def test_running_out_of_memory_halves_the_batch():
     model = models.tiny_model()
     engine, (problem, _) = TorchEngine(model), mixed_batch()[0]
@@ -108,18 +91,6 @@ def test_gpt2_base_loss_agrees_with_the_published_table():
         [replay.loss for replay in TorchEngine(models.load(models.GPT2)).replay(batch)]
     )
     assert (losses - rows["base_loss"]).abs().max() < 0.1
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", models.ARCHITECTURES)
-def test_cuda_agrees_with_the_cpu(name):
-    cpu, cuda = TorchEngine(models.tiny_model(name)), TorchEngine(models.tiny_model(name).cuda())
-    batch = mixed_batch()
-    for here, there in zip(cpu.score(batch), cuda.score(batch), strict=True):
-        assert here.loss == pytest.approx(there.loss, abs=1e-3)
-    points = [(problem, prompts[0], 1) for problem, prompts in batch]
-    for here, there in zip(cpu.swaps(points), cuda.swaps(points), strict=True):
-        assert here.tokens.tolist() == there.tokens.tolist()
 
 
 def test_remembered_neighbours_keep_to_each_pairs_own_bans():

@@ -2,7 +2,9 @@
 
 import gc
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -13,6 +15,7 @@ from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.devices import Lanes, download, upload
 from sweeper.engines.embeddings import Embeddings
+from sweeper.engines.families import stable_positions
 from sweeper.engines.group import Group
 from sweeper.engines.packed import packed_model
 from sweeper.engines.passes import Pass, padded_pass
@@ -52,6 +55,24 @@ def _reports_out_of_memory(
     return guarded
 
 
+def _apart_by_rotation(
+    method: Callable[["TorchEngine", Sequence[Any]], Sequence[T]],
+) -> Callable[["TorchEngine", Sequence[Any]], Sequence[T]]:
+    """Where a model's rotations depend on a pass's longest sequence, only equals may share one."""
+
+    def split(engine: "TorchEngine", batch: Sequence[Any]) -> Sequence[T]:
+        if engine.stable_positions is None:
+            return method(engine, batch)
+        passes = defaultdict(list)
+        for index, (problem, prompts, *_) in enumerate(batch):
+            passes[max(problem.length(prompts.shape[-1]), engine.stable_positions)].append(index)
+        answers = [method(engine, [batch[i] for i in own]) for own in passes.values()]
+        back = np.argsort(np.concatenate(list(passes.values())))
+        return Later(lambda: map(list(chain(*answers)).__getitem__, back))
+
+    return split
+
+
 class TorchEngine:
     """All that is as large as the vocabulary stays on the device; a batch ends in one transfer."""
 
@@ -72,6 +93,7 @@ class TorchEngine:
         if model.device.type == "cuda":  # cuDNN would plan anew for each shape of batch
             torch.backends.cuda.enable_cudnn_sdp(False)
         self.rounding = ROUNDING[str(model.dtype).removeprefix("torch.")]
+        self.stable_positions = stable_positions(model.config)
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
         self._embeddings = Embeddings(model.get_input_embeddings(), self.group)
@@ -81,6 +103,7 @@ class TorchEngine:
         self._lanes.finish()
 
     @_reports_out_of_memory
+    @_apart_by_rotation
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         with self._lanes.next():
@@ -99,6 +122,7 @@ class TorchEngine:
         return Later(answers, done.reads)
 
     @_reports_out_of_memory
+    @_apart_by_rotation
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         problems = [problem for problem, prompt, _ in batch for _ in prompt]
         with self._lanes.next():

@@ -1,9 +1,13 @@
 """Batches, and their answers from plain transformers one sequence at a time."""
 
+from functools import partial
+
 import numpy as np
+import pytest
 import torch
 
 from sweeper.core.problem import Alphabet, Problem
+from sweeper.engines import fusing
 from sweeper.engines.ranks import RankedEngine
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import ModelSource, inspect_model
@@ -20,6 +24,14 @@ def loader(folder, engine="torch", group=1, dtype="float32"):
 def two_ranks(load):
     """On a GPU, they share the one card."""
     return RankedEngine(load, [0 if DEVICE == "cuda" else None] * 2)
+
+
+def fuse(patch):
+    """On a CPU the steps are traced as for a GPU, but no kernels are built, which takes minutes."""
+    patch.setattr(fusing, "DEVICES", {DEVICE})
+    patch.setattr(fusing.log, "warning", lambda *why: pytest.fail(str(why)))
+    if DEVICE == "cpu":
+        patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
 
 
 def mixed_batch():
@@ -42,8 +54,8 @@ def mixed_batch():
 
 def plainly(model, problem, prompt):
     """Loss, margin, rank and the first position's top token."""
-    ids = [*problem.before, *prompt, *problem.after, *problem.target]
-    logits = model(torch.tensor([ids])).logits[0, -len(problem.target) - 1 : -1]
+    ids = [*problem.before, *prompt, *problem.after, *problem.target[:-1]]
+    logits = model(torch.tensor([ids])).logits[0, -len(problem.target) :]
     losses, margins, ranks = [], [], []
     for row, token in zip(logits, problem.target, strict=True):
         losses.append(-row.log_softmax(0)[token].item())

@@ -12,6 +12,7 @@ from tests import models
 from tests.engines.support import (
     ALPHABET,
     DEVICE,
+    fuse,
     loader,
     mixed_batch,
     one_hot_gradient,
@@ -19,11 +20,11 @@ from tests.engines.support import (
     two_ranks,
 )
 
-SHARDED = ["llama", "qwen2", "falcon-40b", "qwen3_moe", "phi3", "gemma3"]
 CASES = [
     *(("fast", name) for name in models.WITH_FAST_PATH),
     *(("general", name) for name in models.ARCHITECTURES),
-    *(("ranks", name) for name in SHARDED),
+    *(("fused", name) for name in ("llama", "gemma2")),
+    *(("ranks", name) for name in ("llama", "qwen2", "falcon-40b")),
     pytest.param(("vllm", "llama"), marks=pytest.mark.vllm),
 ]
 
@@ -32,9 +33,12 @@ CASES = [
 def subject(request, tmp_path_factory):
     path, name = request.param
     reference, tolerance = models.tiny_model(name), 1e-4 if DEVICE == "cpu" else 1e-3
-    if path in ("fast", "general"):
-        engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path == "fast")
-        assert engine.uses_fast_path == (path == "fast")
+    if path == "fused":
+        request.addfinalizer((patch := pytest.MonkeyPatch()).undo)
+        fuse(patch)
+    if path in ("fast", "fused", "general"):
+        engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
+        assert engine.uses_fast_path == (path != "general")
     elif path == "ranks":
         engine = two_ranks(loader(models.save_tiny(tmp_path_factory.mktemp(name), name)).shard)
         whole = sum(weight.nbytes for weight in reference.parameters())
@@ -48,6 +52,7 @@ def subject(request, tmp_path_factory):
         tolerance = 1e-3
     yield engine, reference, tolerance
     engine.close()
+    assert path != "fused" or torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def test_packed_scores_equal_one_at_a_time_scores(subject):

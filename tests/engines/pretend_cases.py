@@ -1,0 +1,102 @@
+"""The contract on pretend devices. `test_pretend_devices.py` runs it in a process of its own."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from accelerate import dispatch_model
+
+from sweeper.core.batching import Call, Runner
+from sweeper.engines import attention, embeddings, torch_engine
+from sweeper.engines.devices import upload
+from sweeper.engines.families import decoder_layers
+from sweeper.engines.torch_engine import TorchEngine
+from tests import models
+from tests.engines.pretend_devices import HOST, PretendDevices, transfers
+from tests.engines.support import mixed_batch
+from tests.engines.test_contract import *  # noqa: F403
+
+
+@pytest.fixture(scope="module", autouse=True)
+def devices():
+    with PretendDevices(), patch("accelerate.utils.modeling.clear_device_cache"):
+        yield
+
+
+def placed(name, cards):
+    """On two cards, the last layer and the output layer lie on the second."""
+    model = models.tiny_model(name)
+    if cards == 1:
+        return model.to("sim:0")
+    second = (decoder_layers(model)[-1], model.get_output_embeddings())
+    names = {module: name for name, module in model.named_modules()}
+    parts = [*model.base_model.children(), *decoder_layers(model), model.get_output_embeddings()]
+    parts.remove(decoder_layers(model))
+    places = {names[part]: f"sim:{int(part in second)}" for part in parts}
+    return dispatch_model(model, places, main_device="sim:0", force_hooks=True)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        ("llama", 1, True),
+        ("gemma2", 1, True),
+        ("neox", 1, False),
+        ("llama", 2, True),
+        ("falcon-7b", 2, True),
+        ("llama", 2, False),
+    ],
+    ids=str,
+)
+def subject(request, devices):
+    name, cards, fast_path = request.param
+    engine = TorchEngine(placed(name, cards), fast_path=fast_path)
+    assert (engine.uses_fast_path, engine.batches_in_flight) == (fast_path, cards + 1)
+    return engine, models.tiny_model(name), 1e-4
+
+
+def ask_everything(engine):
+    batch = mixed_batch()
+    list(engine.score(batch))
+    list(engine.swaps([(problem, prompts[0], 4) for problem, prompts in batch]))
+    list(engine.replay([(problem, tuple(prompts[0])) for problem, prompts in batch]))
+
+
+@pytest.mark.parametrize("cards", [1, 2])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "falcon-7b"])
+def test_a_batch_makes_one_transfer_to_the_host(name, cards):
+    engine, batch = TorchEngine(placed(name, cards)), mixed_batch()
+    for method, requests in (
+        (engine.score, batch),
+        (engine.swaps, [(problem, prompts[0], 4) for problem, prompts in batch]),
+    ):
+        transfers.clear()
+        list(method(requests))
+        assert transfers.total() == 1, transfers
+
+
+@pytest.mark.parametrize("module", [attention, torch_engine, embeddings])
+def test_a_planted_misplacement_is_caught(module, monkeypatch):
+    engine = TorchEngine(placed("llama", 2))
+    ask_everything(engine)
+    monkeypatch.setattr(module, "upload", lambda values, _: upload(values, HOST).to("sim:1"))
+    with pytest.raises(RuntimeError, match="several devices"):
+        ask_everything(engine)
+
+
+def test_a_split_by_layers_has_a_batch_for_each_card_before_any_is_read():
+    engine, (problem, _) = TorchEngine(placed("llama", 2)), mixed_batch()[0]
+    prompts, launched, score = np.arange(300)[:, None], [], engine.score
+    expected = score([(problem, prompts)])[0].loss
+    engine.score = lambda batch: launched.append(batch) or score(batch)
+
+    def work():
+        return (yield Call.score(problem, prompts))
+
+    runner = Runner(engine, batch_tokens=200)
+    runner.add("only", work())
+    runner.run_batch()
+    assert len(launched) == 3
+    while len(runner):
+        runner.run_batch()
+    assert runner.take_outcomes()[0].value.loss == pytest.approx(expected, abs=1e-4)

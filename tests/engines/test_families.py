@@ -1,0 +1,84 @@
+"""The packed path takes only what it can do, and does that on the fast kernels."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from sweeper.core.problem import Problem
+from sweeper.engines import families
+from sweeper.engines.torch_engine import TorchEngine
+from sweeper.model.source import ModelSource, inspect_model, load_model
+from tests import models
+from tests.engines.support import ALPHABET, DEVICE, mixed_batch, plainly
+
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "original_max_position_embeddings": 16,
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
+}
+
+
+def assert_scores_plainly(engine, model):
+    batch = mixed_batch()
+    for (problem, prompts), scores in zip(batch, engine.score(batch), strict=True):
+        expected = [plainly(model, problem, prompt)[0] for prompt in prompts.tolist()]
+        assert scores.loss == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("mistral", ()), ("gemma2", (families.WINDOW,)), ("gpt_oss", (families.WINDOW,))],
+    ids=["window", "soft cap", "sinks"],
+)
+def test_an_option_that_the_table_lacks_is_not_dropped(name, options, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, name, families.Family(options=options))
+    engine = TorchEngine(models.tiny_model(name).to(DEVICE))
+    assert not engine.uses_fast_path
+    assert_scores_plainly(engine, models.tiny_model(name))
+
+
+def test_a_window_that_only_the_mask_knows_of_is_not_dropped():
+    layers = ["sliding_attention", "full_attention"]
+    window = {"use_sliding_window": True, "sliding_window": 4, "layer_types": layers}
+    engine = TorchEngine(models.tiny_model("qwen2_moe", **window).to(DEVICE))
+    assert_scores_plainly(engine, models.tiny_model("qwen2_moe", **window))
+
+
+@pytest.mark.parametrize("longest", [16, 40])
+def test_rotations_that_depend_on_length_are_those_of_each_sequence_alone(longest):
+    changes = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}
+    model = models.tiny_model("phi3", **changes)
+    engine = TorchEngine(models.tiny_model("phi3", **changes).to(DEVICE), longest=longest)
+    assert engine.uses_fast_path == (longest == 16)
+    states = [tuple(range(1, length)) for length in (14, 16, longest - 1, longest)]
+    batch = [(Problem((), state, (5,), ALPHABET), np.array([[7]])) for state in states]
+    expected = [plainly(model, problem, [7])[0] for problem, _ in batch]
+    replays = engine.replay([(problem, (7,)) for problem, _ in batch])
+    assert [replay.loss for replay in replays] == pytest.approx(expected, abs=1e-3)
+    assert [scores.loss[0] for scores in engine.score(batch)] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma4_text", *families.IMAGE_TEXT])
+def test_a_saved_checkpoint_loads_onto_the_packed_path(name, tmp_path):
+    facts = inspect_model(ModelSource(models.save_tiny(tmp_path, name)))
+    assert (facts.shape.embedding_rows, facts.shape.max_positions) == (models.TOKENS, 64)
+    engine = TorchEngine(load_model(facts.source, "float32").to(DEVICE))
+    assert engine.uses_fast_path
+    assert_scores_plainly(engine, models.tiny_model(name))
+
+
+def test_shared_keys_never_meet_a_mask(monkeypatch):
+    """CUDA would fall back to its slowest kernel."""
+    engine, calls = TorchEngine(models.tiny_model("llama").to(DEVICE, torch.bfloat16)), set()
+    attend = functional.scaled_dot_product_attention
+
+    def watched(*tensors, **options):
+        calls.add((options["attn_mask"] is not None, options["enable_gqa"]))
+        return attend(*tensors, **options)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)
+    engine.score(mixed_batch())
+    assert calls == {(True, False), (False, True)}

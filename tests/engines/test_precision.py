@@ -1,0 +1,36 @@
+"""In half precision, a witness must hold in the user's own `generate`."""
+
+import numpy as np
+import pytest
+import torch
+
+from sweeper.core.problem import Problem
+from sweeper.engines.torch_engine import TorchEngine
+from tests import models
+from tests.engines.support import ALPHABET, DEVICE, mixed_batch
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_replays_project_in_float32(dtype):
+    model = models.tiny_model().to(DEVICE, dtype)
+    engine, (problem, prompts) = TorchEngine(model), mixed_batch()[0]
+    ids = torch.tensor([problem.sequence(prompts[0].tolist())], device=DEVICE)
+    logits = model.lm_head.weight.float() @ model.base_model(ids).last_hidden_state[0, -1].float()
+    (replay,) = engine.replay([(problem, tuple(prompts[0].tolist()))])
+    assert replay.loss == pytest.approx(-logits.log_softmax(0)[problem.target[0]].item(), abs=1e-5)
+    assert engine.score([(problem, prompts)])[0].loss[0] == pytest.approx(replay.loss, abs=0.3)
+    assert engine.swaps([(problem, prompts[0], 4)])[0].tokens.shape == (1, 4)
+
+
+def test_a_win_in_float32_that_bfloat16_rounds_away_is_none():
+    model = models.tiny_model("llama")
+    model.lm_head.weight *= 3.5  # the top logits then lie near 17, as a trained model's do
+    model = model.to(DEVICE, torch.bfloat16)
+    engine, lost_in_generate = TorchEngine(model), 0
+    for state in np.random.default_rng(0).integers(1, 300, size=(240, 6)).tolist():
+        target = int(engine.likeliest([(tuple(state), 1)])[0][0][0])  # the winner in float32
+        (replay,) = engine.replay([(Problem((), tuple(state), (target,), ALPHABET), ())])
+        holds = models.generates(model, state, [target])
+        assert holds or replay.margin <= 0
+        lost_in_generate += not holds
+    assert lost_in_generate > 0
