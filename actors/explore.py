@@ -7,10 +7,12 @@ from typing import Any
 from actors.cluster import check_outlives_job
 from actors.session import Session
 from sweeper.core.errors import InputError
-from sweeper.core.problem import Tokens
+from sweeper.core.rules import Pair
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
 from sweeper.job.record import job_identity
+from sweeper.planning import advice
+from sweeper.planning.plan import plan_of_one
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.store.destination import Destination
 from sweeper.work.explore import Exploration
@@ -33,10 +35,12 @@ def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]
     check_outlives_job(out)
     destination = Destination(out, "explore")
     setting = make_setting(job, destination.manifest)
-    state = _state(setting, x0)
+    plan = plan_of_one(setting, x0, None)
+    state = plan.first_pair
     setting.check_resumes(destination.stored, **_own_identity(state))
     with Session() as session:
-        session.prepare(setting, len(state) + 1)
+        session.prepare(setting, plan.longest_pair)
+        advice.give(plan.advice)
         with destination.writing(job.runtime.store_retry_seconds, session.stop) as writer:
             identity = setting.identity(destination.manifest) | _own_identity(state)
             writer.save({**setting.description(), "identity": identity})
@@ -46,19 +50,12 @@ def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]
     return {"out": out, **exploration.result()}
 
 
-def _state(setting: Setting, x0: str) -> Tokens:
-    state = setting.vocabulary.checked(x0, "The state x0", setting.vocabulary.encode_states)
-    if problem := setting.objection(len(state) + 1):
-        raise InputError(f"Cannot explore this state: {problem}.")
-    return state
-
-
-def _own_identity(state: Tokens) -> dict[str, Any]:
-    return {"strategy": "explore", "x0": list(state)}
+def _own_identity(state: Pair) -> dict[str, Any]:
+    return {"strategy": "explore", "x0": list(state.state)}
 
 
 def _folder_named_after(setting: Setting, x0: str) -> str:
-    identity = setting.identity(None) | _own_identity(_state(setting, x0))
+    identity = setting.identity(None) | _own_identity(plan_of_one(setting, x0, None).first_pair)
     # Other keys count only once they are set, or a new one would give an old job a new folder.
     unset = job_identity(Job())
     named = {key: identity.pop(key) for key in _ALWAYS_NAMED}

@@ -46,12 +46,12 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self._close()
 
-    def prepare(self, setting: Setting, pair_tokens: int) -> None:
+    def prepare(self, setting: Setting, fixed: int) -> None:
         """Find all that is wrong with the hardware, the weights or the cluster's address.
 
-        `pair_tokens` is the length of the longest pair.
+        `fixed` is the length of the longest pair's input, without the prompt.
         """
-        if not self._serves(setting, pair_tokens):
+        if not self._serves(setting, fixed):
             self._close()
             self._address = cluster.cluster_address(setting.job)
             if self._address is None:
@@ -61,7 +61,7 @@ class Session:
                 self._stack.enter_context(_keeping_sigterm())
                 self._stack.enter_context(cluster.joined(self._address))
                 self._size = cluster_size(setting)
-            self._loader = self._loader_for(setting, pair_tokens)
+            self._loader = self._loader_for(setting, fixed)
         self._setting = setting
 
     def run(
@@ -81,17 +81,17 @@ class Session:
         if workload.remaining:
             raise KeyboardInterrupt if self._signal == signal.SIGINT else Stopped(STOPPED)
 
-    def _serves(self, setting: Setting, pair_tokens: int) -> bool:
+    def _serves(self, setting: Setting, fixed: int) -> bool:
         return (
             self._loader is not None
             and all(
                 getattr(setting.job, key) == getattr(self._setting.job, key) for key in _HARDWARE
             )
-            and self._loader.covers(self._loader_for(setting, pair_tokens))
+            and self._loader.covers(self._loader_for(setting, fixed))
         )
 
-    def _loader_for(self, setting: Setting, pair_tokens: int) -> EngineLoader:
-        loader = setting.loader(pair_tokens, self._size.group)
+    def _loader_for(self, setting: Setting, fixed: int) -> EngineLoader:
+        loader = setting.loader(fixed, self._size.group)
         return loader if self._size.gpus else replace(loader, device="cpu")
 
     def _start_pool(self) -> Pool:

@@ -38,7 +38,7 @@ def local_size(setting: Setting) -> Size:
     card = local_card_bytes() if wants_cuda(job.device) and job.gpus != 0 else None
     cards = torch.cuda.device_count()
     most = cards // (job.replicas or 1)
-    choice = choose_engine(footprint, job.engine, job.gpus, card, vllm_is_installed(), most)
+    choice = choose_engine(footprint, setting.engine, job.gpus, card, vllm_is_installed(), most)
     if card is not None:
         replicas = job.replicas or max(1, cards // choice.group)
         if replicas * choice.group > cards:
@@ -77,7 +77,7 @@ def cluster_size(setting: Setting) -> Size:
     # A group that is larger than it must be is asked for only if a node is known to hold it.
     most = int(max(node["Resources"].get("GPU", 0) for node in ray.nodes()))
     has_vllm = job.engine == "vllm" or vllm_is_installed()
-    group = choose_engine(setting.footprint, job.engine, job.gpus, card, has_vllm, most).group
+    group = choose_engine(setting.footprint, setting.engine, job.gpus, card, has_vllm, most).group
     cpus = job.runtime.cpus or 1
     fitting = resources.get("GPU", 0) // group if on_gpus else resources.get("CPU", 0) // cpus
     return Size(job.replicas or max(1, int(fitting)), cpus, group if on_gpus else 0, group)

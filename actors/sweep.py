@@ -11,6 +11,7 @@ from actors.session import Session
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.job.config import Job
+from sweeper.planning import advice
 from sweeper.planning.plan import Plan, make_plan
 from sweeper.planning.request import Request, make_request
 from sweeper.results.run import Run
@@ -48,6 +49,7 @@ def _work(request: Request, out: str, session: Session) -> None:
     setting, retry_seconds = opening.setting, request.job.runtime.store_retry_seconds
     session.prepare(setting, opening.plan.longest_pair)
     with opening.destination.writing(retry_seconds, session.stop) as writer:
+        advice.give(opening.plan.advice)
         if opening.plan.ranks_targets:
             writer.lease.figures = {"pairs_to_come": opening.plan.pair_count}
         opening.save(writer, _ranked(opening.plan, session, writer.lease))

@@ -15,6 +15,7 @@ from benchmarks.common import (
     table_parser,
 )
 from benchmarks.remembering import Remembering
+from sweeper.core.rules import Pair
 from sweeper.job.config import DEFAULT_BUDGET, Job, Prompt
 from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
@@ -43,11 +44,12 @@ def main() -> None:
     rows = pairs_for(
         options.model, published_rows(options.table, options.rows, options.seed, tuning=True)
     )
-    pairs = [(key, tuple(x0), tuple(y)) for key, x0, y in rows["pair_id", "x0_ids", "y_ids"].rows()]
+    known = rows["pair_id", "x0_ids", "y_ids"].rows()
+    pairs = {key: Pair(tuple(x0), tuple(y)) for key, x0, y in known}
     job = Job(model=options.model, bos=False, prompt=Prompt(forbid_target=options.forbid_target))
     setting = make_setting(job)
     assert isinstance(setting.ladder, FastLadder)
-    longest = max(len(state) + len(target) for _, state, target in pairs)
+    longest = max(setting.rules.problem(pair).length(0) for pair in pairs.values())
     engine: Any = Remembering(setting.loader(longest, None)()[0])
     print_header("tokens a pair", "change in tokens", "change in mean k")
     first = None
@@ -56,7 +58,7 @@ def main() -> None:
         found = climb(
             engine, setting.rules, ladder, pairs, budget=options.budget, at_once=len(pairs)
         )
-        attempts = [found[key] for key, *_ in pairs]
+        attempts = [found[key] for key in rows["pair_id"]]
         ks = [len(best.prompt) if (best := shortest_witness(own)) else None for own in attempts]
         costs = np.array([sum(attempt.model_tokens for attempt in own) for own in attempts])
         lengths = np.array([MAX_FAST_K + 1 if k is None else k for k in ks])

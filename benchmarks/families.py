@@ -12,8 +12,9 @@ from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.families import FAMILIES
 from sweeper.engines.ranks import RankedEngine
 from sweeper.engines.torch_engine import TorchEngine
+from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import ModelSource, inspect_model
+from sweeper.model.source import inspect_model
 
 TOKENS = 8192
 _WHERE_KNOWN = {

@@ -5,7 +5,7 @@ import gc
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.rates import ProductCounter, matrix_rate, seconds
 from benchmarks.shapes import SHAPES, configuration
-from sweeper.core.problem import Alphabet, Tokens
-from sweeper.core.rules import Rules
+from sweeper.core.problem import Alphabet
+from sweeper.core.rules import Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.hardware import GIB, Footprint
 from sweeper.model.shape import shape_of
@@ -31,17 +31,15 @@ _KINDS = {
     "copies": "(?i)memcpy|memset",
 }
 
-Pairs = Sequence[tuple[str, Tokens, Tokens]]
 
-
-def random_pairs(engine: TorchEngine, count: int, tokens: int) -> Pairs:
+def random_pairs(engine: TorchEngine, count: int, tokens: int) -> list[Pair]:
     """Targets lie at ranks from 0 to 1,000, so that some pairs end early and others late."""
     rng = np.random.default_rng(0)
     lengths = np.resize((8, 10, 16, 22, 32), count)
     states = [tuple(rng.integers(tokens, size=length).tolist()) for length in lengths]
     ranks = (min(1000, tokens) ** rng.random(count)).astype(int).tolist()
     likeliest = engine.likeliest(list(zip(states, ranks, strict=True)))
-    return [(f"{i:x}", states[i], (int(top[-1]),)) for i, (top, _) in enumerate(likeliest)]
+    return [Pair(states[i], (int(top[-1]),)) for i, (top, _) in enumerate(likeliest)]
 
 
 def where_time_goes(action: Callable[[], object]) -> list[str]:
@@ -72,8 +70,9 @@ def measure(name: str, options: argparse.Namespace, best: float) -> list[str]:
     pairs = random_pairs(engine, max(options.pairs), len(ids))
     rules, ladder = Rules(Alphabet(ids), ids), FastLadder(len(ids))
 
-    def search(own: Pairs, budget: int) -> int:
-        found = climb(engine, rules, ladder, own, budget=budget, at_once=len(own))
+    def search(own: list[Pair], budget: int) -> int:
+        by_id = {f"{i:x}": pair for i, pair in enumerate(own)}
+        found = climb(engine, rules, ladder, by_id, budget=budget, at_once=len(own))
         return sum(attempt.model_tokens for attempts in found.values() for attempt in attempts)
 
     search(pairs[:10], options.budget)  # builds the fused kernels

@@ -14,7 +14,8 @@ from bounds.weights import as_array, check_supported
 from sweeper.core.errors import InputError
 from sweeper.engines.families import attention_projection
 from sweeper.job.config import Job, Prompt
-from sweeper.model.source import ModelSource, load_model
+from sweeper.model.files import ModelSource
+from sweeper.model.source import load_model
 from sweeper.planning.setting import make_setting
 
 MAX_K = 64
@@ -24,6 +25,10 @@ _VACUOUS = 0.9999  # a bound on attention above this allows the prompt all of it
 
 def load_first_layer(source: ModelSource) -> Any:
     """The model cut down to its first layer, so that even a large one fits in memory."""
+    if source.adapter is not None:
+        raise InputError(
+            "Bounds are worked out from plain weights. Merge the adapter into its base."
+        )
     config = AutoConfig.from_pretrained(source.name, **source.options)
     check_supported(config)
     config.num_hidden_layers = 1

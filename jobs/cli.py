@@ -51,7 +51,7 @@ def run(request: "Request") -> None:
         write_file(plot, curve_png(finished))
     except InputError as error:
         raise RunError(f"The run is finished and stored, but its plot is not. {error}") from None
-    print(f"Plot: {plot}")
+    terminal.say(f"Plot: {plot}")
     if state["failed"]:
         raise RunError(f"{state['failed']} pair(s) failed. Add --retry-failed to try them again.")
 
@@ -65,9 +65,9 @@ def pairs(job: "Job", to: flags.To) -> None:
 
     check_destination(to, input_paths(job.model_dump()))
     from actors.sweep import make_pairs
-    from sweeper.results.run import PAIR_COLUMNS
+    from sweeper.results.run import LATER_PAIR_COLUMNS, PAIR_COLUMNS
 
-    frame = make_pairs(job).select(PAIR_COLUMNS)
+    frame = make_pairs(job).select(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
     write_table(frame, to)
     log.info("Wrote %d pairs to %s.", frame.height, to)
 
@@ -141,7 +141,7 @@ def report(
 
         decode = decoder(runs, model)
     destination = out or (f"{runs[0].location}/report" if len(runs) == 1 else "report")
-    print(write_report(runs, destination.rstrip("/"), decode))
+    terminal.say(write_report(runs, destination.rstrip("/"), decode))
 
 
 @app.command("import")
@@ -248,6 +248,9 @@ def main() -> None:
         for note in getattr(error, "__notes__", ()):
             print(terminal.harmless_lines(note), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        terminal.complain("This machine ran out of memory. What a run had finished is stored.")
+        sys.exit(1)
     except SystemExit as ending:
         if ending.code not in (130, 15):  # what Typer makes of Ctrl-C, and Ray of SIGTERM
             raise

@@ -50,6 +50,7 @@ _TEXT_KEYS = (
     "prompt.template",
     "pairs.file",
     "pairs.corpus",
+    "pairs.encoding",
     "search_path",
 )
 
@@ -108,7 +109,7 @@ def takes_job(
 
 def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The job keys that a command's parameters set."""
-    from sweeper.job.jobfile import parse_yaml
+    from sweeper.job.yaml_text import parse_yaml
 
     keys = {
         _KEYS.get(name, name): value
@@ -120,7 +121,7 @@ def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
         if not equals or not key:
             raise InputError(f"--set takes key.path=value, not '{setting}'.")
         verbatim = key in _TEXT_KEYS and text != "null" and not text.startswith('"')
-        keys[key] = text if verbatim else parse_yaml(text, f"--set {key}")
+        keys[key] = text if verbatim else parse_yaml(text, f"--set {key}", key)
     return keys
 
 

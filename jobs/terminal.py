@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.core.text import visible
+from sweeper.results.untried import untried_in_words
 from sweeper.store.budgets import in_words
 
 Result = dict[str, Any]
@@ -36,6 +37,10 @@ def set_up_logging() -> None:
         logger.setLevel(logging.INFO)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def say(*lines: str) -> None:
+    print(*map(_harmless, lines), sep="\n")
 
 
 def complain(message: str) -> None:
@@ -81,24 +86,26 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _curve(points: list[Result]) -> None:
-    _table(
-        ["k", "ε(k)", "95% interval", "reached"],
-        (
-            [
-                p["k"],
-                f"{p['epsilon']:.4f}",
-                f"{p['low']:.4f} to {p['high']:.4f}",
-                f"{1 - p['epsilon']:.2%}",
-            ]
-            for p in points
-        ),
-    )
+    rows = [
+        [p["k"], "not tried", "", ""]
+        if not p["searched"]
+        else [
+            p["k"],
+            f"{p['epsilon']:.4f}",
+            f"{p['low']:.4f} to {p['high']:.4f}",
+            f"{1 - p['epsilon']:.2%}",
+        ]
+        for p in points
+    ]
+    _table(["k", "ε(k)", "95% interval", "reached"], rows)
+    if note := untried_in_words(points):
+        say(note)
 
 
 def _failures(failures: list[Result]) -> None:
     places = set()
     for failure in failures:
-        print(
+        say(
             f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
         )
         traceback = failure["traceback"] or ""
@@ -109,7 +116,7 @@ def _failures(failures: list[Result]) -> None:
 
 
 def show_status(status: Result) -> None:
-    print(
+    say(
         f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
         f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
     )
@@ -118,12 +125,12 @@ def show_status(status: Result) -> None:
         turns = (
             f" (budgets in turn: {in_words(status['budgets'])})" if status["budgets"][1:] else ""
         )
-        print(f"{status['model_tokens']:,} model tokens{cap}{turns}")
+        say(f"{status['model_tokens']:,} model tokens{cap}{turns}")
     if status["withdrawn_tokens"]:
-        print(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
+        say(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
     if status["running"]:
         rate, left = status["tokens_per_second"], status["seconds_left"]
-        print(
+        say(
             f"Running on {status['replicas']} replica(s), {status['replicas_waiting'] or 0} waiting "
             f"for a node, {status['replicas_lost'] or 0} lost; {rate or 0:,.0f} tokens/s, "
             + (
@@ -133,26 +140,22 @@ def show_status(status: Result) -> None:
             )
         )
     elif status["pending"]:
-        print("No driver is running. 'sweeper run' with this folder resumes.")
+        say("No driver is running. 'sweeper run' with this folder resumes.")
     _failures(status["failures"])
     if extension := status["extension"]:
         budgets = status["curve_budgets"]
-        print(
+        say(
             f"The run is being extended, and has finished its first {extension['curve_pairs']:,} "
             f"pairs. The curve is the earlier one, of {status['curve_pairs']:,} pairs"
             + (f" at a budget of {in_words(budgets)}." if budgets[-1] else ".")
         )
     elif status["curve_pairs"] < status["pairs"]:
-        print(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
+        say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
         _curve(status["curve"])
-        print(
-            "ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound."
-        )
+        say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if status["epsilon_1_lower_bound"]:
-        print(
-            f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here."
-        )
+        say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
 
 
 def show_plan(plan: Result) -> None:
@@ -175,27 +178,25 @@ def show_plan(plan: Result) -> None:
         f"{unit}-hours": f"about {plan[hours]:,.3g}, at most {plan[hours + '_at_most']:,.4g}",
     }
     for name, text in lines.items():
-        print(f"{name + ':':14}{text}")
-    print("Assumptions:", *(f"- {line}" for line in plan["assumptions"]), sep="\n")
+        say(f"{name + ':':14}{text}")
+    say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
 
 
 def show_reach(found: Result) -> None:
-    print(
-        f"Target: {visible(found['y'])} {found['y_ids']}, rank {found['base_rank']} with no prompt"
-    )
+    say(f"Target: {visible(found['y'])} {found['y_ids']}, rank {found['base_rank']} with no prompt")
     if found["k"] is None:
-        print("Not reached within the budget.")
+        say("Not reached within the budget.")
     elif found["k"] == 0:
-        print("Reached with k = 0: the model says it with no prompt.")
+        say("Reached with k = 0: the model says it with no prompt.")
     else:
-        print(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
+        say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
         holds = "contains" if found["contains_target"] else "does not contain"
-        print(f"Margin {found['margin']:.3f}. The prompt {holds} the target.")
-    print(f"{found['model_tokens']:,} model tokens")
+        say(f"Margin {found['margin']:.3f}. The prompt {holds} the target.")
+    say(f"{found['model_tokens']:,} model tokens")
 
 
 def show_verdict(verdict: Result) -> None:
-    print(
+    say(
         f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
         f"in {verdict['dtype']}."
     )
@@ -207,13 +208,13 @@ def show_verdict(verdict: Result) -> None:
         )
         _table(["row", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
-            print("--json lists them all.")
-    print("The curve that is left:")
+            say("--json lists them all.")
+    say("The curve that is left:")
     _curve(verdict["curve"])
 
 
 def show_exploration(result: Result) -> None:
-    print(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
+    say(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
     _table(
         ["k at most", "tokens", ""],
         (
@@ -225,12 +226,12 @@ def show_exploration(result: Result) -> None:
     _table(
         ["token", "k", "witness"], ([visible(m["y"]), m["k"], visible(m["prompt"])] for m in shown)
     )
-    print(f"{result['model_tokens']:,} model tokens")
-    print(f"All witnesses: {result['out']}/reachable.csv\nPlot: {result['out']}/reachable.png")
+    say(f"{result['model_tokens']:,} model tokens")
+    say(f"All witnesses: {result['out']}/reachable.csv", f"Plot: {result['out']}/reachable.png")
 
 
 def show_bounds(result: Result) -> None:
-    print(
+    say(
         f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
     )
     _table(
@@ -259,4 +260,4 @@ def show_bounds(result: Result) -> None:
             for head in result["heads"]
         ),
     )
-    print(*result["notes"], f"Plot: {result['plot']}", sep="\n")
+    say(*result["notes"], f"Plot: {result['plot']}")

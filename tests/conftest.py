@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from types import SimpleNamespace
@@ -14,6 +15,12 @@ settings.load_profile("seeded")
 # Commands and replicas then find the stand-in engines, and no test joins somebody's cluster.
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    slow = ("test_cluster.py", "test_sweep.py", "test_command_line.py", "test_faults.py")
+    items.sort(key=lambda item: slow.index(item.path.name) if item.path.name in slow else len(slow))
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +40,19 @@ def shared_ray():
         patch.setenv("HF_HOME", HF_HOME)
         with cluster.private(cpus=2, gpus=0):
             yield
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    """Gives what the library has warned of since it was last called."""
+    monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
+
+    def taken():
+        lines = [one.getMessage() for one in caplog.records if one.levelno >= logging.WARNING]
+        caplog.clear()
+        return lines
+
+    return taken
 
 
 @pytest.fixture

@@ -1,12 +1,18 @@
 """The real models that the tests use, and tiny random ones. Run it to download the real ones."""
 
 import copy
+import json
+import string
 from functools import cache
 from importlib import resources
+from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
+
+from sweeper.model.files import ModelSource
+from sweeper.model.source import inspect_model, load_model, load_tokenizer
 
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -97,6 +103,18 @@ def tiny_tokenizer():
     )
 
 
+@cache
+def spaced_tokenizer():
+    """In SentencePiece's style: it puts a space in front of a text, and has a BOS."""
+    trained, special = SentencePieceBPETokenizer(), ["<s>", "</s>", "<unk>"]
+    letters = list(string.printable)
+    options = {"special_tokens": special, "initial_alphabet": letters, "show_progress": False}
+    trained.train_from_iterator([corpus()], 400, **options)
+    return transformers.TokenizersBackend(
+        tokenizer_object=trained._tokenizer, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
 def tiny_model(name="gpt2", rows=TOKENS, **changes):
     kind, shape = copy.deepcopy(ARCHITECTURES[name])
     shape.get("text_config", shape).update(
@@ -121,9 +139,11 @@ def tiny_model(name="gpt2", rows=TOKENS, **changes):
     return model
 
 
-def save_tiny(folder, name="gpt2", **changes):
+def save_tiny(folder, name="gpt2", chat=None, **changes):
     tiny_model(name, **changes).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
+    if chat:
+        (folder / "chat_template.jinja").write_text(chat)
     return str(folder)
 
 
@@ -152,6 +172,9 @@ def assert_witnesses_hold(model, results):
 
 
 if __name__ == "__main__":
-    for name in (GPT2, PYTHIA, SMOL, SMOL_INSTRUCT):
-        transformers.AutoTokenizer.from_pretrained(name)
-        load(name)
+    fixture = json.loads((Path(__file__).parent / "fixtures/format-2/manifest.json").read_text())
+    wanted = [(name, None) for name in (GPT2, PYTHIA, SMOL, SMOL_INSTRUCT)]
+    for name, revision in [*wanted, (GPT2, fixture["model"]["revision"])]:
+        source = inspect_model(ModelSource(name, revision)).source
+        load_tokenizer(source)
+        load_model(source, "float32")

@@ -7,11 +7,15 @@ from benchmarks.stand_in import StandIn
 from sweeper.core.batching import Call, Runner
 from sweeper.core.engine import Later
 from sweeper.core.problem import Alphabet, Problem
+from sweeper.core.rules import Pair
 from sweeper.search.climb import climb
 from tests.test_search import FAST, RULES, STATE
 
 PROBLEM = Problem((), (20, 21, 22), (5,), Alphabet(np.arange(300)))
-PAIRS = [(f"{i:x}", (*STATE, i), (5,)) for i in range(40)]
+
+
+def pairs(count):
+    return {f"{i:x}": Pair((*STATE, i), (5,)) for i in range(count)}
 
 
 def test_the_next_batch_is_launched_before_the_last_one_is_read():
@@ -35,8 +39,8 @@ def test_the_next_batch_is_launched_before_the_last_one_is_read():
 
 
 def test_batches_in_flight_change_no_result():
-    alone = climb(StandIn(), RULES, FAST, PAIRS, budget=3000)
-    assert climb(StandIn(batches_in_flight=3), RULES, FAST, PAIRS, budget=3000) == alone
+    alone = climb(StandIn(), RULES, FAST, pairs(40), budget=3000)
+    assert climb(StandIn(batches_in_flight=3), RULES, FAST, pairs(40), budget=3000) == alone
 
 
 @pytest.mark.parametrize(("searches", "widest"), [(1, 32), (40, 8)])
@@ -49,5 +53,5 @@ def test_few_open_searches_get_wider_batches(searches, widest):
             return super().score(batch)
 
     engine = Watched(free=0, steering=0, batch_tokens=8192, least_batch_tokens=1024)
-    climb(engine, RULES, FAST, PAIRS[:searches], budget=5000, at_once=40)
+    climb(engine, RULES, FAST, pairs(searches), budget=5000, at_once=40)
     assert np.bincount([width for width in widths if width >= 8]).argmax() == widest

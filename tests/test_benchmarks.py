@@ -14,6 +14,7 @@ from benchmarks.rates import ProductCounter
 from benchmarks.remembering import Remembering
 from benchmarks.stand_in import StandIn
 from sweeper import open_run
+from sweeper.core.rules import Pair
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb
 from sweeper.search.ladders import FastLadder
@@ -80,7 +81,7 @@ def test_remembering_saves_passes_and_changes_no_result_or_cost():
             calls.append(batch)
             return super().score(batch)
 
-    pairs = [(f"{i:x}", (*STATE, i // 2), (i % 2,)) for i in range(10)]
+    pairs = {f"{i:x}": Pair((*STATE, i // 2), (i % 2,)) for i in range(10)}
     remembering, counts = Remembering(Watched()), []
     for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.05), FAST):
         plain = climb(StandIn(), RULES, ladder, pairs, budget=4000)

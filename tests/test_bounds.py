@@ -129,7 +129,7 @@ def test_counterexamples_to_the_printed_theorem(wv, reached, printed):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        *((name, {}) for name in models.WITH_FAST_PATH),
+        *((name, {}) for name in ("gpt2", "llama", "neox", "falcon-7b", "falcon-40b")),
         ("falcon-7b", {"multi_query": False, "parallel_attn": False, "bias": True}),
     ],
 )

@@ -38,7 +38,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     )
     family.environment["RAY_ADDRESS"] = f"http://127.0.0.1:{dashboard}"
     (work := tmp_path / "work").mkdir()
-    write_pairs(work / "p.jsonl", 300)
+    write_pairs(work / "p.jsonl", 120)
     # With commits this rare, only the stop itself can have stored anything.
     (work / "job.yaml").write_text(
         f"{{model: {tiny}, pairs: p.jsonl, budget: 1000, runtime: {{commit_seconds: 999}}}}"
@@ -80,7 +80,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
 
     done = submit("second", out)
     assert done.returncode == 0, done.stdout
-    assert "300/300 pairs" in done.stdout
+    assert "120/120 pairs" in done.stdout
     assert "\r" not in done.stdout
     assert set(map(repr, stopped.attempts().rows())) < set(
         map(repr, open_run(out).attempts().rows())

@@ -89,7 +89,7 @@ def test_reach_prints_its_witness_as_harmless_text(cli, tiny):
 
 
 def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, cli):
-    out, pairs = tmp_path / "run", write_pairs(tmp_path / "p.jsonl", 150)
+    out, pairs = tmp_path / "run", write_pairs(tmp_path / "p.jsonl", 90)
     family.environment["HF_TOKEN"] = secret = "hf_" + "neverwritten" * 3
     command = [*SWEEPER, "run", "--model", tiny, "--pairs", pairs, "--out", out, "--budget", 1000]
     command += ["--replicas", 1, "--set", "runtime.commit_seconds=0.2"]

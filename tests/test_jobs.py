@@ -3,16 +3,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-import yaml
+from ruamel.yaml import YAML
 from transformers import AutoModelForCausalLM
 
 from benchmarks.shapes import configuration
 from jobs.options import find_job, overrides, shipped_jobs
 from sweeper import InputError
 from sweeper.job.jobfile import load_job
+from sweeper.model.files import ModelSource
 from sweeper.model.hardware import GIB, Footprint, choose_engine
 from sweeper.model.shape import shape_of
-from sweeper.model.source import ModelFacts, ModelSource
+from sweeper.model.source import ModelFacts
 from tests.support import ROOT
 
 
@@ -47,6 +48,7 @@ BOMB = "a: &a [1,1,1,1,1,1,1,1,1]\n" + "".join(
         ("pairs: {file: a.csv, targets: top}", "no effect on a pairs file"),
         ("prompt: {template: '{prompt}'}", "must hold {state} exactly once"),
         ("seed: 1\nseed: 2", "line 2: not valid YAML: the key 'seed' is given twice"),
+        ("budget: 40.000", "may be a whole number or thousands"),
         ("model: [", "not valid YAML"),
         ("model: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("- a", "not a job file"),
@@ -88,7 +90,9 @@ def test_flags_override_the_file_and_what_they_contradict():
 
 
 def test_every_shipped_job_loads_and_fits_a_node_type():
-    nodes = yaml.safe_load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
+    nodes = (
+        YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
+    )
     assert len(shipped_jobs()) == 12
     for path in shipped_jobs().values():
         job = load_job(path)
@@ -108,7 +112,7 @@ def test_every_shipped_job_loads_and_fits_a_node_type():
 def test_the_cluster_file_passes_rays_own_schema():
     from ray.autoscaler._private.util import prepare_config, validate_config
 
-    config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    config = YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())
     validate_config(prepare_config(config))
     pinned = re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1]
     assert all(f":{pinned}-" in config["docker"][image] for image in ("head_image", "worker_image"))
@@ -179,3 +183,17 @@ def test_an_exponent_is_a_number_in_params_unless_quoted_and_text_in_a_revision(
     for job in (load_job(tmp_path / "job.yaml"), load_job(tmp_path / "job.yaml", flags)):
         assert (job.revision, job.min_margin) == ("12e4567", 0.01)
         assert job.ladder[0].params == {"a": 0.001, "b": [25000.0], "c": "1e-3", "d": "e3"}
+
+
+def test_what_yaml_1_1_read_otherwise_keeps_its_meaning(tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "revision: 0123456\nbos: no\nbudget: 40_000\nprompt: {forbid: [007, 0, no]}\n"
+        "ladder: [{method: 'a:b', k: 1, params: {echo: no, say: 'no'}}]"
+    )
+    job = load_job(tmp_path / "job.yaml")
+    assert (job.revision, job.bos, job.budget) == ("0123456", False, 40_000)
+    assert job.prompt.forbid == ("007", 0, "no")
+    assert job.ladder[0].params == {"echo": False, "say": "no"}
+    assert overrides({"settings": ["prompt.chat_options.think=off"]}) == {
+        "prompt.chat_options.think": False
+    }

@@ -11,7 +11,8 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.job.config import Pairs, Prompt
+from sweeper.job.config import Job, Pairs, Prompt
+from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
@@ -33,8 +34,9 @@ def vocabulary(name=models.GPT2):
     return Vocabulary(transformers.AutoTokenizer.from_pretrained(name), 10**6)
 
 
-def read(path):
-    return read_pairs_file(path, vocabulary())[0].rows()
+def read(path, **keys):
+    rows, _ = read_pairs_file(Pairs(file=str(path), **keys), Template(Job(), vocabulary()))
+    return rows["x0_ids", "y_ids"].rows()
 
 
 def expected():

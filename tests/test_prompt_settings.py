@@ -6,7 +6,10 @@ import transformers
 from tokenizers.processors import TemplateProcessing
 
 from sweeper import InputError, Job, reach
-from sweeper.model.vocabulary import Vocabulary, make_rules
+from sweeper.core.rules import Pair
+from sweeper.model.alphabet import make_rules
+from sweeper.model.template import Template
+from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.setting import make_setting
 from tests import models
 
@@ -18,9 +21,13 @@ def vocabulary(name):
     return Vocabulary(transformers.AutoTokenizer.from_pretrained(name), 10**6)
 
 
+def rules_of(job, words):
+    return make_rules(job, Template(job, words))
+
+
 def allowed_texts(target=" cat", **prompt):
     words = vocabulary(models.GPT2)
-    problem = make_rules(Job(prompt=prompt), words).problem((1,), words.encode(target))
+    problem = rules_of(Job(prompt=prompt), words).problem(Pair((1,), words.encode(target)))
     return {words.texts[token] for token in problem.allowed().tolist()}
 
 
@@ -60,7 +67,7 @@ def test_chat_witnesses_hold_under_apply_chat_template_and_generate(placement):
 
 
 def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
-    chat = make_rules(
+    chat = rules_of(
         Job(bos=True, prompt={"placement": "chat_user"}), vocabulary(models.SMOL_INSTRUCT)
     )
     assert chat.layout.lead[0] == 1 != chat.layout.lead[1]
@@ -73,7 +80,7 @@ def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
     )
     for bos, expected in ((True, (0, 9, 5)), (False, (9, 5)), (None, (9, 5))):
         assert (
-            make_rules(Job(bos=bos), Vocabulary(tokenizer, 300)).layout.render((5,), (9,))
+            rules_of(Job(bos=bos), Vocabulary(tokenizer, 300)).layout.frame((5,)).around((9,))
             == expected
         )
         assert ("expects a BOS" in caplog.text) == (bos is None)

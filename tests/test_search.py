@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from benchmarks.stand_in import StandIn
 from sweeper import RunError
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Layout, Rules
+from sweeper.core.rules import Layout, Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search import Score
 from sweeper.search.climb import climb
@@ -23,7 +23,7 @@ STATE = (40, 41, 42, 43)
 
 
 def attempts_of(engine, ladder, target=5, budget=None, rules=RULES, state=STATE):
-    return climb(engine, rules, ladder, [("ab", state, (target,))], budget=budget)["ab"]
+    return climb(engine, rules, ladder, {"ab": Pair(state, (target,))}, budget=budget)["ab"]
 
 
 def every_first_token(model, rest):
@@ -108,7 +108,7 @@ def test_a_pair_with_no_witness_uses_its_whole_budget(budget):
 
 def test_more_budget_shortens_witnesses_and_ends_in_a_whole_scan():
     engine = StandIn(free=0, steering=0.002, spread=1)
-    pairs = [(f"{y:x}", STATE, (y,)) for y in range(30)]
+    pairs = {f"{y:x}": Pair(STATE, (y,)) for y in range(30)}
     small, large = (climb(engine, RULES, FAST, pairs, budget=b).values() for b in (6_000, 60_000))
     total = [
         sum(len(w.prompt) if (w := shortest_witness(a)) else 11 for a in run)
@@ -129,7 +129,7 @@ def test_a_hit_that_fails_its_replay_is_no_witness_and_the_search_goes_on():
     witness = shortest_witness(
         attempts := attempts_of(Flattering(free=0, steering=0.02), FAST, budget=40_000)
     )
-    assert honest.margin(RULES.problem(STATE, (5,)), witness.prompt) > 0
+    assert honest.margin(RULES.problem(Pair(STATE, (5,))), witness.prompt) > 0
     assert not attempts[1].reached
 
 
@@ -190,7 +190,7 @@ def test_pairs_share_batches_and_do_not_affect_each_other():
             assert sum(len(p) * problem.length(p.shape[1]) for problem, p in batch) <= 768
             return super().score(batch)
 
-    pairs = [(f"{y:x}", STATE, (y,)) for y in range(20)]
+    pairs = {f"{y:x}": Pair(STATE, (y,)) for y in range(20)}
     together = climb(Watched(), RULES, FAST, pairs, budget=4000)
     assert max(shared) >= 10
     assert together == climb(StandIn(batch_tokens=20), RULES, FAST, pairs, budget=4000, at_once=1)

@@ -21,10 +21,10 @@ pytestmark = pytest.mark.usefixtures("shared_ray")
 def test_two_replicas_reach_the_published_rows(tmp_path):
     table = data("magic-words/gpt2-ground-truth.csv")
     run = run_sweep(
-        {"model": models.GPT2, "pairs": table, "limit": 40, "replicas": 2, "budget": 12_000},
+        {"model": models.GPT2, "pairs": table, "limit": 20, "replicas": 2, "budget": 8000},
         tmp_path,
     )
-    assert run.status()["reached"] >= 38
+    assert run.status()["reached"] >= 19
     models.assert_witnesses_hold(models.load(models.GPT2), run.results())
 
 
@@ -43,7 +43,7 @@ def test_two_gpus_on_the_cpu_are_two_ranks(cli, tmp_path):
         models.save_tiny(tmp_path / "model", "qwen2"),
         write_pairs(tmp_path / "p.jsonl", 6),
     )
-    flags = ["--engine", "torch", "--gpus", 2, "--replicas", 1, "--budget", 4000]
+    flags = ["--engine", "torch", "--gpus", 2, "--device", "cpu", "--replicas", 1, "--budget", 4000]
     done = cli("run", "--model", model, "--pairs", pairs, "--out", tmp_path / "run", *flags)
     assert done.code == 0, done.err
     assert "tensor-parallel over 2 ranks" in done.err

@@ -7,6 +7,31 @@ from typing import Any, Self
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 
 
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A state in its place: the model's input is `before`, the prompt, and `after`."""
+
+    before: Tokens
+    after: Tokens
+    unprompted: Tokens
+    """The input with no prompt. Tokens can join across the empty slot, and a template can trim."""
+    text: str | None = None
+    """The state as it is typed."""
+    messages: str | None = None
+    """As JSON, the conversation that the state ends, where it has more turns than that one."""
+
+    def around(self, prompt: Tokens) -> Tokens:
+        return self.before + prompt + self.after if prompt else self.unprompted
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    state: Tokens
+    target: Tokens
+    frame: Frame | None = None
+    """Set where the layout around the state's ids is not the whole story."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """The model's input is `lead`, a slot, `middle`, the other slot, and `end`."""
@@ -24,14 +49,11 @@ class Layout:
     def __len__(self) -> int:
         return len(self.lead) + len(self.middle) + len(self.end)
 
-    def around_prompt(self, state: Tokens) -> tuple[Tokens, Tokens]:
+    def frame(self, state: Tokens) -> Frame:
+        before, after = self.lead + state + self.middle, self.end
         if self.prompt_first:
-            return self.lead, self.middle + state + self.end
-        return self.lead + state + self.middle, self.end
-
-    def render(self, state: Tokens, prompt: Tokens) -> Tokens:
-        before, after = self.around_prompt(state)
-        return before + prompt + after
+            before, after = self.lead, self.middle + state + self.end
+        return Frame(before, after, before + after)
 
 
 @dataclass(frozen=True)
@@ -46,17 +68,25 @@ class Rules:
     separators: Tokens = ()
     spellings: Mapping[int, Tokens] = field(default_factory=dict)
     """For a token, all that spell the same word, itself among them."""
-    typeable: Callable[[Tokens], bool] | None = None
-    """Set when a witness must pass it, with the whole input."""
+    typeable: Callable[[Pair, Tokens], bool] | None = None
+    """Set when a witness must pass it."""
 
     def with_layout(self, stored: Mapping[str, Any]) -> Self:
         return replace(self, layout=Layout.from_json(stored))
 
-    def problem(self, state: Tokens, target: Tokens) -> Problem:
+    def frame(self, pair: Pair) -> Frame:
+        return pair.frame or self.layout.frame(pair.state)
+
+    def accepts(self, pair: Pair, prompt: Tokens) -> bool:
+        return self.typeable is None or self.typeable(pair, prompt)
+
+    def problem(self, pair: Pair, *, prompted: bool = True) -> Problem:
+        frame, target = self.frame(pair), pair.target
+        if not prompted:
+            return Problem((), frame.unprompted, target, self.alphabet)
         banned = set(target) if self.forbid_target else set()
         if self.forbid_spellings:
             banned.update(
                 other for token in target for other in self.spellings.get(token, (token,))
             )
-        before, after = self.layout.around_prompt(state)
-        return Problem(before, after, target, self.alphabet, tuple(sorted(banned)))
+        return Problem(frame.before, frame.after, target, self.alphabet, tuple(sorted(banned)))

@@ -76,7 +76,7 @@ class Attention:
             if isinstance(options[name], Tensor) or options[name]:
                 raise Unsupported(name)
         if self._keep:
-            self.kept.append((key.clone(), value.clone()))
+            self.kept.append((key.contiguous(), value.contiguous()))
         if self.cached:
             layer = len(self.windows)
             key = torch.cat([key, *(prefix[layer][0] for prefix in self.cached)])

@@ -26,9 +26,10 @@ class Embeddings:
         # Some models scale their embeddings inside the module, where the bare weight misses it.
         self._table: Tensor = module.weight
         self._scale = float(getattr(module, "embed_scale", 1.0))
-        if type(module) is not nn.Embedding and not hasattr(module, "embed_scale"):
+        is_adapted = any(module.children())
+        if is_adapted or not (type(module) is nn.Embedding or hasattr(module, "embed_scale")):
             every_token = torch.arange(self._tokens, device=self._table.device)
-            self._table = module(every_token)[group.span(self._tokens)]
+            self._table, self._scale = module(every_token)[group.span(self._tokens)], 1.0
         total = sum(rows.float().sum(dim=0) for rows in self._table.split(_CHUNK))
         self._mean = (group.sum(torch.as_tensor(total)) / self._tokens).to(self._table.dtype)
         lengths = [(rows - self._mean).float().norm(dim=1) for rows in self._table.split(_CHUNK)]

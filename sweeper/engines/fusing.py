@@ -27,13 +27,12 @@ class _Fused(Generic[P, T]):
         first: Any = args[0]
         if first.device.type not in DEVICES:
             return self._plain(*args, **kwargs)
-        self._compiled = self._compiled or torch.compile(self._plain, dynamic=True)
+        if self._compiled is None:
+            self._compiled = torch.compile(self._plain, dynamic=True)
         try:
             return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:  # such as a host with no compiler
-            log.warning(
-                "Cannot fuse %s, so it is slower: %s", self._plain.__name__, first_line(error)
-            )
+            log.warning("Cannot fuse a step of the model, so it is slower: %s", first_line(error))
             self._compiled = self._plain
         return self._plain(*args, **kwargs)
 

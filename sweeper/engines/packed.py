@@ -25,7 +25,8 @@ from sweeper.engines.packing import pack
 from sweeper.engines.passes import Pass, logits_at
 from sweeper.engines.shortcuts import faster_layers, last_layer_only_at, replaced
 
-_CPU_CACHE_BYTES, _GPU_CACHE_BYTES = 256 << 20, 2 << 30
+_CPU_CACHE_BYTES = 1 << 30
+_CACHE_SHARE = 8  # of a card; what is free would differ between ranks, whose caches must not
 
 
 def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel | None":
@@ -41,7 +42,7 @@ def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel 
         return None
     packed = PackedModel(model, family, lanes)
     try:
-        windows = packed.alone((0, 0)).windows
+        windows = packed.alone([(0, 0)]).windows
     except Unsupported:
         return None
     # Some models tell only their mask of a window, and none is made here.
@@ -61,38 +62,45 @@ class PackedModel:
             *faster_layers(model, family),
         ]
         self._prefixes: OrderedDict[Tokens, KeysAndValues] = OrderedDict()
+        self._cache_bytes = _CPU_CACHE_BYTES
+        if model.device.type == "cuda":
+            self._cache_bytes = torch.cuda.get_device_properties(0).total_memory // _CACHE_SHARE
 
     def __call__(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
         packing = pack(batch)
         # Shared beginnings of prompts are charged in full, so cost does not depend on packing.
         costs = [prompts.size + len(prompts) * len(problem.tail) for problem, prompts in batch]
-        cached = [self._prefix(tokens) for tokens in packing.prefixes]
+        cached = self._cached(packing.prefixes)
         self._forget_old_prefixes()
         logits = self._run(Attention(self._family, packing, cached))
         return Pass(logits, packing.prompt_rows, costs, cached)
 
     @torch.no_grad()
-    def alone(self, tokens: Tokens) -> Attention:
-        """A pass over one sequence, whose keys and values are kept."""
+    def alone(self, sequences: Sequence[Tokens]) -> Attention:
+        """A pass over whole sequences, whose keys and values are kept, one after the other."""
         problem = Problem((), (), (0,), Alphabet(np.zeros(1, dtype=np.int64)))
-        seen = Attention(self._family, pack([(problem, np.array([tokens]))]), [], keep=True)
+        packing = pack([(problem, np.array([tokens])) for tokens in sequences])
+        seen = Attention(self._family, packing, [], keep=True)
         self._run(seen)
         return seen
 
     def forget_prefixes(self) -> None:
         self._prefixes.clear()
 
-    def _prefix(self, tokens: Tokens) -> KeysAndValues:
-        if tokens not in self._prefixes:
-            self._prefixes[tokens] = self.alone(tokens).kept
+    def _cached(self, prefixes: Sequence[Tokens]) -> list[KeysAndValues]:
+        if missing := [tokens for tokens in prefixes if tokens not in self._prefixes]:
+            kept, start = self.alone(missing).kept, 0
+            for tokens in missing:  # copies, so that each can be forgotten by itself
+                own = slice(start, start := start + len(tokens))
+                self._prefixes[tokens] = [(k[own].clone(), v[own].clone()) for k, v in kept]
             self._lanes.share()
-        self._prefixes.move_to_end(tokens)
-        return self._prefixes[tokens]
+        for tokens in prefixes:
+            self._prefixes.move_to_end(tokens)
+        return [self._prefixes[tokens] for tokens in prefixes]
 
     def _forget_old_prefixes(self) -> None:
         sizes = [2 * len(layers) * layers[0][0].nbytes for layers in self._prefixes.values()]
-        on_cpu = self._model.device.type == "cpu"
-        excess = sum(sizes) - (_CPU_CACHE_BYTES if on_cpu else _GPU_CACHE_BYTES)
+        excess = sum(sizes) - self._cache_bytes
         for size in sizes[:-1]:
             if excess <= 0:
                 break

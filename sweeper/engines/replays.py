@@ -59,8 +59,8 @@ def _one_pass(model: Any, requests: Sequence[tuple[Sequence[int], int]]) -> tupl
     ]
     inputs = [upload(array, model.device) for array in (ids, np.concatenate(places))]
     head = model.get_output_embeddings()
-    if head.weight.dtype == torch.float32:
-        logits = logits_at(model, *inputs)
+    if head.weight.dtype == torch.float32 or any(head.children()):  # an adapter wraps it
+        logits = logits_at(model, *inputs).float()
         return logits, logits
     with _layers_run_once(model):
         native = logits_at(model, *inputs)

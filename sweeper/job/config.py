@@ -2,11 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_validator,
+)
 
 DEFAULT_BUDGET = 40_000
 DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 """Enough for a win to survive a batch of another shape: see docs/performance.md."""
+READING_KEYS = ("columns", "encoding")
+"""The keys of `pairs` that say how a file is read."""
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -41,11 +51,15 @@ class Dataset(_Section):
 
 class Pairs(_Section):
     file: Name | None = None
-    """A table of pairs: CSV, TSV, JSON Lines, Parquet or .xlsx."""
+    """A table of pairs: CSV, TSV, JSON, JSON Lines, Parquet or .xlsx, gzipped or not."""
     corpus: Name | None = None
     """A text file to sample from. With no source at all, a small built-in corpus is used."""
     dataset: Dataset | None = None
     """A `datasets` corpus to sample from."""
+    columns: dict[Name, Name] = {}
+    """The file's own names for our columns, such as {x0: prompt, y: completion}."""
+    encoding: Name | None = None
+    """That of the file or the corpus, where it is not UTF-8, UTF-16 or Windows-1252."""
     states: Count = 40
     """How many states to sample, in equal numbers at each length."""
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (8, 10, 16, 22, 32)
@@ -62,6 +76,15 @@ class Pairs(_Section):
     def _from_file_name(cls, value: Any) -> Any:
         return {"file": value} if isinstance(value, str) else value
 
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding that Python knows, such as cp1251") from None
+        return name
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
@@ -70,8 +93,11 @@ class Pairs(_Section):
         changed = [
             name
             for name, field in Pairs.model_fields.items()
-            if getattr(self, name) != field.default
+            if getattr(self, name) != field.default and name not in READING_KEYS
         ]
+        for name in READING_KEYS:
+            if getattr(self, name) and not (self.file or self.corpus):
+                raise ValueError(f"'{name}' needs a pairs file or a corpus file")
         if self.file and len(changed) > 1:
             raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
         for name in ("lengths", "target_lengths"):
@@ -89,10 +115,12 @@ class Pairs(_Section):
 
 
 class Prompt(_Section):
-    placement: Literal["before", "after", "chat_system", "chat_user"] = "before"
+    placement: Literal["before", "after", "chat_system", "chat_user", "chat_after"] = "before"
     """Before or after the state, or in the model's chat template."""
     template: str | None = None
     """Text that holds {prompt} and {state} once each, in place of `placement`."""
+    chat_options: dict[str, JsonValue] = {}
+    """Keyword arguments for the chat template, such as {enable_thinking: false}."""
     forbid_target: bool = False
     """Ban the target's tokens."""
     forbid_spellings: bool = False
@@ -106,7 +134,7 @@ class Prompt(_Section):
     allow: tuple[Whole | str, ...] | None = None
     """Keep to these tokens, given in the same way."""
     typeable: bool = False
-    """Accept a witness only if the decoded input encodes back to the same ids."""
+    """Accept a witness only if typing its text gives the model the same ids."""
 
     @property
     def is_chat(self) -> bool:
@@ -121,6 +149,8 @@ class Prompt(_Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.chat_options and not self.is_chat:
+            raise ValueError("'chat_options' needs 'placement' to be one of the chat ones")
         if self.template is not None:
             if self.placement != "before":
                 raise ValueError("give 'placement' or 'template', not both")
@@ -166,7 +196,7 @@ class Job(_Section):
     """A sweep: the model, the pairs, the search, and where it runs."""
 
     model: Name = "openai-community/gpt2"
-    """A causal model: a hub id or a folder."""
+    """A causal model or a LoRA adapter: a hub id or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the hub. The run records the commit and keeps to it."""
     trust_remote_code: bool = False

@@ -1,12 +1,14 @@
 """A job as a run folder keeps it: what makes it the same job, and reading it back."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from sweeper.job.config import Job
-from sweeper.job.jobfile import exponents_as_numbers, load_job
+from sweeper.job.jobfile import load_job
 
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _PATHS = (
     ("model",),
     ("search_path",),
@@ -43,14 +45,22 @@ def input_paths(record: Mapping[str, Any] | None) -> list[str | None]:
 
 def job_identity(job: Job) -> dict[str, Any]:
     """The part of a run's identity that needs no model."""
-    # Format 1 holds a job file's 1e-3 as text.
-    rungs = [exponents_as_numbers(rung.model_dump(), str) for rung in job.ladder or ()]
+    rungs = [_exponents_as_numbers(rung.model_dump()) for rung in job.ladder or ()]
     return {
         "seed": job.seed,
         "strategy": rungs or job.strategy,
         "min_margin": job.min_margin,
         **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
     }
+
+
+def _exponents_as_numbers(value: Any) -> Any:
+    """Format 1 holds a job file's 1e-3 as text."""
+    if isinstance(value, dict):
+        return {key: _exponents_as_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_exponents_as_numbers(item) for item in value]
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def stored_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,28 +1,35 @@
 """What can be known of a model without loading its weights, and loading them."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
 )
-from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError, first_line
+from sweeper.engines.families import family_of
 from sweeper.engines.group import Group
 from sweeper.engines.sharding import loading_only_a_shard
+from sweeper.model import adapters
+from sweeper.model.decoding import (
+    Decoding,
+    check_attention,
+    check_configuration,
+    decoding_of,
+    not_causal,
+)
+from sweeper.model.files import ModelSource, pin
 from sweeper.model.shape import Shape, shape_of
 
 _WEIGHT_FILES = (
@@ -32,20 +39,6 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _FULL_PRECISION_UP_TO = 10**9  # parameters
-_FINGERPRINT_SAMPLES = 256
-
-
-@dataclass(frozen=True)
-class ModelSource:
-    """Where a model comes from: a hub id at a revision, or a folder."""
-
-    name: str
-    revision: str | None = None
-    trust_remote_code: bool = False
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
 
 @dataclass(frozen=True)
@@ -55,6 +48,7 @@ class ModelFacts:
     fingerprint: str
     """The hub's commit, or a hash of a folder's files."""
     shape: Shape
+    decoding: Decoding = field(default_factory=Decoding)
 
     def dtype(self, wanted: str) -> str:
         """`auto` depends on the model alone, so that a run can resume on other hardware."""
@@ -90,17 +84,18 @@ def _explained(source: ModelSource, part: str) -> Iterator[None]:
 
 def inspect_model(source: ModelSource) -> ModelFacts:
     with _explained(source, "configuration"):
-        source, fingerprint = _pin(source)
+        source, fingerprint = pin(source)
         config = AutoConfig.from_pretrained(source.name, **source.options)
+        check_configuration(source, config)
         with torch.device("meta"):
             model = _auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )
-    text = config.get_text_config()
-    masked = any("MaskedLM" in name for name in config.architectures or ())
-    if config.is_encoder_decoder or (masked and not getattr(text, "is_decoder", False)):
-        raise InputError(f"The model '{source.name}' is not a causal language model.")
-    return ModelFacts(source, fingerprint, shape_of(model))
+        shape = shape_of(model)
+        if source.adapter is not None:
+            adapters.check_adapter(source.adapter)
+            shape = replace(shape, cut_parameters=0)  # no plan knows an adapter's layers
+        return ModelFacts(source, fingerprint, shape, decoding_of(source, config))
 
 
 def _auto_class(config: Any) -> Any:
@@ -110,39 +105,10 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if with_images and not is_listed else AutoModelForCausalLM
 
 
-def _pin(source: ModelSource) -> tuple[ModelSource, str]:
-    folder = Path(source.name).expanduser()
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise InputError(f"The folder '{source.name}' holds no model: it has no config.json.")
-        pinned = ModelSource(str(folder.resolve()), None, source.trust_remote_code)
-        return pinned, _fingerprint(folder)
-    if source.name.startswith(("/", ".", "~")):
-        raise InputError(f"There is no model folder '{source.name}'.")
-    commit = Path(
-        str(cached_file(source.name, "config.json", revision=source.revision))
-    ).parent.name
-    return ModelSource(source.name, commit, source.trust_remote_code), commit
-
-
-def _fingerprint(folder: Path) -> str:
-    """Hashes evenly spaced blocks of each file: reading a 40B model whole would take minutes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin") or path.name in (
-            "config.json",
-            "tokenizer.json",
-        ):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for start in range(0, size, max(1 << 16, size // _FINGERPRINT_SAMPLES)):
-                    file.seek(start)
-                    digest.update(file.read(1 << 16))
-    return digest.hexdigest()[:40]
-
-
 def load_tokenizer(source: ModelSource) -> Any:
     with _explained(source, "tokenizer"):
+        if source.adapter and source.adapter.find("tokenizer_config.json"):
+            source = source.adapter  # training may have given it a chat template
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
         raise InputError(f"The model '{source.name}' has no tokenizer files.")
@@ -152,21 +118,16 @@ def load_tokenizer(source: ModelSource) -> Any:
 def fetch_weights(source: ModelSource) -> None:
     """Download the weights once, so that the replicas of one machine do not race for them."""
     with _explained(source, "weights"):
-        for name in _WEIGHT_FILES:
-            path = cached_file(
-                source.name,
-                name,
-                revision=source.revision,
-                _raise_exceptions_for_missing_entries=False,
-                _raise_exceptions_for_connection_errors=False,
+        if source.adapter and not any(map(source.adapter.find, adapters.WEIGHT_FILES)):
+            raise InputError(
+                f"The adapter '{source.adapter.name}' has no weights that can be found."
             )
-            if path is None:
-                continue
-            if name.endswith(".json") and source.revision is not None:
-                shards = set(json.loads(Path(path).read_text())["weight_map"].values())
-                snapshot_download(source.name, revision=source.revision, allow_patterns=[*shards])
-            return
-    raise InputError(f"The model '{source.name}' has no weights that can be found.")
+        if (path := next(filter(None, map(source.find, _WEIGHT_FILES)), None)) is None:
+            raise InputError(f"The model '{source.name}' has no weights that can be found.")
+        if path.suffix == ".json":
+            shards = set(json.loads(path.read_text())["weight_map"].values())
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(source.fetch, shards))
 
 
 def load_model(
@@ -179,6 +140,8 @@ def load_model(
     with _explained(source, "weights"), ExitStack() as stack:
         if group is not None:
             stack.enter_context(loading_only_a_shard(group))
+        if source.adapter is not None:
+            stack.enter_context(adapters.loading_only_the_base())
         config = AutoConfig.from_pretrained(source.name, **source.options)
         model, report = _auto_class(config).from_pretrained(
             source.name,
@@ -188,5 +151,13 @@ def load_model(
             **placement,
         )
     if missing := sorted(report["missing_keys"]):  # transformers fills these in at random
+        if model.get_submodule(missing[0].rpartition(".")[0]) is model.get_output_embeddings():
+            raise not_causal(source, "its weights have no output layer")
         raise InputError(f"The weights of the model '{source.name}' lack {missing[0]}.")
-    return model.eval().requires_grad_(False)
+    if source.adapter is not None:
+        with _explained(source.adapter, "adapter"):
+            model = adapters.with_adapter(model, source.adapter)
+    model.eval().requires_grad_(False)
+    if family_of(model) is None and group is None:
+        check_attention(source, model)
+    return model

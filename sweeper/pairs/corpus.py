@@ -2,26 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from importlib import resources
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.errors import InputError
 from sweeper.core.problem import Ids
-from sweeper.core.text import read_text
-from sweeper.job.config import Dataset, Pairs
+from sweeper.job.config import Pairs
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.pairs.tables import read_table
+from sweeper.pairs.texts import Lines, open_corpus
 from sweeper.store.columns import IDS
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 1 << 30
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx")
 _WORD = r"\s*\S+"
+_BLOCK = r"(?:\s*\S+){1,16}"  # a whole corpus may be one line, too long to split into words
 
 
 def sample_corpus(
@@ -31,14 +27,23 @@ def sample_corpus(
 
     `earlier` has the smaller numbers of states that a run has grown from. Their rows come first.
     """
-    name, lines = _load(spec)
-    words = lines.str.count_matches(r"\S+").to_numpy().astype(np.int64)
+    name, lines = open_corpus(spec)
+    counted = (chunk.str.count_matches(r"\S+").to_numpy() for chunk in lines())
+    words = np.concatenate([np.zeros(0, dtype=np.int64), *counted])
     longest = max(spec.lengths) + max(spec.target_lengths)
-    if words[words >= longest].sum() < words.sum() / 2:
+    if is_wrapped := bool(words[words >= longest].sum() < words.sum() / 2):
         # Sampling only the few long lines would bias the result.
         log.info("Most lines of %s are too short for a state, so spans run across lines.", name)
-        joined = lines.filter(words > 0).str.strip_chars().str.join(" ")
-        lines, words = joined, words.sum(keepdims=True)
+    spans = _spans(name, words.sum(keepdims=True) if is_wrapped else words, spec, seed, earlier)
+    texts = _texts(lines, words, is_wrapped, spans["start"].to_numpy(), spans["words"].to_numpy())
+    spans = spans.with_columns(
+        source=pl.format("{}:{}:{}", pl.lit(name), "line", "word"), text=texts
+    )
+    return pl.concat(_rows(chunk, spec, vocabulary) for chunk in spans.iter_slices(20_000))
+
+
+def _spans(name: str, words: Ids, spec: Pairs, seed: int, earlier: Sequence[int]) -> pl.DataFrame:
+    """Each state's length, and its span: where it starts among all words, and how many it has."""
     counts, frames = [states // len(spec.lengths) for states in (*earlier, spec.states)], []
     for draw, length in product(range(len(counts)), spec.lengths):
         # A word is at least one token, so this many words are enough for any tokenizer.
@@ -52,18 +57,49 @@ def sample_corpus(
         picks = _drawn(starts[-1], counts[: draw + 1], [seed, length])
         line = np.searchsorted(starts, picks, side="right") - 1
         word = picks - starts[line]
-        used, which = np.unique(line, return_inverse=True)
-        split = lines.gather(used).str.extract_all(_WORD).to_list()
-        texts = ["".join(split[i][at : at + needed]) for i, at in zip(which, word, strict=True)]
-        rows = [
-            (list(ids[:length]), list(ids[length : length + size]), f"{name}:{i + 1}:{at + 1}")
-            for ids, i, at in zip(vocabulary.encode_states(texts), line, word, strict=True)
-            for size in spec.target_lengths
-        ]
-        schema = pl.Schema({"x0_ids": IDS, "y_ids": IDS, "source": pl.String()})
-        frames.append(pl.DataFrame(rows, schema=schema, orient="row"))
-        _check(frames[-1], length, spec, vocabulary)
+        start = words.cumsum()[line] - words[line] + word
+        frame = pl.DataFrame({"line": line + 1, "word": word + 1, "start": start})
+        frames.append(frame.with_columns(length=length, words=needed))
     return pl.concat(frames)
+
+
+def _texts(lines: Lines, words: Ids, is_wrapped: bool, starts: Ids, sizes: Ids) -> pl.Series:
+    """Only the lines that the spans touch are kept."""
+    ends, touching = words.cumsum(), np.zeros(len(words) + 1, dtype=np.int64)
+    first = np.searchsorted(ends, starts, side="right")
+    np.add.at(touching, first, 1)
+    np.add.at(touching, np.searchsorted(ends, starts + sizes - 1, side="right") + 1, -1)
+    used = (touching.cumsum()[:-1] > 0) & (words > 0)
+    kept, seen = [], 0
+    for chunk in lines():
+        own = chunk.filter(used[seen : (seen := seen + len(chunk))])
+        own = " " + own.str.strip_chars() if is_wrapped else own
+        kept.append(own.str.extract_all(_BLOCK).explode().drop_nulls())
+    blocks = pl.concat(kept)
+    bounds = np.concatenate([[0], blocks.str.count_matches(r"\S+").to_numpy().cumsum()]).astype(int)
+    places = starts - (words * ~used).cumsum()[first]
+    low, high = (np.searchsorted(bounds, at, side="right") for at in (places, places + sizes - 1))
+    joined = ["".join(blocks[a - 1 : b]) for a, b in zip(low.tolist(), high.tolist(), strict=True)]
+    spans = pl.DataFrame({"text": joined, "skipped": places - bounds[low - 1], "size": sizes})
+    text = (
+        pl.col("text")
+        .str.extract_all(_WORD)
+        .list.slice(pl.col("skipped"), pl.col("size"))
+        .list.join("")
+    )
+    is_very_first = pl.Series((starts == 0) & is_wrapped)  # no line was joined in front of it
+    return spans.select(pl.when(is_very_first).then(text.str.strip_chars()).otherwise(text))["text"]
+
+
+def _rows(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> pl.DataFrame:
+    encoded, rows = vocabulary.encode_states(spans["text"].to_list()), []
+    for ids, (length, source) in zip(encoded, spans["length", "source"].iter_rows(), strict=True):
+        ids = ids[: (needed := length + max(spec.target_lengths))]
+        if len(ids) < needed or not vocabulary.texts.keys() >= set(ids):
+            raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
+        state, rest = list(ids[:length]), list(ids[length:])
+        rows += [(state, rest[:size], source) for size in spec.target_lengths]
+    return pl.DataFrame(rows, {"x0_ids": IDS, "y_ids": IDS, "source": pl.String}, orient="row")
 
 
 def _drawn(spans: int, counts: Sequence[int], seed: list[int]) -> Ids:
@@ -76,43 +112,3 @@ def _drawn(spans: int, counts: Sequence[int], seed: list[int]) -> Ids:
         picks += np.searchsorted(taken - np.arange(len(taken)), picks, side="right")
         taken = np.union1d(taken, picks)
     return picks
-
-
-def _check(frame: pl.DataFrame, length: int, spec: Pairs, vocabulary: Vocabulary) -> None:
-    known = set(vocabulary.ids.tolist())
-    sizes = spec.target_lengths * (frame.height // len(spec.target_lengths))
-    for (state, target, source), size in zip(frame.iter_rows(), sizes, strict=True):
-        if len(state) + len(target) < length + size or not known.issuperset(state + target):
-            raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
-
-
-def _load(spec: Pairs) -> tuple[str, pl.Series]:
-    if spec.dataset is not None:
-        return Path(spec.dataset.path).name, _dataset_rows(spec.dataset)
-    if spec.corpus is not None and Path(spec.corpus).suffix.lower() in _TABLES:
-        path = Path(spec.corpus).expanduser()
-        return path.name, read_table(path, {"text": "text"}).frame["text"].cast(
-            pl.String
-        ).fill_null("")
-    if spec.corpus is not None:
-        name, text = Path(spec.corpus).name, read_text(Path(spec.corpus).expanduser(), MAX_BYTES)
-    else:
-        # Model-written prose about nothing in particular: for a first run, not for a result.
-        name, text = "built-in", (resources.files(__package__) / "corpus.txt").read_text("utf-8")
-    return name, pl.Series(text.split("\n"), dtype=pl.String)
-
-
-def _dataset_rows(spec: Dataset) -> pl.Series:
-    import datasets
-
-    try:
-        rows = datasets.load_dataset(spec.path, spec.name, split=spec.split, revision=spec.revision)
-    except Exception as error:  # the hub, the file system and each format raise their own kinds
-        raise InputError(f"Cannot load the dataset '{spec.path}': {first_line(error)}") from None
-    if spec.column not in rows.column_names:
-        hint = suggestion(spec.column, rows.column_names)
-        raise InputError(f"The dataset '{spec.path}' has no column '{spec.column}'. {hint}")
-    column = pl.Series(rows.with_format("arrow")[:][spec.column])
-    if column.dtype != pl.String:
-        raise InputError(f"The column '{spec.column}' of '{spec.path}' does not hold text.")
-    return column.fill_null("")

@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from sweeper.core.errors import InputError
+from sweeper.job.config import Pairs
+from sweeper.pairs.conversations import CHAT_COLUMNS, with_conversations
 from sweeper.pairs.tables import Table, read_table
 from sweeper.store.columns import IDS
 
 if TYPE_CHECKING:
+    from sweeper.model.template import Template
     from sweeper.model.vocabulary import Vocabulary
 
 COLUMNS = {
@@ -25,14 +28,16 @@ _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
 _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 4339,0
 
 
-def read_pairs_file(path: Path, vocabulary: "Vocabulary") -> tuple[pl.DataFrame, Table]:
-    """x0_ids and y_ids for each row, and the table, which can say where a row is."""
-    table = read_table(path, COLUMNS)
+def read_pairs_file(spec: Pairs, template: "Template") -> tuple[pl.DataFrame, Table]:
+    """The rows as `placing` takes them, and the table, which can say where a row is."""
+    path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
+    table = read_table(path, COLUMNS | {n: n for n in CHAT_COLUMNS}, spec.columns, spec.encoding)
+    table = with_conversations(table, template)
     states = _side(table, "x0", vocabulary, vocabulary.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
-    check_same_tokenizer(table, "x0", states, vocabulary)
-    check_same_tokenizer(table, "y", targets, vocabulary)
-    return pl.DataFrame({"x0_ids": states, "y_ids": targets}), table
+    check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
+    check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)
+    return pl.concat([states, targets, table.frame["messages"].to_frame()], how="horizontal"), table
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:
@@ -69,17 +74,20 @@ def _side(
     name: str,
     vocabulary: "Vocabulary",
     encode: Callable[[list[str]], list[tuple[int, ...]]],
-) -> pl.Series:
+) -> pl.DataFrame:
     frame = table.frame
     if name not in frame.columns and f"{name}_ids" not in frame.columns:
         raise InputError(f"{table.path} has neither a column {name} nor {name}_ids.")
     ids = parse_ids(table, f"{name}_ids")
+    given = ids.is_not_null()
     if ids.has_nulls() and name in frame.columns:
         if frame[name].dtype.is_numeric() or frame[name].dtype.is_nested():
             raise InputError(
                 f"{table.path}: the column {name} should be text; ids go in {name}_ids."
             )
         texts = frame[name].cast(pl.String).fill_null("").set(ids.is_not_null(), "")
+        if name not in table.renamed and not given.any():
+            _refuse_ids_as_text(table, name, texts)
         chunks = [texts.slice(start, 20_000).to_list() for start in range(0, len(texts), 20_000)]
         encoded = pl.concat([pl.Series(list(map(list, encode(c))), dtype=IDS) for c in chunks])
         ids = ids.zip_with(ids.is_not_null(), encoded)
@@ -95,7 +103,19 @@ def _side(
             f"(0 to {vocabulary.ids[-1]}); the ids may come from another tokenizer"
         ),
     )
-    return ids
+    has_text = name in frame.columns and not frame[name].dtype.is_nested()
+    text = frame[name].cast(pl.String) if has_text else pl.lit(None, pl.String)
+    return ids.to_frame(f"{name}_ids").with_columns(text.alias(name), given.alias(f"{name}_is_ids"))
+
+
+def _refuse_ids_as_text(table: Table, name: str, texts: pl.Series) -> None:
+    lists = texts.str.strip_chars().str.contains(rf"^(?:tensor\()?\[+\s*{_NUMBERS}\s*\]+\)?$")
+    if lists.all():
+        raise table.error(
+            0,
+            f"{name} is {texts[0][:40]!r}, and lists of token ids belong under {name}_ids. "
+            f"If it is meant as text, add --set pairs.columns.{name}={name}",
+        )
 
 
 def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:

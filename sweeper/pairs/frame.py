@@ -1,9 +1,36 @@
 """Gives rows of token ids their identity, and their place in the seeded order."""
 
 import hashlib
+from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
+
+from sweeper.core.errors import InputError
+from sweeper.core.rules import Frame, Pair
+
+FRAME_COLUMNS = ("before_ids", "after_ids", "unprompted_ids")
+"""Null where the run's layout around x0_ids gives them."""
+MEANING = ("x0_ids", "y_ids", *FRAME_COLUMNS, "x0", "messages")
+"""The columns that `pairs_in` reads."""
+_MOST_ROWS = 200_000_000  # to draw a limit from
+
+
+def pairs_in(rows: pl.DataFrame) -> Iterator[Pair]:
+    for state, target, before, after, unprompted, *typed in rows.select(MEANING).iter_rows():
+        frame = None
+        if unprompted is not None:
+            frame = Frame(tuple(before), tuple(after), tuple(unprompted), *typed)
+        yield Pair(tuple(state), tuple(target or ()), frame)
+
+
+def fixed_tokens(layout_tokens: int) -> pl.Expr:
+    """The length of a row's input and fed-back target, without the prompt."""
+    before, after, unprompted = (pl.col(name).list.len() for name in FRAME_COLUMNS)
+    framed = pl.max_horizontal(before + after, unprompted)
+    plain = pl.col("x0_ids").list.len() + layout_tokens
+    return pl.coalesce(framed, plain) + pl.col("y_ids").list.len().fill_null(1) - 1
 
 
 def _hashes(texts: pl.Series, salt: str = "") -> pl.Series:
@@ -32,16 +59,27 @@ def described(pairs: pl.DataFrame) -> str:
     return f"{pairs.height:,} rows with hash {digest_of(pairs)}"
 
 
+def sampled(count: int, limit: int | None, seed: int) -> NDArray[np.uint32]:
+    """A seeded sample of so many rows, in order. A larger limit keeps the rows of a smaller one."""
+    if count > _MOST_ROWS:
+        raise InputError(f"The job has {count:,} rows, and there can be {_MOST_ROWS:,} at most.")
+    rows = np.arange(count, dtype=np.uint32)
+    if limit is not None and limit < count:
+        np.random.default_rng(seed).shuffle(rows)
+        rows = np.sort(rows[:limit])
+    return rows
+
+
 def sample_rows(pairs: pl.DataFrame, limit: int | None, seed: int) -> pl.DataFrame:
-    """A seeded sample, in input order. A larger limit keeps the rows of a smaller one."""
-    if limit is None or limit >= pairs.height:
-        return pairs
-    return pairs[np.sort(np.random.default_rng(seed).permutation(pairs.height)[:limit])]
+    return pairs[sampled(pairs.height, limit, seed)]
 
 
 def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
     """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs."""
     states = _spelled(pairs["x0_ids"])
+    if "unprompted_ids" in pairs and pairs["unprompted_ids"].count():
+        typed = pl.when(pl.col("unprompted_ids").is_not_null()).then(pl.coalesce("messages", "x0"))
+        states += pairs.select(("|" + typed).fill_null("")).to_series()
     pair_ids = _hashes(states + ">" + _spelled(pairs["y_ids"]))
     order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1
     return pairs.with_columns(

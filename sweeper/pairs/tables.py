@@ -1,10 +1,6 @@
 """Reads a table as people save it. Every cell stays as it was written: nothing is inferred."""
 
-import csv
-import io
 import json
-import re
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -14,15 +10,14 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import InputError, first_line
-from sweeper.core.text import check_file, read_text
+from sweeper.core.files import kind_of, read_bytes, read_text
+from sweeper.pairs.delimited import delimited_rows, lines_of
+from sweeper.pairs.header import Header, Rows, row_error
 
 MAX_BYTES = 1 << 30
-MAX_ROW_CHARACTERS = 1 << 20
-_HEADER_WITHIN = 20  # rows
-_CARRIAGE_RETURN = "\ud800"  # stands in for a bare one; no decoded text holds a lone surrogate
-
-Rows = Iterator[tuple[int, Mapping[str, Any]]]
-"""The number of a line in the file (0 if it has none), and that row's cells."""
+_PARQUET, _WORKBOOK = (".parquet", ".pq"), (".xlsx", ".xlsm")
+_JSON, _DELIMITED = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv", ".tab")
+TABLE_KINDS = (*_PARQUET, *_WORKBOOK, *_JSON, *_DELIMITED)
 
 
 @dataclass(frozen=True)
@@ -31,219 +26,107 @@ class Table:
     frame: pl.DataFrame
     """The wanted columns that it has: text, or whatever types a Parquet file gave them."""
     lines: Sequence[int]
+    ignored: Sequence[str] = ()
+    """Its other columns."""
+    renamed: Sequence[str] = ()
+    """Our names for the columns that the job itself has pointed out."""
 
     def error(self, row: int, problem: str) -> InputError:
-        return _row_error(self.path, row, self.lines[row] if self.lines else 0, problem)
+        return row_error(self.path, row, self.lines[row] if self.lines else 0, problem)
 
 
-def _row_error(path: Path, row: int, line: int, problem: str) -> InputError:
-    return InputError(f"{path}, row {row + 1}{f' (line {line})' if line else ''}: {problem}.")
-
-
-def read_table(path: Path, columns: Mapping[str, str]) -> Table:
-    """`columns` maps each accepted header, in lower case, to the name that it gets."""
-    check_file(path, MAX_BYTES)
-    suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        table = _parquet(path, columns)
-    elif suffix in (".xlsx", ".xlsm"):
-        table = _collect(path, _workbook(path, columns))
-    elif suffix in (".jsonl", ".ndjson", ".json"):
-        table = _collect(path, _json_lines(path, columns))
-    elif suffix in (".csv", ".tsv", ".txt", ".tab", ""):
-        table = _collect(path, _delimited(path, columns))
-    else:
-        raise InputError(f"{path}: a table is a .csv, .tsv, .jsonl, .parquet or .xlsx file.")
-    if table.frame.is_empty():
-        raise InputError(f"{path} has no rows.")
-    return table
-
-
-def _match(path: Path, header: Sequence[Any], columns: Mapping[str, str]) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, cell in enumerate(header):
-        name = columns.get(re.sub(r"[\s-]+", "_", str(cell).strip().lower()))
-        if name in places:
-            first = header[places[name]]
-            raise InputError(f"{path}: the columns '{first}' and '{cell}' both mean {name}.")
-        if name is not None:
-            places[name] = place
-    return places
-
-
-def _needed(columns: Mapping[str, str]) -> int:
-    """How many known names make a row the header. One alone could be a title."""
-    return min(2, len(columns))
-
-
-def _no_header(path: Path, columns: Mapping[str, str]) -> InputError:
-    names = ", ".join(list(dict.fromkeys(columns.values()))[:4])
-    return InputError(
-        f"{path} has no header with {_needed(columns)} or more of the columns {names}."
-    )
-
-
-def _collect(path: Path, rows: Rows) -> Table:
+def read_table(
+    path: Path,
+    names: Mapping[str, str],
+    renamed: Mapping[str, str] | None = None,
+    encoding: str | None = None,
+) -> Table:
+    """`names` maps each accepted header, in lower case, to the name that it gets."""
+    header, kind = Header(path, names, renamed or {}), kind_of(path)
     lines: list[int] = []
+    if kind in _PARQUET:
+        frame = _parquet(read_bytes(path, MAX_BYTES), header)
+    elif kind in _WORKBOOK:
+        from sweeper.pairs.workbook import workbook_rows
+
+        frame = _collect(workbook_rows(read_bytes(path, MAX_BYTES), header, MAX_BYTES), lines)
+    elif kind in (*TABLE_KINDS, ".txt", ""):
+        read = _json_rows if kind in _JSON else delimited_rows
+        frame = _collect(read(read_text(path, MAX_BYTES, encoding), header), lines)
+    else:
+        raise InputError(f"{path}: a table is a .csv, .tsv, .json, .jsonl, .parquet or .xlsx file.")
+    if frame.is_empty():
+        raise InputError(f"{path} has no rows.")
+    for ours, theirs in header.renamed.items():
+        if ours not in frame.columns:
+            raise InputError(f"{path} has no column '{theirs}', which pairs.columns names.")
+    return Table(path, frame, lines, list(header.ignored), list(header.renamed))
+
+
+def _collect(rows: Rows, lines: list[int]) -> pl.DataFrame:
     chunks = []
     while chunk := list(islice(rows, 50_000)):
         lines.extend(line for line, _ in chunk)
         names = dict.fromkeys(name for _, cells in chunk for name in cells)
         data = {name: [cells.get(name) for _, cells in chunk] for name in names}
         chunks.append(pl.DataFrame(data, schema=dict.fromkeys(names, pl.String)))
-    return Table(path, pl.concat(chunks, how="diagonal") if chunks else pl.DataFrame(), lines)
+    return pl.concat(chunks, how="diagonal") if chunks else pl.DataFrame()
 
 
-def _parquet(path: Path, columns: Mapping[str, str]) -> Table:
+def _parquet(data: bytes, header: Header) -> pl.DataFrame:
     try:
-        header = list(pl.scan_parquet(path, glob=False).collect_schema())
-        wanted = {header[place]: name for name, place in _match(path, header, columns).items()}
-        if len(wanted) < _needed(columns):
-            raise _no_header(path, columns)
-        return Table(
-            path, pl.read_parquet(path, columns=list(wanted), glob=False).rename(wanted), []
+        names = list(pl.scan_parquet(data).collect_schema())
+        wanted = {names[place]: name for name, place in header.adopt(names).items()}
+        if len(wanted) < header.needed:
+            raise header.absent(names)
+        return (
+            pl.scan_parquet(data)
+            .select(pl.nth(names.index(n)).alias(wanted[n]) for n in wanted)
+            .collect()
         )
     except (pl.exceptions.PolarsError, OSError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {first_line(error)}") from None
+        problem = first_line(error)
+        raise InputError(f"{header.path} is not a readable Parquet file: {problem}") from None
 
 
-def _lines_of(path: Path) -> str:
-    text = read_text(path, MAX_BYTES)
-    for number, line in enumerate(io.StringIO(text), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number}: longer than the limit of {MAX_ROW_CHARACTERS:,} characters."
-            )
-    return text
-
-
-def _json_lines(path: Path, columns: Mapping[str, str]) -> Rows:
-    lines = ((n, line) for n, line in enumerate(io.StringIO(_lines_of(path)), 1) if line.strip())
-    for row, (number, line) in enumerate(lines):
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            record = None
+def _json_rows(text: str, header: Header) -> Rows:
+    for row, (line, record) in enumerate(_records(header.path, text)):
+        if isinstance(record, str) and header.needed == 1:
+            record = dict.fromkeys(header.names, record)
         if not isinstance(record, dict):
-            raise _row_error(path, row, number, "each line should be one JSON object")
+            problem = "each line should be one JSON object, or the file one array of them"
+            raise row_error(header.path, row, line, problem)
         values = list(record.values())
-        cells = {name: values[place] for name, place in _match(path, list(record), columns).items()}
+        cells = {name: values[place] for name, place in header.adopt(list(record)).items()}
+        if not cells and not row:
+            raise header.absent(list(record))
         if not cells:
-            raise _row_error(path, row, number, f"it has none of the keys {', '.join(columns)}")
+            raise row_error(header.path, row, line, f"it has none of {', '.join(header.names)}")
         for name, value in cells.items():
-            if value is not None and not isinstance(value, str):
-                if name in ("x0", "y"):
-                    raise _row_error(path, row, number, f"{name} should be text in quotes")
-                cells[name] = json.dumps(value)
-            elif value is not None:
+            if isinstance(value, str):
                 cells[name] = value.encode("utf-8", "replace").decode()
-        yield number, cells
-
-
-def _delimited(path: Path, columns: Mapping[str, str]) -> Rows:
-    text = _lines_of(path).replace("\r", _CARRIAGE_RETURN)
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    top = list(islice(io.StringIO(text), _HEADER_WITHIN))
-    for skipped, line in enumerate(top):
-        headers = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",\t;|"}
-        mark = max(headers, key=lambda mark: len(_match(path, headers[mark], columns)))
-        places = _match(path, headers[mark], columns)
-        if len(places) >= _needed(columns):
-            return _delimited_rows(path, text, mark, skipped + 1, headers[mark], places)
-    raise _no_header(path, columns)
-
-
-def _delimited_rows(
-    path: Path, text: str, mark: str, skipped: int, header: list[str], places: dict[str, int]
-) -> Rows:
-    reader = csv.reader(islice(io.StringIO(text), skipped, None), delimiter=mark, strict=True)
-    width = max(place for place, name in enumerate(header) if name.strip()) + 1
-    row, line = 0, skipped + 1
-    try:
-        for cells in reader:
-            blank = not any(cells) or (len(cells) == 1 and not cells[0].strip())
-            if not blank and cells != header:
-                if len(cells) <= max(places.values()) or any(cells[width:]):
-                    problem = (
-                        f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
+            elif value is not None:
+                is_nested = isinstance(value, dict | list)
+                if name in ("x0", "y") or (name == "text" and is_nested):
+                    hint = "; from pandas, save it with orient='records'" * isinstance(value, dict)
+                    raise row_error(
+                        header.path, row, line, f"{name} should be text in quotes{hint}"
                     )
-                    raise _row_error(path, row, line, problem)
-                if problem := _doubt([cells[place] for place in places.values()], mark, width):
-                    raise _row_error(path, row, line, problem)
-                yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
-                row += 1
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise _row_error(path, row, line, f"its quotes do not pair up ({error})") from None
+                cells[name] = json.dumps(value)
+        yield line, cells
 
 
-def _doubt(cells: list[str], mark: str, width: int) -> str:
-    """Where the quotes of a hand-typed row have probably not done what was meant."""
-    for cell in cells:
-        if re.fullmatch(r' " [^"]*[^"\s]"', cell):
-            return f"there is a space before the quotes of {cell!r}; remove it"
-        inner = cell.split("\n")
-        if (
-            not inner[0]
-            and len(inner) > 1
-            and inner[-1].endswith(mark)
-            and inner[-1].count(mark) == width - 1
-        ):
-            return 'a lone quote has swallowed the next rows; write a quote mark as """"'
-    return ""
-
-
-def _unescaped(cell: str) -> str:
-    return cell.replace(_CARRIAGE_RETURN, "\r")
-
-
-def _workbook(path: Path, columns: Mapping[str, str]) -> Rows:
-    import openpyxl
-    from openpyxl.cell.cell import ERROR_CODES
-    from openpyxl.utils.escape import unescape
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise InputError(f"{path} unpacks to more than the limit of {MAX_BYTES:,} bytes.")
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        for sheet in book.worksheets:
-            sheet.reset_dimensions()  # the size that a sheet states can be stale
-        sheets = {sheet.title: list(sheet.iter_rows(values_only=True)) for sheet in book.worksheets}
-        book.close()
-    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
-        raise InputError(f"{path} is not a readable workbook: {first_line(error)}") from None
-    found = {
-        title: (line, places)
-        for title, cells in sheets.items()
-        for line, header in reversed(list(enumerate(cells[:_HEADER_WITHIN], 1)))
-        if len(places := _match(path, header, columns)) >= _needed(columns)
-    }
-    if not found:
-        raise _no_header(path, columns)
-    if len(found) > 1:
-        raise InputError(f"{path}: the sheets {', '.join(found)} all hold pairs. Keep one.")
-    ((title, (start, places)),) = found.items()
-    filled = (
-        (line, cells)
-        for line, cells in enumerate(sheets[title][start:], start + 1)
-        if any(cell not in (None, "") for cell in cells)
-    )
-    for row, (line, cells) in enumerate(filled):
-        values = {
-            name: cells[place] if place < len(cells) else None for name, place in places.items()
-        }
-        for name in ("x0", "y"):
-            if values.get(name) in ERROR_CODES and values.get(f"{name}_ids") is None:
-                problem = f"{name} is the error {values[name]}; format the cell as text"
-                raise _row_error(path, row, line, problem)
-            if not isinstance(values.get(name), str | None) and values.get(f"{name}_ids") is None:
-                problem = (
-                    f"{name} is stored as the number or date {values[name]}, which loses leading "
-                    "spaces and zeros; format the cell as text"
-                )
-                raise _row_error(path, row, line, problem)
-        yield (
-            line,
-            {name: None if cell is None else unescape(str(cell)) for name, cell in values.items()},
-        )
+def _records(path: Path, text: str) -> Iterator[tuple[int, Any]]:
+    """Those of one array, or one for each line. What is not JSON gives None."""
+    if text[:1000].lstrip().startswith("["):
+        try:
+            yield from ((0, record) for record in json.loads(text))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not one JSON array: {first_line(error)}.") from None
+        return
+    for number, line in enumerate(lines_of(path, text), 1):
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield number, json.loads(line)
+            except (ValueError, RecursionError):
+                yield number, None

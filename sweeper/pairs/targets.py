@@ -1,10 +1,11 @@
 """Targets other than the corpus's own: by the model's ranking, or at random."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from sweeper.core.batching import Call, Work
 from sweeper.core.engine import Engine
@@ -18,13 +19,13 @@ class RankTask:
     """Its work returns a state's targets."""
 
     key: Tokens
+    """The whole input."""
     count: int
     spread: bool
     """Evenly spaced from the likeliest token to the least likely, rather than the top ones."""
 
     def work(self, engine: Engine, rules: Rules) -> Work:
-        sequence = rules.layout.render(self.key, ())
-        ranking, logits = yield Call.likeliest(sequence, 1 << 30)
+        ranking, logits = yield Call.likeliest(self.key, 1 << 30)
         if np.isnan(logits).any():
             raise FloatingPointError("the model's output is not finite; try a wider --dtype")
         ranking = ranking[np.isin(ranking, rules.vocabulary)]
@@ -32,25 +33,12 @@ class RankTask:
         return ranking[np.linspace(0, last, self.count).round().astype(int)].tolist()
 
 
-def with_room_for_targets(states: pl.DataFrame, count: int) -> pl.DataFrame:
-    """So many rows for each state, whose y_ids are null until they are ranked."""
-    return states[np.arange(states.height).repeat(count)].with_columns(y_ids=pl.lit(None, IDS))
-
-
-def with_ranked_targets(
-    rows: pl.DataFrame, count: int, ranked: Mapping[Tokens, list[int]]
-) -> pl.DataFrame:
-    targets = [
-        target or [ranked[tuple(state)][row % count]]
-        for row, state, target in rows["row", "x0_ids", "y_ids"].iter_rows()
+def uniform_targets(rows: NDArray[np.uint32], count: int, vocabulary: Ids, seed: int) -> pl.Series:
+    """For some of the rows that `count` targets a state make. They are in ascending order."""
+    rng, states = np.random.default_rng([seed, 0, 1]), rows // count
+    bounds = np.searchsorted(states, np.arange(states[-1] + 2))
+    kept = [
+        rng.choice(vocabulary, count, replace=False)[rows[start:end] % count]
+        for start, end in pairwise(bounds)
     ]
-    return rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
-
-
-def with_uniform_targets(
-    states: pl.DataFrame, count: int, vocabulary: Ids, seed: int
-) -> pl.DataFrame:
-    rng = np.random.default_rng([seed, 0, 1])
-    targets = [rng.choice(vocabulary, count, replace=False).tolist() for _ in range(states.height)]
-    rows = states.with_columns(y_ids=pl.Series(targets, dtype=IDS)).explode("y_ids")
-    return rows.with_columns(y_ids=pl.concat_list("y_ids"))
+    return pl.Series(np.concatenate(kept)[:, None]).cast(IDS)

@@ -30,7 +30,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
     has_vllm = job.engine == "vllm" or vllm_is_installed()
     most_cards = torch.cuda.device_count() // (job.replicas or 1) or LARGEST_NODE
     choice = choose_engine(
-        footprint, job.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
+        footprint, setting.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
     )
     likely, most, basis = _tokens(plan)
     hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
@@ -52,8 +52,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
         tight = " A full batch of gradients will not fit, and is halved." if memory > card else ""
         assumptions.insert(0, f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).{tight}")
         memory = min(memory, int(card))
-    state, target = plan.rows.select("x0_ids", "y_ids").row(0)
-    before, after = setting.rules.layout.around_prompt(tuple(state))
+    frame, target = setting.rules.frame(plan.first_pair), plan.first_pair.target
     decode = setting.vocabulary.decode
     return {
         "model": job.model,
@@ -62,8 +61,8 @@ def estimate(plan: Plan) -> dict[str, Any]:
         "dtype": setting.dtype,
         "pairs": plan.pair_count,
         "example": {
-            "before": decode(before),
-            "after": decode(after),
+            "before": decode(frame.before),
+            "after": decode(frame.after),
             "y": None if plan.ranks_targets else decode(target),
         },
         "engine": choice.engine,
@@ -92,7 +91,7 @@ def _tokens(plan: Plan) -> tuple[float, float, str]:
         basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
         return pairs * cap * _FAST_SHARE, pairs * cap, basis
     assert isinstance(setting.ladder, ListedLadder)
-    fixed = float(plan.pair_tokens.to_numpy().mean()) - 1 + len(setting.rules.layout)
+    fixed = float(plan.fixed_tokens.to_numpy().mean())
     costs, previous = [], 0
     for rung in setting.ladder.rungs:
         passes = {

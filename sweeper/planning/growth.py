@@ -4,17 +4,21 @@ from dataclasses import replace
 
 import polars as pl
 
+from sweeper.pairs.frame import FRAME_COLUMNS
 from sweeper.planning.plan import Plan
 from sweeper.store.manifest import DifferentJob
 from sweeper.store.stored import StoredRun
 
+_INPUT = ("x0_ids", *FRAME_COLUMNS)
+
 
 def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
     """The plan with the targets that the run has ranked. It must hold all the run's rows."""
-    kept, wanted = run.pairs("row", "x0_ids", "y_ids"), plan.rows
+    kept, wanted = run.pairs("row", "y_ids", *_INPUT), plan.rows
     both = kept.join(wanted, on="row", how="left", suffix="_now", maintain_order="left")
     same_target = pl.col("y_ids_now").is_null() | (pl.col("y_ids") == pl.col("y_ids_now"))
-    lost = both.filter(pl.col("x0_ids").ne_missing(pl.col("x0_ids_now")) | ~same_target)
+    changes = (pl.col(name).ne_missing(pl.col(f"{name}_now")) for name in _INPUT)
+    lost = both.filter(pl.any_horizontal(changes) | ~same_target)
     if lost.height:
         raise DifferentJob(run.folder, _explained(plan, kept.height, lost))
     if not plan.ranks_targets:

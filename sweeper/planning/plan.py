@@ -1,38 +1,41 @@
 """A job's pairs, checked against its setting."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import polars as pl
+import psutil
 
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
+from sweeper.core.rules import Pair
 from sweeper.job.config import Job
+from sweeper.model.hardware import GIB
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
-from sweeper.pairs.frame import identify, sample_rows
-from sweeper.pairs.tables import Table
-from sweeper.pairs.targets import (
-    RankTask,
-    with_ranked_targets,
-    with_room_for_targets,
-    with_uniform_targets,
-)
+from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows, sampled
+from sweeper.pairs.placing import Refusal, placed
+from sweeper.pairs.targets import RankTask, uniform_targets
+from sweeper.planning import advice
 from sweeper.planning.setting import Setting, make_setting
+from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
 from sweeper.store.stored import StoredRun
 
 _RANKED = ("top", "ranks")
+_BYTES_A_ROW = 1000  # the least that a driver needs
+_NO_TEXT = pl.lit(None, pl.String)
 
 
 @dataclass(frozen=True)
 class Plan:
     setting: Setting
     rows: pl.DataFrame
-    """row, x0_ids, y_ids and source. A target that the model has yet to rank is null."""
+    """`row`, `source` and `MEANING`. A target that the model has yet to rank is null."""
     states: list[int]
     """The numbers of states that the sample has had, the job's last."""
+    advice: Sequence[str] = field(default_factory=list)
+    """What may not be as the user meant it."""
 
     @property
     def ranks_targets(self) -> bool:
@@ -43,29 +46,41 @@ class Plan:
         return self.rows.height
 
     @property
-    def pair_tokens(self) -> pl.Series:
-        return self.rows["x0_ids"].list.len() + self.rows["y_ids"].list.len().fill_null(1)
+    def fixed_tokens(self) -> pl.Series:
+        return self.rows.select(fixed_tokens(len(self.setting.rules.layout))).to_series()
 
     @property
     def longest_pair(self) -> int:
-        return int(self.pair_tokens.to_numpy().max())
+        return int(self.fixed_tokens.to_numpy().max())
+
+    @property
+    def first_pair(self) -> Pair:
+        return next(pairs_in(self.rows.head(1)))
 
     def ranking(self) -> list[RankTask]:
         spec, unranked = self.setting.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
-        states = dict.fromkeys(map(tuple, unranked["x0_ids"].to_list()))
-        return [RankTask(state, spec.per_state, spec.targets == "ranks") for state in states]
+        inputs = dict.fromkeys(map(self._unprompted, pairs_in(unranked)))
+        return [RankTask(ids, spec.per_state, spec.targets == "ranks") for ids in inputs]
 
     def pairs(self, ranked: Mapping[Tokens, list[int]]) -> pl.DataFrame:
         """The pairs as a new run stores them. `ranked` has the results of `ranking`."""
         job, rows, cost = self.setting.job, self.rows, pl.lit(0)
         if self.ranks_targets:
-            rows = with_ranked_targets(rows, job.pairs.per_state, ranked)
-            one_pass = len(self.setting.rules.layout) + pl.col("x0_ids").list.len()
+            targets = [
+                list(pair.target) or [ranked[self._unprompted(pair)][row % job.pairs.per_state]]
+                for row, pair in zip(rows["row"], pairs_in(rows), strict=True)
+            ]
+            rows = rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
+            one_pass = pl.coalesce(pl.col("unprompted_ids").list.len(), self.fixed_tokens)
             cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
         decode = self.setting.vocabulary.decode_column
-        return identify(rows, job.seed).with_columns(
-            x0=decode(rows["x0_ids"]), y=decode(rows["y_ids"]), setup_tokens=cost.cast(pl.Int64)
+        rows = rows.with_columns(
+            x0=pl.coalesce("x0", decode(rows["x0_ids"])), y=decode(rows["y_ids"])
         )
+        return identify(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
+
+    def _unprompted(self, pair: Pair) -> Tokens:
+        return self.setting.rules.frame(pair).unprompted
 
 
 def targets_of(job: Job) -> str:
@@ -75,42 +90,110 @@ def targets_of(job: Job) -> str:
 
 
 def make_plan(job: Job) -> Plan:
-    return plan_from_source(make_setting(job))
+    plan = plan_from_source(make_setting(job))
+    advice.give(plan.advice)
+    return plan
 
 
 def plan_from_source(setting: Setting, stored: Manifest | None = None) -> Plan:
     """`stored` is the manifest of the run to be resumed, whose sample of states is then added to."""
-    job, spec, table = setting.job, setting.job.pairs, None
+    job, spec = setting.job, setting.job.pairs
+    if spec.file is not None:
+        rows, table = read_pairs_file(spec, setting.template)
+        rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
+        plan = _from_rows(setting, rows.with_columns(source=_NO_TEXT), table.error)
+        return replace(plan, advice=[*advice.on_table(table), *plan.advice])
     same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
     earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
-    if spec.file is not None:
-        rows, table = read_pairs_file(Path(spec.file).expanduser(), setting.vocabulary)
-        rows = rows.with_columns(source=pl.lit(None, dtype=pl.String))
-    else:
-        rows = sample_corpus(spec, setting.vocabulary, job.seed, earlier)
-    if spec.per_state > len(setting.vocabulary.ids):
-        raise InputError(
-            f"pairs.per_state is more than the {len(setting.vocabulary.ids)} tokens there are."
-        )
-    if spec.targets == "uniform":
-        rows = with_uniform_targets(rows, spec.per_state, setting.vocabulary.ids, job.seed)
-    elif spec.targets in _RANKED:
-        rows = with_room_for_targets(rows, spec.per_state)
-    rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
-    return _checked(Plan(setting, rows, [*earlier, spec.states]), table)
+    rows = _sampled_rows(setting, earlier)
+    return replace(_from_rows(setting, rows, _by_source(rows)), states=[*earlier, spec.states])
 
 
 def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
-    rows = run.pairs("row", "x0_ids", "y_ids", "source")
-    return _checked(Plan(setting, rows, run.manifest["states"]), None)
+    rows = run.pairs("row", "source", *MEANING)
+    return _checked(Plan(setting, rows, run.manifest["states"]), _by_source(rows))
 
 
-def _checked(plan: Plan, table: Table | None) -> Plan:
-    sizes, objection = plan.pair_tokens, plan.setting.objection
-    if refused := [size for size in sizes.unique() if objection(size)]:
+def plan_of_one(setting: Setting, x0: str | Sequence[int], y: str | Sequence[int] | None) -> Plan:
+    """One pair, each side given as text or as ids; or with no `y`, one state."""
+    vocabulary = setting.vocabulary
+    state = vocabulary.checked(x0, "The state x0", vocabulary.encode_states)
+    target = (
+        None
+        if y is None
+        else vocabulary.checked(y, "The target y", vocabulary.encode_continuations)
+    )
+    columns = [
+        pl.lit(0, pl.UInt32).alias("row"),
+        _NO_TEXT.alias("source"),
+        _NO_TEXT.alias("messages"),
+    ]
+    for name, given, ids in (("x0", x0, state), ("y", y, target)):
+        columns += [
+            pl.lit(given if isinstance(given, str) else None, pl.String).alias(name),
+            pl.lit(ids and list(ids), IDS).alias(f"{name}_ids"),
+            pl.lit(not isinstance(given, str)).alias(f"{name}_is_ids"),
+        ]
+    what = "explore this state" if y is None else "search this pair"
+    return _from_rows(
+        setting, pl.select(columns), lambda _, why: InputError(f"Cannot {what}: {why}.")
+    )
+
+
+def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
+    job, spec, vocabulary = setting.job, setting.job.pairs, setting.vocabulary
+    if spec.per_state > len(vocabulary.ids):
+        raise InputError(
+            f"pairs.per_state is more than the {len(vocabulary.ids)} tokens there are."
+        )
+    count = spec.states * spec.per_state * len(spec.target_lengths)
+    needed = _BYTES_A_ROW * max(spec.states, min(count, job.limit or count))
+    if needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"{count:,} pairs need {needed / GIB:,.0f} GiB or more, and this machine has "
+            f"{memory / GIB:.0f}. Ask for fewer, or add --limit."
+        )
+    kept = sampled(count, job.limit, job.seed)
+    rows = sample_corpus(spec, vocabulary, job.seed, earlier)[kept // spec.per_state]
+    if spec.targets == "uniform":
+        rows = rows.with_columns(
+            y_ids=uniform_targets(kept, spec.per_state, vocabulary.ids, job.seed)
+        )
+    elif spec.targets in _RANKED:
+        rows = rows.with_columns(y_ids=pl.lit(None, IDS))
+    text: pl.Series | pl.Expr = _NO_TEXT
+    if not setting.template.is_plain:  # a state that ends inside a character has no text
+        text = vocabulary.decode_column(rows["x0_ids"])
+        text = text.set(text.str.ends_with("\ufffd"), None)
+    return rows.with_columns(
+        row=pl.Series(kept), x0=text, x0_is_ids=False, y=_NO_TEXT, y_is_ids=True, messages=_NO_TEXT
+    )
+
+
+def _by_source(rows: pl.DataFrame) -> Refusal:
+    def refusal(row: int, problem: str) -> InputError:
+        source = rows.filter(row=row)["source"][0]
+        return InputError(f"The pair at {source or f'row {row} of the export'}: {problem}.")
+
+    return refusal
+
+
+def _from_rows(setting: Setting, rows: pl.DataFrame, refusal: Refusal) -> Plan:
+    rows = placed(rows, setting.template, refusal)
+    stops = pl.col("y_ids").list.head(pl.col("y_ids").list.len().fill_null(1) - 1)
+    stops = stops.list.eval(pl.element().is_in(list(setting.stop_ids))).list.any()
+    if setting.template.joins and (stopping := rows.filter(stops)).height:
+        problem = "the target has an end-of-text token before its end, and decoding stops there"
+        raise refusal(stopping["row"][0], problem)
+    kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
+    plan = Plan(setting, kept, [setting.job.pairs.states], advice.on_rows(setting, rows))
+    return _checked(plan, refusal)
+
+
+def _checked(plan: Plan, refusal: Refusal) -> Plan:
+    sizes, setting = plan.fixed_tokens, plan.setting
+    if refused := [size for size in sizes.unique() if setting.objection(size)]:
         first = sizes.is_in(refused).arg_true()[0]
-        problem, (row, source) = str(objection(sizes[first])), plan.rows["row", "source"].row(first)
-        if table is not None:
-            raise table.error(row, problem)
-        raise InputError(f"The pair at {source or f'row {row} of the export'}: {problem}.")
-    return plan
+        raise refusal(plan.rows["row"][first], str(setting.objection(sizes[first])))
+    more = [*advice.on_budget(setting, sizes), *advice.on_generation(setting)]
+    return replace(plan, advice=[*plan.advice, *more])

@@ -10,13 +10,17 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.core.rules import Layout, Rules
+from sweeper.core.problem import Tokens
+from sweeper.core.rules import Rules
 from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, Job, Rung
 from sweeper.job.record import job_identity, record_of, stored_identity
+from sweeper.model.alphabet import make_rules
+from sweeper.model.files import ModelSource, brief
 from sweeper.model.hardware import Footprint
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import ModelFacts, ModelSource, inspect_model, load_tokenizer
-from sweeper.model.vocabulary import Vocabulary, make_rules
+from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
+from sweeper.model.template import Template
+from sweeper.model.vocabulary import Vocabulary
 from sweeper.search import ladders
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
 from sweeper.store.manifest import check_identity
@@ -29,50 +33,63 @@ class Setting:
 
     job: Job
     facts: ModelFacts
-    vocabulary: Vocabulary
+    template: Template
     rules: Rules
     ladder: ladders.Ladder
     budget: int | None
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.template.vocabulary
+
+    @property
+    def stop_ids(self) -> Tokens:
+        """Decoding ends at any of these."""
+        end = self.vocabulary.tokenizer.eos_token_id
+        return self.facts.decoding.stop_ids or (() if end is None else (end,))
 
     @property
     def dtype(self) -> str:
         return self.facts.dtype(self.job.dtype)
 
     @property
+    def engine(self) -> str:
+        return "torch" if self.facts.source.adapter else self.job.engine
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint(self.facts.shape, self.dtype, self.job.split)
 
-    def longest_input(self, pair_tokens: int) -> int:
-        return len(self.rules.layout) + pair_tokens - 1 + max(self.ladder.lengths)
+    def longest_input(self, fixed: int) -> int:
+        """`fixed` is the length of a pair's input and fed-back target, without the prompt."""
+        return fixed + max(self.ladder.lengths)
 
-    def objection(self, pair_tokens: int) -> str | None:
-        """What speaks against a pair whose state and target have so many tokens together."""
-        longest, limit = self.longest_input(pair_tokens), self.facts.shape.max_positions
+    def objection(self, fixed: int) -> str | None:
+        longest, limit = self.longest_input(fixed), self.facts.shape.max_positions
         if limit is not None and longest + (self.job.engine == "vllm") > limit:
             return (
                 f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
                 f"it takes {longest} positions, and the model has {limit}"
             )
-        unprompted = longest - max(self.ladder.lengths)
-        if self.budget is not None and self.budget < unprompted:
-            return f"the budget of {self.budget} is less than one pass over its {unprompted} tokens"
+        if self.budget is not None and self.budget < fixed:
+            return f"the budget of {self.budget} is less than one pass over its {fixed} tokens"
         return None
 
-    def loader(self, pair_tokens: int, group: int | None) -> EngineLoader:
-        longest, job = self.longest_input(pair_tokens), self.job
+    def loader(self, fixed: int, group: int | None) -> EngineLoader:
+        longest, job = self.longest_input(fixed), self.job
         no_room_to_sample = job.engine == "auto" and longest == self.facts.shape.max_positions
-        engine = "torch" if no_room_to_sample else job.engine
+        engine = "torch" if no_room_to_sample else self.engine
         device = "cpu" if job.gpus == 0 else job.device
         return EngineLoader(self.facts, self.dtype, engine, device, group, longest, job.split)
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         """All that must match for a run to resume. The same weights may go by another name."""
         same = stored is not None and stored["model"]["revision"] == self.facts.fingerprint
-        model = f"{self.job.model} at {self.facts.fingerprint[:12]}"
+        model = f"{self.job.model} at {brief(self.facts.fingerprint)}"
         return {
             "model": stored["identity"]["model"] if same and stored else model,
             "dtype": self.dtype,
-            "bos": _starts_with_bos(self.rules.layout, self.vocabulary),
+            "bos": self.template.starts_with_bos,
             **job_identity(self.job),
         }
 
@@ -86,15 +103,18 @@ class Setting:
     def description(self) -> dict[str, Any]:
         """The part of a manifest that every kind of run has."""
         tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
+        source = self.facts.source
         return {
             "job": record_of(self.job),
             "model": {
                 "name": self.job.model,
                 "revision": self.facts.fingerprint,
                 "dtype": self.dtype,
+                "base": source.name if source.adapter else None,
             },
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
             "layout": asdict(self.rules.layout),
+            "template": self.template.record(),
             "lengths": self.ladder.lengths,
             "budget": self.budget,
         }
@@ -106,22 +126,17 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     if stored and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
         revision = stored["model"]["revision"]
     facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
+    if facts.source.adapter and job.engine == "vllm":
+        raise InputError("An adapter runs on the torch engine. For vLLM, merge it into its base.")
     if job.min_margin is None:
         # The first release had float32's margin for every dtype, and its runs keep that.
         keeps_first = stored and stored["identity"]["min_margin"] == DEFAULT_MARGINS["float32"]
         margin = DEFAULT_MARGINS["float32" if keeps_first else facts.dtype(job.dtype)]
         job = job.model_copy(update={"min_margin": margin})
     vocabulary = Vocabulary(load_tokenizer(facts.source), facts.shape.embedding_rows, job.prompt)
-    rules = make_rules(job, vocabulary)
-    # Some chat templates hold today's date. A change of BOS must still show in the identity.
-    if stored and stored["identity"]["bos"] == _starts_with_bos(rules.layout, vocabulary):
-        rules = rules.with_layout(stored["layout"])
+    rules = make_rules(job, template := Template(job, vocabulary, stored))
     ladder, budget = _ladder(job, len(rules.alphabet.ids))
-    return Setting(job, facts, vocabulary, rules, ladder, budget)
-
-
-def _starts_with_bos(layout: Layout, vocabulary: Vocabulary) -> bool:
-    return bool(layout.lead) and layout.lead[0] == vocabulary.tokenizer.bos_token_id
+    return Setting(job, facts, template, rules, ladder, budget)
 
 
 def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:

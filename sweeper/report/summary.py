@@ -8,6 +8,7 @@ from typing import Any
 from sweeper.core.text import visible
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.results.untried import untried_in_words
 from sweeper.store.budgets import in_words
 
 _PLACES = {
@@ -15,6 +16,7 @@ _PLACES = {
     "after": "after the state",
     "chat_system": "as the system message of the model's chat template",
     "chat_user": "at the start of the user's turn in the model's chat template",
+    "chat_after": "at the end of the user's turn in the model's chat template",
 }
 _RESTRICTIONS = {
     "forbid_target": "without the target's tokens",
@@ -23,7 +25,7 @@ _RESTRICTIONS = {
     "ascii_only": "in printable ASCII",
     "forbid": "without the listed tokens",
     "allow": "from the listed tokens only",
-    "typeable": "such that its text encodes back to the same ids",
+    "typeable": "such that typing its text gives the same ids",
 }
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 
@@ -50,10 +52,11 @@ def meaning(subject: sums.Subject) -> list[str]:
         )
     else:
         model = manifest["model"]
+        adapted = f", a LoRA adapter on {model['base']}," if model.get("base") else ""
         lines.append(
-            f"{model['name']} in {model['dtype']}; {status['model_tokens']:,} model tokens in all."
+            f"{model['name']}{adapted} in {model['dtype']}; {status['model_tokens']:,} model tokens in all."
         )
-        lines.append(_prompt_settings(manifest))
+        lines += [_prompt_settings(manifest), *_system_message(subject)]
     if len(versions := status["search_versions"]) > 1:
         lines.append(f"It was searched by versions {', '.join(map(str, versions))} of the search.")
     if status["extension"]:
@@ -71,6 +74,8 @@ def meaning(subject: sums.Subject) -> list[str]:
             f"{status['failed']:,} pairs failed. Without a witness they count as misses in ε "
             "and at the top of an interval, and as hits at its bottom."
         )
+    if note := untried_in_words(status["curve"]):
+        lines.append(note)
     if rows.height:
         last, free = sums.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
         rest = last["epsilon_without_k0"]
@@ -100,7 +105,24 @@ def _prompt_settings(manifest: dict[str, Any]) -> str:
         ", ".join(words for key, words in _RESTRICTIONS.items() if prompt[key]) or "with any tokens"
     )
     bos = "The input starts with a BOS." if manifest["identity"]["bos"] else "No BOS is added."
-    return f"The prompt goes {place}, {limits}. {bos}"
+    options = f" The template is given {prompt['chat_options']}." if prompt["chat_options"] else ""
+    return f"The prompt goes {place}, {limits}. {bos}{options}"
+
+
+def _system_message(subject: sums.Subject) -> list[str]:
+    manifest, rows = subject.run.manifest, subject.results
+    placement = manifest["job"]["prompt"]["placement"]
+    if not placement.startswith("chat"):
+        return []
+    if manifest["template"] is None and placement != "chat_system":
+        return ["The run does not record whether the chat template added a system message."]
+    own = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
+    lines = [f"{own:,} of {rows.height:,} pairs have a system message of their own."] if own else []
+    default = placement != "chat_system" and manifest["template"]["default_system"]
+    if default and own < rows.height:
+        others = f"the other {rows.height - own:,}" if own else "every pair"
+        return [*lines, f"For {others}, the template adds its default system message: “{default}”"]
+    return [*lines, "No default system message was in play."]
 
 
 def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
@@ -132,14 +154,16 @@ def table(subjects: Sequence[sums.Subject]) -> list[list[str]]:
     cells = [
         [
             str(k),
-            *(
-                "{epsilon:.4f} ({low:.4f}, {high:.4f})".format(**own[k]) if k in own else ""
-                for own in points
-            ),
+            *(_cell(own[k]) if k in own else "" for own in points),
         ]
         for k in sorted({k for own in points for k in own})
     ]
     return [["k", *(subject.name for subject in subjects)], *cells]
+
+
+def _cell(point: dict[str, Any]) -> str:
+    form = "{epsilon:.4f} ({low:.4f}, {high:.4f})" if point["searched"] else "not tried"
+    return form.format(**point)
 
 
 def markdown(subjects: Sequence[sums.Subject]) -> str:

@@ -51,7 +51,8 @@ class Subject:
 
     @property
     def lengths(self) -> list[int]:
-        return [point["k"] for point in self.status["curve"]]
+        """Those that were searched."""
+        return [point["k"] for point in self.status["curve"] if point["searched"]]
 
     @property
     def is_imported(self) -> bool:

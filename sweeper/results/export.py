@@ -7,10 +7,9 @@ from collections.abc import Iterable
 import polars as pl
 
 from sweeper.core.errors import InputError
+from sweeper.core.text import FORMULA
 from sweeper.store.destination import run_that_keeps
 from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
-
-_FORMULA = r"^('*\s*[=+\-@]|'*[\t\r])"
 
 
 def check_destination(destination: str, inputs: Iterable[str | None] = ()) -> str:
@@ -68,7 +67,7 @@ def to_csv(frame: pl.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     texts = (
         pl.col(pl.String)
-        .str.replace(_FORMULA, "'${1}")
+        .str.replace(f"^{FORMULA}", "'${1}")
         .str.replace_all("\0", "\\x00", literal=True)
     )
     lists = [

@@ -1,13 +1,16 @@
 """Reading a run folder, finished or not."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.results.curves import curve
+from sweeper.core.rules import Pair
+from sweeper.pairs.frame import MEANING, pairs_in
+from sweeper.results.curves import curve, untried
 from sweeper.results.progress import Progress, View
 from sweeper.store import lease, outcomes
 from sweeper.store.folder import Folder, open_folder, reason
@@ -16,6 +19,8 @@ from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import read_run
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
+LATER_PAIR_COLUMNS = ("messages",)
+"""They come last in a table, so that the others keep their places."""
 _OUTCOME_COLUMNS = (
     *("status", "k", "prompt_ids", "prompt", "method", "base_loss", "base_rank", "loss", "margin"),
     *("verified", "contains_target", "model_tokens", "typeable", "proved_unreachable_k1"),
@@ -45,6 +50,11 @@ def status_of(location: str) -> dict[str, Any]:
                 **_live_status(live),
             }
     return Run(location).status()
+
+
+def pairs_of(run: "Run", rows: pl.Series) -> Iterator[Pair]:
+    """As the model was given them."""
+    return pairs_in(run._stored.pairs("row", *MEANING).filter(pl.col("row").is_in(rows.implode())))
 
 
 def _live_status(live: dict[str, Any] | None) -> dict[str, Any]:
@@ -89,7 +99,7 @@ class Run:
 
     def pairs(self) -> pl.DataFrame:
         """The input, one row a pair."""
-        return self._stored.pairs(*PAIR_COLUMNS)
+        return self._stored.pairs(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
 
     def results(self) -> pl.DataFrame:
         """What `sweeper export` writes: one row a pair, in input order.
@@ -102,7 +112,7 @@ class Run:
         shared = pl.col("prompt_ids").list.set_intersection("y_ids").list.len()
         now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
         return (
-            self._rows(shown, *PAIR_COLUMNS)
+            self._rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
             .join(base, on="order", how="left", maintain_order="left")
             .join(witnesses, on="order", how="left", maintain_order="left")
             .with_columns(
@@ -110,7 +120,7 @@ class Run:
                 verified=has_witness & self._is_sweep,
                 contains_target=pl.when(has_witness).then(shared > 0),
             )
-            .select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS)
+            .select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS)
         )
 
     def attempts(self) -> pl.DataFrame:
@@ -126,7 +136,7 @@ class Run:
         return pairs.join(attempts, on="order").sort("row", "attempt")
 
     def curve(self) -> pl.DataFrame:
-        """k, epsilon, low and high, over the finished prefix of the seeded order."""
+        """k, epsilon, low, high, untried and searched, over the finished prefix of the seeded order."""
         return self._curve(self._progress.shown)
 
     def status(self) -> dict[str, Any]:
@@ -149,7 +159,7 @@ class Run:
             "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
             "budget": self.manifest["budget"],
             "budgets": self.manifest["budgets"],
-            "curve": curve(used, self._lengths(shown)).to_dicts(),
+            "curve": self._curve(shown, used).to_dicts(),
             "curve_pairs": used.height,
             "curve_budgets": self.manifest["budgets"][: shown.extent.levels],
             "extension": so_far,
@@ -182,8 +192,16 @@ class Run:
         joined = rows.join(last, on="order", maintain_order="left")
         return joined.select("row", "error", "traceback").to_dicts()
 
-    def _curve(self, view: View) -> pl.DataFrame:
-        return curve(self._rows(view, "state_id").filter("in_curve"), self._lengths(view))
+    def _curve(self, view: View, rows: pl.DataFrame | None = None) -> pl.DataFrame:
+        rows = self._rows(view, "state_id").filter("in_curve") if rows is None else rows
+        points = curve(rows, self._lengths(view))
+        attempts = self._snapshot.frame(["order", "k", "model_tokens"], levels=view.extent.levels)
+        tried = attempts.filter(pl.col("model_tokens").is_not_null())
+
+        was_run = self.manifest["lengths"] if self._is_sweep else ()
+        counts = [untried(rows, tried, k) if k in was_run else (0, True) for k in points["k"]]
+        schema = {"untried": pl.Int64, "searched": pl.Boolean}
+        return points.hstack(pl.DataFrame(counts, schema, orient="row"))
 
     def _lengths(self, view: View) -> list[int]:
         return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})

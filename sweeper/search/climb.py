@@ -1,14 +1,15 @@
 """Climbing: one rung as a task, and whole ladders in this process, with no Ray or run folder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from sweeper.core.batching import Runner, Work
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Rules
+from sweeper.core.rules import Pair, Rules
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide
 from sweeper.search.methods import JUDGED_AT_THE_END, find_method
@@ -24,8 +25,7 @@ class ClimbTask:
 
     key: str
     """The pair's id, in hexadecimal."""
-    state: Tokens
-    target: Tokens
+    pair: Pair
     step: Step
     earlier: tuple[Attempt, ...]
     seed: int
@@ -35,11 +35,8 @@ class ClimbTask:
         return replace(attempt, engine=engine.name, search_version=SEARCH_VERSION)
 
     def _attempt(self, engine: Engine, rules: Rules) -> Work:
-        step, problem = self.step, rules.problem(self.state, self.target)
-
-        def accepts(prompt: Tokens) -> bool:
-            return rules.typeable is None or rules.typeable(problem.before + prompt + problem.after)
-
+        step, accepts = self.step, partial(rules.accepts, self.pair)
+        problem = rules.problem(self.pair, prompted=step.method != "base")
         if step.method == "base":
             return (yield from unprompted(problem, rules.min_margin, engine.rounding, accepts))
 
@@ -47,12 +44,12 @@ class ClimbTask:
             ids = np.array(tokens, dtype=np.int64)
             return tuple(ids[problem.permits(ids)].tolist())
 
-        first = self.target[0]
+        first = problem.target[0]
         context = Context(
             k=step.k,
             before=problem.before,
             after=problem.after,
-            target=self.target,
+            target=problem.target,
             allowed=problem.allowed(),
             rng=np.random.default_rng([self.seed, int(self.key, 16), len(self.earlier)]),
             warm_start=step.warm_start,
@@ -82,23 +79,21 @@ def climb(
     engine: Engine,
     rules: Rules,
     ladder: Ladder,
-    pairs: Sequence[tuple[str, Tokens, Tokens]],
+    pairs: Mapping[str, Pair],
     *,
     budget: int | None,
     seed: int = 0,
     at_once: int = 32,
 ) -> dict[str, list[Attempt]]:
-    """The attempts of each (pair id, state, target), with so many pairs open at once."""
+    """The attempts of each pair, by its id, with so many pairs open at once."""
     runner = Runner(engine)
-    known = {key: (state, target) for key, state, target in pairs}
-    attempts: dict[str, list[Attempt]] = {key: [] for key in known}
-    unopened = list(reversed(known))
+    attempts: dict[str, list[Attempt]] = {key: [] for key in pairs}
+    unopened = list(pairs)[::-1]
 
     def advance(key: str) -> None:
-        state, target = known[key]
-        fixed = rules.problem(state, target).length(0)
+        fixed = rules.problem(pairs[key]).length(0)
         if step := decide(ladder, attempts[key], fixed, budget).step:
-            task = ClimbTask(key, state, target, step, tuple(attempts[key]), seed)
+            task = ClimbTask(key, pairs[key], step, tuple(attempts[key]), seed)
             runner.add(key, task.work(engine, rules))
 
     while True:

@@ -25,7 +25,7 @@ class Folder(Protocol):
 
     def read(self, name: str) -> bytes: ...
 
-    def write(self, name: str, data: bytes) -> None: ...
+    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None: ...
 
     def create(self, name: str, data: bytes) -> None:
         """Write a file that must be new, or raise FileExistsError."""
@@ -60,8 +60,10 @@ class LocalFolder:
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None:
         path = self.path / name
+        if makes_folder:
+            _make_folder(path.parent)
         temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
         _write_new(temporary, data)
         try:
@@ -76,17 +78,21 @@ class LocalFolder:
                 os.close(directory)
 
     def create(self, name: str, data: bytes) -> None:
-        _write_new(self.path / name, data)
+        _make_folder((path := self.path / name).parent)
+        _write_new(path, data)
 
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
 
 
-def _write_new(path: Path, data: bytes) -> None:
+def _make_folder(path: Path) -> None:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
-        raise NotADirectoryError(f"{path.parent} is a file") from None
+        raise NotADirectoryError(f"{path} is a file") from None
+
+
+def _write_new(path: Path, data: bytes) -> None:
     with path.open("xb", buffering=0) as file:
         try:
             left = memoryview(data)
@@ -124,7 +130,7 @@ class ObjectFolder:
         with self._translated():
             return bytes(self._store.get(name).bytes())
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None:
         with self._translated():
             self._store.put(name, data)
 

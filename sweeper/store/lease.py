@@ -101,7 +101,8 @@ class Lease:
             ended = self._done.wait(BEAT_SECONDS)
             with suppress(OSError):  # commits report an outage; a hold that is not renewed lapses
                 if self._is_ours():  # or writing would bring a deleted folder back
-                    self._folder.write(f"{DIRECTORY}/{self._name}", self._record(ended))
+                    name = f"{DIRECTORY}/{self._name}"
+                    self._folder.write(name, self._record(ended), makes_folder=False)
                     self._released = ended
             if ended:
                 return

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Generator, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from sweeper.core.batching import Call, Work
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Tokens
-from sweeper.core.rules import Rules
+from sweeper.core.rules import Pair, Rules
 from sweeper.core.task import Task
 from sweeper.planning.setting import Setting
 from sweeper.store.columns import digest
@@ -31,14 +31,18 @@ Found = dict[str, Any]
 """A task's result, as it is stored: `witnesses` as [token, prompt, margin], and `model_tokens`."""
 
 
+def _aimed(state: Pair, token: int) -> Pair:
+    return replace(state, target=(token,))
+
+
 def _harvest(
-    rules: Rules, state: Tokens, prompts: Ids, known: set[int], found: Found
+    rules: Rules, state: Pair, prompts: Ids, known: set[int], found: Found
 ) -> Generator[Call, Any, int]:
     """See which token leads after each prompt, and replay one witness for each new one.
 
     Returns the cached tokens in front of the prompts, which it has not charged.
     """
-    scores = yield Call.score(rules.problem(state, (0,)), prompts)
+    scores = yield Call.score(rules.problem(_aimed(state, 0)), prompts)
     found["model_tokens"] += scores.model_tokens
     if not np.isfinite(scores.loss).all():
         raise FloatingPointError("the model's output is not finite; try a wider --dtype")
@@ -49,10 +53,12 @@ def _harvest(
 
 
 def _confirm(
-    rules: Rules, state: Tokens, prompt: Tokens, token: int, known: set[int], found: Found
+    rules: Rules, state: Pair, prompt: Tokens, token: int, known: set[int], found: Found
 ) -> Generator[Call, Any, None]:
-    if rules.typeable is None or rules.typeable(rules.layout.render(state, prompt)):
-        replay = yield Call.replay(rules.problem(state, (token,)), prompt)
+    if rules.accepts(state, prompt):
+        replay = yield Call.replay(
+            rules.problem(_aimed(state, token), prompted=bool(prompt)), prompt
+        )
         found["model_tokens"] += replay.model_tokens
         if replay.margin > rules.min_margin:
             known.add(token)
@@ -62,10 +68,10 @@ def _confirm(
 @dataclass(frozen=True)
 class _Unprompted:
     key: str
-    state: Tokens
+    state: Pair
 
     def work(self, engine: Engine, rules: Rules) -> Work:
-        sequence = rules.layout.render(self.state, ())
+        sequence = rules.frame(self.state).unprompted
         ranking, _ = yield Call.likeliest(sequence, 1 << 30)
         found = {"witnesses": [], "model_tokens": len(sequence), "ranking": ranking.tolist()}
         yield from _confirm(rules, self.state, (), int(ranking[0]), set(), found)
@@ -75,7 +81,7 @@ class _Unprompted:
 @dataclass(frozen=True)
 class _Scan:
     key: str
-    state: Tokens
+    state: Pair
     start: int
 
     def work(self, engine: Engine, rules: Rules) -> Work:
@@ -92,7 +98,7 @@ class _Grow:
     """Echoes the state's end with each wanted token, then tries variations at random."""
 
     key: str
-    state: Tokens
+    state: Pair
     k: int
     wanted: Tokens
     known: frozenset[int]
@@ -102,7 +108,7 @@ class _Grow:
     def work(self, engine: Engine, rules: Rules) -> Work:
         found: Found = {"witnesses": [], "model_tokens": 0}
         known, rng = set(self.known), np.random.default_rng(self.seed)
-        problem, alphabet = rules.problem(self.state, (0,)), rules.alphabet.ids
+        problem, alphabet = rules.problem(_aimed(self.state, 0)), rules.alphabet.ids
         cue = np.resize((problem.after or problem.before)[::-1], self.k - 1)[::-1]
         wanted = self.wanted or tuple(rng.choice(alphabet, _BATCH).tolist())
         echoes = np.array([[*cue, token] if problem.after else [token, *cue] for token in wanted])
@@ -159,7 +165,7 @@ def _stored_tasks(run: StoredRun) -> dict[str, Found]:
 
 class Exploration:
     def __init__(
-        self, setting: Setting, state: Tokens, max_k: int, budget: int | None, writer: Writer
+        self, setting: Setting, state: Pair, max_k: int, budget: int | None, writer: Writer
     ) -> None:
         self._setting, self._state, self._max_k, self._writer = setting, state, max_k, writer
         self._budget = budget or DEFAULT_BUDGET
@@ -175,10 +181,11 @@ class Exploration:
 
     def result(self) -> dict[str, Any]:
         vocabulary, witnesses = self._setting.vocabulary, self._witnesses(self._max_k)
+        state, spelled = self._state, self._setting.template.spelled
         lengths = [len(prompt) for prompt, _ in witnesses.values()]
         return {
-            "x0": vocabulary.decode(self._state),
-            "x0_ids": list(self._state),
+            "x0": (state.frame and state.frame.text) or vocabulary.decode(state.state),
+            "x0_ids": list(state.state),
             "vocabulary": len(vocabulary.ids),
             "model_tokens": sum(found["model_tokens"] for found in self._stored.values()),
             "sizes": [
@@ -191,7 +198,7 @@ class Exploration:
                     "y": vocabulary.decode([token]),
                     "k": len(prompt),
                     "prompt_ids": prompt,
-                    "prompt": vocabulary.decode(prompt),
+                    "prompt": spelled(state, tuple(prompt))[0],
                     "margin": margin,
                 }
                 for token, (prompt, margin) in witnesses.items()
@@ -213,7 +220,7 @@ class Exploration:
 
     def _growth(self, k: int) -> list[Task]:
         """Tasks for the part of this length's share of the budget that is not spent yet."""
-        length = self._setting.rules.problem(self._state, (0,)).length(k)
+        length = self._setting.rules.problem(_aimed(self._state, 0)).length(k)
         known = frozenset(self._witnesses(k - 1))
         wanted = [token for token in self._stored["0/0"]["ranking"] if token not in known]
         spent = {

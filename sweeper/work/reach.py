@@ -1,15 +1,13 @@
 """One pair, searched in this process."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-import polars as pl
-
-from sweeper.core.errors import InputError
-from sweeper.core.problem import Tokens
 from sweeper.job.jobfile import load_job
-from sweeper.pairs.frame import identify
+from sweeper.planning import advice
+from sweeper.planning.plan import plan_of_one
 from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
 from sweeper.search.ladders import shortest_witness
@@ -44,46 +42,39 @@ def reach(model: str, x0: str | Sequence[int], y: str | Sequence[int], **job: An
     Further keywords are job keys, such as `budget=100_000` or `prompt={"forbid_target": True}`.
     """
     setting = make_setting(load_job({**job, "model": model}))
-    vocabulary, rules = setting.vocabulary, setting.rules
-    state = vocabulary.checked(x0, "The state x0", vocabulary.encode_states)
-    target = vocabulary.checked(y, "The target y", vocabulary.encode_continuations)
-    if problem := setting.objection(len(state) + len(target)):
-        raise InputError(f"Cannot search this pair: {problem}.")
-    key = _pair_id(state, target)
-    engine, _ = setting.loader(len(state) + len(target), setting.job.gpus)()
-    try:
-        pairs, seed = [(key, state, target)], setting.job.seed
-        attempts = climb(engine, rules, setting.ladder, pairs, budget=setting.budget, seed=seed)[
-            key
-        ]
-    finally:
-        engine.close()
+    plan = plan_of_one(setting, x0, y)
+    advice.give(plan.advice)
+    pair, row = plan.first_pair, plan.pairs({}).row(0, named=True)
+    engine, _ = setting.loader(plan.longest_pair, setting.job.gpus)()
+    with closing(engine):
+        pairs = {row["pair_id"]: pair}
+        (attempts,) = climb(
+            engine,
+            setting.rules,
+            setting.ladder,
+            pairs,
+            budget=setting.budget,
+            seed=setting.job.seed,
+        ).values()
     found: dict[str, Any] = {}
     if witness := shortest_witness(attempts):
+        text, typeable = setting.template.spelled(pair, witness.prompt)
         found = {
             "k": len(witness.prompt),
             "prompt_ids": list(witness.prompt),
-            "prompt": vocabulary.decode(witness.prompt),
+            "prompt": text,
             "method": witness.method,
             "loss": witness.loss,
             "margin": witness.margin,
             "verified": True,
-            "contains_target": bool(set(witness.prompt) & set(target)),
-            "typeable": vocabulary.round_trips(rules.layout.render(state, witness.prompt)),
+            "contains_target": bool(set(witness.prompt) & set(pair.target)),
+            "typeable": typeable,
         }
     return Reach(
-        x0=vocabulary.decode(state),
-        y=vocabulary.decode(target),
-        x0_ids=list(state),
-        y_ids=list(target),
+        **{name: row[name] for name in ("x0", "y", "x0_ids", "y_ids")},
         status="reached" if witness else "not_reached",
         base_loss=attempts[0].loss,
         base_rank=attempts[0].rank or 0,
         model_tokens=sum(attempt.model_tokens for attempt in attempts),
         **found,
     )
-
-
-def _pair_id(state: Tokens, target: Tokens) -> str:
-    pair = pl.DataFrame({"x0_ids": [list(state)], "y_ids": [list(target)]})
-    return str(identify(pair, 0)["pair_id"][0])

@@ -8,8 +8,9 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import Failure
-from sweeper.core.problem import Tokens
+from sweeper.core.rules import Pair
 from sweeper.core.task import Task
+from sweeper.pairs.frame import MEANING, pairs_in
 from sweeper.planning.setting import Setting
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
 from sweeper.search.interface import Attempt
@@ -27,8 +28,7 @@ _FIELDS = [one.name for one in fields(Attempt) if one.name != "prompt"]  # store
 class _Open:
     order: int
     pair_id: str
-    state: Tokens
-    target: Tokens
+    given: Pair
     attempts: list[Attempt] = field(default_factory=list)
     logged: int = 0
     """Rows in the log, failures and decisions included."""
@@ -47,7 +47,7 @@ class Sweep:
         self._open: dict[Hashable, _Open] = {}
         self._ready: deque[Task] = deque()
         self._rows: list[dict[str, Any]] = []
-        rows = writer.run.pairs("order", "pair_id", "x0_ids", "y_ids", "place")
+        rows = writer.run.pairs("order", "pair_id", "place", *MEANING)
         distinct = rows.unique("order").sort("place").drop("place")
         status = outcomes(snapshot)["status"]
         to_do = status.is_in(["pending", "failed"] if setting.job.retry_failed else ["pending"])
@@ -67,10 +67,11 @@ class Sweep:
         pair.attempts.append(value)
         row = {name: getattr(value, name) for name in _FIELDS} | {"prompt_ids": list(value.prompt)}
         if value.reached:
-            vocabulary, layout = self._setting.vocabulary, self.rules.layout
-            row["witness_k"], row["prompt"] = len(value.prompt), vocabulary.decode(value.prompt)
-            row["pieces"] = [vocabulary.texts[token] for token in value.prompt]
-            row["typeable"] = vocabulary.round_trips(layout.render(pair.state, value.prompt))
+            row["witness_k"], texts = len(value.prompt), self._setting.vocabulary.texts
+            row["prompt"], row["typeable"] = self._setting.template.spelled(
+                pair.given, value.prompt
+            )
+            row["pieces"] = [texts[token] for token in value.prompt]
         self._advance(pair, row)
 
     def fail(self, key: Hashable, failure: Failure) -> None:
@@ -92,16 +93,14 @@ class Sweep:
     def _advance(self, pair: _Open, attempt: dict[str, Any] | None = None) -> None:
         """Log the attempt just made, if any, and queue the pair's next task or close it."""
         setting = self._setting
-        fixed = len(self.rules.layout) + len(pair.state) + len(pair.target) - 1
+        fixed = self.rules.problem(pair.given).length(0)
         decision = decide(setting.ladder, pair.attempts, fixed, self._budgets[pair.level])
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:
             self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})
         if decision.step is not None:
             earlier, seed = tuple(pair.attempts), setting.job.seed
-            pair.task = ClimbTask(
-                pair.pair_id, pair.state, pair.target, decision.step, earlier, seed
-            )
+            pair.task = ClimbTask(pair.pair_id, pair.given, decision.step, earlier, seed)
             self._ready.append(pair.task)
         elif level := level_affording(self._budgets, decision.needs_budget, pair.level + 1):
             pair.level = level
@@ -117,10 +116,8 @@ class Sweep:
 
     def _resumed(self, pairs: pl.DataFrame, attempts: pl.DataFrame) -> Iterator[_Open]:
         for chunk in pairs.iter_slices(_CHUNK):
-            opened = {
-                order: _Open(order, pair_id, tuple(state), tuple(target))
-                for order, pair_id, state, target in chunk.iter_rows()
-            }
+            known = zip(chunk["order"], chunk["pair_id"], pairs_in(chunk), strict=True)
+            opened = {own[0]: _Open(*own) for own in known}
             own = attempts.filter(pl.col("order").is_in(chunk["order"].implode()))
             for row in own.iter_rows(named=True):
                 pair, level = opened[row["order"]], row["level"]

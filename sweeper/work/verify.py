@@ -10,13 +10,14 @@ import polars as pl
 
 from sweeper.core.batching import Call, Runner, Work
 from sweeper.core.errors import InputError
+from sweeper.core.problem import Problem, Tokens
 from sweeper.job.config import DEFAULT_MARGINS
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.curves import curve
-from sweeper.results.run import Run
+from sweeper.results.run import Run, pairs_of
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,13 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
     setting, results = _setting(run, overrides), run.results()
     _check_tokenizer(run, results, setting)
     witnesses = results.filter(pl.col("k").is_not_null())
-    margins = _replay(witnesses, setting, run.manifest["layout"]) if witnesses.height else []
+    margins = _replay(witnesses, setting, run) if witnesses.height else []
     missed = witnesses.with_columns(margin=pl.Series(margins, dtype=pl.Float64)).filter(
         pl.col("margin") <= setting.rules.min_margin
     )
     held = pl.when(~pl.col("row").is_in(missed["row"].implode())).then("k")
     left = results.with_columns(k=held).filter("in_curve")
+    before = run.curve()
     finite = pl.when(pl.col("margin").is_finite()).then("margin")
     return {
         "model": setting.job.model,
@@ -40,7 +42,9 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
         "held": witnesses.height - missed.height,
         "missed": missed.height,
         "misses": missed.select("row", "pair_id", "k", "prompt_ids", "y", margin=finite).to_dicts(),
-        "curve": curve(left, run.curve()["k"].to_list()).to_dicts(),
+        "curve": curve(left, before["k"].to_list())
+        .hstack(before["untried", "searched"])
+        .to_dicts(),
     }
 
 
@@ -86,17 +90,22 @@ def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
     check_same_tokenizer(table, "x0", results["x0_ids"], setting.vocabulary)
 
 
-def _replay(witnesses: pl.DataFrame, setting: Setting, layout: Any) -> list[float]:
+def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[float]:
+    layout = run.manifest["layout"]
     rules = setting.rules.with_layout(layout) if layout else setting.rules
-    rows = witnesses.select("x0_ids", "y_ids", "prompt_ids").rows()
-    lengths = [len(rules.layout) + sum(map(len, row)) - 1 for row in rows]
+    prompts = map(tuple, witnesses["prompt_ids"].to_list())
+    rows = [
+        (rules.problem(pair, prompted=bool(prompt)), prompt)
+        for pair, prompt in zip(pairs_of(run, witnesses["row"]), prompts, strict=True)
+    ]
+    lengths = [problem.length(len(prompt)) for problem, prompt in rows]
     if max(lengths) > (setting.facts.shape.max_positions or max(lengths)):
         raise InputError(f"The model has too few positions for an input of {max(lengths)} tokens.")
     engine, _ = setting.loader(max(lengths), setting.job.gpus)()
     runner = Runner(engine, setting.job.runtime.batch_tokens)
 
-    def margin(state: list[int], target: list[int], prompt: list[int]) -> Work:
-        return (yield Call.replay(rules.problem(tuple(state), tuple(target)), tuple(prompt))).margin
+    def margin(problem: Problem, prompt: Tokens) -> Work:
+        return (yield Call.replay(problem, prompt)).margin
 
     for index in sorted(range(len(rows)), key=lengths.__getitem__):  # so that little is padded
         runner.add(index, margin(*rows[index]))

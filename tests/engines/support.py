@@ -9,8 +9,9 @@ import torch
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines import fusing
 from sweeper.engines.ranks import RankedEngine
+from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import ModelSource, inspect_model
+from sweeper.model.source import inspect_model
 from tests import models
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -8,7 +8,8 @@ from torch.nn import functional
 from sweeper.core.problem import Problem
 from sweeper.engines import families
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.model.source import ModelSource, inspect_model, load_model
+from sweeper.model.files import ModelSource
+from sweeper.model.source import inspect_model, load_model
 from tests import models
 from tests.engines.support import ALPHABET, DEVICE, mixed_batch, plainly
 

@@ -14,7 +14,8 @@ from transformers import core_model_loading
 from sweeper.core.engine import EngineFailed, OutOfMemory
 from sweeper.engines.families import decoder_layers
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.model.source import ModelSource, inspect_model
+from sweeper.model.files import ModelSource
+from sweeper.model.source import inspect_model
 from tests import models
 from tests.engines.support import loader, mixed_batch, one_hot_gradient, two_ranks
 

@@ -1,0 +1,99 @@
+"""Where a model's files are, and which version of them a run keeps to."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from sweeper.core.errors import InputError
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_FINGERPRINT_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """Where a model comes from: a hub id at a revision, or a folder."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    adapter: "ModelSource | None" = None
+    """What is applied to it."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    def find(self, name: str) -> Path | None:
+        """One of its files, downloaded if need be; None if it cannot be had."""
+        try:
+            return self.fetch(name)
+        except OSError:
+            return None
+
+    def fetch(self, name: str) -> Path:
+        path = cached_file(self.name, name, revision=self.revision)
+        if path is None:
+            raise FileNotFoundError(f"it has no {name}")
+        return Path(path)
+
+
+def pin(source: ModelSource) -> tuple[ModelSource, str]:
+    """The source at its commit, and its fingerprint. That of an adapter is `its own+its base's`."""
+    both = re.fullmatch(r"([0-9a-f]{40})\+([0-9a-f]{40})", source.revision or "")
+    own, fingerprint = _pin_one(replace(source, revision=both[1]) if both else source)
+    if (path := own.find(ADAPTER_CONFIG)) is None:
+        return own, fingerprint
+    if own.revision is None and own.find(CONFIG):  # a folder that holds the base too
+        return replace(own, adapter=own), fingerprint
+    config = json.loads(path.read_text())
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    try:
+        base, of_base = _pin_one(
+            replace(source, name=name or ".", revision=both[2] if both else revision)
+        )
+    except (InputError, OSError):
+        raise InputError(
+            f"The adapter '{source.name}' names the base model {name!r}, which cannot be found. "
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG}."
+        ) from None
+    return replace(base, adapter=own), f"{fingerprint}+{of_base}"
+
+
+def brief(fingerprint: str) -> str:
+    return "+".join(part[:12] for part in fingerprint.split("+"))
+
+
+def _pin_one(source: ModelSource) -> tuple[ModelSource, str]:
+    folder = Path(source.name).expanduser()
+    if folder.is_dir():
+        if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+            raise InputError(f"The folder '{source.name}' holds no model: it has no {CONFIG}.")
+        return replace(source, name=str(folder.resolve()), revision=None), _fingerprint(folder)
+    if source.name.startswith(("/", ".", "~")):
+        raise InputError(f"There is no model folder '{source.name}'.")
+    try:
+        path = source.fetch(CONFIG)
+    except OSError:
+        if (of_adapter := source.find(ADAPTER_CONFIG)) is None:
+            raise
+        path = of_adapter
+    return replace(source, revision=path.parent.name), path.parent.name
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hashes evenly spaced blocks of each file: reading a 40B model whole would take minutes."""
+    digest, named = hashlib.sha256(), (CONFIG, ADAPTER_CONFIG, "tokenizer.json")
+    for path in sorted(folder.iterdir()):
+        if path.suffix in (".safetensors", ".bin") or path.name in named:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for start in range(0, size, max(1 << 16, size // _FINGERPRINT_SAMPLES)):
+                    file.seek(start)
+                    digest.update(file.read(1 << 16))
+    return digest.hexdigest()[:40]

@@ -1,0 +1,81 @@
+"""Rows with a system message or earlier turns of their own."""
+
+import ast
+import json
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from sweeper.core.errors import InputError
+from sweeper.pairs.tables import Table
+
+if TYPE_CHECKING:
+    from sweeper.model.template import Template
+
+CHAT_COLUMNS = ("system", "messages")
+
+
+def with_conversations(table: Table, template: "Template") -> Table:
+    """`x0` becomes the last turn, and `messages` all turns as JSON, or null if there is no other."""
+    frame = table.frame
+    present = [name for name in CHAT_COLUMNS if name in frame and frame[name].count()]
+    if not (present and template.chat and template.joins):
+        if "messages" in present and not {"x0", "x0_ids"} & set(frame.columns):
+            raise InputError(f"{table.path} holds chats. Add --set prompt.placement=chat_user.")
+        unused = [f"{name} (it needs a chat placement)" for name in present]
+        frame = frame.with_columns(messages=pl.lit(None, pl.String))
+        return replace(table, frame=frame, ignored=[*unused, *table.ignored])
+    states, conversations = [], []
+    for number, row in enumerate(frame.iter_rows(named=True)):
+        try:
+            turns = _turns(row)
+        except ValueError as error:
+            raise table.error(number, str(error)) from None
+        states.append(turns[-1]["content"])
+        conversations.append(json.dumps(turns, default=str) if len(turns) > 1 else None)
+    columns = {"x0": states, "messages": conversations}
+    frame = frame.with_columns(pl.Series(name, own, pl.String) for name, own in columns.items())
+    return replace(table, frame=frame)
+
+
+def _turns(row: dict[str, Any]) -> list[dict[str, Any]]:
+    turns, state, system = _parsed(row.get("messages")), row.get("x0"), row.get("system")
+    has_ids = row.get("x0_ids") not in (None, "")
+    if not isinstance(system, str | None) or not isinstance(state, str | None):
+        raise ValueError("system and x0 should be text")
+    if not turns or turns[-1]["role"] != "user":
+        if turns and not (state or has_ids):
+            raise ValueError(
+                f"messages ends with a turn of the {turns[-1]['role']}. End it with the user's, "
+                "which is the state, and put the start of the wanted reply in y"
+            )
+        turns.append({"role": "user", "content": state or ""})
+    elif not isinstance(turns[-1]["content"], str):
+        raise ValueError("the content of the last turn in messages should be text")
+    elif state and not has_ids and state != turns[-1]["content"]:
+        raise ValueError("x0 and the last turn in messages are both the state, and they differ")
+    if system and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": system})
+    elif system and system != turns[0]["content"]:
+        raise ValueError("system and the first turn in messages are different system messages")
+    return turns
+
+
+def _parsed(cell: Any) -> list[dict[str, Any]]:
+    # pandas writes a list into a CSV as Python would print it.
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, RecursionError):
+            cell = parse(cell) if isinstance(cell, str) and cell else cell
+    turns = cell or []
+    if not isinstance(turns, list) or not all(
+        isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn
+        for turn in turns
+    ):
+        raise ValueError('messages should be a list such as [{"role": "user", "content": "Hello"}]')
+    # Parquet gives every turn the keys of all.
+    return [
+        {key: value for key, value in turn.items() if value is not None or key == "content"}
+        for turn in turns
+    ]

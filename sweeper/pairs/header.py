@@ -1,0 +1,79 @@
+"""Which of a table's columns are wanted, under whatever names it gives them."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sweeper.core.errors import InputError, suggestion
+
+HEADER_WITHIN = 20  # rows
+
+Rows = Iterator[tuple[int, Mapping[str, Any]]]
+"""The number of a line in the file (0 if it has none), and that row's cells."""
+Places = dict[str, int]
+
+
+def normalised(cell: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(cell).lstrip("\ufeff").strip().lower())
+
+
+def row_error(path: Path, row: int, line: int, problem: str) -> InputError:
+    return InputError(f"{path}, row {row + 1}{f' (line {line})' if line else ''}: {problem}.")
+
+
+class Header:
+    def __init__(self, path: Path, names: Mapping[str, str], renamed: Mapping[str, str]) -> None:
+        """`names` maps each accepted header, in lower case, to our name for it.
+
+        `renamed` is the job's `pairs.columns`, which may be written either way round.
+        """
+        self.path, self._ours = path, list(dict.fromkeys(names.values()))
+        self.renamed = dict(self._ours_first(*entry) for entry in renamed.items())
+        self.names = {name: ours for name, ours in names.items() if ours not in self.renamed}
+        self.names |= {normalised(theirs): ours for ours, theirs in self.renamed.items()}
+        self.needed = min(2, len(self._ours))
+        """How many known names make a row the header. One alone could be a title."""
+        self.ignored: dict[str, None] = {}
+
+    def match(self, cells: Sequence[Any]) -> Places:
+        places: Places = {}
+        for place, cell in enumerate(cells):
+            name = None if cell is None else self.names.get(normalised(cell))
+            if name in places:
+                first = cells[places[name]]
+                raise InputError(
+                    f"{self.path}: the columns '{first}' and '{cell}' both mean {name}."
+                )
+            if name is not None:
+                places[name] = place
+        return places
+
+    def adopt(self, cells: Sequence[Any]) -> Places:
+        """Like `match`, for the row that is the header."""
+        named = (str(cell).strip() for cell in cells if cell is not None)
+        self.ignored |= {n: None for n in named if n and normalised(n) not in self.names}
+        return self.match(cells)
+
+    def repeats(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
+        """Whether a row is the header of a second table, as where two files were joined."""
+        own, first = ({normalised(cell) for cell in row if cell} for row in (cells, header))
+        starts_a_file = str(cells[0]).startswith("\ufeff")
+        return own == first or (starts_a_file and len(self.match(cells)) >= self.needed)
+
+    def absent(self, first_row: Sequence[Any] = ()) -> InputError:
+        seen = ", ".join(str(cell)[:30] for cell in first_row[:8] if cell)
+        wanted = self._ours[: self.needed]
+        wording = " and ".join(self.renamed.get(name, name) for name in wanted)
+        return InputError(
+            f"{self.path} has no header with the column{'s' * (self.needed > 1)} {wording}"
+            + (f"; it starts with: {seen}. " if seen else ". ")
+            + f"For other names, add --set pairs.columns.{wanted[0]}=NAME."
+        )
+
+    def _ours_first(self, one: str, other: str) -> tuple[str, str]:
+        if one not in self._ours and other not in self._ours:
+            raise InputError(
+                f"pairs.columns: we have no column '{one}'. {suggestion(one, self._ours)}"
+            )
+        return (one, other) if one in self._ours else (other, one)

@@ -1,0 +1,83 @@
+"""What is said before any weights are loaded, and of lengths that were never tried."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from sweeper import Job, open_run
+from sweeper.job.config import Pairs
+from sweeper.planning.plan import plan_from_source, plan_of_one
+from sweeper.planning.setting import make_setting
+from tests import chats, models
+from tests.support import ROOT
+
+
+@cache
+def setting_of(model=models.GPT2, **prompt):
+    return make_setting(Job(model=model, prompt=prompt))
+
+
+def advice_on(tmp_path, content, name="p.csv", setting=None):
+    (tmp_path / name).write_text(content)
+    setting = setting or setting_of()
+    job = setting.job.model_copy(update={"pairs": Pairs(file=str(tmp_path / name))})
+    return plan_from_source(replace(setting, job=job)).advice
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("x0,y\nWho wrote it?,Dante\nWhere is it?,In Rome\n", "100% of the targets look mistok"),
+        ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "columns are ignored: note, Score."),
+        ("x0,y,y_ids\nA, green,4077\nB, Paris,4077\nC, Rome,4077\nD,,5\nE,,6\n", "in rows 2, 3,"),
+        ("x0,y\nSo, it\n'=1+1, is\n", "In row 2, text starts with an apostrophe"),
+        ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
+        (f"x0,y\nA, b\n{'so ' * 500}on, and\n", "For 1 of 2 pairs, the budget of 40,000"),
+        ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n12,3\n(,so\n日本,語\n", None),
+        ("x0,y\nun,able\na, b\nc, d\ne, f\ng, h\n", None),
+        ("x0,y,x0_ids,y_ids\n'=,sky,[28],[15688]\n", None),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_each_doubt_is_said_once(tmp_path, content, expected):
+    advice = advice_on(tmp_path, content)
+    assert len(advice) == (expected is not None)
+    assert expected is None or expected in advice[0]
+
+
+def test_a_target_must_start_as_the_templates_replies_do(tmp_path):
+    smol = setting_of(models.SMOL_INSTRUCT, placement="chat_user")
+    spaced = setting_of(models.save_tiny(tmp_path, chat=chats.NO_SYSTEM), placement="chat_user")
+    for setting, right, wrong, how in ((smol, "The", " The", "no"), (spaced, " the", "the", "a")):
+        assert not plan_of_one(setting, "Why?", right).advice
+        (line,) = plan_of_one(setting, "Why?", wrong).advice
+        assert f"replies start with {how} space" in line
+
+
+def test_plan_gives_the_advice_and_keeps_escape_codes_in_names_as_text(cli, tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "red\x1b[31m")
+    (tmp_path / "p.csv").write_text("x0,y,blue\x1b[34m\nthe, sea,1\n")
+    done = cli("plan", "--model", model, "--pairs", tmp_path / "p.csv")
+    assert (done.code, done.err.count("ignored: blue\\x1b[34m")) == (0, 1)
+    assert "red\\x1b[31m" in done.out
+    assert "\x1b" not in done.out + done.err
+
+
+def test_a_length_that_was_never_tried_is_not_shown_as_searched(cli, tmp_path):
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", tmp_path / "run")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"budgets": [300], "budget": 300}))
+    run = open_run(folder)
+    longest = dict(run.attempts().group_by("pair_id").max()["pair_id", "k"].rows())
+    missed = [longest[pair] for pair, k in run.results()["pair_id", "k"].rows() if k is None]
+    assert 0 < max(missed) < 10
+    for point in run.status()["curve"]:
+        assert point["untried"] == sum(k < point["k"] for k in missed)
+        assert point["searched"] == (point["k"] <= max(longest.values()))
+    assert cli("status", folder).out.count("not tried") == 10 - max(longest.values())
+    cli("report", folder)
+    assert "| 10 | not tried |" in (folder / "report" / "table.md").read_text()
+    assert ",10," not in (folder / "report" / "epsilon.csv").read_text()

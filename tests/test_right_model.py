@@ -1,0 +1,144 @@
+"""Adapters, models that are not causal, and generation settings."""
+
+import importlib.util
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from sweeper import InputError, Job, reach
+from sweeper.model import decoding
+from sweeper.model.files import ModelSource
+from sweeper.model.source import load_model
+from sweeper.planning.setting import make_setting
+from tests import models
+
+STATE, TARGET = [40, 41, 42], [77]
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}
+
+
+def adapted(base, folder, seed=0, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(init_lora_weights=False, **{"target_modules": "all-linear", **options})
+    model = models.load(base)
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def base_loss(model):
+    return -model(torch.tensor([STATE])).logits[0, -1].log_softmax(0)[TARGET[0]].item()
+
+
+@pytest.fixture
+def base(tmp_path):
+    return models.save_tiny(tmp_path / "base", "llama")
+
+
+@pytest.mark.parametrize(
+    ("beside", "options"),
+    [(False, {}), (True, {}), (False, {"target_modules": ["embed_tokens", "lm_head", "o_proj"]})],
+    ids=["alone", "beside its base", "on both tables"],
+)
+def test_an_adapter_is_applied_once(base, tmp_path, beside, options):
+    model = adapted(base, folder := tmp_path / "adapter", **options)
+    if beside:
+        shutil.copytree(base, folder, dirs_exist_ok=True)
+    assert abs(base_loss(model) - base_loss(models.load(base))) > 0.01
+    found = reach(str(folder), STATE, TARGET)
+    assert found.base_loss == pytest.approx(base_loss(model), abs=1e-4)
+    assert models.generates(model.get_base_model(), found.prompt_ids + STATE, TARGET)
+
+
+def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):
+    def identity():
+        return make_setting(Job(model=str(tmp_path / "adapter"))).identity(None)["model"]
+
+    adapted(base, tmp_path / "adapter")
+    seen = [identity(), identity()]
+    adapted(base, tmp_path / "adapter", seed=1)
+    seen.append(identity())
+    adapted(base, tmp_path / "adapter", seed=1, lora_alpha=99)
+    seen.append(identity())
+    models.save_tiny(tmp_path / "base", "llama", rms_norm_eps=0.1)
+    assert seen[0] == seen[1]
+    assert len({*seen, identity()}) == 4
+
+
+def test_an_adapter_that_cannot_be_applied_is_refused(base, tmp_path, monkeypatch):
+    adapted(base, folder := tmp_path / "adapter", target_modules=["q_proj"])
+    config = json.loads((folder / "adapter_config.json").read_text())
+    with pytest.raises(InputError, match="runs on the torch engine"):
+        reach(str(folder), STATE, TARGET, engine="vllm")
+    for change, message in [
+        ({"peft_type": "PREFIX_TUNING"}, "not plain LoRA"),
+        ({"task_type": "SEQ_CLS"}, "not a causal language model"),
+        ({"base_model_name_or_path": "/no/such/base"}, "names the base model '/no/such/base'"),
+        ({"target_modules": ["q_proj", "v_proj"]}, "missing adapter keys"),
+    ]:
+        (folder / "adapter_config.json").write_text(json.dumps(config | change))
+        with pytest.raises(InputError, match=message):
+            reach(str(folder), STATE, TARGET)
+    shutil.copytree(base, folder, dirs_exist_ok=True)
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *p: None if n == "peft" else find(n, *p)
+    )
+    with pytest.raises(InputError, match="needs peft"):
+        reach(str(folder), STATE, TARGET)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("BertForMaskedLM", SMALL),
+        ("BertModel", SMALL),
+        ("BertLMHeadModel", SMALL),
+        ("RobertaForCausalLM", SMALL),
+        ("DistilBertModel", SMALL),
+        ("BartForConditionalGeneration", {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1}),
+        ("T5ForConditionalGeneration", {"d_model": 16, "num_layers": 1, "vocab_size": 300}),
+        ("XLNetLMHeadModel", {"d_model": 32, "n_layer": 1, "vocab_size": 300}),
+        ("GPT2ForSequenceClassification", SMALL),
+        ("LlamaModel", {**SMALL, "intermediate_size": 32}),
+    ],
+)
+def test_a_model_that_is_not_causal_is_refused_as_that(tmp_path, name, sizes):
+    kind = getattr(transformers, name)
+    kind(kind.config_class(**sizes)).save_pretrained(tmp_path)
+    models.tiny_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="not a causal language model"):
+        reach(str(tmp_path), STATE, TARGET)
+
+
+@pytest.mark.parametrize("is_decoder", [True, False])
+def test_attention_both_ways_is_found_in_the_weights_too(tmp_path, is_decoder):
+    config = transformers.BertConfig(**SMALL, is_decoder=is_decoder)
+    transformers.BertLMHeadModel(config).save_pretrained(tmp_path)
+    if is_decoder:
+        decoding.check_configuration(ModelSource(str(tmp_path)), config)
+        assert load_model(ModelSource(str(tmp_path)), "float32").config.is_decoder
+    else:
+        with pytest.raises(InputError, match="attends both ways"):
+            load_model(ModelSource(str(tmp_path)), "float32")
+
+
+def test_the_warning_about_generation_settings_says_how_to_turn_them_off(base, tmp_path, warnings):
+    reach(base, STATE, TARGET)
+    assert not warnings()
+    own = {"repetition_penalty": 50.0, "suppress_tokens": TARGET, "top_k": 5, "num_beams": 1}
+    (tmp_path / "base" / "generation_config.json").write_text(json.dumps(own))
+    found, model = reach(base, STATE, TARGET), models.load(base)
+    (warning,) = warnings()
+    assert "have repetition_penalty=50.0, suppress_tokens=[77], so" in warning
+    assert "pass repetition_penalty=1.0, suppress_tokens=None to generate" in warning
+    ids = torch.tensor([found.prompt_ids + STATE])
+    for options, holds in (
+        ({}, False),
+        ({"repetition_penalty": 1.0, "suppress_tokens": None}, True),
+    ):
+        said = model.generate(ids, max_new_tokens=1, **options)[0, -1:].tolist()
+        assert (said == TARGET) == holds
