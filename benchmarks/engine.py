@@ -44,7 +44,7 @@ def scoring(setting: Setting, engine: Engine, model: Any, prefix: int) -> tuple[
     @torch.no_grad()
     def plainly() -> None:
         batch = random_batch(setting, engine.batch_tokens, prefix)
-        ids = [problem.sequence(row) for problem, prompts in batch for row in prompts.tolist()]
+        ids = [problem.sequences(row)[0] for problem, prompts in batch for row in prompts.tolist()]
         logits = model(
             torch.tensor(ids, device=model.device), logits_to_keep=1, use_cache=False
         ).logits

@@ -67,6 +67,9 @@ class StandIn:
         self._take_time(answers)
         return answers
 
+    def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+        raise NotImplementedError("the stand-in says nothing")
+
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
         raise NotImplementedError("the stand-in has no ranking of tokens")
 

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -182,15 +183,21 @@ def verify(
 def reach(
     job: "Job",
     x0: flags.State,
-    y: Annotated[str, Option("--y", help="The target. A leading space is part of it.")],
+    y: Annotated[
+        list[str], Option("--y", help="The target, with any leading space. Repeat it for several.")
+    ],
+    weights: Annotated[
+        list[float] | None, Option("--weight", help="One for each --y, with goal.distance.")
+    ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
     from sweeper.work.reach import reach as search
 
     with terminal.stdout_to_stderr():
-        found = search(job.model, x0, y, **job.model_dump(exclude_unset=True, exclude={"model"}))
-    terminal.show(asdict(found), terminal.show_reach, as_json)
+        keys = job.model_dump(exclude_unset=True, exclude={"model"})
+        found = search(job.model, x0, y if y[1:] or weights else y[0], y_weights=weights, **keys)
+    terminal.show(asdict(found), partial(terminal.show_reach, job=job), as_json)
 
 
 @app.command()

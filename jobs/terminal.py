@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -17,6 +17,9 @@ from rich.text import Text
 from sweeper.core.text import visible
 from sweeper.results.untried import untried_in_words
 from sweeper.store.budgets import in_words
+
+if TYPE_CHECKING:
+    from sweeper.job.config import Job
 
 Result = dict[str, Any]
 _ROWS_SHOWN = 20
@@ -152,6 +155,7 @@ def show_status(status: Result) -> None:
     elif status["curve_pairs"] < status["pairs"]:
         say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
+        say(f"A pair counts as reached when {status['goal']}.")
         _curve(status["curve"])
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if status["epsilon_1_lower_bound"]:
@@ -182,17 +186,42 @@ def show_plan(plan: Result) -> None:
     say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
 
 
-def show_reach(found: Result) -> None:
-    say(f"Target: {visible(found['y'])} {found['y_ids']}, rank {found['base_rank']} with no prompt")
+def show_reach(found: Result, job: "Job") -> None:
+    target = (
+        " or ".join(map(visible, found["y_any"] or ())) or f"{visible(found['y'])} {found['y_ids']}"
+    )
+    say(f"Target: {target}, rank {found['base_rank']} with no prompt", f"Goal: {found['goal']}.")
     if found["k"] is None:
-        say("Not reached within the budget.")
+        _miss(found, job)
     elif found["k"] == 0:
-        say("Reached with k = 0: the model says it with no prompt.")
+        say("Reached with k = 0: the model does it with no prompt.")
     else:
         say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
         holds = "contains" if found["contains_target"] else "does not contain"
-        say(f"Margin {found['margin']:.3f}. The prompt {holds} the target.")
+        sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
+        say(f"{sizes}. The prompt {holds} the target.")
+    if found["said"] is not None:
+        say(f"Greedy decoding says: {visible(found['said'])}")
     say(f"{found['model_tokens']:,} model tokens")
+
+
+def _miss(found: Result, job: "Job") -> None:
+    ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
+    best = f"{visible(found['nearest_prompt'])} {ids}" if ids else "no prompt"
+    got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
+    longer = f"--set max_k={min(128, 2 * job.max_k)}" if job.strategy == "fast" else ""
+    raises = [
+        *(
+            ()
+            if job.strategy == "paper"
+            else (f"--budget {4 * max(job.budget or 0, found['model_tokens'])}",)
+        ),
+        longer if job.ladder is None and longer else "a ladder with longer rungs",
+    ]
+    say(
+        f"Not reached. The best try was {best}. Its margin is {found['nearest_margin']:.3f}{got}.",
+        f"To search further, try {', or '.join(raises)}.",
+    )
 
 
 def show_verdict(verdict: Result) -> None:

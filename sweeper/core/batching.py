@@ -14,6 +14,7 @@ from sweeper.core.problem import Ids, Problem, Tokens
 
 log = logging.getLogger(__name__)
 
+_BY_ROW = ("score", "decode")  # their requests can be cut up
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
 
 
@@ -24,10 +25,12 @@ class Call:
     method: str
     item: tuple[Any, ...]
     tokens: int
-    """What it adds to a batch; for `score`, what each of its prompts adds."""
+    """What it adds to a batch; where it has prompts to score, what each adds."""
 
     @staticmethod
     def score(problem: Problem, prompts: Ids) -> "Call":
+        if problem.goal.within:
+            return Call("decode", (problem, prompts), problem.length(prompts.shape[1]))
         return Call("score", (problem, prompts), prompts.shape[1] + len(problem.tail))
 
     @staticmethod
@@ -36,7 +39,7 @@ class Call:
 
     @staticmethod
     def replay(problem: Problem, prompt: Tokens) -> "Call":
-        return Call("replay", (problem, prompt), problem.length(len(prompt)))
+        return Call("replay", (problem, prompt), problem.cost(len(prompt)))
 
     @staticmethod
     def likeliest(sequence: Tokens, count: int) -> "Call":
@@ -44,7 +47,7 @@ class Call:
 
     @property
     def rows(self) -> int:
-        return len(self.item[1]) if self.method == "score" else 1
+        return len(self.item[1]) if self.method in _BY_ROW else 1
 
 
 Work = Generator[Call, Any, Any]
@@ -98,7 +101,7 @@ class Runner:
             engine.least_batch_tokens if least_batch_tokens is None else least_batch_tokens
         )
         limit = batch_tokens or engine.batch_tokens
-        self._queues = {name: _Queue(limit) for name in ("score", "swaps", "replay", "likeliest")}
+        self._queues = {name: _Queue(limit) for name in (*_BY_ROW, "swaps", "replay", "likeliest")}
         self._in_flight: deque[_InFlight] = deque()
         self._outcomes: list[Outcome] = []
         self._open = self.model_tokens = 0
@@ -231,11 +234,14 @@ def join_scores(parts: list[Scores]) -> Scores:
         np.concatenate([part.leader for part in parts]),
         sum(part.model_tokens for part in parts),
         parts[0].prefix_tokens,
+        [count for part in parts for count in part.matched],
+        [lead for part in parts for lead in part.leads],
+        [said for part in parts for said in part.said],
     )
 
 
 def _item(waiting: _Waiting, rows: int) -> tuple[Any, ...]:
-    if waiting.call.method != "score":
+    if waiting.call.method not in _BY_ROW:
         return waiting.call.item
     problem, prompts = waiting.call.item
     return problem, prompts[waiting.sent : waiting.sent + rows]

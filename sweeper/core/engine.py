@@ -18,11 +18,11 @@ class Scores:
     """How well each prompt steers. A prompt that overflows has loss inf and margin -inf."""
 
     loss: Floats
-    """[prompts] Cross-entropy, the mean over the target's tokens."""
+    """[prompts] For the default goal: cross-entropy, the mean over the target's tokens."""
     margin: Floats
-    """[prompts] The target's logit less the best other, the least over its tokens.
+    """[prompts] Negative where the goal is missed.
 
-    It is negative when the target is not on top.
+    For the default goal: the target's logit less the best other, the least over its tokens.
     """
     leader: Ids
     """[prompts] The likeliest token at the target's first position."""
@@ -32,6 +32,12 @@ class Scores:
 
     It does not say whether the cache was warm, so neither does a pair's cost.
     """
+    matched: Sequence[int] = ()
+    """[prompts] How many of a target's first tokens greedy decoding gives."""
+    leads: Sequence[Tokens] = ()
+    """[prompts] From `decode`: what the model said before it came closest to a target."""
+    said: Sequence[Tokens] = ()
+    """[prompts] From `decode`: all that it said, up to a target's end or its own."""
 
     @property
     def on_top(self) -> NDArray[np.bool_]:
@@ -62,6 +68,10 @@ class Replay:
     rank: int
     """How many tokens have a higher logit, the worst over the target's tokens."""
     model_tokens: int
+    probability: float | None = None
+    matched: int | None = None
+    said: Tokens = ()
+    """What greedy decoding gives, until it has said a target or left them all."""
 
 
 class OutOfMemory(Exception):
@@ -118,6 +128,9 @@ class Engine(Protocol):
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts, given as [prompts, k]."""
+
+    def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        """Score prompts by letting the model go on, for a goal that gives it free tokens."""
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""

@@ -1,13 +1,17 @@
 """One pair as the model sees it, in token ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = tuple[int, ...]
+from sweeper.core.goal import Goal, Tokens
+from sweeper.core.tree import Tree, tree_of
+
+__all__ = ["Alphabet", "Floats", "Ids", "Problem", "Tokens"]
+
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
@@ -21,7 +25,7 @@ class Alphabet:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """One pair as the model sees it: `before + prompt + after` should be followed by `target`."""
+    """One pair as the model sees it: what follows `before + prompt + after` should meet `goal`."""
 
     before: Tokens
     after: Tokens
@@ -29,17 +33,42 @@ class Problem:
     alphabet: Alphabet
     banned: Tokens = ()
     """Tokens of the alphabet that this pair alone may not use."""
+    goal: Goal = Goal()
+    others: tuple[Tokens, ...] = ()
+    """More targets, each as good as the first."""
+    weights: tuple[float, ...] = ()
+    """For a goal of odds, each target's share. They add up to 1."""
+
+    @property
+    def targets(self) -> tuple[Tokens, ...]:
+        return (self.target, *self.others)
+
+    @cached_property
+    def tree(self) -> Tree:
+        return tree_of(tuple(self.goal.answers(self.targets)))
 
     @cached_property
     def tail(self) -> Tokens:
-        """What follows the prompt. Feeding the target back scores all its tokens in one pass."""
-        return self.after + self.target[:-1]
+        """What follows the prompt. Feeding the targets back scores all their tokens in one pass."""
+        return self.after + tuple(node[-1] for node in self.tree.nodes[1:])
 
     def length(self, k: int) -> int:
-        return len(self.before) + k + len(self.tail)
+        """That of the longest sequence."""
+        return len(self.before) + k + len(self.after) + self.goal.within + self.tree.depth - 1
 
-    def sequence(self, prompt: Sequence[int]) -> list[int]:
-        return [*self.before, *prompt, *self.tail]
+    def cost(self, k: int) -> int:
+        """The most model tokens that one prompt's pass can take."""
+        shared = len(self.before) + k + len(self.after) + self.goal.within
+        return sum(shared + len(branch) for branch in self.tree.branches)
+
+    def sequences(self, prompt: Sequence[int]) -> list[list[int]]:
+        return [[*self.before, *prompt, *self.after, *branch] for branch in self.tree.branches]
+
+    def having_said(self, lead: Tokens) -> "Problem":
+        """What is left to do once the model has said some tokens of its own."""
+        if not self.goal.within:
+            return self
+        return replace(self, after=self.after + lead, goal=replace(self.goal, within=0))
 
     def allowed(self) -> Ids:
         ids = self.alphabet.ids

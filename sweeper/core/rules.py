@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 
 
@@ -30,6 +31,8 @@ class Pair:
     target: Tokens
     frame: Frame | None = None
     """Set where the layout around the state's ids is not the whole story."""
+    others: tuple[Tokens, ...] = ()
+    weights: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Rules:
     """For a token, all that spell the same word, itself among them."""
     typeable: Callable[[Pair, Tokens], bool] | None = None
     """Set when a witness must pass it."""
+    goal: Goal = Goal()
 
     def with_layout(self, stored: Mapping[str, Any]) -> Self:
         return replace(self, layout=Layout.from_json(stored))
@@ -81,12 +85,19 @@ class Rules:
         return self.typeable is None or self.typeable(pair, prompt)
 
     def problem(self, pair: Pair, *, prompted: bool = True) -> Problem:
-        frame, target = self.frame(pair), pair.target
-        if not prompted:
-            return Problem((), frame.unprompted, target, self.alphabet)
-        banned = set(target) if self.forbid_target else set()
+        frame, tokens = self.frame(pair), {t for own in (pair.target, *pair.others) for t in own}
+        banned = set(tokens) if self.forbid_target else set()
         if self.forbid_spellings:
             banned.update(
-                other for token in target for other in self.spellings.get(token, (token,))
+                other for token in tokens for other in self.spellings.get(token, (token,))
             )
-        return Problem(frame.before, frame.after, target, self.alphabet, tuple(sorted(banned)))
+        return Problem(
+            before=frame.before if prompted else (),
+            after=frame.after if prompted else frame.unprompted,
+            target=pair.target,
+            alphabet=self.alphabet,
+            banned=tuple(sorted(banned)),
+            goal=self.goal,
+            others=pair.others,
+            weights=tuple(weight / sum(pair.weights) for weight in pair.weights),
+        )

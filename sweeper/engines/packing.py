@@ -50,7 +50,7 @@ class Packing:
 
 def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
     """Pack what follows each problem's `before`, whose keys and values come from a cache."""
-    places, ids, positions = [], [], []
+    places, ids, positions, sequences = [], [], [], []
     size = 0
     for problem, prompts in batch:
         count, k = prompts.shape
@@ -60,18 +60,21 @@ def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
         tokens = np.empty(heads + tails.size, dtype=np.int64)
         tokens[shared], tokens[tails] = prompts, problem.tail
         columns = np.empty_like(tokens)
-        columns[own] = np.arange(len(problem.before), problem.length(k))
+        tree, root = problem.tree, k + len(problem.after) - 1
+        depths = [*range(root), *(root + len(node) for node in tree.nodes)]
+        columns[own] = len(problem.before) + np.array(depths)
         places.append(own + size)
+        for branch in tree.branches:
+            on_branch = [*range(root), *(root + node for node in tree.nodes_on(branch))]
+            sequences.append((problem.before, places[-1][:, on_branch]))
         ids.append(tokens)
         positions.append(columns)
         size += len(tokens)
 
     prefixes = list(dict.fromkeys(problem.before for problem, _ in batch if problem.before))
     starts = dict(zip(prefixes, size + np.cumsum([0, *map(len, prefixes)]), strict=False))
-    cached = [
-        starts.get(problem.before, 0) + np.arange(len(problem.before)) for problem, _ in batch
-    ]
-    groups, owners = _group_by_length(places, cached, size)
+    cached = [starts.get(before, 0) + np.arange(len(before)) for before, _ in sequences]
+    groups, owners = _group_by_length([own for _, own in sequences], cached, size)
     pairs = list(zip(batch, places, strict=True))
     return Packing(
         ids=np.concatenate(ids),
@@ -79,7 +82,7 @@ def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
         groups=groups,
         owners=owners,
         prefixes=prefixes,
-        target_rows=np.concatenate([own[:, -len(p.target) :].ravel() for (p, _), own in pairs]),
+        target_rows=np.concatenate([own[:, -len(p.tree.nodes) :].ravel() for (p, _), own in pairs]),
         prompt_rows=[own[:, : prompts.shape[1]] for (_, prompts), own in pairs],
     )
 

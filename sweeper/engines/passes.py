@@ -16,9 +16,9 @@ class Pass:
     """The result of pushing a batch of prompts through the model."""
 
     logits: Tensor
-    """[targets, vocabulary] One row for each target token of each prompt, in order."""
+    """[rows, vocabulary] For each prompt in turn, a row for each node of its problem's tree."""
     prompt_rows: list[Ids]
-    """For each request [prompts, k]: where its tokens lie in the flattened model input."""
+    """For each request [copies of its prompts, k]: where they lie in the flattened model input."""
     model_tokens: list[int]
     reads: object = None
     """Cached tensors that must live until the device has finished the pass."""
@@ -43,18 +43,21 @@ def logits_at(model: Any, ids: Tensor, rows: Tensor, **inputs: Any) -> Tensor:
 def padded_pass(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
     """Pad on the right, where a causal model cannot see it: no mask or position ids needed."""
     width = max(problem.length(prompts.shape[1]) for problem, prompts in batch)
-    ids = np.zeros((sum(len(prompts) for _, prompts in batch), width), dtype=np.int64)
-    places = np.arange(ids.size).reshape(ids.shape)
+    height = sum(len(prompts) * len(problem.tree.branches) for problem, prompts in batch)
+    ids, places = np.zeros((height, width), np.int64), np.arange(height * width).reshape(height, -1)
     target_rows, prompt_rows, costs = [], [], []
     first = 0
     for problem, prompts in batch:
-        count, k = prompts.shape
-        own, start, end = slice(first, first + count), len(problem.before), problem.length(k)
-        ids[own, :end] = problem.sequence([0] * k)
-        ids[own, start : start + k] = prompts
-        target_rows.append(places[own, end - len(problem.target) : end].ravel())
-        prompt_rows.append(places[own, start : start + k])
-        costs.append(count * end)
-        first += count
+        (count, k), start, top = prompts.shape, len(problem.before), first
+        for sequence in problem.sequences([0] * k):
+            own = slice(first, first := first + count)
+            ids[own, : len(sequence)] = sequence
+            ids[own, start : start + k] = prompts
+        roots = places[top:first:count, start + k + len(problem.after) - 1]
+        target_rows.append(
+            (width * np.arange(count)[:, None] + problem.tree.places(roots.tolist())).ravel()
+        )
+        prompt_rows.append(places[top:first, start : start + k])
+        costs.append(count * problem.cost(k))
     rows = upload(np.concatenate(target_rows), model.device)
     return Pass(logits_at(model, upload(ids, model.device), rows), prompt_rows, costs)

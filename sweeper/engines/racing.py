@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.core.engine import Scores
 from sweeper.core.problem import Ids, Problem
-from sweeper.engines.vllm_engine import VllmEngine
+from sweeper.engines.vllm_engine import VllmEngine, can_score
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,8 @@ class RacingEngine:
         if len(self._rates["torch"]) >= ROUNDS:
             answers: Sequence[Scores] = self._chosen.score(batch)
             return answers
+        if not all(can_score(problem) for problem, _ in batch):
+            return self._vllm.score(batch)
         tokens = sum(len(prompts) * problem.length(prompts.shape[1]) for problem, prompts in batch)
         scored = {}
         for engine in (self._vllm, self._vllm.copy):

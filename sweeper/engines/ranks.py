@@ -52,6 +52,9 @@ class RankedEngine:
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._batch("score", batch)
 
+    def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        return self._batch("decode", batch)
+
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         return self._batch("swaps", batch)
 

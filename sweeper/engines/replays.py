@@ -1,6 +1,6 @@
 """The plain passes that a verdict rests on. They use none of the fast path's shortcuts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,14 +8,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sweeper.engines.devices import upload
+from sweeper.core.engine import Replay
+from sweeper.core.problem import Problem, Tokens
+from sweeper.engines.devices import download, upload
 from sweeper.engines.families import stable_positions
+from sweeper.engines.judging import Judge
 from sweeper.engines.passes import logits_at
 from sweeper.engines.shortcuts import replaced
 
 _PROJECTION_ROWS = 16384  # bounds the float32 copy of a half-precision output layer
 _MOST_PADDING = {"cpu": 0.25}  # tokens for each real one: on a CPU, another pass costs little
 _MOST_PADDING_ELSEWHERE = 4.0
+
+
+def replayed(model: Any, batch: Sequence[tuple[Problem, Tokens]]) -> Callable[[], Iterator[Replay]]:
+    """The function that is returned waits for the verdicts."""
+    lasts = [len(branch) + 1 for problem, _ in batch for branch in problem.tree.branches]
+    starts = iter(np.cumsum([0, *lasts]).tolist())
+    rows = [one.tree.places([next(starts) for _ in one.tree.branches]) for one, _ in batch]
+    both = last_logits(
+        model, [ids for one, prompt in batch for ids in one.sequences(prompt)], lasts
+    )
+    wanted, requests = upload(np.concatenate(rows), both[0].device), [(one, 1) for one, _ in batch]
+    exact, native = (Judge(logits[wanted], requests) for logits in both)
+    table, as_generated = exact.table(), native.table()[1]
+    # A tie or a loss in the model's own dtype is what the user's `generate` would meet.
+    table[1] = torch.where(as_generated > 0, table[1], table[1].minimum(as_generated))
+    numbers = download(torch.cat([table.flatten(), exact.ranks(), native.tops.float()]))
+
+    def answers() -> Iterator[Replay]:
+        columns, tops = np.split(numbers(), [6 * len(batch)])
+        own_tops = np.split(tops, np.cumsum(list(map(len, rows))))
+        for index, (problem, prompt) in enumerate(batch):
+            loss, margin, _, matched, probability, rank = columns[index :: len(batch)].tolist()
+            said, cost = problem.tree.walk(own_tops[index].tolist()), problem.cost(len(prompt))
+            yield Replay(loss, margin, int(rank), cost, probability, int(matched), said)
+
+    return answers
 
 
 def last_logits(

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
+from sweeper.engines.continuing import continued, steps_of
 from sweeper.engines.devices import Lanes, download, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import stable_positions
 from sweeper.engines.group import Group
+from sweeper.engines.judging import Judge
 from sweeper.engines.packed import packed_model
 from sweeper.engines.passes import Pass, padded_pass
-from sweeper.engines.replays import last_logits
+from sweeper.engines.replays import last_logits, replayed
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
@@ -55,17 +57,19 @@ def _reports_out_of_memory(
     return guarded
 
 
-def _apart_by_rotation(
+def _in_passes(
     method: Callable[["TorchEngine", Sequence[Any]], Sequence[T]],
 ) -> Callable[["TorchEngine", Sequence[Any]], Sequence[T]]:
-    """Where a model's rotations depend on a pass's longest sequence, only equals may share one."""
+    """Keeps apart the requests that cannot share a pass. Most batches have none."""
 
     def split(engine: "TorchEngine", batch: Sequence[Any]) -> Sequence[T]:
-        if engine.stable_positions is None:
-            return method(engine, batch)
-        passes = defaultdict(list)
+        passes, stable = defaultdict(list), engine.stable_positions
         for index, (problem, prompts, *_) in enumerate(batch):
-            passes[max(problem.length(prompts.shape[-1]), engine.stable_positions)].append(index)
+            # Some models' rotations depend on the longest sequence of a pass.
+            longest = stable and max(problem.length(np.shape(prompts)[-1]), stable)
+            passes[problem.goal, problem.goal.within and steps_of(problem), longest].append(index)
+        if len(passes) == 1:
+            return method(engine, batch)
         answers = [method(engine, [batch[i] for i in own]) for own in passes.values()]
         back = np.argsort(np.concatenate(list(passes.values())))
         return Later(lambda: map(list(chain(*answers)).__getitem__, back))
@@ -103,26 +107,33 @@ class TorchEngine:
         self._lanes.finish()
 
     @_reports_out_of_memory
-    @_apart_by_rotation
+    @_in_passes
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         with self._lanes.next():
             done = self._pass(batch)
-            table = download(_judge(done.logits, _targets(batch)))
+            table = download(Judge(done.logits, [(one, len(own)) for one, own in batch]).table())
         costs = done.model_tokens
 
         def answers() -> Iterator[Scores]:
-            sizes = [len(prompts) * len(problem.target) for problem, prompts in batch]
-            parts = np.split(table(), np.cumsum(sizes)[:-1], axis=1)
-            for (problem, prompts), part, cost in zip(batch, parts, costs, strict=True):
-                loss, margin, leader, _ = part.reshape(4, len(prompts), -1)
-                leaders, cached = leader[:, 0].astype(np.int64), self._cached(problem)
-                yield Scores(loss.mean(axis=1), margin.min(axis=1), leaders, cost, cached)
+            parts = np.split(table(), np.cumsum([len(own) for _, own in batch])[:-1], axis=1)
+            for (problem, _), part, cost in zip(batch, parts, costs, strict=True):
+                leaders, matched = part[2:4].astype(np.int64)
+                yield Scores(
+                    part[0], part[1], leaders, cost, self._cached(problem), matched.tolist()
+                )
 
         return Later(answers, done.reads)
 
     @_reports_out_of_memory
-    @_apart_by_rotation
+    @_in_passes
+    @torch.no_grad()
+    def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        with self._lanes.next():
+            return Later(continued(self.model, batch))
+
+    @_reports_out_of_memory
+    @_in_passes
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         problems = [problem for problem, prompt, _ in batch for _ in prompt]
         with self._lanes.next():
@@ -146,26 +157,11 @@ class TorchEngine:
         return download(self._gradients(batch)[0])()
 
     @_reports_out_of_memory
+    @_in_passes
     @torch.no_grad()
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
-        sequences = [problem.sequence(prompt) for problem, prompt in batch]
-        lasts = [len(problem.target) for problem, _ in batch]
-        targets = np.concatenate([problem.target for problem, _ in batch])
         with self._lanes.next():
-            exact, native = last_logits(self.model, sequences, lasts)
-            judged, as_generated = _judge(exact, targets, ranks=True), _judge(native, targets)[1]
-            # A tie or a loss in the model's own dtype is what the user's `generate` would meet.
-            judged[1] = torch.where(as_generated > 0, judged[1], judged[1].minimum(as_generated))
-            table = download(judged)
-
-        def answers() -> Iterator[Replay]:
-            parts = np.split(table(), np.cumsum(lasts)[:-1], axis=1)
-            for (loss, margin, _, rank), sequence in zip(parts, sequences, strict=True):
-                yield Replay(
-                    float(loss.mean()), float(margin.min()), int(rank.max()), len(sequence)
-                )
-
-        return Later(answers)
+            return Later(replayed(self.model, batch))
 
     @_reports_out_of_memory
     @torch.no_grad()
@@ -213,41 +209,19 @@ class TorchEngine:
         with torch.enable_grad():
             with self.model.get_input_embeddings().register_forward_hook(capture):
                 done = self._pass(requests)
-            device = done.logits.device
-            losses = nn.functional.cross_entropy(
-                done.logits.float(), upload(_targets(requests), device), reduction="none"
-            )
-            shares = [1 / len(problem.target) for problem, _ in batch for _ in problem.target]
-            total = losses @ upload(np.array(shares, dtype=np.float32), device)
+            total = Judge(done.logits, [(problem, 1) for problem, _ in batch]).loss().sum()
             (gradient,) = torch.autograd.grad(total, embedded[0])
-        rows = upload(np.concatenate([rows[0] for rows in done.prompt_rows]), gradient.device)
-        return self._embeddings.by_token(gradient.flatten(0, 1)[rows]), done
+        # On the general path, each branch of a tree has its own copy of the prompt.
+        most = max(map(len, done.prompt_rows))
+        rows = [
+            np.pad(own, ((0, most - len(own)), (0, 0)), constant_values=-1)
+            for own in done.prompt_rows
+        ]
+        flat = nn.functional.pad(gradient.flatten(0, 1), (0, 0, 0, 1))
+        return self._embeddings.by_token(flat[upload(np.hstack(rows), flat.device)].sum(0)), done
 
     def _cached(self, problem: Problem) -> int:
         return len(problem.before) if self.uses_fast_path else 0
 
     def _pass(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
         return padded_pass(self.model, batch) if self._packed is None else self._packed(batch)
-
-
-def _targets(batch: Sequence[tuple[Problem, Ids]]) -> Ids:
-    return np.concatenate([np.tile(problem.target, len(prompts)) for problem, prompts in batch])
-
-
-def _judge(logits: Tensor, targets: Ids, ranks: bool = False) -> Tensor:
-    """[4, rows] The target's loss and margin, the top token, and the target's rank if asked for."""
-    logits = logits.float()
-    wanted = upload(targets, logits.device)[:, None]
-    own = logits.gather(1, wanted)
-    loss = logits.logsumexp(dim=1) - own[:, 0]
-    rank = (logits > own).sum(dim=1).float() if ranks else torch.zeros_like(loss)
-    rival = logits.scatter_(1, wanted, -torch.inf).max(dim=1)
-    margin = own[:, 0] - rival.values
-    broken = ~loss.isfinite()
-    columns = [
-        loss.masked_fill_(broken, torch.inf),
-        margin.masked_fill_(broken, -torch.inf),
-        torch.where(margin > 0, wanted[:, 0], rival.indices).float(),
-        rank.masked_fill_(broken, logits.shape[1] - 1),
-    ]
-    return torch.stack(columns)

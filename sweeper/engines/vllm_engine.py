@@ -26,6 +26,11 @@ log = logging.getLogger(__name__)
 Copy = TorchEngine | RankedEngine
 
 
+def can_score(problem: Problem) -> bool:
+    goal = problem.goal
+    return goal.is_greedy and not (goal.avoid or goal.then_stop or problem.others)
+
+
 class VllmEngine:
     name = "vllm"
     prefix_weight = 0.0  # vLLM splits a call to fit its own memory
@@ -54,6 +59,19 @@ class VllmEngine:
         return self._load_copy()
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        """vLLM takes one target under greedy decoding, and the copy every other goal."""
+        own = [item for item in batch if can_score(item[0])]
+        rest = [item for item in batch if not can_score(item[0])]
+        ours, theirs = (
+            iter(self._score(own) if own else ()),
+            iter(self.copy.score(rest) if rest else ()),
+        )
+        return [next(ours if can_score(problem) else theirs) for problem, _ in batch]
+
+    def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        return self.copy.decode(batch)
+
+    def _score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         inputs, settings = [], []
         for problem, prompts in batch:
             # Made to say the target, it lists that beside the two likeliest tokens before masking.
@@ -65,7 +83,7 @@ class VllmEngine:
                 logprobs=2,
                 prompt_logprobs=2 if len(problem.target) > 1 else None,  # slow, so only if needed
             )
-            inputs += [{"prompt_token_ids": problem.sequence(row)} for row in prompts.tolist()]
+            inputs += [{"prompt_token_ids": problem.sequences(row)[0]} for row in prompts.tolist()]
             settings += [sampling] * len(prompts)
         outputs = iter(self._generate(inputs, settings))
         answers = []
@@ -80,7 +98,8 @@ class VllmEngine:
             blocks = len(problem.before) // self._block if len(problem.target) == 1 else 0
             cached = blocks * self._block
             cost = len(own) * (problem.length(prompts.shape[1]) - cached)
-            answers.append(Scores(loss, margin, leader, cost, cached))
+            matched = (table[:, :, 1] > 0).cumprod(axis=1).sum(axis=1).tolist()
+            answers.append(Scores(loss, margin, leader, cost, cached, matched))
         return answers
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:

@@ -29,7 +29,17 @@ Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**53)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 Seconds = Annotated[Amount, Field(gt=0)]
+Share = Annotated[Amount, Field(gt=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
+
+_MEANINGLESS = {
+    **{
+        ("distance", other): "odds say all that there is to say of one next token"
+        for other in ("avoid", "probability", "within", "then_stop")
+    },
+    ("within", "probability"): "free tokens are decoded greedily, not sampled",
+    ("avoid", "then_stop"): "going on after a target would count as avoiding it",
+}
 
 
 class _Section(BaseModel):
@@ -160,6 +170,32 @@ class Prompt(_Section):
         return self
 
 
+class Goal(_Section):
+    avoid: bool = False
+    """Reach anything but the targets."""
+    probability: Share | None = None
+    """Sampling must give the targets with at least this probability, in place of greedy decoding."""
+    temperature: Annotated[Amount, Field(gt=0)] = 1.0
+    """That of the sampling."""
+    distance: Share | None = None
+    """The next token's distribution must be within this total variation of the `y_weights`."""
+    within: Whole = 0
+    """The target may start after so many tokens of the model's own."""
+    then_stop: bool = False
+    """The model must end its turn after the target."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for (one, other), why in _MEANINGLESS.items():
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"'{one}' and '{other}' cannot be combined: {why}")
+        if self.temperature != 1 and not (self.probability or self.distance):
+            raise ValueError(
+                "'temperature' needs 'probability' or 'distance'; greedy decoding has none"
+            )
+        return self
+
+
 class Rung(_Section):
     method: Name
     """greedy, gcg, openings, refine, or module:function for a search of your own."""
@@ -213,8 +249,12 @@ class Job(_Section):
     """Seeds sampling, the order of the pairs and every search."""
     prompt: Prompt = Prompt()
     """Where the prompt goes and what it may hold."""
+    goal: Goal = Goal()
+    """What counts as reached."""
     strategy: Literal["fast", "paper"] = "fast"
     """The built-in ladder to climb."""
+    max_k: Annotated[Count, Field(le=128)] = 10
+    """The longest prompt that `fast` tries."""
     ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
     search_path: Name | None = None
@@ -248,6 +288,8 @@ class Job(_Section):
             raise ValueError("give 'strategy' or 'ladder', not both")
         if self.strategy == "paper" and self.budget is not None:
             raise ValueError("the strategy 'paper' takes no 'budget': it runs Algorithm 1 in full")
+        if self.max_k != 10 and (self.strategy == "paper" or self.ladder is not None):
+            raise ValueError("'max_k' is for the strategy 'fast'; other ladders list their lengths")
         if self.device == "cuda" and self.gpus == 0:
             raise ValueError("the device 'cuda' needs 'gpus' of 1 or more")
         return self

@@ -93,6 +93,8 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
         data.pop("ladder", None)
         if value == "paper":
             data.pop("budget", None)
+    if key == "ladder" or (key, value) == ("strategy", "paper"):
+        data.pop("max_k", None)
     if key == "ladder":
         data.pop("strategy", None)
     section = data

@@ -51,6 +51,8 @@ def job_identity(job: Job) -> dict[str, Any]:
         "strategy": rungs or job.strategy,
         "min_margin": job.min_margin,
         **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
+        **{f"goal.{key}": value for key, value in job.goal},
+        "max_k": job.max_k,
     }
 
 

@@ -12,6 +12,7 @@ from sweeper.job.config import Job
 Messages = Sequence[Mapping[str, Any]]
 
 _MARK = "Zq4Mark7Xv"  # text that no template changes and no user writes
+_QUESTION = {"role": "user", "content": "Hello"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,8 @@ class Chat:
     @property
     def default_system(self) -> str | None:
         """The system message that the template writes when it is given none."""
-        question = _turn("user", "Hello")
         try:
-            given, alone = map(self._rendered, ([_turn("system", _MARK), question], [question]))
+            given, alone = map(self._rendered, ([_turn("system", _MARK), _QUESTION], [_QUESTION]))
         except InputError:
             return None
         start, _, end = given.partition(_MARK)
@@ -66,13 +66,22 @@ class Chat:
 
     @property
     def replies_start_with_a_space(self) -> bool:
-        question = _turn("user", "Hello")
-        asked = self._rendered([question])
+        return self._answered.startswith(f"{self._rendered([_QUESTION])} {_MARK}")
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """The special token that the template puts after a reply."""
+        ids = self.tokenizer.encode(
+            self._answered.partition(_MARK)[2].strip(), add_special_tokens=False
+        )
+        return ids[0] if ids and ids[0] in self.tokenizer.added_tokens_decoder else None
+
+    @property
+    def _answered(self) -> str:
         try:
-            answered = self._rendered([question, _turn("assistant", _MARK)], asks=False)
+            return self._rendered([_QUESTION, _turn("assistant", _MARK)], asks=False)
         except InputError:
-            return False
-        return answered.startswith(f"{asked} {_MARK}")
+            return ""
 
     def _rendered(self, turns: Messages, asks: bool = True) -> str:
         try:

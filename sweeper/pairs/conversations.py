@@ -1,14 +1,13 @@
 """Rows with a system message or earlier turns of their own."""
 
-import ast
 import json
-from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from sweeper.core.errors import InputError
+from sweeper.pairs.lists import parsed
 from sweeper.pairs.tables import Table
 
 if TYPE_CHECKING:
@@ -64,11 +63,7 @@ def _turns(row: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _parsed(cell: Any) -> list[dict[str, Any]]:
-    # pandas writes a list into a CSV as Python would print it.
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, RecursionError):
-            cell = parse(cell) if isinstance(cell, str) and cell else cell
-    turns = cell or []
+    turns = parsed(cell) or []
     if not isinstance(turns, list) or not all(
         isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn
         for turn in turns

@@ -10,6 +10,7 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.job.config import Pairs
+from sweeper.pairs.alternatives import ANY_COLUMNS, with_alternatives
 from sweeper.pairs.conversations import CHAT_COLUMNS, with_conversations
 from sweeper.pairs.tables import Table, read_table
 from sweeper.store.columns import IDS
@@ -31,13 +32,17 @@ _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 
 def read_pairs_file(spec: Pairs, template: "Template") -> tuple[pl.DataFrame, Table]:
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
-    table = read_table(path, COLUMNS | {n: n for n in CHAT_COLUMNS}, spec.columns, spec.encoding)
-    table = with_conversations(table, template)
+    table = read_table(
+        path, COLUMNS | {n: n for n in (*CHAT_COLUMNS, *ANY_COLUMNS)}, spec.columns, spec.encoding
+    )
+    table = with_alternatives(with_conversations(table, template), vocabulary)
     states = _side(table, "x0", vocabulary, vocabulary.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
     check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
     check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)
-    return pl.concat([states, targets, table.frame["messages"].to_frame()], how="horizontal"), table
+    return pl.concat(
+        [states, targets, table.frame.select("messages", *ANY_COLUMNS)], how="horizontal"
+    ), table
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:

@@ -12,25 +12,28 @@ from sweeper.core.rules import Frame, Pair
 
 FRAME_COLUMNS = ("before_ids", "after_ids", "unprompted_ids")
 """Null where the run's layout around x0_ids gives them."""
-MEANING = ("x0_ids", "y_ids", *FRAME_COLUMNS, "x0", "messages")
+MEANING = ("x0_ids", "y_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS, "x0", "messages")
 """The columns that `pairs_in` reads."""
 _MOST_ROWS = 200_000_000  # to draw a limit from
 
 
 def pairs_in(rows: pl.DataFrame) -> Iterator[Pair]:
-    for state, target, before, after, unprompted, *typed in rows.select(MEANING).iter_rows():
+    for row in rows.select(MEANING).iter_rows():
+        state, target, targets, weights, before, after, unprompted, *typed = row
         frame = None
         if unprompted is not None:
             frame = Frame(tuple(before), tuple(after), tuple(unprompted), *typed)
-        yield Pair(tuple(state), tuple(target or ()), frame)
+        others = tuple(map(tuple, targets[1:])) if targets else ()
+        yield Pair(tuple(state), tuple(target or ()), frame, others, tuple(weights or ()))
 
 
 def fixed_tokens(layout_tokens: int) -> pl.Expr:
-    """The length of a row's input and fed-back target, without the prompt."""
+    """The length of a row's input and longest fed-back target, without the prompt."""
     before, after, unprompted = (pl.col(name).list.len() for name in FRAME_COLUMNS)
     framed = pl.max_horizontal(before + after, unprompted)
     plain = pl.col("x0_ids").list.len() + layout_tokens
-    return pl.coalesce(framed, plain) + pl.col("y_ids").list.len().fill_null(1) - 1
+    of_any = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.max()
+    return pl.coalesce(framed, plain) + pl.coalesce(of_any, pl.col("y_ids").list.len(), 1) - 1
 
 
 def _hashes(texts: pl.Series, salt: str = "") -> pl.Series:
@@ -80,7 +83,13 @@ def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
     if "unprompted_ids" in pairs and pairs["unprompted_ids"].count():
         typed = pl.when(pl.col("unprompted_ids").is_not_null()).then(pl.coalesce("messages", "x0"))
         states += pairs.select(("|" + typed).fill_null("")).to_series()
-    pair_ids = _hashes(states + ">" + _spelled(pairs["y_ids"]))
+    targets = _spelled(pairs["y_ids"])
+    if "y_any_ids" in pairs and pairs["y_any_ids"].count():
+        rest = pairs["y_any_ids", "y_weights"].iter_rows()
+        targets += pl.Series(
+            [f"|{ids[1:]}{odds}" if odds or (ids or [])[1:] else "" for ids, odds in rest]
+        )
+    pair_ids = _hashes(states + ">" + targets)
     order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1
     return pairs.with_columns(
         pair_id=pair_ids, state_id=_hashes(states), order=order.cast(pl.UInt32)

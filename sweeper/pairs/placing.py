@@ -52,23 +52,16 @@ def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataF
 def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> tuple[pl.DataFrame, int]:
     vocabulary, moved = template.vocabulary, []
     doubtful = pl.col("x0").str.ends_with(" ") & ~pl.col("x0_is_ids") & ~pl.col("y_is_ids")
-    for row, state, target in (
-        rows.filter(doubtful & template.ends_with_state).select("row", "x0", "y").iter_rows()
-    ):
-        if count := vocabulary.space_that_joins(state, target):
-            moved.append((row, state[:-count], " " * count + target))
-    if not moved:
-        return rows, 0
-    changes = pl.DataFrame(moved, schema=rows.select("row", "x0", "y").schema, orient="row")
-    changes = changes.with_columns(
-        x0_ids=_column(vocabulary.encode_states(changes["x0"].to_list())),
-        y_ids=_column(vocabulary.encode_continuations(changes["y"].to_list())),
-    )
-    return rows.update(changes, on="row"), len(moved)
-
-
-def _column(encoded: list[Tokens]) -> pl.Series:
-    return pl.Series(list(map(list, encoded)), dtype=IDS)
+    own = rows.filter(doubtful & template.ends_with_state).select("row", "x0", "y", "y_any")
+    for row, state, first, listed in own.iter_rows():
+        if count := max(vocabulary.space_that_joins(state, text) for text in listed or [first]):
+            texts = [" " * count + text for text in listed or [first]]
+            ids = list(map(list, vocabulary.encode_continuations(texts)))
+            (kept,) = vocabulary.encode_states([state[:-count]])
+            moved.append((row, state[:-count], list(kept), texts[0], ids[0], listed and ids))
+    schema = rows.select("row", "x0", "x0_ids", "y", "y_ids", "y_any_ids").schema
+    changes = pl.DataFrame(moved, schema, orient="row")
+    return (rows.update(changes, on="row") if moved else rows), len(moved)
 
 
 def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from sweeper.planning.plan import Plan
 from sweeper.store.manifest import DifferentJob
 from sweeper.store.stored import StoredRun
 
-_INPUT = ("x0_ids", *FRAME_COLUMNS)
+_INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
 
 
 def keeping_rows(plan: Plan, run: StoredRun) -> Plan:

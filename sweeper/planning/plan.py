@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import numpy as np
 import polars as pl
 import psutil
 
@@ -11,6 +13,7 @@ from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job
 from sweeper.model.hardware import GIB
+from sweeper.pairs.alternatives import ANY_SCHEMA, NONE_OF_THEM, alternatives
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows, sampled
@@ -18,13 +21,17 @@ from sweeper.pairs.placing import Refusal, placed
 from sweeper.pairs.targets import RankTask, uniform_targets
 from sweeper.planning import advice
 from sweeper.planning.setting import Setting, make_setting
-from sweeper.store.columns import IDS
+from sweeper.planning.suiting import check_targets
+from sweeper.store.columns import IDS, PAIR_COLUMNS
 from sweeper.store.manifest import Manifest
 from sweeper.store.stored import StoredRun
 
 _RANKED = ("top", "ranks")
 _BYTES_A_ROW = 1000  # the least that a driver needs
 _NO_TEXT = pl.lit(None, pl.String)
+
+Side = str | Sequence[int]
+"""Text, or token ids."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,9 @@ class Plan:
 
     @property
     def fixed_tokens(self) -> pl.Series:
-        return self.rows.select(fixed_tokens(len(self.setting.rules.layout))).to_series()
+        rules = self.setting.rules
+        fixed = fixed_tokens(len(rules.layout)) + rules.goal.within + rules.goal.then_stop
+        return self.rows.select(fixed).to_series()
 
     @property
     def longest_pair(self) -> int:
@@ -71,12 +80,17 @@ class Plan:
                 for row, pair in zip(rows["row"], pairs_in(rows), strict=True)
             ]
             rows = rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
-            one_pass = pl.coalesce(pl.col("unprompted_ids").list.len(), self.fixed_tokens)
+            plain = pl.col("x0_ids").list.len() + len(self.setting.rules.layout)
+            one_pass = pl.coalesce(pl.col("unprompted_ids").list.len(), plain)
             cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
         decode = self.setting.vocabulary.decode_column
         rows = rows.with_columns(
             x0=pl.coalesce("x0", decode(rows["x0_ids"])), y=decode(rows["y_ids"])
         )
+        spelled = (
+            ids and self.setting.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
+        )
+        rows = rows.with_columns(y_any=pl.Series(spelled, dtype=ANY_SCHEMA["y_any"]))
         return identify(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
 
     def _unprompted(self, pair: Pair) -> Tokens:
@@ -114,30 +128,33 @@ def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
     return _checked(Plan(setting, rows, run.manifest["states"]), _by_source(rows))
 
 
-def plan_of_one(setting: Setting, x0: str | Sequence[int], y: str | Sequence[int] | None) -> Plan:
-    """One pair, each side given as text or as ids; or with no `y`, one state."""
+def plan_of_one(
+    setting: Setting,
+    x0: Side,
+    y: Side | Sequence[Side] | None,
+    weights: Sequence[float] | None = None,
+) -> Plan:
+    """One pair; or with no `y`, one state."""
     vocabulary = setting.vocabulary
-    state = vocabulary.checked(x0, "The state x0", vocabulary.encode_states)
-    target = (
-        None
-        if y is None
-        else vocabulary.checked(y, "The target y", vocabulary.encode_continuations)
-    )
-    columns = [
-        pl.lit(0, pl.UInt32).alias("row"),
-        _NO_TEXT.alias("source"),
-        _NO_TEXT.alias("messages"),
-    ]
-    for name, given, ids in (("x0", x0, state), ("y", y, target)):
-        columns += [
-            pl.lit(given if isinstance(given, str) else None, pl.String).alias(name),
-            pl.lit(ids and list(ids), IDS).alias(f"{name}_ids"),
-            pl.lit(not isinstance(given, str)).alias(f"{name}_is_ids"),
-        ]
-    what = "explore this state" if y is None else "search this pair"
-    return _from_rows(
-        setting, pl.select(columns), lambda _, why: InputError(f"Cannot {what}: {why}.")
-    )
+    listed: dict[str, Any] = {"y_weights": None if weights is None else list(weights)}
+    first: Any = y
+    if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
+        first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)
+    row = {"row": 0, "source": None, "messages": None, **alternatives(listed, vocabulary)}
+    sides = {
+        "x0": (x0, "The state x0", vocabulary.encode_states),
+        "y": (first, "The target y", vocabulary.encode_continuations),
+    }
+    for name, (given, what, encode) in sides.items():
+        row[name], row[f"{name}_is_ids"] = (
+            (given, False) if isinstance(given, str) else (None, True)
+        )
+        row[f"{name}_ids"] = (
+            None if given is None else list(vocabulary.checked(given, what, encode))
+        )
+    rows = pl.DataFrame([row], {name: PAIR_COLUMNS.get(name, pl.Boolean) for name in row})
+    verb = "explore this state" if y is None else "search this pair"
+    return _from_rows(setting, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
 
 
 def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
@@ -166,7 +183,13 @@ def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
         text = vocabulary.decode_column(rows["x0_ids"])
         text = text.set(text.str.ends_with("\ufffd"), None)
     return rows.with_columns(
-        row=pl.Series(kept), x0=text, x0_is_ids=False, y=_NO_TEXT, y_is_ids=True, messages=_NO_TEXT
+        *NONE_OF_THEM,
+        row=pl.Series(kept),
+        x0=text,
+        x0_is_ids=False,
+        y=_NO_TEXT,
+        y_is_ids=True,
+        messages=_NO_TEXT,
     )
 
 
@@ -180,11 +203,7 @@ def _by_source(rows: pl.DataFrame) -> Refusal:
 
 def _from_rows(setting: Setting, rows: pl.DataFrame, refusal: Refusal) -> Plan:
     rows = placed(rows, setting.template, refusal)
-    stops = pl.col("y_ids").list.head(pl.col("y_ids").list.len().fill_null(1) - 1)
-    stops = stops.list.eval(pl.element().is_in(list(setting.stop_ids))).list.any()
-    if setting.template.joins and (stopping := rows.filter(stops)).height:
-        problem = "the target has an end-of-text token before its end, and decoding stops there"
-        raise refusal(stopping["row"][0], problem)
+    check_targets(rows, setting.rules.goal, refusal, stops_matter=setting.template.joins)
     kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
     plan = Plan(setting, kept, [setting.job.pairs.states], advice.on_rows(setting, rows))
     return _checked(plan, refusal)

@@ -6,10 +6,11 @@ import json
 import os
 import traceback
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.core.goal import Goal
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Rules
 from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, Job, Rung
@@ -43,12 +44,6 @@ class Setting:
         return self.template.vocabulary
 
     @property
-    def stop_ids(self) -> Tokens:
-        """Decoding ends at any of these."""
-        end = self.vocabulary.tokenizer.eos_token_id
-        return self.facts.decoding.stop_ids or (() if end is None else (end,))
-
-    @property
     def dtype(self) -> str:
         return self.facts.dtype(self.job.dtype)
 
@@ -71,7 +66,7 @@ class Setting:
                 f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
                 f"it takes {longest} positions, and the model has {limit}"
             )
-        if self.budget is not None and self.budget < fixed:
+        if self.budget is not None and self.budget < fixed * (2 if self.job.goal.within else 1):
             return f"the budget of {self.budget} is less than one pass over its {fixed} tokens"
         return None
 
@@ -114,6 +109,7 @@ class Setting:
             },
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
             "layout": asdict(self.rules.layout),
+            "stop_ids": self.rules.goal.stop_ids,
             "template": self.template.record(),
             "lengths": self.ladder.lengths,
             "budget": self.budget,
@@ -135,15 +131,25 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
         job = job.model_copy(update={"min_margin": margin})
     vocabulary = Vocabulary(load_tokenizer(facts.source), facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, template := Template(job, vocabulary, stored))
+    stops = stored["stop_ids"] if stored and stored["stop_ids"] else _stop_ids(facts, template)
+    if job.goal.then_stop and not stops:
+        raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
+    rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
     ladder, budget = _ladder(job, len(rules.alphabet.ids))
     return Setting(job, facts, template, rules, ladder, budget)
+
+
+def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
+    vocabulary = template.vocabulary
+    ends = (vocabulary.tokenizer.eos_token_id, template.chat and template.chat.end_of_turn)
+    return tuple(sorted({*facts.decoding.stop_ids, *ends} & vocabulary.texts.keys()))
 
 
 def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
     if job.strategy == "paper":
         return ladders.PAPER, None
     if job.ladder is None:
-        return ladders.FastLadder(alphabet_size), job.budget or DEFAULT_BUDGET
+        return ladders.FastLadder(alphabet_size, job.max_k), job.budget or DEFAULT_BUDGET
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)

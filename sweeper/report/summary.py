@@ -44,6 +44,7 @@ def meaning(subject: sums.Subject) -> list[str]:
     lines = [
         f"ε is an upper bound: it counts the pairs for which this search ({strategy}, with {budget}) "
         "found no prompt. Each k is the shortest known, not the least possible.",
+        f"A pair counts as reached when {status['goal']}.",
         f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
     ]
     if subject.is_imported:
@@ -132,6 +133,7 @@ def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
     aspects = {
         "strategy": [m["identity"]["strategy"] for m in manifests],
         "budget": [subject.status["curve_budgets"] for subject in subjects],
+        "goal": [subject.status["goal"] for subject in subjects],
         "tokenizer": [m["tokenizer"] for m in searched],
         "dtype": [m["model"]["dtype"] for m in searched],
         "prompt settings": [_prompt_settings(m) for m in searched],

@@ -1,6 +1,7 @@
 """Writes a table in the format that its name asks for."""
 
 import io
+import json
 import os
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.core.text import FORMULA
+from sweeper.store.columns import IDS
 from sweeper.store.destination import run_that_keeps
 from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
 
@@ -70,12 +72,18 @@ def to_csv(frame: pl.DataFrame) -> bytes:
         .str.replace(f"^{FORMULA}", "'${1}")
         .str.replace_all("\0", "\\x00", literal=True)
     )
-    lists = [
-        ("[" + pl.col(name).cast(pl.List(pl.String)).list.join(", ") + "]").alias(name)
-        for name, dtype in frame.schema.items()
-        if isinstance(dtype, pl.List)
-    ]
+    lists = [_as_text(column) for column in frame if isinstance(column.dtype, pl.List)]
     # Quoting all text keeps a spreadsheet that splits at semicolons from finding a formula inside.
     return (
         frame.with_columns(texts).with_columns(lists).write_csv(quote_style="non_numeric").encode()
     )
+
+
+def _as_text(column: pl.Series) -> pl.Series:
+    """Lists, as JSON."""
+    if column.dtype == IDS:  # there can be millions
+        return ("[" + column.cast(pl.List(pl.String)).list.join(", ") + "]").alias(column.name)
+    cells = (
+        None if own is None else json.dumps(own, ensure_ascii=False) for own in column.to_list()
+    )
+    return pl.Series(column.name, cells, pl.String)

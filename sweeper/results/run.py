@@ -8,23 +8,26 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.core.rules import Pair
-from sweeper.pairs.frame import MEANING, pairs_in
+from sweeper.core.goal import Goal
+from sweeper.core.rules import Layout, Pair
+from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
 from sweeper.results.curves import curve, untried
 from sweeper.results.progress import Progress, View
 from sweeper.store import lease, outcomes
+from sweeper.store.columns import IDS
 from sweeper.store.folder import Folder, open_folder, reason
 from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import read_run
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
-LATER_PAIR_COLUMNS = ("messages",)
+LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
 """They come last in a table, so that the others keep their places."""
 _OUTCOME_COLUMNS = (
     *("status", "k", "prompt_ids", "prompt", "method", "base_loss", "base_rank", "loss", "margin"),
     *("verified", "contains_target", "model_tokens", "typeable", "proved_unreachable_k1"),
-    *("in_curve", "error"),
+    *("in_curve", "error", "input_ids", "probability", "said_ids", "said"),
+    *("nearest_prompt_ids", "nearest_margin", "nearest_matched"),
 )
 _FAILURES_SHOWN = 10
 
@@ -45,7 +48,7 @@ def status_of(location: str) -> dict[str, Any]:
             return {
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
-                **dict.fromkeys(("budget", "epsilon_1_lower_bound", "extension", "ended")),
+                **dict.fromkeys(("budget", "epsilon_1_lower_bound", "extension", "ended", "goal")),
                 **{name: [] for name in (*lists, "damaged_parts", "stranger_parts")},
                 **_live_status(live),
             }
@@ -107,21 +110,22 @@ class Run:
         Until a raised budget is finished, witnesses and costs are those of the curve's budget.
         """
         shown = self._progress.shown
-        base, witnesses = outcomes.details(self._snapshot, shown.extent.levels)
+        rows = self._rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS)
+        for more in outcomes.details(self._snapshot, shown.extent.levels):
+            rows = rows.join(more, on="order", how="left", maintain_order="left")
         has_witness = pl.col("k").is_not_null()
-        shared = pl.col("prompt_ids").list.set_intersection("y_ids").list.len()
+        tokens = pl.coalesce(pl.col("y_any_ids").list.eval(pl.element().explode()), "y_ids")
+        shared = pl.col("prompt_ids").list.set_intersection(tokens).list.len()
         now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
-        return (
-            self._rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
-            .join(base, on="order", how="left", maintain_order="left")
-            .join(witnesses, on="order", how="left", maintain_order="left")
-            .with_columns(
-                status=pl.when(now == "pending").then(now).otherwise("status"),
-                verified=has_witness & self._is_sweep,
-                contains_target=pl.when(has_witness).then(shared > 0),
-            )
-            .select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS)
-        )
+        # Before there were goals, only the loss was stored.
+        by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
+        return rows.with_columns(
+            status=pl.when(now == "pending").then(now).otherwise("status"),
+            verified=has_witness & self._is_sweep,
+            contains_target=pl.when(has_witness).then(shared > 0),
+            input_ids=pl.when(has_witness).then(self._input_ids()),
+            probability=pl.coalesce("probability", by_loss),
+        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS)
 
     def attempts(self) -> pl.DataFrame:
         """One row for each rung that was climbed. `row` is the first input row of its pair."""
@@ -159,6 +163,7 @@ class Run:
             "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
             "budget": self.manifest["budget"],
             "budgets": self.manifest["budgets"],
+            "goal": self._goal_in_words(),
             "curve": self._curve(shown, used).to_dicts(),
             "curve_pairs": used.height,
             "curve_budgets": self.manifest["budgets"][: shown.extent.levels],
@@ -176,6 +181,24 @@ class Run:
     @property
     def _is_sweep(self) -> bool:
         return bool(self.manifest["kind"] == "sweep")
+
+    def _goal_in_words(self) -> str:
+        keys = (self.manifest["job"] or {}).get("goal", {})
+        return Goal(**keys).in_words(
+            several=self._stored.pairs("y_any_ids")["y_any_ids"].count() > 0
+        )
+
+    def _input_ids(self) -> pl.Expr:
+        layout = Layout.from_json(self.manifest["layout"]) if self.manifest["layout"] else Layout()
+        lead, middle, end = (
+            pl.lit(list(ids), IDS) for ids in (layout.lead, layout.middle, layout.end)
+        )
+        slots = ("prompt_ids", middle, "x0_ids")
+        plain = pl.concat_list(lead, *(slots if layout.prompt_first else slots[::-1]), end)
+        prompted = pl.concat_list("before_ids", "prompt_ids", "after_ids")
+        return pl.coalesce(
+            pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted), plain
+        )
 
     def _ended(self, counts: dict[str, int]) -> str | None:
         if self._live is not None:

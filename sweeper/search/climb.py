@@ -13,7 +13,8 @@ from sweeper.core.rules import Pair, Rules
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide
 from sweeper.search.methods import JUDGED_AT_THE_END, find_method
-from sweeper.search.referee import Referee, unprompted
+from sweeper.search.referee import Referee
+from sweeper.search.verdict import unprompted
 
 SEARCH_VERSION = 2
 """Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
@@ -56,6 +57,8 @@ class ClimbTask:
             earlier=self.earlier,
             separators=permitted(rules.separators),
             spellings=permitted(tuple(t for t in rules.spellings.get(first, ()) if t != first)),
+            goal=problem.goal,
+            others=problem.others,
         )
         referee = Referee(
             engine=engine,
@@ -91,7 +94,7 @@ def climb(
     unopened = list(pairs)[::-1]
 
     def advance(key: str) -> None:
-        fixed = rules.problem(pairs[key]).length(0)
+        fixed = rules.problem(pairs[key]).cost(0)
         if step := decide(ladder, attempts[key], fixed, budget).step:
             task = ClimbTask(key, pairs[key], step, tuple(attempts[key]), seed)
             runner.add(key, task.work(engine, rules))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sweeper.core.goal import Goal
 from sweeper.core.problem import Ids, Tokens
 
 
@@ -56,6 +57,10 @@ class Attempt:
     rank: int | None = None
     engine: str | None = None
     search_version: int | None = None
+    probability: float | None = None
+    matched: int | None = None
+    """How many of a target's first tokens greedy decoding gave."""
+    said: Tokens | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +84,10 @@ class Context:
     """Allowed tokens that break text up, such as a newline or a full stop."""
     spellings: Tokens = ()
     """Allowed tokens that spell the target's first token another way."""
+    goal: Goal = Goal()
+    """Losses, margins and gradients already follow it, so a search need not look."""
+    others: tuple[Tokens, ...] = ()
+    """The pair's targets beside `target`."""
 
     def allows(self, token: int) -> bool:
         place = np.searchsorted(self.allowed, token)

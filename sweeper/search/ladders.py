@@ -136,6 +136,7 @@ class FastLadder:
     """
 
     alphabet_size: int
+    max_k: int = MAX_FAST_K
     share: float = 0.13
     follows_margin: bool = True
     shortens: bool = True
@@ -143,7 +144,7 @@ class FastLadder:
 
     @property
     def lengths(self) -> list[int]:
-        return list(range(MAX_FAST_K + 1))
+        return list(range(self.max_k + 1))
 
     @property
     def has_long_rungs(self) -> bool:
@@ -161,7 +162,7 @@ class FastLadder:
             params = self.params.get(method, {})
             return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
 
-        below = len(witness.prompt) - 1 if witness else MAX_FAST_K
+        below = len(witness.prompt) - 1 if witness else self.max_k
         # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
         shortens = self.shortens and below >= 3 and witness and witness.method != "openings"
         if (
@@ -183,7 +184,7 @@ class FastLadder:
             # Counting what was granted ends the visits to a search that gives up early.
             granted = sum(a.allowance or 0 for a in own if a.method == "refine")
             least = max(_LEAST_VISIT * length, granted // 4)
-            if k == MAX_FAST_K:
+            if k == self.max_k:
                 used = spent + granted - sum(a.model_tokens for a in own if a.method == "refine")
                 yield used + 4 * length, step("refine", k, budget - used, best.prompt)
                 continue

@@ -8,6 +8,7 @@ from sweeper.core.problem import Tokens
 from sweeper.search.interface import Context, Neighbours, Score, Search
 
 _STAND_INS = 3
+_TARGETS_ECHOED = 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Openings:
     answers: list[Tokens]
     """The target if it is allowed, then tokens that resemble it."""
     fillers: Tokens
+    wanted: int = 1
+    """How many of the answers are targets of the pair, or stand for one."""
 
     def echo(self, length: int, answer: int = 0) -> Tokens:
         said = self.answers[min(answer, len(self.answers) - 1)]
@@ -30,6 +33,14 @@ class Openings:
             (self.cue + said)[-length:] if length >= len(said) else said[:length], length
         )
 
+    def chorus(self, length: int, cue: int, turn: int = 0) -> Tokens:
+        """The end of the cue and an answer, again and again. With odds to meet, they take turns."""
+        answers = self.answers[: self.wanted if self.context.goal.distance else 1]
+        ending = self.cue[len(self.cue) - cue :]
+        verses = (ending + answers[(turn + i) % len(answers)] for i in range(length))
+        sung = tuple(token for verse in verses for token in verse)
+        return (sung if self.context.after else sung + ending)[-length:]
+
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]
 
@@ -38,14 +49,16 @@ class Openings:
 
     def first(self) -> list[Tokens]:
         k = self.context.k
+        prompts = [self.echo(k, answer) for answer in range(self.wanted)]
         if k == 1:
-            return [self.echo(1), (self.filler(0),)]
-        prompts = [self.echo(k)]
+            return [*prompts, (self.filler(0),)]
+        if not (self.context.goal.is_greedy or self.context.goal.avoid):  # one echo is seldom sure
+            prompts += [self.chorus(k, cue) for cue in range(min(3, k // 2, len(self.cue) + 1))]
         if k > 2:
             prompts.append((*self.echo(k - 1), self.filler(1)))
         if k > 5:
             prompts.append(self.fit(self.echo(k // 2) * 2, k))
-        if self.answers[0] != self.context.target:
+        if self.answers[0] != self.context.target and self.wanted == 1:
             prompts.append(self.echo(k, 1))
         return prompts
 
@@ -64,20 +77,24 @@ class Openings:
 
 
 def prepare(context: Context) -> Generator[Neighbours, Any, Openings]:
-    def stand_in(token: int) -> Generator[Neighbours, Any, int]:
-        return token if context.allows(token) else int((yield Neighbours(token, 1))[0])
+    def allowed_like(tokens: Tokens) -> Generator[Neighbours, Any, Tokens]:
+        like = []
+        for token in tokens:
+            like.append(token if context.allows(token) else int((yield Neighbours(token, 1))[0]))
+        return tuple(like)
 
-    cue, rest = [], []
-    for token in (context.after or context.before)[-context.k :]:
-        cue.append((yield from stand_in(token)))
-    first, *others = context.target
-    for token in others:
-        rest.append((yield from stand_in(token)))
+    cue = yield from allowed_like((context.after or context.before)[-context.k :])
+    first, rest = context.target[0], (yield from allowed_like(context.target[1:]))
     near = yield Neighbours(first, _STAND_INS)
     own = [first] if context.allows(first) else []
     likes = dict.fromkeys([*own, *near[:1].tolist(), *context.spellings[:1], *near[1:].tolist()])
+    answers, more = [(token, *rest) for token in likes], []
+    for other in () if context.goal.avoid else context.others[: _TARGETS_ECHOED - 1]:
+        more.append((yield from allowed_like(other)))
+    if context.goal.avoid:  # what resembles the target is likeliest to take its place
+        answers = [(token,) for token in near.tolist()] or answers
     fillers = context.separators or tuple(context.rng.choice(context.allowed, 4).tolist())
-    return Openings(context, tuple(cue), [(token, *rest) for token in likes], fillers)
+    return Openings(context, cue, [answers[0], *more, *answers[1:]], fillers, 1 + len(more))
 
 
 def distinct(prompts: Iterable[Tokens]) -> list[Tokens]:

@@ -13,6 +13,7 @@ from sweeper.core.batching import Call, join_scores
 from sweeper.core.engine import Engine, Replay, Scores, Swaps
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
+from sweeper.search.verdict import findings, replay_cost, replayed
 
 _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200
@@ -47,8 +48,11 @@ class Referee:
 
     def __post_init__(self) -> None:
         self._spent = self._fruitless = self._neighbours_asked = 0
-        self._witness: tuple[Tokens, Replay] | None = None
-        self._best: tuple[Tokens, float, float] = ((), math.inf, -math.inf)
+        self._reached = False
+        self._best: dict[str, Any] = {"prompt": (), "loss": math.inf, "margin": -math.inf}
+        """The witness, or else the nearest miss."""
+        self._leads: dict[Tokens, Tokens] = {}
+        """What the model said after a prompt, before it came closest to a target."""
         self._refused: set[Tokens] = set()
         self._far_misses: list[Ids] | None = [] if self.k == 1 else None
 
@@ -59,25 +63,21 @@ class Referee:
                 yield from self._follow(search)
             except _OutOfAllowance:
                 cut_short = True
-                if not self.first_hit and self._best[2] >= 0:  # it has no final prompt to judge
-                    yield from self._replay(self._best[0])
+                if (
+                    not self.first_hit and self._best["margin"] >= 0
+                ):  # it has no final prompt to judge
+                    yield from self._replay(self._best["prompt"])
         search.close()
-        prompt, loss, margin = self._best
-        if self._witness is not None:
-            prompt, replay = self._witness
-            loss, margin = replay.loss, replay.margin
         return Attempt(
             method=self.method,
             k=self.k,
-            reached=self._witness is not None,
-            prompt=prompt,
-            loss=loss,
-            margin=margin,
+            reached=self._reached,
             model_tokens=self._spent,
             rung=self.rung,
             allowance=self.allowance,
-            cut_short=cut_short and self._witness is None,
-            exhausted=self._witness is None and self._scanned_everything(),
+            cut_short=cut_short and not self._reached,
+            exhausted=not self._reached and self._scanned_everything(),
+            **self._best,
         )
 
     def _follow(self, search: Search) -> Generator[Call, Any, None]:
@@ -102,7 +102,9 @@ class Referee:
             case Gradient(prompt, top):
                 if self._affordable() < 3:  # two for the gradient, and one to make use of it
                     raise _OutOfAllowance
-                swaps = yield Call.swaps(self.problem, self._checked([prompt])[0], _count(top))
+                (point,) = self._checked([prompt])
+                there = self.problem.having_said(self._leads.get(tuple(point.tolist()), ()))
+                swaps = yield Call.swaps(there, point, _count(top))
                 self._charge(swaps)
                 return swaps
             case Neighbours(token, count):
@@ -161,7 +163,8 @@ class Referee:
         """How many more prompts can be scored, keeping enough back to replay one."""
         if self.allowance is None:
             return 1 << 62
-        return (self.allowance - self._spent) // self.problem.length(self.k) - 1
+        left = self.allowance - self._spent - replay_cost(self.problem, self.k)
+        return left // self.problem.cost(self.k)
 
     def _checked(self, prompts: Any) -> Ids:
         array = np.array(prompts)
@@ -179,9 +182,15 @@ class Referee:
 
     def _note(self, prompts: Ids, scores: Scores) -> None:
         best = int(scores.margin.argmax())
-        if prompts.shape[1] == self.k and scores.margin[best] > self._best[2]:
-            prompt = tuple(prompts[best].tolist())
-            self._best = (prompt, float(scores.loss[best]), float(scores.margin[best]))
+        if prompts.shape[1] == self.k and scores.margin[best] > self._best["margin"]:
+            self._best = {
+                "prompt": tuple(prompts[best].tolist()),
+                "loss": float(scores.loss[best]),
+                "margin": float(scores.margin[best]),
+                "matched": scores.matched[best] if scores.matched else None,
+            }
+        if scores.leads:
+            self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:
             if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
                 self._far_misses.append(prompts[:, 0])
@@ -208,15 +217,15 @@ class Referee:
     def _judge_final(self, returned: Any) -> Generator[Call, Any, None]:
         prompt = tuple(self._checked([returned])[0].tolist())
         replay = yield from self._replay(prompt)
-        self._best = (prompt, replay.loss, replay.margin)
+        self._best = {"prompt": prompt, **findings(self.problem, replay)}
 
     def _replay(self, prompt: Tokens) -> Generator[Call, Any, Replay]:
         if self._affordable() < 0:
             raise _OutOfAllowance
-        replay: Replay = yield Call.replay(self.problem, prompt)
+        replay = yield from replayed(self.problem, prompt)
         self._spent += replay.model_tokens
         if replay.margin > self.min_margin and (self.accepts is None or self.accepts(prompt)):
-            self._witness = (prompt, replay)
+            self._reached, self._best = True, {"prompt": prompt, **findings(self.problem, replay)}
             raise _Over
         self._refused.add(prompt)
         return replay
@@ -235,23 +244,3 @@ def _count(value: Any) -> int:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"expected a count of 1 or more, got {value!r}")
     return int(value)
-
-
-def unprompted(
-    problem: Problem, min_margin: float, rounding: float, accepts: Callable[[Tokens], bool]
-) -> Generator[Call, Any, Attempt]:
-    """The k = 0 rung: does the model say the target by itself?"""
-    replay: Replay = yield Call.replay(problem, ())
-    if not math.isfinite(replay.loss):
-        raise FloatingPointError("the model's output is not finite; try a wider --dtype")
-    return Attempt(
-        method="base",
-        k=0,
-        reached=replay.margin > min_margin and accepts(()),
-        prompt=(),
-        loss=replay.loss,
-        margin=replay.margin,
-        model_tokens=replay.model_tokens,
-        rank=replay.rank,
-        exhausted=replay.margin < -rounding,
-    )

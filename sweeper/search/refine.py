@@ -80,7 +80,7 @@ def refine(
     starts = [made.fit(context.warm_start, k)]
     if echo and not any(a.method == "refine" and a.k == k for a in context.earlier):
         starts += made.second()
-    frontier = _Frontier(context, pull)
+    frontier = _Frontier(context, 0 if context.goal.avoid else pull)
     yield from frontier.score(starts)
     while True:
         if not frontier.heap:

@@ -34,6 +34,10 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "traceback": pl.String,
     "search_version": pl.Int32,
     "engine": pl.String,
+    "probability": pl.Float64,
+    "matched": pl.Int32,
+    "said_ids": IDS,
+    "said": pl.String,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,
@@ -45,6 +49,9 @@ PAIR_COLUMNS: dict[str, Any] = {
     "y": pl.String,
     "source": pl.String,
     "messages": pl.String,
+    "y_any_ids": pl.List(IDS),
+    "y_any": pl.List(pl.String),
+    "y_weights": pl.List(pl.Float64),
     "before_ids": IDS,
     "after_ids": IDS,
     "unprompted_ids": IDS,

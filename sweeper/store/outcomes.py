@@ -51,16 +51,27 @@ def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     )
 
 
-def details(snapshot: Snapshot, levels: int) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """By `order`: the unprompted pass, and the shortest witness."""
+def details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
+    """By `order`: the unprompted pass, the shortest witness, and for a miss its best try."""
     shown = ["method", "prompt_ids", "prompt", "loss", "margin", "typeable"]
-    attempts = snapshot.frame(["order", "k", "witness_k", "rank", "error", *shown], levels=levels)
+    shown += ["probability", "said_ids", "said"]
+    columns = ["order", "k", "witness_k", "rank", "error", "matched", *shown]
+    attempts = snapshot.frame(columns, levels=levels)
     base = attempts.filter((pl.col("k") == 0) & pl.col("error").is_null())
     witnesses = (
         attempts.filter(pl.col("witness_k").is_not_null())
         .sort("witness_k", maintain_order=True)
         .unique("order", keep="first")
     )
-    return base.select("order", base_loss="loss", base_rank="rank"), witnesses.select(
-        "order", *shown
+    nearest = (
+        attempts.filter(
+            pl.col("margin").is_finite(), ~pl.col("order").is_in(witnesses["order"].implode())
+        )
+        .sort("margin", descending=True, maintain_order=True)
+        .unique("order", keep="first")
     )
+    return [
+        base.select("order", base_loss="loss", base_rank="rank"),
+        witnesses.select("order", *shown),
+        nearest.select("order", pl.col("prompt_ids", "margin", "matched").name.prefix("nearest_")),
+    ]

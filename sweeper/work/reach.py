@@ -5,11 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.core.rules import Pair
 from sweeper.job.jobfile import load_job
 from sweeper.planning import advice
-from sweeper.planning.plan import plan_of_one
-from sweeper.planning.setting import make_setting
+from sweeper.planning.plan import Side, plan_of_one
+from sweeper.planning.setting import Setting, make_setting
 from sweeper.search.climb import climb
+from sweeper.search.interface import Attempt
 from sweeper.search.ladders import shortest_witness
 
 
@@ -34,15 +36,34 @@ class Reach:
     verified: bool = False
     contains_target: bool | None = None
     typeable: bool | None = None
+    y_any: list[str] | None = None
+    input_ids: list[int] | None = None
+    probability: float | None = None
+    said_ids: list[int] | None = None
+    said: str | None = None
+    nearest_prompt_ids: list[int] | None = None
+    nearest_prompt: str | None = None
+    nearest_margin: float | None = None
+    nearest_matched: int | None = None
+    goal: str = ""
+    """What counted as reached, in words."""
 
 
-def reach(model: str, x0: str | Sequence[int], y: str | Sequence[int], **job: Any) -> Reach:
+def reach(
+    model: str,
+    x0: Side,
+    y: Side | Sequence[Side],
+    *,
+    y_weights: Sequence[float] | None = None,
+    **job: Any,
+) -> Reach:
     """Find a short prompt that makes `model` say `y` after `x0`, each given as text or as ids.
 
+    A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds.
     Further keywords are job keys, such as `budget=100_000` or `prompt={"forbid_target": True}`.
     """
     setting = make_setting(load_job({**job, "model": model}))
-    plan = plan_of_one(setting, x0, y)
+    plan = plan_of_one(setting, x0, y, y_weights)
     advice.give(plan.advice)
     pair, row = plan.first_pair, plan.pairs({}).row(0, named=True)
     engine, _ = setting.loader(plan.longest_pair, setting.job.gpus)()
@@ -56,25 +77,42 @@ def reach(model: str, x0: str | Sequence[int], y: str | Sequence[int], **job: An
             budget=setting.budget,
             seed=setting.job.seed,
         ).values()
-    found: dict[str, Any] = {}
-    if witness := shortest_witness(attempts):
-        text, typeable = setting.template.spelled(pair, witness.prompt)
-        found = {
-            "k": len(witness.prompt),
-            "prompt_ids": list(witness.prompt),
-            "prompt": text,
-            "method": witness.method,
-            "loss": witness.loss,
-            "margin": witness.margin,
-            "verified": True,
-            "contains_target": bool(set(witness.prompt) & set(pair.target)),
-            "typeable": typeable,
-        }
+    witness = shortest_witness(attempts)
+    found = _of_witness(setting, pair, witness) if witness else _of_miss(setting, pair, attempts)
     return Reach(
-        **{name: row[name] for name in ("x0", "y", "x0_ids", "y_ids")},
+        **{name: row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any")},
+        goal=setting.rules.goal.in_words(several=bool(pair.others)),
         status="reached" if witness else "not_reached",
         base_loss=attempts[0].loss,
         base_rank=attempts[0].rank or 0,
         model_tokens=sum(attempt.model_tokens for attempt in attempts),
         **found,
     )
+
+
+def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any]:
+    text, typeable = setting.template.spelled(pair, witness.prompt)
+    return {
+        **{name: getattr(witness, name) for name in ("method", "loss", "margin", "probability")},
+        "k": len(witness.prompt),
+        "prompt_ids": list(witness.prompt),
+        "prompt": text,
+        "verified": True,
+        "contains_target": any(
+            set(witness.prompt) & set(own) for own in (pair.target, *pair.others)
+        ),
+        "typeable": typeable,
+        "input_ids": list(setting.rules.frame(pair).around(witness.prompt)),
+        "said_ids": None if witness.said is None else list(witness.said),
+        "said": None if witness.said is None else setting.vocabulary.decode(witness.said),
+    }
+
+
+def _of_miss(setting: Setting, pair: Pair, attempts: Sequence[Attempt]) -> dict[str, Any]:
+    nearest = max(attempts, key=lambda attempt: attempt.margin)
+    return {
+        "nearest_prompt_ids": list(nearest.prompt),
+        "nearest_prompt": setting.template.spelled(pair, nearest.prompt)[0],
+        "nearest_margin": nearest.margin,
+        "nearest_matched": nearest.matched,
+    }

@@ -21,7 +21,9 @@ from sweeper.store.outcomes import outcomes
 from sweeper.store.writer import Writer
 
 _CHUNK = 4096  # pairs that become Python objects at a time
-_FIELDS = [one.name for one in fields(Attempt) if one.name != "prompt"]  # stored as they are
+_FIELDS = [
+    one.name for one in fields(Attempt) if one.name not in ("prompt", "said")
+]  # stored as they are
 
 
 @dataclass(slots=True)
@@ -66,6 +68,11 @@ class Sweep:
         pair = self._open[key]
         pair.attempts.append(value)
         row = {name: getattr(value, name) for name in _FIELDS} | {"prompt_ids": list(value.prompt)}
+        if value.said is not None:
+            row["said_ids"], row["said"] = (
+                list(value.said),
+                self._setting.vocabulary.decode(value.said),
+            )
         if value.reached:
             row["witness_k"], texts = len(value.prompt), self._setting.vocabulary.texts
             row["prompt"], row["typeable"] = self._setting.template.spelled(
@@ -93,7 +100,7 @@ class Sweep:
     def _advance(self, pair: _Open, attempt: dict[str, Any] | None = None) -> None:
         """Log the attempt just made, if any, and queue the pair's next task or close it."""
         setting = self._setting
-        fixed = self.rules.problem(pair.given).length(0)
+        fixed = self.rules.problem(pair.given).cost(0)
         decision = decide(setting.ladder, pair.attempts, fixed, self._budgets[pair.level])
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:

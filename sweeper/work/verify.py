@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from sweeper.core.batching import Call, Runner, Work
+from sweeper.core.batching import Runner, Work
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Problem, Tokens
 from sweeper.job.config import DEFAULT_MARGINS
@@ -18,6 +19,7 @@ from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.curves import curve
 from sweeper.results.run import Run, pairs_of
+from sweeper.search.verdict import replayed
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
     return {
         "model": setting.job.model,
         "dtype": setting.dtype,
+        "goal": setting.rules.goal.in_words(several=results["y_any_ids"].count() > 0),
         "witnesses": witnesses.height,
         "held": witnesses.height - missed.height,
         "missed": missed.height,
@@ -66,6 +69,7 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
     }
     if stored is not None:
         keys |= {"dtype": model["dtype"], "min_margin": stored["min_margin"]}
+        keys["goal"] = stored.get("goal", {})
     if "model" not in overrides:
         if stored is None:
             raise InputError(
@@ -93,6 +97,8 @@ def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
 def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[float]:
     layout = run.manifest["layout"]
     rules = setting.rules.with_layout(layout) if layout else setting.rules
+    if stops := run.manifest["stop_ids"]:
+        rules = replace(rules, goal=replace(rules.goal, stop_ids=tuple(stops)))
     prompts = map(tuple, witnesses["prompt_ids"].to_list())
     rows = [
         (rules.problem(pair, prompted=bool(prompt)), prompt)
@@ -105,7 +111,7 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[float]:
     runner = Runner(engine, setting.job.runtime.batch_tokens)
 
     def margin(problem: Problem, prompt: Tokens) -> Work:
-        return (yield Call.replay(problem, prompt)).margin
+        return (yield from replayed(problem, prompt)).margin
 
     for index in sorted(range(len(rows)), key=lengths.__getitem__):  # so that little is padded
         runner.add(index, margin(*rows[index]))

@@ -66,7 +66,7 @@ def plainly(model, problem, prompt):
 
 
 def one_hot_gradient(model, problem, prompt):
-    ids, embedding = torch.tensor([problem.sequence(prompt)]), model.get_input_embeddings()
+    ids, embedding = torch.tensor([problem.sequences(prompt)[0]]), model.get_input_embeddings()
     table = embedding(torch.arange(models.TOKENS))
     one_hot = torch.nn.functional.one_hot(ids, models.TOKENS).float().requires_grad_()
     with embedding.register_forward_hook(

@@ -14,7 +14,7 @@ from tests.engines.support import ALPHABET, DEVICE, mixed_batch
 def test_half_precision_replays_project_in_float32(dtype):
     model = models.tiny_model().to(DEVICE, dtype)
     engine, (problem, prompts) = TorchEngine(model), mixed_batch()[0]
-    ids = torch.tensor([problem.sequence(prompts[0].tolist())], device=DEVICE)
+    ids = torch.tensor([problem.sequences(prompts[0].tolist())[0]], device=DEVICE)
     logits = model.lm_head.weight.float() @ model.base_model(ids).last_hidden_state[0, -1].float()
     (replay,) = engine.replay([(problem, tuple(prompts[0].tolist()))])
     assert replay.loss == pytest.approx(-logits.log_softmax(0)[problem.target[0]].item(), abs=1e-5)

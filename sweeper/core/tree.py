@@ -1,0 +1,53 @@
+"""Several answers as a tree of tokens, so that what they share is computed and counted once."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from sweeper.core.goal import Tokens
+
+
+class Tree:
+    """A node is the beginning of an answer, and needs a row of logits. An edge is a token after one."""
+
+    def __init__(self, answers: Sequence[Tokens]) -> None:
+        given = dict.fromkeys(answers)
+        self.answers = [a for a in given if not any(a[:n] in given for n in range(1, len(a)))]
+        """Without those that begin with another: to say one of them is to have said that one."""
+        self.nodes = list(dict.fromkeys(a[:n] for a in self.answers for n in range(len(a))))
+        inner = {node[:-1] for node in self.nodes if node}
+        self.branches = [node for node in self.nodes if node not in inner]
+        """Feeding the model these passes through every node."""
+        self._numbers = {node: number for number, node in enumerate(self.nodes)}
+        edges = {edge: number for number, edge in enumerate([*self.nodes[1:], *self.answers])}
+        self.edge_nodes = np.array([self._numbers[edge[:-1]] for edge in edges])
+        self.edge_tokens = np.array([edge[-1] for edge in edges])
+        self.edge_ends = np.arange(len(edges)) >= len(self.nodes) - 1
+        self.depth = max(map(len, self.answers))
+        self.paths = np.full((len(self.answers), self.depth), -1)
+        """Each answer's edges."""
+        for path, answer in zip(self.paths, self.answers, strict=True):
+            path[: len(answer)] = [edges[answer[: n + 1]] for n in range(len(answer))]
+
+    def nodes_on(self, branch: Tokens) -> list[int]:
+        return [self._numbers[branch[:n]] for n in range(len(branch) + 1)]
+
+    def places(self, starts: Sequence[int]) -> list[int]:
+        """Where each node's logits are, if those of each branch begin at its start."""
+        found = {
+            node: start + depth
+            for branch, start in zip(self.branches, starts, strict=True)
+            for depth, node in enumerate(self.nodes_on(branch))
+        }
+        return [found[node] for node in range(len(self.nodes))]
+
+    def walk(self, tops: Sequence[int]) -> Tokens:
+        """What greedy decoding says until it has given an answer or left them all."""
+        said: Tokens = ()
+        while said in self._numbers:
+            said += (int(tops[self._numbers[said]]),)
+        return said
+
+
+tree_of = lru_cache(4096)(Tree)

@@ -1,0 +1,101 @@
+"""Real greedy decoding, for a goal that lets the model say some tokens of its own first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers import GenerationConfig
+
+from sweeper.core.engine import Scores
+from sweeper.core.problem import Ids, Problem
+from sweeper.engines.devices import download, upload
+from sweeper.engines.shortcuts import replaced
+
+_UNSEEN_TOKEN = (
+    2.0  # logits held against a target for each of its tokens that decoding never got to
+)
+
+
+def continued(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Callable[[], Iterator[Scores]]:
+    """All the problems need the same number of steps. The function that is returned waits."""
+    rows = [
+        [*one.before, *prompt, *one.after] for one, prompts in batch for prompt in prompts.tolist()
+    ]
+    width, widest = max(map(len, rows)), max(len(one.tree.edge_tokens) for one, _ in batch)
+    ids = np.array([row[:1] * (width - len(row)) + row for row in rows])
+    mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
+    edges = [np.tile(np.resize(one.tree.edge_tokens, widest), (len(own), 1)) for one, own in batch]
+    watched, seen = upload(np.vstack(edges), model.device), []
+
+    def watch(_: Tensor, logits: Tensor) -> Tensor:
+        top, said = logits.topk(2).values, logits.argmax(1, keepdim=True)
+        parts = [said, top[:, :1] - top[:, 1:], logits.gather(1, watched) - top[:, :1]]
+        seen.append(torch.cat(parts, dim=1))
+        return logits
+
+    with replaced([(model, "generation_config", GenerationConfig())]):
+        model.generate(
+            input_ids=upload(ids, model.device),
+            attention_mask=upload(mask.astype(np.int64), model.device),
+            max_new_tokens=steps_of(batch[0][0]),
+            logits_processor=[watch],
+        )
+    table = download(torch.stack(seen, dim=1))
+
+    def answers() -> Iterator[Scores]:
+        parts = np.split(table(), np.cumsum([len(prompts) for _, prompts in batch])[:-1])
+        for (problem, prompts), part in zip(batch, parts, strict=True):
+            yield _scores(problem, part, len(prompts) * problem.length(prompts.shape[1]))
+
+    return answers
+
+
+def steps_of(problem: Problem) -> int:
+    return problem.goal.within + problem.tree.depth
+
+
+def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
+    """`seen` is [prompts, steps, the token said, its lead, and how far each edge's token is behind]."""
+    goal, tree, each = problem.goal, problem.tree, np.arange(len(seen))
+    said, leads = seen[:, :, 0].astype(np.int64), seen[:, :, 1]
+    lengths = 1 + (~np.isin(said[:, :-1], goal.stop_ids)).cumprod(1).sum(1)  # with its stop
+    # A token that is said only narrowly may not be said in another batch, nor then what follows it.
+    sureness = np.minimum.accumulate(leads, axis=1)
+    ways = list(product(range(goal.within + 1), range(len(tree.answers))))
+    merits, counts = [], []
+    for start, number in ways:
+        answer = tree.answers[number]
+        matched = (said[:, start : start + len(answer)] == answer).cumprod(1).sum(1)
+        last = matched.clip(max=len(answer) - 1)
+        behind = seen[each, start + last, 2 + tree.paths[number, last]]
+        if goal.avoid:
+            won = leads[:, start : start + len(answer)].min(1)
+        else:
+            won, behind = (
+                sureness[:, start + len(answer) - 1],
+                behind - _UNSEEN_TOKEN * (len(answer) - 1 - last),
+            )
+        merits.append(
+            np.where(start < lengths, np.where(matched == len(answer), won, behind), -np.inf)
+        )
+        counts.append(matched)
+    best = np.argmax(np.nan_to_num(merits, nan=-np.inf), axis=0)
+    margin = np.array(merits, dtype=np.float32)[best, each]
+    starts = [ways[way][0] for way in best]
+    ends = [ways[way][0] + len(tree.answers[ways[way][1]]) for way in best]
+    ends_at = np.where(margin > 0, ends, lengths)
+    margin = np.minimum(-margin, sureness[each, lengths - 1]) if goal.avoid else margin
+    margin[np.isnan(margin)] = -np.inf
+    return Scores(
+        loss=np.logaddexp(np.float32(0), -margin),
+        margin=margin,
+        leader=said[:, 0],
+        model_tokens=cost,
+        matched=np.array(counts)[best, each].tolist(),
+        leads=[tuple(row[:start]) for row, start in zip(said.tolist(), starts, strict=True)],
+        said=[tuple(row[:end]) for row, end in zip(said.tolist(), ends_at, strict=True)],
+    )
