@@ -13,6 +13,7 @@ from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
 
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model, load_model, load_tokenizer
+from tests import chats
 
 GPT2 = "openai-community/gpt2"
 PYTHIA = "EleutherAI/pythia-70m"
@@ -144,6 +145,17 @@ def save_tiny(folder, name="gpt2", chat=None, **changes):
     tiny_tokenizer().save_pretrained(folder)
     if chat:
         (folder / "chat_template.jinja").write_text(chat)
+    return str(folder)
+
+
+def save_steerable(folder, tokens):
+    """A chat model that says only these tokens, so that a short search reaches any of them."""
+    model, gains = tiny_model("llama", max_position_embeddings=128), torch.zeros(TOKENS, 1)
+    gains[tokens] = 3
+    model.lm_head.weight *= gains
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(chats.TRIMS)
     return str(folder)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import ablation, families, gpu, precision, search
+from benchmarks import ablation, families, goals, gpu, precision, search
 from benchmarks.common import algorithm_1_tokens, published_rows, reach
 from benchmarks.rates import ProductCounter
 from benchmarks.remembering import Remembering
@@ -150,3 +150,13 @@ def test_in_float32_another_batch_shape_takes_next_to_nothing_from_a_margin(prin
     rows = cells(printed(precision, table, "--model", tiny).partition("\n")[2])
     assert list(rows) == list(precision.SHAPES)
     assert all(abs(float(row["most"])) < 1e-4 for row in rows.values())
+
+
+def test_the_goals_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path, shared_ray):
+    options = ["--model", tiny, "--budget", 1500, "--keep", tmp_path, "--goals", "anything-but"]
+    row, run = (
+        cells(printed(goals, table, *options))["anything-but"],
+        open_run(tmp_path / "anything-but"),
+    )
+    assert (row["0"], run.results()["base_rank"].max()) == ("0.0", 0)
+    assert row["10"] == f"{100 * run.status()['reached'] / 3:.1f}" != "0.0"

@@ -34,10 +34,14 @@ def run(shared_ray):
         yield run
 
 
+def tiny_id(text):
+    return models.tiny_tokenizer().encode(text)[0]
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
-    return models.save_tiny(folder, "llama", chat=chats.TRIMS, max_position_embeddings=128)
+    return models.save_steerable(folder, list(map(tiny_id, "aeiostn")))
 
 
 def written(path, rows=ROWS):
@@ -126,7 +130,7 @@ def test_a_run_keeps_its_date_and_its_template_while_it_grows(run, tmp_path, mon
     whole = run(job, tmp_path / "whole")
     written(tmp_path / "p.jsonl", ROWS[:2])
     run(job, tmp_path / "grown")
-    later = SimpleNamespace(now=lambda: datetime(2040, 1, 1), fromisoformat=datetime.fromisoformat)
+    later = SimpleNamespace(now=lambda: datetime(2040, 1, 1))
     monkeypatch.setattr(chat, "datetime", later)
     (tmp_path / "model" / "chat_template.jinja").write_text(chats.TRIMS)
     written(tmp_path / "p.jsonl")

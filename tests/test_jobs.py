@@ -93,7 +93,7 @@ def test_every_shipped_job_loads_and_fits_a_node_type():
     nodes = (
         YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
     )
-    assert len(shipped_jobs()) == 12
+    assert len(shipped_jobs()) == 13
     for path in shipped_jobs().values():
         job = load_job(path)
         assert (job.strategy == "paper") == (job.model in PANEL)

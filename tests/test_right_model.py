@@ -48,9 +48,11 @@ def test_an_adapter_is_applied_once(base, tmp_path, beside, options):
     if beside:
         shutil.copytree(base, folder, dirs_exist_ok=True)
     assert abs(base_loss(model) - base_loss(models.load(base))) > 0.01
-    found = reach(str(folder), STATE, TARGET)
-    assert found.base_loss == pytest.approx(base_loss(model), abs=1e-4)
-    assert models.generates(model.get_base_model(), found.prompt_ids + STATE, TARGET)
+    loss = reach(str(folder), STATE, TARGET, budget=3).base_loss
+    assert loss == pytest.approx(base_loss(model), abs=1e-4)
+    second = model(torch.tensor([STATE])).logits[0, -1].topk(2).indices[1:].tolist()
+    found = reach(str(folder), STATE, second)
+    assert models.generates(model.get_base_model(), found.prompt_ids + STATE, second)
 
 
 def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):

@@ -12,8 +12,11 @@ import datasets
 import openpyxl
 import polars as pl
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from sweeper import InputError, Job
+from sweeper.core.files import read_text
 from sweeper.job.config import Pairs
 from sweeper.job.jobfile import load_job
 from sweeper.pairs import texts
@@ -69,6 +72,13 @@ def test_the_job_can_name_the_columns(tmp_path, columns):
         read(tmp_path / "p.csv")
     job = load_job({"pairs": {"file": "a.csv", "columns": columns}}, {"pairs.file": "b.csv"})
     assert job.pairs.columns == columns
+
+
+@given(st.text("aÀÉÎé½©™±×…$, \u200b", min_size=1), st.sampled_from(["utf-8", "utf-16", "cp1252"]))
+def test_text_is_read_rightly_however_odd_it_looks(tmp_path_factory, text, encoding):
+    text = f"x0,y\né {text}".replace("\u200b", "" if encoding == "cp1252" else "\u200b")
+    (path := tmp_path_factory.getbasetemp() / "odd.csv").write_bytes(text.encode(encoding))
+    assert read_text(path, 1000) == text
 
 
 def test_an_assumed_encoding_is_named_and_another_can_be_given(tmp_path, warnings):
@@ -192,16 +202,16 @@ def test_memory_follows_what_is_kept(tmp_path):
         book.active[f"XFD{line}"].number_format = "0"
     book.save(tmp_path / "p.xlsx")
     program = f"""
-import resource
+import re
 from sweeper import Job
 from sweeper.planning.plan import make_plan
 for pairs, rows in (
     ({{"corpus": "{tmp_path}/c.txt"}}, 10),
     ({{"file": "{tmp_path}/p.xlsx"}}, 1),
-    ({{"corpus": "{tmp_path}/c.txt", "states": 2000, "targets": "uniform", "per_state": 50000}}, 10),
+    ({{"states": 200, "targets": "uniform", "per_state": 50000}}, 10),
 ):
     assert make_plan(Job(pairs=pairs, limit=10)).pair_count == rows
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    print(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1])
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import math
 import zlib
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
         text = None
     if text is None or text[:1000].count("\0") * 4 > len(text[:1000]):
         tried = encoding or "UTF-8, Windows-1252, or UTF-16 with a byte order mark"
-        raise InputError(f"{path} is not text in {tried}. Save it as UTF-8.")
+        raise InputError(f"{path} is not text in {tried}. Save it as UTF-8, or set pairs.encoding.")
     # csv.writer on Windows doubles the CR, and then does so on the first line too.
     doubled = text.endswith("\r\r", 0, max(0, text.find("\n")))
     text = text.replace("\r\r\n" if doubled else "\r\n", "\n").replace("\r\n", "\n")
@@ -53,9 +54,11 @@ def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
 def _decoded(path: Path, data: bytes, encoding: str | None) -> str | None:
     if encoding:
         return data.decode(encoding).removeprefix("\ufeff")
-    match = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False
-    ).best()
+    # How odd the text looks must not count: valid UTF-8 such as "½, $$" would lose to Windows-1252.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    match = min(matches, key=lambda one: _ENCODINGS.index(one.encoding), default=None)
     if match is not None and match.encoding != "utf_8":
         doubt = "" if match.bom else " If that garbles it, save it as UTF-8 or set pairs.encoding."
         log.warning("%s is read as %s.%s", path, match.encoding.replace("_", "-"), doubt)

@@ -1,6 +1,7 @@
 """A model's chat template, as it was when a run began."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,6 +13,7 @@ from sweeper.job.config import Job
 Messages = Sequence[Mapping[str, Any]]
 
 _MARK = "Zq4Mark7Xv"  # text that no template changes and no user writes
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "Hello"}
 
 
@@ -20,17 +22,19 @@ class Chat:
     tokenizer: Any
     job: Job
     source: str
-    date: str
-    """What the template is told when it asks for today's."""
+    """With the date written out wherever the template asks for today's."""
 
     @classmethod
     def of(cls, job: Job, tokenizer: Any, pinned: Mapping[str, Any] | None) -> "Chat":
         if pinned and pinned["chat"]:
-            return cls(tokenizer, job, pinned["chat"], pinned["date"])
+            return cls(tokenizer, job, pinned["chat"])
         if not tokenizer.chat_template:
             placement = job.prompt.placement
             raise InputError(f"The model '{job.model}' has no chat template for {placement}.")
-        return cls(tokenizer, job, tokenizer.get_chat_template(), datetime.now().isoformat())
+        now, source = datetime.now(), tokenizer.get_chat_template()
+        return cls(
+            tokenizer, job, _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
+        )
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
         """`messages` is a row's conversation as JSON. `state` takes the place of its last turn."""
@@ -90,7 +94,6 @@ class Chat:
                 chat_template=self.source,
                 tokenize=False,
                 add_generation_prompt=asks,
-                strftime_now=datetime.fromisoformat(self.date).strftime,
                 **self.job.prompt.chat_options,
             )
         except Exception as error:  # a template raises what it likes

@@ -65,9 +65,9 @@ class Template:
 
     def record(self) -> dict[str, Any] | None:
         """For the manifest."""
-        names, chat = ("chat", "date", "default_system"), self.chat
-        values = (chat.source, chat.date, chat.default_system) if chat else (None,) * 3
-        return dict(zip(names, values, strict=True)) if self.joins else None
+        chat = self.chat
+        record = {"chat": chat and chat.source, "default_system": chat and chat.default_system}
+        return record if self.joins else None
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
         if self.chat:

@@ -18,6 +18,7 @@ _LEAST_PASSES = 100  # `fast` takes about 40 to try every length, and 90 to refi
 _LOOKED_AT = 2000
 _TELLING_SHARE = 0.25  # about a tenth of the words in English prose run to a second token
 _NAMED = 8
+_TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
 
 
 def give(advice: Sequence[str]) -> None:
@@ -72,7 +73,8 @@ def _on_text_beside_ids(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
         if both.is_empty():
             continue
         decoded = vocabulary.decode_column(both[f"{name}_ids"])
-        both = both.filter(both[name] != decoded, both[name] != "'" + decoded)
+        text, decoded = (own.str.replace_all(_TIDIED, "${1}${2}") for own in (both[name], decoded))
+        both = both.filter(text != decoded, text != "'" + decoded)
         given = both["row", f"{name}_ids"].iter_rows()
         encoded = zip(given, encode(both[name].to_list()), strict=True)
         edited |= {row + 1 for (row, ids), own in encoded if tuple(ids) != own}

@@ -141,8 +141,8 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
 
 def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
     vocabulary = template.vocabulary
-    ends = (vocabulary.tokenizer.eos_token_id, template.chat and template.chat.end_of_turn)
-    return tuple(sorted({*facts.decoding.stop_ids, *ends} & vocabulary.texts.keys()))
+    ends = (vocabulary.tokenizer.eos_token_id, template.chat.end_of_turn if template.chat else None)
+    return tuple(sorted(i for i in {*facts.decoding.stop_ids, *ends} if i in vocabulary.texts))
 
 
 def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:

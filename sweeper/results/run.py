@@ -123,7 +123,7 @@ class Run:
             status=pl.when(now == "pending").then(now).otherwise("status"),
             verified=has_witness & self._is_sweep,
             contains_target=pl.when(has_witness).then(shared > 0),
-            input_ids=pl.when(has_witness).then(self._input_ids()),
+            input_ids=self._input_ids(rows),
             probability=pl.coalesce("probability", by_loss),
         ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS)
 
@@ -188,17 +188,16 @@ class Run:
             several=self._stored.pairs("y_any_ids")["y_any_ids"].count() > 0
         )
 
-    def _input_ids(self) -> pl.Expr:
+    def _input_ids(self, rows: pl.DataFrame) -> pl.Series:
         layout = Layout.from_json(self.manifest["layout"]) if self.manifest["layout"] else Layout()
-        lead, middle, end = (
-            pl.lit(list(ids), IDS) for ids in (layout.lead, layout.middle, layout.end)
-        )
-        slots = ("prompt_ids", middle, "x0_ids")
-        plain = pl.concat_list(lead, *(slots if layout.prompt_first else slots[::-1]), end)
+        fixed = {
+            name: pl.lit(list(getattr(layout, name)), IDS) for name in ("lead", "middle", "end")
+        }
+        slots = ("prompt_ids", "middle", "x0_ids")
+        plain = pl.concat_list("lead", *(slots if layout.prompt_first else slots[::-1]), "end")
         prompted = pl.concat_list("before_ids", "prompt_ids", "after_ids")
-        return pl.coalesce(
-            pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted), plain
-        )
+        framed = pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted)
+        return rows.with_columns(**fixed).select(pl.coalesce(framed, plain)).to_series()
 
     def _ended(self, counts: dict[str, int]) -> str | None:
         if self._live is not None:

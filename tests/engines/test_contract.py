@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
 from tests import models
+from tests.engines import goals
 from tests.engines.support import (
     ALPHABET,
     DEVICE,
@@ -83,6 +85,18 @@ def test_only_the_greedy_continuation_is_on_top(subject):
         (Problem((), (20, 21, 22), target, ALPHABET), np.array([[7, 8]])) for target in targets
     ]
     assert [bool(scores.on_top[0]) for scores in engine.score(batch)] == [True, True, False, False]
+
+
+def test_other_goals_are_met_where_their_definitions_say(subject):
+    engine, model, _ = subject
+    plain, prompts = mixed_batch()[2]
+    said = goals.greedy(model, [*plain.before, *prompts[0].tolist(), *plain.after], 3)
+    for goal, target in ((Goal(avoid=True), said[:2]), (Goal(within=1), said[1:])):
+        problem = replace(plain, target=tuple(target), others=((9, 9),), goal=goal)
+        (scores,) = (engine.decode if goal.within else engine.score)([(problem, prompts[:3])])
+        met = [goals.is_met(model, problem, prompt) for prompt in prompts[:3].tolist()]
+        assert (scores.margin > 0).tolist() == met
+        assert met[0] != goal.avoid
 
 
 def test_replays_equal_plain_passes(subject):

@@ -1,0 +1,85 @@
+"""How far each goal is reached, on states of the authors' GPT-2 table that were not tuned on."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from actors.session import Session
+from actors.sweep import sweep
+from benchmarks.common import (
+    pairs_for,
+    print_header,
+    print_row,
+    published_rows,
+    reach,
+    table_parser,
+)
+from sweeper.job.config import DEFAULT_BUDGET, Job
+from sweeper.pairs.targets import RankTask
+from sweeper.planning.request import make_request
+from sweeper.planning.setting import make_setting
+from sweeper.report.page import write_report
+from sweeper.work.workload import TaskList
+
+GOALS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "anything-but": {"avoid": True},
+    "within-8": {"within": 8},
+    "probability-0.5": {"probability": 0.5},
+    "probability-0.9": {"probability": 0.9},
+    "even-odds": {"distance": 0.25},
+}
+_PLOTTED = ("greedy", "probability-0.5", "probability-0.9")
+
+
+def own_tokens(session: Session, model: str, states: pl.Series) -> list[list[int]]:
+    setting, inputs = make_setting(Job(model=model, bos=False)), list(map(tuple, states.to_list()))
+    ranking = TaskList(setting.rules, [RankTask(ids, 1, False) for ids in dict.fromkeys(inputs)])
+    session.prepare(setting, max(map(len, inputs)))
+    session.run(ranking, "states ranked")
+    return [ranking.results[ids] for ids in inputs]
+
+
+def main() -> None:
+    parser = table_parser(__doc__, rows=100)
+    parser.add_argument("--goals", nargs="+", choices=GOALS, default=list(GOALS))
+    parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET)
+    parser.add_argument("--tuning", action="store_true", help="take the rows that are for tuning")
+    parser.add_argument(
+        "--keep", type=Path, help="where the runs stay, with a report of the curves"
+    )
+    options = parser.parse_args()
+    rows = published_rows(options.table, options.rows, options.seed, tuning=options.tuning)
+    pairs, runs = pairs_for(options.model, rows)["x0_ids", "y_ids"], {}
+    print_header("tokens a pair")
+    with tempfile.TemporaryDirectory() as scratch, Session() as session:
+        folder, file = options.keep or Path(scratch), Path(scratch) / "pairs.parquet"
+        for name in options.goals:
+            own = pairs
+            if name == "anything-but":
+                own = pairs.with_columns(
+                    y_ids=pl.Series(own_tokens(session, options.model, pairs["x0_ids"]))
+                )
+            elif name == "even-odds":
+                own = pairs.select(
+                    "x0_ids", y_any=pl.lit([" red", " blue"]), y_weights=pl.lit([1, 1])
+                )
+            own.write_parquet(file)
+            job = {"model": options.model, "bos": False, "pairs": file, "budget": options.budget}
+            runs[name] = sweep(
+                make_request(job, {"goal": GOALS[name], "out": folder / name}), session
+            )
+            results = runs[name].results()
+            if failed := results.filter(status="failed").height:
+                raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")
+            print_row(
+                name, reach(results["k"]), f"{results['model_tokens'].sum() / own.height:,.0f}"
+            )
+        if options.keep and set(_PLOTTED) <= set(runs):
+            write_report([runs[name] for name in _PLOTTED], f"{folder}/report")
+
+
+if __name__ == "__main__":
+    main()
