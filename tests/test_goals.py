@@ -99,14 +99,21 @@ def test_a_witness_for_a_probability_agrees_with_sampling(small):
 
 
 def test_free_tokens_are_charged_and_a_miss_shows_its_best_try(cli, small):
-    said = goals.greedy(models.load(small), STATE, 3)
-    found = reach(small, STATE, said[2:], goal={"within": 4})
-    assert (found.k, found.said_ids[-1]) == (0, said[2])
-    assert found.model_tokens >= 2 * len(STATE) + 4
+    model = models.load(small)
+    replies = {token: goals.greedy(model, [*STATE[1:], token], 3) for token in range(1, 20)}
+    for stops in (False, True):
+        last, said = next(
+            (token, own)
+            for token, own in replies.items()
+            if len(set(own)) == 3 and (0 in own[:2]) == stops
+        )
+        found = reach(small, [*STATE[1:], last], said[2:], goal={"within": 2}, budget=10)
+        assert (found.k, found.said_ids) == ((None, None) if stops else (0, said))
+        assert found.model_tokens >= 2 * len(STATE) + 2
     command = ["reach", "--model", small, "--x0", "the sea", "--y", " the", "--budget", 900]
     missed = json.loads(cli(*command, "--json").out)
     ids = missed["nearest_prompt_ids"] + missed["x0_ids"]
-    logits = models.load(small)(torch.tensor([ids])).logits[0, -1]
+    logits = model(torch.tensor([ids])).logits[0, -1]
     assert missed["nearest_margin"] == pytest.approx(-logits.max().item(), abs=1e-3)
     assert (missed["k"], missed["nearest_matched"], missed["input_ids"]) == (None, 0, None)
     assert re.search(r"best try was .*\n.*--budget 3600, or --set max_k=20", cli(*command).out)

@@ -197,7 +197,14 @@ class Run:
         plain = pl.concat_list("lead", *(slots if layout.prompt_first else slots[::-1]), "end")
         prompted = pl.concat_list("before_ids", "prompt_ids", "after_ids")
         framed = pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted)
-        return rows.with_columns(**fixed).select(pl.coalesce(framed, plain)).to_series()
+        whole = pl.when(pl.col("unprompted_ids").list.len() > 0).then(framed).otherwise(plain)
+        # Polars panics on joining a list to a column that is all null.
+        filled = pl.col("prompt_ids", *FRAME_COLUMNS).fill_null([])
+        return (
+            rows.with_columns(filled, **fixed)
+            .select(pl.when(pl.col("k") >= 0).then(whole))
+            .to_series()
+        )
 
     def _ended(self, counts: dict[str, int]) -> str | None:
         if self._live is not None:
