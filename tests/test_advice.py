@@ -1,18 +1,16 @@
 """What is said before any weights are loaded, and of lengths that were never tried."""
 
-import json
 import shutil
 from dataclasses import replace
 from functools import cache
 
 import pytest
 
-from sweeper import Job, open_run
+from sweeper import Job
 from sweeper.job.config import Pairs
 from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from tests import chats, models
-from tests.support import ROOT
 
 
 @cache
@@ -64,20 +62,3 @@ def test_plan_gives_the_advice_and_keeps_escape_codes_in_names_as_text(cli, tiny
     assert (done.code, done.err.count("ignored: blue\\x1b[34m")) == (0, 1)
     assert "red\\x1b[31m" in done.out
     assert "\x1b" not in done.out + done.err
-
-
-def test_a_length_that_was_never_tried_is_not_shown_as_searched(cli, tmp_path):
-    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "format-2", tmp_path / "run")
-    manifest = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps(manifest | {"budgets": [300], "budget": 300}))
-    run = open_run(folder)
-    longest = dict(run.attempts().group_by("pair_id").max()["pair_id", "k"].rows())
-    missed = [longest[pair] for pair, k in run.results()["pair_id", "k"].rows() if k is None]
-    assert 0 < max(missed) < 10
-    for point in run.status()["curve"]:
-        assert point["untried"] == sum(k < point["k"] for k in missed)
-        assert point["searched"] == (point["k"] <= max(longest.values()))
-    assert cli("status", folder).out.count("not tried") == 10 - max(longest.values())
-    cli("report", folder)
-    assert "| 10 | not tried |" in (folder / "report" / "table.md").read_text()
-    assert ",10," not in (folder / "report" / "epsilon.csv").read_text()

@@ -10,10 +10,11 @@ import torch
 
 from actors import run_sweep
 from actors.pool import Pool
+from benchmarks.stand_in import StandIn
 from sweeper import InputError, open_run
 from tests import models
 from tests.support import ROOT, data, write_pairs
-from tests.sweeping import sweeping
+from tests.sweeping import sweep_once, sweeping
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -201,3 +202,17 @@ def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
         results = run(job, tmp_path / "llama", model=other, budget=6000).results()
     assert len(started) == 2
     models.assert_witnesses_hold(models.load(other), results)
+
+
+def test_a_length_that_was_never_tried_is_not_shown_as_searched(cli, tiny, tmp_path):
+    job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 8), "budget": 120}
+    run = sweep_once(job | {"out": tmp_path / "run", "replicas": 1}, StandIn(free=0, steering=0))
+    longest = run.attempts().filter(pl.col("model_tokens") > 0).group_by("row").max()["k"]
+    assert 0 < longest.min() < longest.max() < 10
+    for point in run.status()["curve"]:
+        assert point["untried"] == (longest < point["k"]).sum()
+        assert point["searched"] == (point["k"] <= longest.max())
+    assert cli("status", run.location).out.count("not tried") == 10 - longest.max()
+    cli("report", run.location)
+    assert "| 10 | not tried |" in (tmp_path / "run" / "report" / "table.md").read_text()
+    assert pl.read_csv(tmp_path / "run" / "report" / "epsilon.csv")["k"].max() == longest.max()

@@ -225,7 +225,7 @@ class Run:
         rows = self._rows(view, "state_id").filter("in_curve") if rows is None else rows
         points = curve(rows, self._lengths(view))
         attempts = self._snapshot.frame(["order", "k", "model_tokens"], levels=view.extent.levels)
-        tried = attempts.filter(pl.col("model_tokens").is_not_null())
+        tried = attempts.filter(pl.col("model_tokens") > 0)
 
         was_run = self.manifest["lengths"] if self._is_sweep else ()
         counts = [untried(rows, tried, k) if k in was_run else (0, True) for k in points["k"]]

@@ -1,7 +1,7 @@
 """Prompts worth scoring before any gradient: echoes of the state, and edits of earlier prompts."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeper.core.problem import Tokens
@@ -33,13 +33,13 @@ class Openings:
             (self.cue + said)[-length:] if length >= len(said) else said[:length], length
         )
 
-    def chorus(self, length: int, cue: int, turn: int = 0) -> Tokens:
-        """The end of the cue and an answer, again and again. With odds to meet, they take turns."""
-        answers = self.answers[: self.wanted if self.context.goal.distance else 1]
-        ending = self.cue[len(self.cue) - cue :]
-        verses = (ending + answers[(turn + i) % len(answers)] for i in range(length))
-        sung = tuple(token for verse in verses for token in verse)
-        return (sung if self.context.after else sung + ending)[-length:]
+    def surer(self, length: int) -> list[Tokens]:
+        """One echo seldom gives a high probability, and gives none to a second target."""
+        fresh_start = (self.filler(2), *self.echo(length - 1))
+        if self.context.goal.distance is None:
+            return [fresh_start, self.echo(length - 2) + self.echo(2)]
+        listed = tuple(token for answer in self.answers[: self.wanted] for token in answer)
+        return [replace(self, answers=[own]).echo(length) for own in (listed, listed[::-1])]
 
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]
@@ -52,8 +52,8 @@ class Openings:
         prompts = [self.echo(k, answer) for answer in range(self.wanted)]
         if k == 1:
             return [*prompts, (self.filler(0),)]
-        if not (self.context.goal.is_greedy or self.context.goal.avoid):  # one echo is seldom sure
-            prompts += [self.chorus(k, cue) for cue in range(min(3, k // 2, len(self.cue) + 1))]
+        if k > 2 and not (self.context.goal.is_greedy or self.context.goal.avoid):
+            prompts += self.surer(k)
         if k > 2:
             prompts.append((*self.echo(k - 1), self.filler(1)))
         if k > 5:
