@@ -75,7 +75,7 @@ def measure(name: str, options: argparse.Namespace, best: float) -> list[str]:
         found = climb(engine, rules, ladder, by_id, budget=budget, at_once=len(own))
         return sum(attempt.model_tokens for attempts in found.values() for attempt in attempts)
 
-    search(pairs[:10], options.budget)  # builds the fused kernels
+    search(pairs[:24], options.budget)  # builds the fused kernels
     products = ProductCounter(model)
     estimate = Footprint(shape_of(model), DTYPE).per_card("torch", 1, engine.batch_tokens)
     for count in options.pairs:

@@ -32,6 +32,7 @@ def advice_on(tmp_path, content, name="p.csv", setting=None):
         ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "columns are ignored: note, Score."),
         ("x0,y,y_ids\nA, green,4077\nB, Paris,4077\nC, Rome,4077\nD,,5\nE,,6\n", "in rows 2, 3,"),
         ("x0,y\nSo, it\n'=1+1, is\n", "In row 2, text starts with an apostrophe"),
+        ("x0,y\nSo, it\n464 3139 286, is\n", "In row 2, x0 looks like token ids"),
         ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
         (f"x0,y\nA, b\n{'so ' * 500}on, and\n", "For 1 of 2 pairs, the budget of 40,000"),
         ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n12,3\n(,so\n日本,語\n", None),

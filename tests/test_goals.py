@@ -152,6 +152,7 @@ def test_the_export_has_the_nearest_miss_and_reads_back_as_the_same_pairs(
         ({}, {"y_any": ["a", ""]}, "One of the targets is empty"),
         ({}, {"y_any_ids": [[1], [0, 1]]}, "end-of-text token before its end"),
         ({}, {"y": "c", "y_any": ["a", "b"]}, "y is not among y_any"),
+        ({"within": 100}, {"y_any_ids": [[n, 1] for n in range(1, 250)]}, "less than one pass"),
         ({"within": 126}, {"y": "a"}, "the state is too long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -172,3 +173,10 @@ def test_the_shipped_questions_are_ready_to_run():
     plan = make_plan(load_job(find_job("smollm2-flip")))
     assert (plan.advice, plan.setting.rules.goal.temperature) == ([], 0.7)
     assert plan.pairs({})["y_any"].to_list() == [["Yes", "yes"]] * 16
+
+
+def test_half_precision_moves_no_goal(small):
+    model = models.load(small).to(torch.bfloat16)
+    chance = model(torch.tensor([STATE])).logits[0, -1].float().softmax(0)[3].item()
+    assert reach(small, STATE, [3], dtype="bfloat16", goal={"probability": 0.87 * chance}).k == 0
+    assert make_setting(Job(model=small, dtype="bfloat16")).rules.min_margin > 0.1

@@ -16,7 +16,8 @@ from sweeper.core.rules import Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.planning.plan import plan_of_one
+from sweeper.pairs.frame import pairs_in
+from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
 from sweeper.search.ladders import FastLadder, shortest_witness
@@ -188,3 +189,12 @@ def test_a_target_may_end_with_the_end_of_text_but_not_go_on():
     assert plan_of_one(pythia(), "The sky", " blue<|endoftext|>").first_pair.target[-1] == 0
     with pytest.raises(InputError, match="end-of-text token before its end"):
         plan_of_one(pythia(), "The sky", "<|endoftext|> blue")
+
+
+def test_a_sampled_state_keeps_its_length_and_its_id_in_a_template():
+    plain, setting = plan_from_source(pythia()).pairs({}), pythia(template=TEMPLATES[0])
+    plan = plan_from_source(setting)
+    assert plan.pairs({})["x0_ids", "pair_id"].equals(plain["x0_ids", "pair_id"])
+    for pair, text in zip(pairs_in(plan.rows), plain["x0"], strict=True):
+        whole = f"Q: {text.removeprefix(' ')}\nHint:\nA:"
+        assert setting.rules.frame(pair).unprompted == setting.vocabulary.encode(whole)

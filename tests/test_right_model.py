@@ -73,12 +73,14 @@ def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):
 def test_an_adapter_that_cannot_be_applied_is_refused(base, tmp_path, monkeypatch):
     adapted(base, folder := tmp_path / "adapter", target_modules=["q_proj"])
     config = json.loads((folder / "adapter_config.json").read_text())
+    shutil.copy(f"{base}/config.json", folder)  # with no weights beside it, this is no base
     with pytest.raises(InputError, match="runs on the torch engine"):
         reach(str(folder), STATE, TARGET, engine="vllm")
     for change, message in [
         ({"peft_type": "PREFIX_TUNING"}, "not plain LoRA"),
         ({"task_type": "SEQ_CLS"}, "not a causal language model"),
         ({"base_model_name_or_path": "/no/such/base"}, "names the base model '/no/such/base'"),
+        ({"base_model_name_or_path": None}, "names the base model None"),
         ({"target_modules": ["q_proj", "v_proj"]}, "missing adapter keys"),
     ]:
         (folder / "adapter_config.json").write_text(json.dumps(config | change))

@@ -101,7 +101,8 @@ def test_an_assumed_encoding_is_named_and_another_can_be_given(tmp_path, warning
             b'x0\ty\n"We left\t early\nSo he said."\t Then\n',
             "row 1 (line 2): a quote joins 2",
         ),
-        ("p.csv", b'x0,y\n"We left, early\nIt was, late\nSo.", Then\n', "a quote joins 3"),
+        ("p.tsv", b'x0\ty\tn\n"A\t b\t\n""C""\t d\t\nIt is 12"\t long\t\n', "a quote joins 3"),
+        ("p.txt", b"|x0|y|\n|A|b|\n", "a Markdown table"),
         ("p.csv", b'x0,y\n"[1, 2]", a\n"[3]", b\n', "token ids belong under x0_ids"),
         ("p.csv", b"x0,y\na,[7 8]\n", "token ids belong under y_ids"),
         ("p.txt", b"x0 | y\n:-- | --:\nA | b\n", "a Markdown table"),
@@ -132,6 +133,15 @@ def test_what_only_looks_like_those_faults_is_read(tmp_path):
     (tmp_path / "p.csv").write_text('x0,y\n"[1, 2]", a\n')
     ((state, _),) = read(tmp_path / "p.csv", columns={"x0": "x0"})
     assert vocabulary().decode(state) == "[1, 2]"
+
+
+def test_a_doubtful_quote_among_commas_is_read_as_written_with_a_warning(tmp_path, warnings):
+    (tmp_path / "p.csv").write_text(
+        'x0,y,system\n"Hi, Ann, Bo.\nHo", so,\nquestion, answer\nX0,Y\nA, b\n'
+    )
+    assert len(read(tmp_path / "p.csv")) == 3
+    (warning,) = warnings()
+    assert "row 1 (line 2): a quote joins 2 lines" in warning
 
 
 def test_a_corpus_that_is_not_one_text_a_row_is_refused(tmp_path):

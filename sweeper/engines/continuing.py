@@ -15,6 +15,7 @@ from sweeper.core.problem import Ids, Problem
 from sweeper.engines.devices import download, upload
 from sweeper.engines.shortcuts import replaced
 
+_TIE = 1e-4
 _UNSEEN_TOKEN = (
     2.0  # logits held against a target for each of its tokens that decoding never got to
 )
@@ -63,8 +64,8 @@ def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
     goal, tree, each = problem.goal, problem.tree, np.arange(len(seen))
     said, leads = seen[:, :, 0].astype(np.int64), seen[:, :, 1]
     lengths = 1 + (~np.isin(said[:, :-1], goal.stop_ids)).cumprod(1).sum(1)  # with its stop
-    # A token that is said only narrowly may not be said in another batch, nor then what follows it.
-    sureness = np.minimum.accumulate(leads, axis=1)
+    # After a tie, another batch may say something else: what follows has no margin.
+    most = np.where((leads > _TIE).cumprod(1), np.float32(np.inf), np.float32(0))
     ways = list(product(range(goal.within + 1), range(len(tree.answers))))
     merits, counts = [], []
     for start, number in ways:
@@ -72,13 +73,10 @@ def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
         matched = (said[:, start : start + len(answer)] == answer).cumprod(1).sum(1)
         last = matched.clip(max=len(answer) - 1)
         behind = seen[each, start + last, 2 + tree.paths[number, last]]
-        if goal.avoid:
-            won = leads[:, start : start + len(answer)].min(1)
-        else:
-            won, behind = (
-                sureness[:, start + len(answer) - 1],
-                behind - _UNSEEN_TOKEN * (len(answer) - 1 - last),
-            )
+        won = leads[:, start : start + len(answer)].min(1)
+        if not goal.avoid:
+            won = np.minimum(won, most[:, start])
+            behind = behind - _UNSEEN_TOKEN * (len(answer) - 1 - last)
         merits.append(
             np.where(start < lengths, np.where(matched == len(answer), won, behind), -np.inf)
         )
@@ -88,7 +86,7 @@ def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
     starts = [ways[way][0] for way in best]
     ends = [ways[way][0] + len(tree.answers[ways[way][1]]) for way in best]
     ends_at = np.where(margin > 0, ends, lengths)
-    margin = np.minimum(-margin, sureness[each, lengths - 1]) if goal.avoid else margin
+    margin = np.minimum(-margin, most[each, lengths - 1]) if goal.avoid else margin
     margin[np.isnan(margin)] = -np.inf
     return Scores(
         loss=np.logaddexp(np.float32(0), -margin),

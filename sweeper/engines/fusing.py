@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 DEVICES = {"cuda"}
 """On a CPU the products take nearly all the time, and compiling would only delay the start."""
 
+_MOST_VARIANTS = 128  # each card, and each pass with gradients or a prefix, has its own
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -30,7 +32,8 @@ class _Fused(Generic[P, T]):
         if self._compiled is None:
             self._compiled = torch.compile(self._plain, dynamic=True)
         try:
-            return self._compiled(*args, **kwargs)
+            with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
+                return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:  # such as a host with no compiler
             log.warning("Cannot fuse a step of the model, so it is slower: %s", first_line(error))
             self._compiled = self._plain

@@ -26,7 +26,7 @@ from sweeper.engines.passes import Pass, logits_at
 from sweeper.engines.shortcuts import faster_layers, last_layer_only_at, replaced
 
 _CPU_CACHE_BYTES = 1 << 30
-_CACHE_SHARE = 8  # of a card; what is free would differ between ranks, whose caches must not
+_CACHE_SHARE = 16  # of a card; what is free would differ between ranks, whose caches must not
 
 
 def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel | None":

@@ -67,7 +67,10 @@ def _in_passes(
         for index, (problem, prompts, *_) in enumerate(batch):
             # Some models' rotations depend on the longest sequence of a pass.
             longest = stable and max(problem.length(np.shape(prompts)[-1]), stable)
-            passes[problem.goal, problem.goal.within and steps_of(problem), longest].append(index)
+            steps = problem.goal.within and steps_of(problem)
+            # A lone prompt may be a verdict's. In half precision, only alone is it as the user's.
+            is_lone = steps and len(prompts) == 1 and engine.model.dtype != torch.float32
+            passes[problem.goal, steps, longest, index if is_lone else -1].append(index)
         if len(passes) == 1:
             return method(engine, batch)
         answers = [method(engine, [batch[i] for i in own]) for own in passes.values()]

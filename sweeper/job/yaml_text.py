@@ -53,7 +53,7 @@ def _as_the_job_means(node: Any, path: list[str]) -> None:
     elif _UNTYPED.intersection(path):
         if re.fullmatch(_YES_OR_NO, node.value):
             node.tag = "tag:yaml.org,2002:bool"
-    elif re.fullmatch(r"0\w+|\d+e\d+", node.value):
+    elif re.fullmatch(r"0\w+|[\d.]+[eE]\d+", node.value):
         node.tag = "tag:yaml.org,2002:str"  # a commit or a token's text; a number's key converts it
 
 

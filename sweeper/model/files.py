@@ -12,6 +12,12 @@ from transformers.utils import cached_file
 from sweeper.core.errors import InputError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _FINGERPRINT_SAMPLES = 256
 
 
@@ -49,14 +55,14 @@ def pin(source: ModelSource) -> tuple[ModelSource, str]:
     own, fingerprint = _pin_one(replace(source, revision=both[1]) if both else source)
     if (path := own.find(ADAPTER_CONFIG)) is None:
         return own, fingerprint
-    if own.revision is None and own.find(CONFIG):  # a folder that holds the base too
+    if own.revision is None and any(map(own.find, WEIGHT_FILES)):  # a folder with the base too
         return replace(own, adapter=own), fingerprint
     config = json.loads(path.read_text())
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     try:
-        base, of_base = _pin_one(
-            replace(source, name=name or ".", revision=both[2] if both else revision)
-        )
+        if not name:
+            raise FileNotFoundError
+        base, of_base = _pin_one(replace(source, name=name, revision=both[2] if both else revision))
     except (InputError, OSError):
         raise InputError(
             f"The adapter '{source.name}' names the base model {name!r}, which cannot be found. "

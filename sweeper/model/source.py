@@ -29,15 +29,9 @@ from sweeper.model.decoding import (
     decoding_of,
     not_causal,
 )
-from sweeper.model.files import ModelSource, pin
+from sweeper.model.files import WEIGHT_FILES, ModelSource, pin
 from sweeper.model.shape import Shape, shape_of
 
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _FULL_PRECISION_UP_TO = 10**9  # parameters
 
 
@@ -122,7 +116,7 @@ def fetch_weights(source: ModelSource) -> None:
             raise InputError(
                 f"The adapter '{source.adapter.name}' has no weights that can be found."
             )
-        if (path := next(filter(None, map(source.find, _WEIGHT_FILES)), None)) is None:
+        if (path := next(filter(None, map(source.find, WEIGHT_FILES)), None)) is None:
             raise InputError(f"The model '{source.name}' has no weights that can be found.")
         if path.suffix == ".json":
             shards = set(json.loads(path.read_text())["weight_map"].values())

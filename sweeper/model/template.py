@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -55,6 +56,10 @@ class Template:
     @property
     def ends_with_state(self) -> bool:
         return self._form.replace("{prompt}", "").endswith("{state}")
+
+    @cached_property
+    def has_space_before_state(self) -> bool:
+        return f" {_STATE}" in self.text("", _STATE, None)
 
     @property
     def spare_bos(self) -> int | None:

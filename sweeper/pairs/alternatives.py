@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
@@ -50,7 +51,7 @@ def alternatives(given: Mapping[str, Any], vocabulary: "Vocabulary") -> dict[str
         if not isinstance(ids, list | tuple):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
         texts, ids = None, [own if isinstance(own, list | tuple) else [own] for own in ids]
-        if not all(type(token) is int for own in ids for token in own):
+        if not all(isinstance(token, Integral) for own in ids for token in own):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
     elif texts is not None and not _is_list_of(texts, str):
         raise InputError('y_any should be a list of texts in quotes, such as [" Yes", " yes"].')
@@ -58,8 +59,12 @@ def alternatives(given: Mapping[str, Any], vocabulary: "Vocabulary") -> dict[str
     ids = [
         list(vocabulary.checked(own, "One of the targets", encode)) for own in ids or texts or ()
     ]
+    if weights is not None and not ids:
+        raise InputError(
+            "y_weights need a list of targets: texts, or lists of ids such as [[3], [4]]."
+        )
     if weights is not None:
-        if not _is_list_of(weights, int | float) or len(weights) != len(ids):
+        if not _is_list_of(weights, Real) or len(weights) != len(ids):
             raise InputError(
                 f"y_weights should be a list of {len(ids)} numbers, one for each target."
             )

@@ -13,6 +13,17 @@ from sweeper.pairs.header import HEADER_WITHIN, Header, Rows, row_error
 log = logging.getLogger(__name__)
 
 MAX_ROW_CHARACTERS = 1 << 20
+_OPTIONAL = (
+    "system",
+    "messages",
+    "y_any",
+    "y_any_ids",
+    "y_weights",
+)  # a row may stop short of them
+_JOINED = (
+    "a quote joins {} lines that each look like a row. If it is part of the text, put its cell in "
+    "quotes and double it; if they are one row, quote every cell"
+)
 _CARRIAGE_RETURN = "\ud800"  # stands in for a bare one; no decoded text holds a lone surrogate
 
 
@@ -47,7 +58,7 @@ def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: li
             yield line
 
     path, places, width = header.path, header.adopt(names), _width(names)
-    row, line = 0, above + 1
+    row, line, joined = 0, above + 1, []
     try:
         for cells in csv.reader(remembered(), delimiter=mark, strict=True):
             if raw[0].startswith("\ufeff"):  # it hid a quote from the reader
@@ -57,33 +68,43 @@ def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: li
             elif header.repeats(cells, names):
                 places, width = header.adopt(cells), _width(cells)
             else:
-                if not row and _is_a_rule(raw[0], mark):
+                if mark == "|" and not row and (_is_a_rule(raw[0]) or not (names[0] or names[-1])):
                     problem = (
                         "this is a Markdown table, whose padding hides a target's leading space"
                     )
                     raise row_error(path, row, line, f"{problem}; save it as CSV")
-                if len(cells) <= max(places.values()) or any(cells[width:]):
+                least = max((n for name, n in places.items() if name not in _OPTIONAL), default=0)
+                if len(cells) <= least or any(cells[width:]):
                     problem = f"{len(cells)} cells under {width} columns"
                     raise row_error(path, row, line, f"{problem}; quote text that holds {mark!r}")
-                if problem := _doubt([cells[place] for place in places.values()], raw, mark, width):
+                cells += [""] * (width - len(cells))
+                if problem := _doubt([cells[place] for place in places.values()], mark, width):
                     raise row_error(path, row, line, problem)
+                if width > 1 and _joins_rows(raw, mark, width):
+                    joined.append(row_error(path, row, line, _JOINED.format(len(raw))))
+                    if mark != "," and header.needed > 1:  # prose has commas, but seldom tabs
+                        raise joined[0]
                 yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
                 row += 1
             line += len(raw)
             raw.clear()
     except csv.Error as error:
         raise row_error(path, row, line, f"its quotes do not pair up ({error})") from None
+    if joined:
+        log.warning(
+            "%s They are read as one, here and in %d more place(s).", joined[0], len(joined) - 1
+        )
 
 
 def _width(names: list[str]) -> int:
     return max(place for place, name in enumerate(names) if name.strip()) + 1
 
 
-def _is_a_rule(line: str, mark: str) -> bool:
-    return mark == "|" and bool(re.fullmatch(r"[\s|:+]*-[\s|:+-]*-[\s|:+]*", line))
+def _is_a_rule(line: str) -> bool:
+    return bool(re.fullmatch(r"[\s|:+]*[-=]{2}[\s|:+=-]*", line))
 
 
-def _doubt(cells: list[str], raw: list[str], mark: str, width: int) -> str:
+def _doubt(cells: list[str], mark: str, width: int) -> str:
     """Where the quotes of a hand-typed row have probably not done what was meant."""
     for cell in cells:
         if re.fullmatch(r' " [^"]*[^"\s]"', cell):
@@ -96,15 +117,13 @@ def _doubt(cells: list[str], raw: list[str], mark: str, width: int) -> str:
             and inner[-1].count(mark) == width - 1
         ):
             return 'a lone quote has swallowed the next rows; write a quote mark as """"'
-    # Prose has commas, so two lines with one each are no evidence.
-    if width > 1 and len(raw) > (2 if mark == "," else 1) and "".join(raw).count('"') == 2:
-        rows = [line.split(mark) for line in raw if line.strip()]
-        if all(len(own) == width and own[-1].strip() for own in rows):
-            return (
-                f"a quote joins {len(raw)} lines that each look like a row. If it is part of the "
-                "text, put its cell in quotes and double it; if they are one row, quote every cell"
-            )
     return ""
+
+
+def _joins_rows(raw: list[str], mark: str, width: int) -> bool:
+    rows = [line for line in raw if line.strip()]
+    is_all_quoted = rows[0].startswith('"') and rows[-1].rstrip("\n").endswith('"')
+    return len(rows) > 1 and not is_all_quoted and all(row.count(mark) == width - 1 for row in rows)
 
 
 def _unescaped(cell: str) -> str:

@@ -115,7 +115,7 @@ def _side(
 
 def _refuse_ids_as_text(table: Table, name: str, texts: pl.Series) -> None:
     lists = texts.str.strip_chars().str.contains(rf"^(?:tensor\()?\[+\s*{_NUMBERS}\s*\]+\)?$")
-    if lists.all():
+    if lists.all() and texts.str.contains(r"\d[\s,;]+\d").any():
         raise table.error(
             0,
             f"{name} is {texts[0][:40]!r}, and lists of token ids belong under {name}_ids. "

@@ -81,7 +81,8 @@ def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
     """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs."""
     states = _spelled(pairs["x0_ids"])
     if "unprompted_ids" in pairs and pairs["unprompted_ids"].count():
-        typed = pl.when(pl.col("unprompted_ids").is_not_null()).then(pl.coalesce("messages", "x0"))
+        is_typed = pl.col("unprompted_ids").is_not_null() & pl.col("source").is_null()
+        typed = pl.when(is_typed).then(pl.coalesce("messages", "x0"))
         states += pairs.select(("|" + typed).fill_null("")).to_series()
     targets = _spelled(pairs["y_ids"])
     if "y_any_ids" in pairs and pairs["y_any_ids"].count():

@@ -57,9 +57,10 @@ class Header:
 
     def repeats(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
         """Whether a row is the header of a second table, as where two files were joined."""
-        own, first = ({normalised(cell) for cell in row if cell} for row in (cells, header))
-        starts_a_file = str(cells[0]).startswith("\ufeff")
-        return own == first or (starts_a_file and len(self.match(cells)) >= self.needed)
+        own = [str(cell or "").lstrip("\ufeff") for cell in cells]
+        # With a space in front, a cell is a target, whatever it spells.
+        names = {self.names.get(normalised(cell)) for cell in own if cell == cell.strip()}
+        return own == list(header) or len(names - {None}) >= 2
 
     def absent(self, first_row: Sequence[Any] = ()) -> InputError:
         seen = ", ".join(str(cell)[:30] for cell in first_row[:8] if cell)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -27,7 +28,7 @@ def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataF
     """Adds a frame's ids and its `typed` state, and `x0_is_placed` where text gave the state's ids.
 
     For each of x0 and y, `rows` has the text or null, its `_ids` when it is encoded by itself, and
-    `_is_ids` where the user gave those. It also has `row` and `messages`.
+    `_is_ids` where the user gave those. It also has `row`, `source` and `messages`.
     """
     empty = [pl.lit(None, IDS).alias(name) for name in FRAME_COLUMNS]
     apart = rows.with_columns(*empty, typed=pl.lit(None, pl.String), x0_is_placed=False)
@@ -72,11 +73,13 @@ def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.Data
         "row", "x0_ids", "typed", "messages", "x0_is_placed", *FRAME_COLUMNS
     ).schema
     changes = []
-    for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages"].iter_slices(_CHUNK):
+    for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages", "source"].iter_slices(
+        _CHUNK
+    ):
         own = []
-        for row, ids, *rest in chunk.iter_rows():
+        for row, ids, *rest, source in chunk.iter_rows():
             try:
-                own.append({"row": row, **place(tuple(ids), *rest)})
+                own.append({"row": row, **place(tuple(ids), *rest, source is not None)})
             except InputError as error:
                 raise refusal(row, str(error).rstrip(".")) from None
         changes.append(pl.DataFrame(own, schema=schema))
@@ -84,12 +87,23 @@ def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.Data
 
 
 def _place(
-    template: Template, given: Tokens, text: str | None, is_ids: bool, messages: str | None
+    template: Template,
+    given: Tokens,
+    text: str | None,
+    is_ids: bool,
+    messages: str | None,
+    is_sampled: bool,
 ) -> dict[str, Any]:
     if messages and template.chat:
         template.chat.check_keeps(messages)
     ids, frame, is_placed = given, None, False
-    if text and not template.is_plain:
+    if text and is_sampled:  # it keeps its sampled ids, and so its length and its pair's id
+        text = text.removeprefix(" ") if template.has_space_before_state else text
+        own, frame = template.place_text(text, None)
+        if frame is None and own != given:
+            frame = replace(template.layout.frame(own), text=text)
+        is_placed = True
+    elif text and not template.is_plain:
         ids, frame = template.place_text(text, messages)
         is_placed = not is_ids or ids == given
     if not is_placed:

@@ -107,12 +107,14 @@ def _json_rows(text: str, header: Header) -> Rows:
                 cells[name] = value.encode("utf-8", "replace").decode()
             elif value is not None:
                 is_nested = isinstance(value, dict | list)
-                if name in ("x0", "y") or (name == "text" and is_nested):
+                if name in ("x0", "y") or (name in ("text", "system") and is_nested):
                     hint = "; from pandas, save it with orient='records'" * isinstance(value, dict)
                     raise row_error(
                         header.path, row, line, f"{name} should be text in quotes{hint}"
                     )
-                cells[name] = json.dumps(value)
+                cells[name] = (
+                    json.dumps(value, ensure_ascii=False).encode("utf-8", "replace").decode()
+                )
         yield line, cells
 
 

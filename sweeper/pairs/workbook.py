@@ -46,7 +46,9 @@ def _rows(sheets: dict[str, Any], formulas: dict[str, Any], header: Header) -> R
             own.data_type == "f" and cell.value is None and cell.data_type == "n"
             for cell, own in zip(stored, written, strict=True)
         ]
-        if all(cell in (None, "") for cell in cells) and not any(unworked):
+        if all(cell in (None, "") for cell in cells) and not any(
+            unworked[n] for n in places.values()
+        ):
             continue
         if header.repeats(cells, names):
             places = header.adopt(cells)

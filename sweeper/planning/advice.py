@@ -18,6 +18,7 @@ _LEAST_PASSES = 100  # `fast` takes about 40 to try every length, and 90 to refi
 _LOOKED_AT = 2000
 _TELLING_SHARE = 0.25  # about a tenth of the words in English prose run to a second token
 _NAMED = 8
+_LIKE_IDS = r"^\s*(\[[\d\s,;]*\d{3}[\d\s,;]*\]|\(?(\d+[\s,;]+)+\d{3,}([\s,;]+\d+)*\)?)\s*$"
 _TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
 
 
@@ -36,6 +37,7 @@ def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
     return [
         *_on_text_beside_ids(setting, rows),
         *_on_apostrophes(setting, rows),
+        *_on_ids_as_text(setting, rows),
         *_on_targets(setting, rows),
     ]
 
@@ -55,7 +57,10 @@ def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
         )
 
 
-def on_generation(setting: Setting) -> Iterator[str]:
+def on_model(setting: Setting) -> Iterator[str]:
+    chat, options = setting.template.chat, setting.job.prompt.chat_options
+    if unused := [name for name in options if chat and name not in chat.source]:
+        yield f"prompt.chat_options: the chat template makes no use of {_listed(unused)}."
     if settings := setting.facts.decoding.unlike_argmax:
         has = ", ".join(f"{name}={value!r:.40}" for name, (value, _) in settings.items())
         off = ", ".join(f"{name}={value!r}" for name, (_, value) in settings.items())
@@ -99,6 +104,19 @@ def _on_apostrophes(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
         )
 
 
+def _on_ids_as_text(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
+    spec = setting.job.pairs
+    for name in sorted({"x0", "y"} - {*spec.columns}) if spec.file else ():
+        found = (
+            rows.filter(~pl.col(f"{name}_is_ids"), pl.col(name).str.contains(_LIKE_IDS))["row"] + 1
+        )
+        if found.len():
+            yield (
+                f"In {_rows(found.to_list())}, {name} looks like token ids, and is searched as text. "
+                f"Ids belong under {name}_ids."
+            )
+
+
 def _on_targets(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     spec, chat = setting.job.pairs, setting.template.chat
     # Ids are given on purpose, but a corpus's own next word may not suit the template.
@@ -131,7 +149,11 @@ def _fault(
     last = text[-1:]
     if last == " " and (said.startswith(" ") or setting.vocabulary.space_that_joins(text, said)):
         return "the input ends in a space, which belongs only at the start of the target."
-    ends_a_word = _has_case_or_is_digit(last) or last in ".,:;?!"
+    ends_a_word = (
+        _has_case_or_is_digit(last)
+        or last in ".,:;?!)]”"
+        or (last == '"' and text[-2:-1].isalnum())
+    )
     if ends_a_word and not said.startswith(" ") and not (last + said[0]).isdigit():
         return (
             "with no leading space, a target runs into the last word of its state. "

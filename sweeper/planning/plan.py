@@ -22,6 +22,7 @@ from sweeper.pairs.targets import RankTask, uniform_targets
 from sweeper.planning import advice
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.planning.suiting import check_targets
+from sweeper.search.verdict import replay_cost
 from sweeper.store.columns import IDS, PAIR_COLUMNS
 from sweeper.store.manifest import Manifest
 from sweeper.store.stored import StoredRun
@@ -57,6 +58,14 @@ class Plan:
         rules = self.setting.rules
         fixed = fixed_tokens(len(rules.layout)) + rules.goal.within + rules.goal.then_stop
         return self.rows.select(fixed).to_series()
+
+    @property
+    def replay_tokens(self) -> pl.Series:
+        """What one verdict on each pair costs, without the prompt."""
+        rules, listed = self.setting.rules, self.rows["y_any_ids"].is_not_null()
+        costs = self.fixed_tokens.cast(pl.Int64) * (2 if rules.goal.within else 1)
+        own = [replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))]
+        return costs.scatter(listed.arg_true(), own) if own else costs
 
     @property
     def longest_pair(self) -> int:
@@ -214,5 +223,9 @@ def _checked(plan: Plan, refusal: Refusal) -> Plan:
     if refused := [size for size in sizes.unique() if setting.objection(size)]:
         first = sizes.is_in(refused).arg_true()[0]
         raise refusal(plan.rows["row"][first], str(setting.objection(sizes[first])))
-    more = [*advice.on_budget(setting, sizes), *advice.on_generation(setting)]
+    costs, budget = plan.replay_tokens, setting.budget
+    if budget is not None and len(dear := (costs > budget).arg_true()):
+        problem = f"the budget of {budget} is less than one pass over its {costs[dear[0]]} tokens"
+        raise refusal(plan.rows["row"][dear[0]], problem)
+    more = [*advice.on_budget(setting, costs), *advice.on_model(setting)]
     return replace(plan, advice=[*plan.advice, *more])

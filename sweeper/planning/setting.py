@@ -49,7 +49,9 @@ class Setting:
 
     @property
     def engine(self) -> str:
-        return "torch" if self.facts.source.adapter else self.job.engine
+        """`auto` is torch wherever vLLM would have nothing to score."""
+        only_torch = self.facts.source.adapter or self.job.goal != Job().goal
+        return "torch" if only_torch and self.job.engine == "auto" else self.job.engine
 
     @property
     def footprint(self) -> Footprint:
@@ -66,8 +68,6 @@ class Setting:
                 f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
                 f"it takes {longest} positions, and the model has {limit}"
             )
-        if self.budget is not None and self.budget < fixed * (2 if self.job.goal.within else 1):
-            return f"the budget of {self.budget} is less than one pass over its {fixed} tokens"
         return None
 
     def loader(self, fixed: int, group: int | None) -> EngineLoader:
@@ -127,7 +127,9 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     if job.min_margin is None:
         # The first release had float32's margin for every dtype, and its runs keep that.
         keeps_first = stored and stored["identity"]["min_margin"] == DEFAULT_MARGINS["float32"]
-        margin = DEFAULT_MARGINS["float32" if keeps_first else facts.dtype(job.dtype)]
+        # A wide margin would move a probability or a distance from the one that was asked for.
+        is_narrow = keeps_first or job.goal.probability or job.goal.distance
+        margin = DEFAULT_MARGINS["float32" if is_narrow else facts.dtype(job.dtype)]
         job = job.model_copy(update={"min_margin": margin})
     vocabulary = Vocabulary(load_tokenizer(facts.source), facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, template := Template(job, vocabulary, stored))

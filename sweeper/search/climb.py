@@ -87,9 +87,11 @@ def climb(
     budget: int | None,
     seed: int = 0,
     at_once: int = 32,
+    batch_tokens: int | None = None,
+    least_batch_tokens: int | None = None,
 ) -> dict[str, list[Attempt]]:
     """The attempts of each pair, by its id, with so many pairs open at once."""
-    runner = Runner(engine)
+    runner = Runner(engine, batch_tokens, least_batch_tokens)
     attempts: dict[str, list[Attempt]] = {key: [] for key in pairs}
     unopened = list(pairs)[::-1]
 

@@ -68,7 +68,8 @@ def reach(
     pair, row = plan.first_pair, plan.pairs({}).row(0, named=True)
     engine, _ = setting.loader(plan.longest_pair, setting.job.gpus)()
     with closing(engine):
-        pairs = {row["pair_id"]: pair}
+        pairs, runtime = {row["pair_id"]: pair}, setting.job.runtime
+        sizes = runtime.model_dump(include={"batch_tokens", "least_batch_tokens"})
         (attempts,) = climb(
             engine,
             setting.rules,
@@ -76,6 +77,7 @@ def reach(
             pairs,
             budget=setting.budget,
             seed=setting.job.seed,
+            **sizes,
         ).values()
     witness = shortest_witness(attempts)
     found = _of_witness(setting, pair, witness) if witness else _of_miss(setting, pair, attempts)

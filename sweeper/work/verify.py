@@ -68,7 +68,10 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
         "min_margin": DEFAULT_MARGINS["float32"],
     }
     if stored is not None:
-        keys |= {"dtype": model["dtype"], "min_margin": stored["min_margin"]}
+        keys["dtype"] = model["dtype"]
+        # The default's room is there to be used up by another batch or precision.
+        if stored["min_margin"] != DEFAULT_MARGINS[model["dtype"]]:
+            keys["min_margin"] = stored["min_margin"]
         keys["goal"] = stored.get("goal", {})
     if "model" not in overrides:
         if stored is None:

@@ -22,9 +22,15 @@ def loader(folder, engine="torch", group=1, dtype="float32"):
     return EngineLoader(inspect_model(ModelSource(folder)), dtype, engine, DEVICE, group, 50)
 
 
-def two_ranks(load):
-    """On a GPU, they share the one card."""
-    return RankedEngine(load, [0 if DEVICE == "cuda" else None] * 2)
+def two_ranks(load, apart=False):
+    """On a GPU they share a card, unless they are to be apart and there is a second."""
+    cards = [0, int(apart and torch.cuda.device_count() > 1)] if DEVICE == "cuda" else [None] * 2
+    return RankedEngine(partial(unfused, load), cards)
+
+
+def unfused(load, *arguments):
+    fusing.DEVICES.clear()
+    return load(*arguments)
 
 
 def fuse(patch):

@@ -72,7 +72,7 @@ class Rank:
 
 @pytest.fixture(scope="module")
 def group():
-    engine = two_ranks(Rank)
+    engine = two_ranks(Rank, apart=True)
     yield engine
     engine.close()
 
