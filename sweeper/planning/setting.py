@@ -151,7 +151,8 @@ def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
     if job.strategy == "paper":
         return ladders.PAPER, None
     if job.ladder is None:
-        return ladders.FastLadder(alphabet_size, job.max_k), job.budget or DEFAULT_BUDGET
+        ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
+        return ladders.FastLadder(alphabet_size, job.max_k, ease=ease), job.budget or DEFAULT_BUDGET
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)

@@ -138,6 +138,8 @@ class FastLadder:
     alphabet_size: int
     max_k: int = MAX_FAST_K
     share: float = 0.13
+    ease: float = 1.0
+    """How many times as far refining moves a margin as it does for the default goal."""
     follows_margin: bool = True
     shortens: bool = True
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -197,7 +199,7 @@ class FastLadder:
             yield needs, step("scan" if scans else "refine", k, allowance, best.prompt)
 
     def _share(self, k: int, margin: float) -> float:
-        closable = 0.3 + 0.4 * k  # about how many logits refining wins at this length
+        closable = self.ease * (0.3 + 0.4 * k)  # about how many logits refining wins here
         known = self.follows_margin and math.isfinite(margin)  # no opening may have been scored
         distance = min(max(-margin, 0.0), 100.0) / closable if known else 1.5
         return float(self.share * _EFFORT.get(k, _LONG_EFFORT) / (1 + distance**2) ** 1.5)
