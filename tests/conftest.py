@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 # Commands and replicas then find the stand-in engines, and no test joins somebody's cluster.
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ.pop("RAY_ADDRESS", None)
+# Tests share the cores, and a thread that spins while it waits would starve the one it waits for.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_collection_modifyitems(items):

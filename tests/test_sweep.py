@@ -41,10 +41,11 @@ def test_each_family_of_models_sweeps(tmp_path, name):
 
 def test_two_gpus_on_the_cpu_are_two_ranks(cli, tmp_path):
     model, pairs = (
-        models.save_tiny(tmp_path / "model", "qwen2"),
-        write_pairs(tmp_path / "p.jsonl", 6),
+        models.save_steerable(tmp_path / "model", [1, 2, 3, 4]),
+        tmp_path / "p.parquet",
     )
-    flags = ["--engine", "torch", "--gpus", 2, "--device", "cpu", "--replicas", 1, "--budget", 4000]
+    pl.DataFrame({"x0_ids": [[40, 41]] * 4, "y_ids": [[1], [2], [3], [4]]}).write_parquet(pairs)
+    flags = ["--engine", "torch", "--gpus", 2, "--device", "cpu", "--replicas", 1, "--budget", 1500]
     done = cli("run", "--model", model, "--pairs", pairs, "--out", tmp_path / "run", *flags)
     assert done.code == 0, done.err
     assert "tensor-parallel over 2 ranks" in done.err

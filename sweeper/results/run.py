@@ -140,8 +140,8 @@ class Run:
         return pairs.join(attempts, on="order").sort("row", "attempt")
 
     def curve(self) -> pl.DataFrame:
-        """k, epsilon, low, high, untried and searched, over the finished prefix of the seeded order."""
-        return self._curve(self._progress.shown)
+        """k, epsilon, low and high, over the finished prefix of the seeded order."""
+        return self._curve(self._progress.shown).drop("untried", "searched")
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""
