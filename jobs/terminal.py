@@ -238,7 +238,7 @@ def show_verdict(verdict: Result) -> None:
         _table(["row", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
-    say("The curve that is left:")
+    say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
     _curve(verdict["curve"])
 
 
