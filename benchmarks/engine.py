@@ -53,7 +53,8 @@ def scoring(setting: Setting, engine: Engine, model: Any, prefix: int) -> tuple[
     def ours() -> None:  # new prompts each time, or vLLM would answer from its cache
         list(engine.score(random_batch(setting, engine.batch_tokens, prefix)))
 
-    times = race({"plain": plainly, "ours": ours})
+    # Many rounds where the sweep is compared with them too: a shared machine's speed wanders.
+    times = race({"plain": plainly, "ours": ours}, rounds=5 if prefix else 25)
     count = len(random_batch(setting, engine.batch_tokens)) * PROMPTS
     return count / times["plain"], count / times["ours"]
 

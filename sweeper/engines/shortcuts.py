@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from sweeper.engines.families import Family, attention_projection, decoder_layers, text_decoder
 from sweeper.engines.fusing import fused
@@ -37,6 +38,13 @@ def replaced(replacements: Sequence[Replacement]) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, value)
+
+
+def store_by_output(model: Any) -> None:
+    """GPT-2 keeps its weights input by input, and a CPU multiplies small batches by those slowly."""
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            module.weight.data = module.weight.data.T.contiguous().T
 
 
 def faster_layers(model: Any, family: Family) -> list[Replacement]:

@@ -12,6 +12,7 @@ from sweeper.core.errors import InputError
 from sweeper.engines.group import Group
 from sweeper.engines.racing import RacingEngine
 from sweeper.engines.ranks import RankedEngine
+from sweeper.engines.shortcuts import store_by_output
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.engines.vllm_engine import VllmEngine
 from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
@@ -109,4 +110,6 @@ class EngineLoader:
         if room is not None and group > 1:
             placement = {"device_map": "balanced", "max_memory": dict.fromkeys(range(group), room)}
         model = load_model(self.facts.source, self.dtype, **placement)
+        if room is None:
+            store_by_output(model)
         return TorchEngine(model, longest=self.longest)
