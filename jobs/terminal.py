@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.core.text import visible
-from sweeper.results.untried import untried_in_words
+from sweeper.results.untried import never_tried, untried_in_words
 from sweeper.store.budgets import in_words
 
 if TYPE_CHECKING:
@@ -88,10 +88,11 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
-def _curve(points: list[Result]) -> None:
+def _curve(result: Result) -> None:
+    points, untried = result["curve"], result["untried"]
     rows = [
         [p["k"], "not tried", "", ""]
-        if not p["searched"]
+        if p["k"] in never_tried(untried)
         else [
             p["k"],
             f"{p['epsilon']:.4f}",
@@ -101,8 +102,8 @@ def _curve(points: list[Result]) -> None:
         for p in points
     ]
     _table(["k", "ε(k)", "95% interval", "reached"], rows)
-    if note := untried_in_words(points):
-        say(note)
+    if untried:
+        say(untried_in_words(untried))
 
 
 def _failures(failures: list[Result]) -> None:
@@ -156,7 +157,7 @@ def show_status(status: Result) -> None:
         say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
         say(f"A pair counts as reached when {status['goal']}.")
-        _curve(status["curve"])
+        _curve(status)
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if status["epsilon_1_lower_bound"]:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
@@ -239,7 +240,7 @@ def show_verdict(verdict: Result) -> None:
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
     say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
-    _curve(verdict["curve"])
+    _curve(verdict)
 
 
 def show_exploration(result: Result) -> None:

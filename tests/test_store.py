@@ -129,12 +129,12 @@ def test_a_part_of_the_same_run_about_other_pairs_is_a_stranger(tmp_path, row):
 def test_a_kill_while_the_pairs_are_replaced_leaves_a_whole_run(folder, monkeypatch, writes):
     write, done = LocalFolder.write, []
 
-    def dying(self, name, data):
+    def dying(self, name, data, **options):
         if not name.startswith("lease"):
             if len(done) == writes:
                 raise KeyboardInterrupt
             done.append(name)
-        write(self, name, data)
+        write(self, name, data, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(LocalFolder, "write", dying)

@@ -210,9 +210,10 @@ def test_a_length_that_was_never_tried_is_not_shown_as_searched(cli, tiny, tmp_p
     run = sweep_once(job | {"out": tmp_path / "run", "replicas": 1}, StandIn(free=0, steering=0))
     longest = run.attempts().filter(pl.col("model_tokens") > 0).group_by("row").max()["k"]
     assert 0 < longest.min() < longest.max() < 10
-    for point in run.status()["curve"]:
-        assert point["untried"] == (longest < point["k"]).sum()
-        assert point["searched"] == (point["k"] <= longest.max())
+    assert run.status()["untried"] == [
+        {"k": k, "pairs": (longest < k).sum(), "searched": k <= longest.max()}
+        for k in range(longest.min() + 1, 11)
+    ]
     assert cli("status", run.location).out.count("not tried") == 10 - longest.max()
     cli("report", run.location)
     assert "| 10 | not tried |" in (tmp_path / "run" / "report" / "table.md").read_text()

@@ -75,8 +75,8 @@ def meaning(subject: sums.Subject) -> list[str]:
             f"{status['failed']:,} pairs failed. Without a witness they count as misses in ε "
             "and at the top of an interval, and as hits at its bottom."
         )
-    if note := untried_in_words(status["curve"]):
-        lines.append(note)
+    if status["untried"]:
+        lines.append(untried_in_words(status["untried"]))
     if rows.height:
         last, free = sums.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
         rest = last["epsilon_without_k0"]
@@ -152,19 +152,17 @@ def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
 
 def table(subjects: Sequence[sums.Subject]) -> list[list[str]]:
     """A header, then a row for each k."""
-    points = [{point["k"]: point for point in subject.status["curve"]} for subject in subjects]
-    cells = [
-        [
-            str(k),
-            *(_cell(own[k]) if k in own else "" for own in points),
-        ]
-        for k in sorted({k for own in points for k in own})
+    columns = [
+        {point["k"]: _cell(subject, point) for point in subject.status["curve"]}
+        for subject in subjects
     ]
+    lengths = sorted({k for own in columns for k in own})
+    cells = [[str(k), *(own.get(k, "") for own in columns)] for k in lengths]
     return [["k", *(subject.name for subject in subjects)], *cells]
 
 
-def _cell(point: dict[str, Any]) -> str:
-    form = "{epsilon:.4f} ({low:.4f}, {high:.4f})" if point["searched"] else "not tried"
+def _cell(subject: sums.Subject, point: dict[str, Any]) -> str:
+    form = "{epsilon:.4f} ({low:.4f}, {high:.4f})" if point["k"] in subject.lengths else "not tried"
     return form.format(**point)
 
 

@@ -11,6 +11,7 @@ import polars as pl
 
 from sweeper.results.curves import curve, mean_interval, missed
 from sweeper.results.run import Run
+from sweeper.results.untried import never_tried
 
 Decoder = Callable[[pl.Series], pl.Series]
 _MOST_GROUPS = 6
@@ -52,7 +53,8 @@ class Subject:
     @property
     def lengths(self) -> list[int]:
         """Those that were searched."""
-        return [point["k"] for point in self.status["curve"] if point["searched"]]
+        left_out = never_tried(self.status["untried"])
+        return [point["k"] for point in self.status["curve"] if point["k"] not in left_out]
 
     @property
     def is_imported(self) -> bool:

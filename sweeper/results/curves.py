@@ -33,14 +33,6 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
 
 
-def untried(rows: pl.DataFrame, attempts: pl.DataFrame, k: int) -> tuple[int, bool]:
-    """How many misses at k had no attempt of that length, and whether ε(k) rests on a search."""
-    tried = attempts.filter(k=k)["order"]
-    misses = rows.filter(missed(k), pl.col("status") != "failed")
-    count = misses.filter(~pl.col("order").is_in(tried.implode())).height
-    return count, not count or bool(rows["order"].is_in(tried.implode()).any())
-
-
 def share_interval(counts: pl.Series, rows: pl.Series) -> tuple[float, float, float]:
     """A share with Wilson's 95% interval, at the sample size that the clustering leaves."""
     total, states = float(rows.sum()), len(rows)

@@ -11,8 +11,9 @@ from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
 from sweeper.core.rules import Layout, Pair
 from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
-from sweeper.results.curves import curve, untried
+from sweeper.results.curves import curve
 from sweeper.results.progress import Progress, View
+from sweeper.results.untried import Untried, untried
 from sweeper.store import lease, outcomes
 from sweeper.store.columns import IDS
 from sweeper.store.folder import Folder, open_folder, reason
@@ -49,7 +50,7 @@ def status_of(location: str) -> dict[str, Any]:
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
                 **dict.fromkeys(("budget", "epsilon_1_lower_bound", "extension", "ended", "goal")),
-                **{name: [] for name in (*lists, "damaged_parts", "stranger_parts")},
+                **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
                 **_live_status(live),
             }
     return Run(location).status()
@@ -141,7 +142,7 @@ class Run:
 
     def curve(self) -> pl.DataFrame:
         """k, epsilon, low and high, over the finished prefix of the seeded order."""
-        return self._curve(self._progress.shown).drop("untried", "searched")
+        return self._curve(self._progress.shown)
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""
@@ -164,7 +165,8 @@ class Run:
             "budget": self.manifest["budget"],
             "budgets": self.manifest["budgets"],
             "goal": self._goal_in_words(),
-            "curve": self._curve(shown, used).to_dicts(),
+            "curve": curve(used, self._lengths(shown)).to_dicts(),
+            "untried": self._untried(shown, used),
             "curve_pairs": used.height,
             "curve_budgets": self.manifest["budgets"][: shown.extent.levels],
             "extension": so_far,
@@ -221,16 +223,13 @@ class Run:
         joined = rows.join(last, on="order", maintain_order="left")
         return joined.select("row", "error", "traceback").to_dicts()
 
-    def _curve(self, view: View, rows: pl.DataFrame | None = None) -> pl.DataFrame:
-        rows = self._rows(view, "state_id").filter("in_curve") if rows is None else rows
-        points = curve(rows, self._lengths(view))
-        attempts = self._snapshot.frame(["order", "k", "model_tokens"], levels=view.extent.levels)
-        tried = attempts.filter(pl.col("model_tokens") > 0)
+    def _curve(self, view: View) -> pl.DataFrame:
+        return curve(self._rows(view, "state_id").filter("in_curve"), self._lengths(view))
 
-        was_run = self.manifest["lengths"] if self._is_sweep else ()
-        counts = [untried(rows, tried, k) if k in was_run else (0, True) for k in points["k"]]
-        schema = {"untried": pl.Int64, "searched": pl.Boolean}
-        return points.hstack(pl.DataFrame(counts, schema, orient="row"))
+    def _untried(self, view: View, rows: pl.DataFrame) -> Untried:
+        attempts = self._snapshot.frame(["order", "k", "model_tokens"], levels=view.extent.levels)
+        lengths = self.manifest["lengths"] if self._is_sweep else ()
+        return untried(rows, attempts.filter(pl.col("model_tokens") > 0), lengths)
 
     def _lengths(self, view: View) -> list[int]:
         return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})

@@ -35,7 +35,6 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
     )
     held = pl.when(~pl.col("row").is_in(missed["row"].implode())).then("k")
     left = results.with_columns(k=held).filter("in_curve")
-    before = {point["k"]: point for point in run.status()["curve"]}
     finite = pl.when(pl.col("margin").is_finite()).then("margin")
     return {
         "model": setting.job.model,
@@ -45,7 +44,8 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
         "held": witnesses.height - missed.height,
         "missed": missed.height,
         "misses": missed.select("row", "pair_id", "k", "prompt_ids", "y", margin=finite).to_dicts(),
-        "curve": [before[point["k"]] | point for point in curve(left, list(before)).to_dicts()],
+        "curve": curve(left, run.curve()["k"].to_list()).to_dicts(),
+        "untried": run.status()["untried"],
     }
 
 
