@@ -23,7 +23,7 @@ def with_conversations(table: Table, template: "Template") -> Table:
     if not (present and template.chat and template.joins):
         if "messages" in present and not {"x0", "x0_ids"} & set(frame.columns):
             raise InputError(f"{table.path} holds chats. Add --set prompt.placement=chat_user.")
-        unused = [f"{name} (it needs a chat placement)" for name in present]
+        unused = [name + " (it needs a chat placement)" * (not template.chat) for name in present]
         frame = frame.with_columns(messages=pl.lit(None, pl.String))
         return replace(table, frame=frame, ignored=[*unused, *table.ignored])
     states, conversations = [], []
