@@ -15,6 +15,7 @@ from sweeper.engines import attention
 from sweeper.engines.attention import Attention, KeysAndValues, Unsupported
 from sweeper.engines.devices import Lanes, upload
 from sweeper.engines.families import (
+    SOFT_CAP,
     Family,
     decoder_layers,
     family_of,
@@ -37,6 +38,8 @@ def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel 
         # Older releases of Falcon have attention of their own, which cannot be replaced.
         or not hasattr(sys.modules[type(decoder).__module__], "ALL_ATTENTION_FUNCTIONS")
         or getattr(decoder.config, "alibi", False)
+        # Older releases of Gemma 2 default to sdpa, and so go without the cap that they ask for.
+        or (SOFT_CAP in family.options and decoder.config._attn_implementation == "sdpa")
         or (stable is not None and (longest is None or longest > stable))
     ):
         return None

@@ -5,6 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines import fusing
@@ -16,6 +18,12 @@ from tests import models
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ALPHABET = Alphabet(np.arange(models.TOKENS))
+
+
+def skip_if_older(why):
+    """`make gpu-check` takes releases of transformers that the rest of the tests do not."""
+    if Version(transformers.__version__) < Version("5.27"):
+        pytest.skip(f"transformers {transformers.__version__}: {why}")
 
 
 def loader(folder, engine="torch", group=1, dtype="float32"):

@@ -19,6 +19,7 @@ from tests.engines.support import (
     mixed_batch,
     one_hot_gradient,
     plainly,
+    skip_if_older,
     two_ranks,
 )
 
@@ -40,6 +41,12 @@ def subject(request, tmp_path_factory):
         fuse(patch)
     if path in ("fast", "fused", "general"):
         engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
+        if (
+            path != "general"
+            and name.startswith(("falcon", "gemma2"))
+            and not engine.uses_fast_path
+        ):
+            skip_if_older("this family takes the general path")
         assert engine.uses_fast_path == (path != "general")
     elif path == "ranks":
         engine = two_ranks(loader(models.save_tiny(tmp_path_factory.mktemp(name), name)).shard)

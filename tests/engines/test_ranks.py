@@ -17,7 +17,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model
 from tests import models
-from tests.engines.support import loader, mixed_batch, one_hot_gradient, two_ranks
+from tests.engines.support import loader, mixed_batch, one_hot_gradient, skip_if_older, two_ranks
 
 
 class Rank:
@@ -89,6 +89,8 @@ def losses(engine):
 @pytest.mark.parametrize("name", models.ARCHITECTURES)
 def test_each_family_is_split_rightly_or_not_at_all(group, name, tmp_path):
     folder, whole = models.save_tiny(tmp_path, name), models.tiny_model(name)
+    if name == "qwen3_vl":
+        skip_if_older("it may have no plan")
     by_layers = name in ("gpt2", "falcon-7b", "gpt_oss")
     assert inspect_model(ModelSource(folder)).shape.divides(2) != by_layers
     if by_layers:
