@@ -210,15 +210,13 @@ def _miss(found: Result, job: "Job") -> None:
     ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
     best = f"{visible(found['nearest_prompt'])} {ids}" if ids else "no prompt"
     got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
-    longer = f"--set max_k={min(128, 2 * job.max_k)}" if job.strategy == "fast" else ""
-    raises = [
-        *(
-            ()
-            if job.strategy == "paper"
-            else (f"--budget {4 * max(job.budget or 0, found['model_tokens'])}",)
-        ),
-        longer if job.ladder is None and longer else "a ladder with longer rungs",
-    ]
+    raises = []
+    if job.strategy != "paper":
+        raises.append(f"--budget {4 * max(job.budget or 0, found['model_tokens'])}")
+    if job.strategy == "fast" and job.ladder is None:
+        raises.append(f"--set max_k={min(128, 2 * job.max_k)}")
+    else:
+        raises.append("a ladder with longer rungs")
     say(
         f"Not reached. The best try was {best}. Its margin is {found['nearest_margin']:.3f}{got}.",
         f"To search further, try {', or '.join(raises)}.",
