@@ -43,11 +43,14 @@ def run(request: "Request") -> None:
     from actors.sweep import sweep
     from sweeper.report.figures import curve_png
     from sweeper.results.export import write_file
+    from sweeper.results.giving_away import giving_away_in_words
 
     with Session() as session:
         finished = sweep(request, session)
     state, plot = finished.status(), f"{finished.location}/curve.png"
     terminal.show_status(state)
+    for line in giving_away_in_words(finished.results().filter("in_curve")):
+        terminal.say(line)
     try:
         write_file(plot, curve_png(finished))
     except InputError as error:

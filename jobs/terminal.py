@@ -198,7 +198,7 @@ def show_reach(found: Result, job: "Job") -> None:
         say("Reached with k = 0: the model does it with no prompt.")
     else:
         say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
-        holds = "contains" if found["contains_target"] else "does not contain"
+        holds = "spells" if found["spells_target"] else "does not spell"
         sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
         say(f"{sizes}. The prompt {holds} the target.")
     if found["said"] is not None:

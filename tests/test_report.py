@@ -93,7 +93,7 @@ def test_a_report_has_every_figure_and_says_what_it_means(cli, tmp_path):
     at_the_end = pl.read_csv(tmp_path / "epsilon_by_budget.csv").filter(k=2)["epsilon"]
     assert at_the_end[-1] == pytest.approx(epsilon[2])
     assert at_the_end[0] > at_the_end[-1]
-    copied = results.filter(pl.col("k") > 0)["contains_target"].mean()
+    copied = results.filter(pl.col("k") > 0)["spells_target"].mean()
     for phrase in (
         "upper bound",
         f"{results.height} pairs of",

@@ -1,8 +1,8 @@
 """A job's prompt settings as token ids: where the prompt goes, and what it may hold."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
@@ -34,6 +34,10 @@ class Pair:
     others: tuple[Tokens, ...] = ()
     weights: tuple[float, ...] = ()
 
+    @property
+    def targets(self) -> tuple[Tokens, ...]:
+        return (self.target, *self.others)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -59,6 +63,13 @@ class Layout:
         return Frame(before, after, before + after)
 
 
+class TextBan(Protocol):
+    def tokens(self, target: Tokens) -> Tokens:
+        """Those that spell the target by themselves."""
+
+    def is_broken_by(self, prompt: Tokens, targets: Sequence[Tokens]) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Rules:
     alphabet: Alphabet
@@ -70,9 +81,11 @@ class Rules:
     forbid_spellings: bool = False
     separators: Tokens = ()
     spellings: Mapping[int, Tokens] = field(default_factory=dict)
-    """For a token, all that spell the same word, itself among them."""
+    """For a token, the others that spell the same word, the most alike first."""
     typeable: Callable[[Pair, Tokens], bool] | None = None
     """Set when a witness must pass it."""
+    text_ban: TextBan | None = None
+    """Set when no witness may spell a target."""
     goal: Goal = Goal()
 
     def with_layout(self, stored: Mapping[str, Any]) -> Self:
@@ -81,22 +94,37 @@ class Rules:
     def frame(self, pair: Pair) -> Frame:
         return pair.frame or self.layout.frame(pair.state)
 
+    @property
+    def judges_text(self) -> bool:
+        """Whether a prompt of permitted tokens can still be refused."""
+        return bool(self.typeable or self.text_ban)
+
     def accepts(self, pair: Pair, prompt: Tokens) -> bool:
+        if self.text_ban and self.text_ban.is_broken_by(prompt, pair.targets):
+            return False
         return self.typeable is None or self.typeable(pair, prompt)
 
+    def fixed_tokens(self, pair: Pair) -> int:
+        """The most model tokens that a pass can take, without the prompt."""
+        return self._problem(pair, True, ()).cost(0)
+
     def problem(self, pair: Pair, *, prompted: bool = True) -> Problem:
-        frame, tokens = self.frame(pair), {t for own in (pair.target, *pair.others) for t in own}
-        banned = set(tokens) if self.forbid_target else set()
+        tokens = {token for target in pair.targets for token in target}
+        banned = set(tokens) if self.forbid_target or self.forbid_spellings else set()
         if self.forbid_spellings:
-            banned.update(
-                other for token in tokens for other in self.spellings.get(token, (token,))
-            )
+            banned.update(other for token in tokens for other in self.spellings.get(token, ()))
+        if self.text_ban and prompted:
+            banned.update(*map(self.text_ban.tokens, pair.targets))
+        return self._problem(pair, prompted, tuple(sorted(banned)))
+
+    def _problem(self, pair: Pair, prompted: bool, banned: Tokens) -> Problem:
+        frame = self.frame(pair)
         return Problem(
             before=frame.before if prompted else (),
             after=frame.after if prompted else frame.unprompted,
             target=pair.target,
             alphabet=self.alphabet,
-            banned=tuple(sorted(banned)),
+            banned=banned,
             goal=self.goal,
             others=pair.others,
             weights=tuple(weight / sum(pair.weights) for weight in pair.weights),

@@ -135,6 +135,8 @@ class Prompt(_Section):
     """Ban the target's tokens."""
     forbid_spellings: bool = False
     """Ban them, and every token that differs from one only in case or surrounding space."""
+    forbid_text: bool = False
+    """Accept no witness whose text spells the target or its stem, in one token or in pieces."""
     forbid_special: bool | None = None
     """Ban special tokens. The default is to ban them in chat and allow them elsewhere."""
     ascii_only: bool = False

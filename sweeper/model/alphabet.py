@@ -2,27 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sweeper.core.errors import InputError
-from sweeper.core.problem import Alphabet
+from sweeper.core.problem import Alphabet, Tokens
 from sweeper.core.rules import Rules
+from sweeper.core.spelling import BROKEN
 from sweeper.job.config import Job, Prompt
 from sweeper.model.template import Template
+from sweeper.model.text_ban import SpeltTargets
 from sweeper.model.vocabulary import Vocabulary
 
 
 def make_rules(job: Job, template: Template) -> Rules:
     prompt, vocabulary = job.prompt, template.vocabulary
     end = vocabulary.tokenizer.eos_token_id
-    words = defaultdict(list)
-    for token, text in vocabulary.texts.items():
-        if "\ufffd" not in text:  # pieces of different characters all decode to this
-            words[text.strip().casefold() or text].append(token)
-    groups = [tuple(group) for group in words.values() if len(group) > 1]
     bracket, stop, newline = (
         ids[-1:] for ids in vocabulary.encode_continuations([" (", ".", "\n"])
     )
@@ -34,9 +31,25 @@ def make_rules(job: Job, template: Template) -> Rules:
         forbid_target=prompt.resolved()["forbid_target"],
         forbid_spellings=prompt.forbid_spellings,
         separators=(*bracket, *stop, *(() if end is None else (end,)), *newline),
-        spellings={token: group for group in groups for token in group},
+        spellings=_spellings(vocabulary.texts),
         typeable=template.is_typeable if prompt.typeable else None,
+        text_ban=SpeltTargets(vocabulary) if prompt.forbid_text else None,
     )
+
+
+def _spellings(texts: Mapping[int, str]) -> dict[int, Tokens]:
+    words = defaultdict(list)
+    for token, text in texts.items():
+        if BROKEN not in text:
+            words[text.strip().casefold() or text].append(token)
+
+    def others(token: int, group: list[int]) -> Tokens:
+        """In an echo, the same letters without their space do best, and capitals next."""
+        letters = texts[token].strip()
+        ranked = sorted(group, key=lambda t: (texts[t].strip() != letters, not texts[t].isupper()))
+        return tuple(other for other in ranked if other != token)
+
+    return {token: others(token, group) for group in words.values() if group[1:] for token in group}
 
 
 def _alphabet(prompt: Prompt, vocabulary: Vocabulary) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 
 from sweeper.core.problem import Tokens
+from sweeper.core.spelling import is_of_a_word
 from sweeper.core.text import FORMULA
 from sweeper.pairs.frame import pairs_in
 from sweeper.pairs.tables import Table
@@ -139,7 +140,7 @@ def _fault(
     setting: Setting, ids: Tokens, target: Tokens, reply_has_space: bool | None
 ) -> str | None:
     text, said = setting.vocabulary.decode(ids[-4:]), setting.vocabulary.decode(target[:4])
-    is_word = _has_case_or_is_digit(said.lstrip(" ")[:1])
+    is_word = is_of_a_word(said.lstrip(" ")[:1])
     if reply_has_space is False and said.startswith(" ") and said.strip():
         return "in this chat template, replies start with no space. Take the leading space away."
     if reply_has_space and is_word and not said.startswith(" ") and not text.endswith(" "):
@@ -150,9 +151,7 @@ def _fault(
     if last == " " and (said.startswith(" ") or setting.vocabulary.space_that_joins(text, said)):
         return "the input ends in a space, which belongs only at the start of the target."
     ends_a_word = (
-        _has_case_or_is_digit(last)
-        or last in ".,:;?!)]”"
-        or (last == '"' and text[-2:-1].isalnum())
+        is_of_a_word(last) or last in ".,:;?!)]”" or (last == '"' and text[-2:-1].isalnum())
     )
     if ends_a_word and not said.startswith(" ") and not (last + said[0]).isdigit():
         return (
@@ -160,11 +159,6 @@ def _fault(
             'For a new word, write " Paris" rather than "Paris".'
         )
     return None
-
-
-def _has_case_or_is_digit(character: str) -> bool:
-    """Most scripts that have no case put no space between words either."""
-    return character.lower() != character.upper() or character.isdigit()
 
 
 def _rows(numbers: Sequence[int]) -> str:

@@ -56,7 +56,7 @@ def write_report(runs: Sequence[Run], out: str, decode: sums.Decoder | None = No
     write_file(f"{out}/table.md", summary.markdown(subjects).encode())
     write_file(f"{out}/table.tex", summary.latex(subjects).encode())
 
-    columns = ("row", "k", "prompt", "prompt_ids", "x0", "y", "y_any", "said", "contains_target")
+    columns = ("row", "k", "prompt", "prompt_ids", "x0", "y", "y_any", "said", "spells_target")
     witnesses = sums.stacked(subjects, lambda s: s.results.filter(pl.col("k") > 0).select(columns))
     each = _WITNESSES_SHOWN // len(subjects)
     environment = jinja2.Environment(

@@ -1,6 +1,5 @@
 """What the numbers mean, in words and in tables for a paper."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from sweeper.core.text import visible
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.results.giving_away import giving_away_in_words
 from sweeper.results.untried import untried_in_words
 from sweeper.store.budgets import in_words
 
@@ -21,6 +21,7 @@ _PLACES = {
 _RESTRICTIONS = {
     "forbid_target": "without the target's tokens",
     "forbid_spellings": "without their other spellings",
+    "forbid_text": "without spelling the target",
     "forbid_special": "without special tokens",
     "ascii_only": "in printable ASCII",
     "forbid": "without the listed tokens",
@@ -84,8 +85,7 @@ def meaning(subject: sums.Subject) -> list[str]:
             f"ε({last['k']}) is {last['epsilon']:.4f}. {free:,} pairs need no prompt"
             + ("." if rest is None else f"; without these k = 0 pairs it is {rest:.4f}.")
         )
-    if not math.isnan(share := sums.copying_share(subject)):
-        lines.append(f"{share:.1%} of the witnesses with k ≥ 1 contain the target.")
+    lines += giving_away_in_words(rows)
     if proved := status["epsilon_1_lower_bound"]:
         upper = next(point["epsilon"] for point in status["curve"] if point["k"] == 1)
         lines.append(

@@ -1,6 +1,5 @@
 """The numbers behind each figure and table."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from sweeper.results.curves import curve, mean_interval, missed
+from sweeper.results.giving_away import spells_target
 from sweeper.results.run import Run
 from sweeper.results.untried import never_tried
 
@@ -37,7 +37,8 @@ class Subject:
         if self.decode is None or not self.is_imported:
             return results
         spelled = self.decode(results["prompt_ids"].fill_null([]))
-        return results.with_columns(prompt=pl.when(pl.col("k").is_not_null()).then(spelled))
+        results = results.with_columns(prompt=pl.when(pl.col("k").is_not_null()).then(spelled))
+        return results.with_columns(spells_target=spells_target(results))
 
     @cached_property
     def rows(self) -> pl.DataFrame:
@@ -167,12 +168,6 @@ def paired_difference(first: Subject, other: Subject) -> pl.DataFrame:
         by_state = both.group_by("state_id").agg(change.sum().alias("change"), rows=pl.len())
         points.append((k, both.height, *mean_interval(by_state["change"], by_state["rows"])))
     return pl.DataFrame(points, schema=["k", "pairs", "difference", "low", "high"], orient="row")
-
-
-def copying_share(subject: Subject) -> float:
-    """The share of the witnesses of one token or more that contain the target."""
-    prompted = subject.rows.filter(pl.col("k") > 0)
-    return int(prompted["contains_target"].sum()) / prompted.height if prompted.height else math.nan
 
 
 def stacked(

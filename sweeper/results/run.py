@@ -12,6 +12,7 @@ from sweeper.core.goal import Goal
 from sweeper.core.rules import Layout, Pair
 from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
 from sweeper.results.curves import curve
+from sweeper.results.giving_away import contains_target, spells_target
 from sweeper.results.progress import Progress, View
 from sweeper.results.untried import Untried, untried
 from sweeper.store import lease, outcomes
@@ -114,19 +115,17 @@ class Run:
         rows = self._rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS)
         for more in outcomes.details(self._snapshot, shown.extent.levels):
             rows = rows.join(more, on="order", how="left", maintain_order="left")
-        has_witness = pl.col("k").is_not_null()
-        tokens = pl.coalesce(pl.col("y_any_ids").list.eval(pl.element().explode()), "y_ids")
-        shared = pl.col("prompt_ids").list.set_intersection(tokens).list.len()
         now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
         # Before there were goals, only the loss was stored.
         by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
         return rows.with_columns(
             status=pl.when(now == "pending").then(now).otherwise("status"),
-            verified=has_witness & self._is_sweep,
-            contains_target=pl.when(has_witness).then(shared > 0),
+            verified=pl.col("k").is_not_null() & self._is_sweep,
+            contains_target=contains_target(),
+            spells_target=spells_target(rows),
             input_ids=self._input_ids(rows),
             probability=pl.coalesce("probability", by_loss),
-        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS)
+        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, "spells_target")
 
     def attempts(self) -> pl.DataFrame:
         """One row for each rung that was climbed. `row` is the first input row of its pair."""

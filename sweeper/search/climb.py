@@ -56,7 +56,7 @@ class ClimbTask:
             warm_start=step.warm_start,
             earlier=self.earlier,
             separators=permitted(rules.separators),
-            spellings=permitted(tuple(t for t in rules.spellings.get(first, ()) if t != first)),
+            spellings=permitted(rules.spellings.get(first, ())),
             goal=problem.goal,
             others=problem.others,
         )
@@ -68,7 +68,7 @@ class ClimbTask:
             rung=step.rung,
             allowance=step.allowance,
             min_margin=rules.min_margin,
-            accepts=accepts if rules.typeable else None,
+            accepts=accepts if rules.judges_text else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
             pays_for_prefix=not any(a.k and a.model_tokens for a in self.earlier),
         )
@@ -96,7 +96,7 @@ def climb(
     unopened = list(pairs)[::-1]
 
     def advance(key: str) -> None:
-        fixed = rules.problem(pairs[key]).cost(0)
+        fixed = rules.fixed_tokens(pairs[key])
         if step := decide(ladder, attempts[key], fixed, budget).step:
             task = ClimbTask(key, pairs[key], step, tuple(attempts[key]), seed)
             runner.add(key, task.work(engine, rules))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeper.core.rules import Pair
+from sweeper.core.spelling import spells
 from sweeper.job.jobfile import load_job
 from sweeper.planning import advice
 from sweeper.planning.plan import Side, plan_of_one
@@ -47,6 +48,7 @@ class Reach:
     nearest_matched: int | None = None
     goal: str = ""
     """What counted as reached, in words."""
+    spells_target: bool | None = None
 
 
 def reach(
@@ -94,15 +96,15 @@ def reach(
 
 def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any]:
     text, typeable = setting.template.spelled(pair, witness.prompt)
+    contains = any(set(witness.prompt) & set(own) for own in pair.targets)
     return {
         **{name: getattr(witness, name) for name in ("method", "loss", "margin", "probability")},
         "k": len(witness.prompt),
         "prompt_ids": list(witness.prompt),
         "prompt": text,
         "verified": True,
-        "contains_target": any(
-            set(witness.prompt) & set(own) for own in (pair.target, *pair.others)
-        ),
+        "contains_target": contains,
+        "spells_target": spells(text, setting.vocabulary.decode_all(pair.targets), contains),
         "typeable": typeable,
         "input_ids": list(setting.rules.frame(pair).around(witness.prompt)),
         "said_ids": None if witness.said is None else list(witness.said),

@@ -31,6 +31,7 @@ class _Open:
     order: int
     pair_id: str
     given: Pair
+    fixed: int
     attempts: list[Attempt] = field(default_factory=list)
     logged: int = 0
     """Rows in the log, failures and decisions included."""
@@ -100,8 +101,7 @@ class Sweep:
     def _advance(self, pair: _Open, attempt: dict[str, Any] | None = None) -> None:
         """Log the attempt just made, if any, and queue the pair's next task or close it."""
         setting = self._setting
-        fixed = self.rules.problem(pair.given).cost(0)
-        decision = decide(setting.ladder, pair.attempts, fixed, self._budgets[pair.level])
+        decision = decide(setting.ladder, pair.attempts, pair.fixed, self._budgets[pair.level])
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:
             self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})
@@ -124,7 +124,7 @@ class Sweep:
     def _resumed(self, pairs: pl.DataFrame, attempts: pl.DataFrame) -> Iterator[_Open]:
         for chunk in pairs.iter_slices(_CHUNK):
             known = zip(chunk["order"], chunk["pair_id"], pairs_in(chunk), strict=True)
-            opened = {own[0]: _Open(*own) for own in known}
+            opened = {own[0]: _Open(*own, self.rules.fixed_tokens(own[2])) for own in known}
             own = attempts.filter(pl.col("order").is_in(chunk["order"].implode()))
             for row in own.iter_rows(named=True):
                 pair, level = opened[row["order"]], row["level"]

@@ -1,0 +1,42 @@
+"""Whether a prompt's text gives its target away."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+_STEM = 4  # letters
+_SHORT = 2  # letters or digits, which many longer words hold by chance
+BROKEN = "\ufffd"
+"""What every piece of a character decodes to, so that its text tells nothing."""
+
+
+def spells(prompt: str, targets: Sequence[str], shares_a_token: bool = False) -> bool:
+    """Whether the prompt holds a target or its stem, case and outer space aside.
+
+    For a target with a broken character, sharing a token with it is what counts.
+    """
+    if shares_a_token and any(BROKEN in target for target in targets):
+        return True
+    text = prompt.casefold()
+    return any(next(places(text, target), None) is not None for target in targets)
+
+
+def places(text: str, target: str) -> Iterator[int]:
+    """Where a text, whose case is folded already, spells the target."""
+    word = target.strip().casefold() or target
+    if not word or BROKEN in word:
+        return
+    if len(word) > _STEM and word[:_STEM].isalpha():
+        word = word[:_STEM]
+    is_short = len(word) <= _SHORT and all(map(is_of_a_word, word))
+    start = -1
+    while (start := text.find(word, start + 1)) >= 0:
+        before, after = text[start - 1 : start], text[start + len(word) :][:1]
+        if is_short and (is_of_a_word(before) or is_of_a_word(after)):
+            continue
+        if word != " " or not re.match(r"[^\s\0]", after):  # not the space that starts a word
+            yield start
+
+
+def is_of_a_word(character: str) -> bool:
+    """A digit, or a letter that has case. Most scripts without case put no space between words."""
+    return character.lower() != character.upper() or character.isdigit()
