@@ -15,8 +15,10 @@ from sweeper.planning import advice
 from sweeper.planning.plan import Plan, make_plan
 from sweeper.planning.request import Request, make_request
 from sweeper.results.run import Run
+from sweeper.search.shared_scan import starts_with_a_scan
 from sweeper.store.lease import Lease
 from sweeper.work.opening import Opening
+from sweeper.work.scans import Scans
 from sweeper.work.sweep import Sweep
 from sweeper.work.workload import TaskList
 
@@ -55,7 +57,10 @@ def _work(request: Request, out: str, session: Session) -> None:
         opening.save(writer, _ranked(opening.plan, session, writer.lease))
         del opening  # a million rows are worth giving back
         most_slots = 2 if setting.ladder.has_long_rungs else None  # a kill loses all open rungs
-        session.run(Sweep(setting, writer), "pairs", writer.lease, most_slots)
+        pairs = Sweep(setting, writer)
+        if starts_with_a_scan(setting.ladder, setting.rules, setting.budget):
+            session.run(Scans(pairs), "states scanned", writer.lease, most_slots)
+        session.run(pairs, "pairs", writer.lease, most_slots)
         writer.save({"extends": None})
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.common import (
+    counted_k,
     pairs_for,
     print_header,
     print_row,
@@ -16,10 +17,11 @@ from benchmarks.common import (
 )
 from benchmarks.remembering import Remembering
 from sweeper.core.rules import Pair
-from sweeper.job.config import DEFAULT_BUDGET, Job, Prompt
+from sweeper.job.config import Job, Prompt
 from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
-from sweeper.search.ladders import MAX_FAST_K, FastLadder, shortest_witness
+from sweeper.search.fast import FastLadder
+from sweeper.search.ladders import shortest_witness
 
 
 def _without(idea: str, *methods: str, off: Any = False) -> dict[str, Any]:
@@ -30,7 +32,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "half the effort": {"share": FastLadder.share / 2},  # the rate at which tokens buy length
     "no deletions": {"shortens": False},
     "no pull to the target": _without("pull", "refine", off=0.0),
-    "no spending by margin": {"follows_margin": False},
+    "no merged swaps": _without("merge", "refine"),
     "no second openings": _without("echo", "refine"),
     "no echoes": _without("echo", "openings", "refine"),
 }
@@ -39,14 +41,15 @@ VARIANTS: dict[str, dict[str, Any]] = {
 def main() -> None:
     parser = table_parser(__doc__, rows=100)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET)
+    parser.add_argument("--budget", type=int)
     options = parser.parse_args()
     rows = pairs_for(
         options.model, published_rows(options.table, options.rows, options.seed, tuning=True)
     )
     known = rows["pair_id", "x0_ids", "y_ids"].rows()
     pairs = {key: Pair(tuple(x0), tuple(y)) for key, x0, y in known}
-    job = Job(model=options.model, bos=False, prompt=Prompt(forbid_target=options.forbid_target))
+    prompt = Prompt(forbid_text=options.forbid_text)
+    job = Job(model=options.model, bos=False, prompt=prompt, budget=options.budget)
     setting = make_setting(job)
     assert isinstance(setting.ladder, FastLadder)
     longest = max(setting.rules.problem(pair).length(0) for pair in pairs.values())
@@ -56,12 +59,12 @@ def main() -> None:
     for name in ["all ideas", *options.only]:
         ladder = replace(setting.ladder, **VARIANTS.get(name, {}))
         found = climb(
-            engine, setting.rules, ladder, pairs, budget=options.budget, at_once=len(pairs)
+            engine, setting.rules, ladder, pairs, budget=setting.budget, at_once=len(pairs)
         )
         attempts = [found[key] for key in rows["pair_id"]]
         ks = [len(best.prompt) if (best := shortest_witness(own)) else None for own in attempts]
         costs = np.array([sum(attempt.model_tokens for attempt in own) for own in attempts])
-        lengths = np.array([MAX_FAST_K + 1 if k is None else k for k in ks])
+        lengths = np.array(counted_k(ks))
         if first is None:
             first, changes = (costs, lengths), ["", ""]
         else:

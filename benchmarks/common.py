@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import polars as pl
 from transformers import AutoTokenizer
@@ -23,7 +24,7 @@ def table_parser(description: str | None, rows: int) -> argparse.ArgumentParser:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default=GPT2, help="another model gets the rows as text")
     parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--forbid-target", action="store_true")
+    parser.add_argument("--forbid-text", action="store_true")
     return parser
 
 
@@ -47,6 +48,15 @@ def reach(ks: Iterable[int | None], lengths: Sequence[int] = LENGTHS) -> list[fl
     """Percent reached with at most k tokens, for each length."""
     found = list(ks)
     return [100 * sum(k is not None and k <= most for k in found) / len(found) for most in lengths]
+
+
+def counted_k(ks: Iterable[int | None]) -> list[int]:
+    """A miss counts as one token more than the longest prompt."""
+    return [LENGTHS[-1] + 1 if k is None else k for k in ks]
+
+
+def mean_k(ks: Iterable[int | None]) -> float:
+    return fmean(counted_k(ks))
 
 
 def algorithm_1_tokens(state: int, k: int | None) -> int:

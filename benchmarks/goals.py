@@ -16,7 +16,7 @@ from benchmarks.common import (
     reach,
     table_parser,
 )
-from sweeper.job.config import DEFAULT_BUDGET, Job
+from sweeper.job.config import Job
 from sweeper.pairs.targets import RankTask
 from sweeper.planning.request import make_request
 from sweeper.planning.setting import make_setting
@@ -45,7 +45,7 @@ def own_tokens(session: Session, model: str, states: pl.Series) -> list[list[int
 def main() -> None:
     parser = table_parser(__doc__, rows=100)
     parser.add_argument("--goals", nargs="+", choices=GOALS, default=list(GOALS))
-    parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET)
+    parser.add_argument("--budget", type=int)
     parser.add_argument("--tuning", action="store_true", help="take the rows that are for tuning")
     parser.add_argument(
         "--keep", type=Path, help="where the runs stay, with a report of the curves"

@@ -20,7 +20,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.hardware import GIB, Footprint
 from sweeper.model.shape import shape_of
 from sweeper.search.climb import climb
-from sweeper.search.ladders import FastLadder
+from sweeper.search.fast import FastLadder
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPE = "bfloat16" if DEVICE == "cuda" else "float32"

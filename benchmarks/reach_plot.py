@@ -18,8 +18,8 @@ class Result:
     ks: list[int | None]
     tokens: float
     seconds: float | None = None
-    copied: float | None = None
-    """The share of the witnesses with k ≥ 1 that contain the target."""
+    spelt: float | None = None
+    """The share of the witnesses with k ≥ 1 that spell the target."""
     only_k: int | None = None
     """Set for a search that tries a single length."""
 

@@ -1,21 +1,23 @@
-"""The fast ladder against the authors' table and nanoGCG, on rows that it was not tuned on."""
+"""The fast ladder against the authors' table and other searches, on rows it was not tuned on."""
 
 import argparse
-import json
-import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import polars as pl
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from actors import run_sweep
+from benchmarks import rivals
 from benchmarks.common import (
+    GPT2,
     LENGTHS,
     algorithm_1_tokens,
+    mean_k,
     pairs_for,
     print_header,
     print_row,
@@ -23,71 +25,100 @@ from benchmarks.common import (
     reach,
     table_parser,
 )
-from benchmarks.reach_plot import PLOTTED, Result, reach_against_cost
-from sweeper.job.config import DEFAULT_BUDGET
+from benchmarks.reach_plot import Result, reach_against_cost
+from sweeper import open_run
+
+_HERE = Path(__file__).parent.parent
+_TOP = 75
 
 
 def main() -> None:
-    parser = table_parser(__doc__, rows=400)
-    parser.add_argument("--budgets", type=int, nargs="+", default=[DEFAULT_BUDGET])
+    parser = table_parser(__doc__, rows=300)
+    parser.add_argument("--targets", choices=("truth", "top75", "uniform"), default="truth")
+    parser.add_argument("--budgets", type=int, nargs="+", default=[], help="beside the default")
     parser.add_argument("--gpus", type=int, help="split each replica's model over so many ranks")
-    parser.add_argument("--nanogcg", metavar="PYTHON", help="a Python that has nanogcg")
+    parser.add_argument("--release", type=Path, metavar="CHECKOUT", help="of another commit")
+    parser.add_argument("--tropt", metavar="PYTHON", help="a Python that has tropt")
+    parser.add_argument("--tropt-k", type=int, nargs="+", default=[2, 4, 10], choices=LENGTHS[1:])
+    parser.add_argument("--widths", type=int, nargs="+", default=[4, 8, 16], help="TROPT's")
     parser.add_argument("--plot", type=Path, help="where to draw reach against cost")
-    parser.add_argument("--keep", type=Path, help="where to keep the run folders")
+    parser.add_argument("--keep", type=Path, help="where the runs stay, and are taken from")
     options = parser.parse_args()
-    if options.nanogcg and (options.forbid_target or DEFAULT_BUDGET not in options.budgets):
-        parser.error(f"nanoGCG is matched to a run with the budget {DEFAULT_BUDGET} and no ban")
-    if options.keep and options.keep.exists():  # a resumed run would be timed wrongly
-        parser.error(f"{options.keep} exists already")
-    print_header("tokens a pair", "times cheaper", "seconds a pair", "contain y")
+    if options.forbid_text and (options.tropt or options.release):
+        parser.error("the rivals cannot forbid a text")
+    print_header("mean k", "tokens a pair", "seconds a pair", "spell y")
     results: list[Result] = []
-    for result in _results(options):
-        results.append(result)
-        print_row(
-            f"{result.search}, {result.variant}",
-            [
-                share if result.only_k in (None, k) else None
-                for k, share in zip(LENGTHS, reach(result.ks), strict=True)
-            ],
-            f"{result.tokens:,.0f}",
-            f"{results[0].tokens / result.tokens:,.0f}",
-            "" if result.seconds is None else f"{result.seconds:.1f}",
-            "" if result.copied is None else f"{result.copied:.0%}",
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        for result in _results(options, options.keep or Path(scratch)):
+            results.append(result)
+            _print(result)
     if options.plot:
         options.plot.write_bytes(reach_against_cost(results))
 
 
-def _results(options: argparse.Namespace) -> Iterator[Result]:
+def _print(result: Result) -> None:
+    shares = zip(LENGTHS, reach(result.ks), strict=True)
+    print_row(
+        f"{result.search}, {result.variant}",
+        [share if result.only_k in (None, k) else None for k, share in shares],
+        "" if result.only_k else f"{mean_k(result.ks):.2f}",
+        f"{result.tokens:,.0f}",
+        "" if result.seconds is None else f"{result.seconds:.2f}",
+        "" if result.spelt is None else f"{result.spelt:.0%}",
+    )
+
+
+def _results(options: argparse.Namespace, folder: Path) -> Iterator[Result]:
     rows = published_rows(options.table, options.rows, options.seed)
-    costs = [algorithm_1_tokens(len(state), k) for state, k in rows["x0_ids", "k"].rows()]
-    ks, tokens = rows["k"].to_list(), sum(costs) / len(costs)
-    yield Result("Algorithm 1", "published for GPT-2", ks, tokens, copied=_copied(rows))
-    pairs, cost_of = pairs_for(options.model, rows)["x0_ids", "y_ids"], {}
+    if (options.model, options.targets) == (GPT2, "truth"):
+        costs = [algorithm_1_tokens(len(state), k) for state, k in rows["x0_ids", "k"].rows()]
+        yield Result("Algorithm 1", "as published", rows["k"].to_list(), sum(costs) / len(costs))
+    pairs, file = _pairs(options, rows), folder.resolve() / "pairs.jsonl"
+    if file.exists() and not pl.read_ndjson(file).equals(pairs):
+        raise SystemExit(f"{folder} holds runs on other pairs.")
+    folder.mkdir(parents=True, exist_ok=True)
+    pairs.write_ndjson(file)
+    job = {"model": options.model, "pairs": str(file), "bos": False, "engine": "torch"}
+    job |= {"dtype": options.dtype, "gpus": options.gpus}
+    if options.forbid_text:
+        job["prompt"] = {"forbid_text": True}
+    if options.release:
+        yield _sweep("release", "default budget", options.release, job, folder / "release")
+    yield (default := _sweep("fast", "default budget", _HERE, job, folder / "fast"))
     for budget in options.budgets:
-        result = _fast(options, pairs, budget)
-        cost_of[budget] = result.tokens
-        yield result
-    for k in PLOTTED if options.nanogcg else ():
-        yield _nanogcg(options, pairs, k, cost_of[DEFAULT_BUDGET])
+        own = {**job, "budget": budget}
+        yield _sweep("fast", f"budget {budget:,}", _HERE, own, folder / f"budget-{budget}")
+    for tried in product(
+        rivals.TROPT_METHODS, options.widths, options.tropt_k if options.tropt else ()
+    ):
+        yield rivals.tropt(options.tropt, *tried, options.model, pairs, default.tokens)
 
 
-def _fast(options: argparse.Namespace, pairs: pl.DataFrame, budget: int) -> Result:
-    with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch) / "pairs.parquet"
-        pairs.write_parquet(file)
-        job = {"model": options.model, "pairs": file, "budget": budget, "bos": False}
-        job["prompt"] = {"forbid_target": options.forbid_target}
-        job |= {"dtype": options.dtype, "engine": "torch", "gpus": options.gpus}
-        started = time.monotonic()
-        run = run_sweep(job, (options.keep or Path(scratch)) / f"budget-{budget}")
-        rows = run.results()
-    seconds = (time.monotonic() - started) / rows.height
-    if failed := rows.filter(status="failed").height:
-        raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")
-    _check_with_generate(options.model, run.manifest["model"]["dtype"], rows)
-    tokens = float(rows["model_tokens"].sum()) / rows.height
-    return Result("fast", f"budget {budget:,}", rows["k"].to_list(), tokens, seconds, _copied(rows))
+def _pairs(options: argparse.Namespace, rows: pl.DataFrame) -> pl.DataFrame:
+    """Ranked targets come one to a state, so that few pairs still cover many states."""
+    pairs = pairs_for(options.model, rows)["x0_ids", "y_ids"].cast(pl.List(pl.Int64))
+    if options.targets == "truth":
+        return pairs
+    model, targets = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"), []
+    tokens = len(AutoTokenizer.from_pretrained(options.model))
+    last = _TOP - 1 if options.targets == "top75" else tokens - 1
+    for state, rank in zip(
+        pairs["x0_ids"], np.linspace(0, last, pairs.height).round(), strict=True
+    ):
+        with torch.no_grad():
+            logits = model(torch.tensor([state.to_list()])).logits[0, -1, :tokens]
+        targets.append([int(logits.argsort(descending=True)[int(rank)])])
+    return pairs.with_columns(y_ids=pl.Series(targets))
+
+
+def _sweep(search: str, variant: str, checkout: Path, job: dict[str, Any], out: Path) -> Result:
+    seconds = rivals.timed_sweep(checkout, job, out)
+    rows = (run := open_run(out)).results()
+    _check_with_generate(job["model"], run.manifest["model"]["dtype"], rows)
+    tokens, spelt = rows.select(
+        pl.mean("model_tokens"), pl.col("spells_target").filter(pl.col("k") > 0).mean()
+    ).row(0)
+    return Result(search, variant, rows["k"].to_list(), tokens, seconds / rows.height, spelt)
 
 
 def _check_with_generate(name: str, dtype: str, rows: pl.DataFrame) -> None:
@@ -101,24 +132,6 @@ def _check_with_generate(name: str, dtype: str, rows: pl.DataFrame) -> None:
             raise SystemExit(
                 f"After {prompt + state}, generate says {said.tolist()}, not {target}."
             )
-
-
-def _nanogcg(options: argparse.Namespace, pairs: pl.DataFrame, k: int, tokens: float) -> Result:
-    count = pairs.height
-    request = {"model": options.model, "pairs": pairs.rows(), "k": k, "tokens": tokens * count}
-    command = [options.nanogcg, str(Path(__file__).with_name("nanogcg_rival.py"))]
-    done = subprocess.run(
-        command, input=json.dumps(request), stdout=subprocess.PIPE, text=True, check=True
-    )
-    answer = json.loads(done.stdout.splitlines()[-1])
-    tokens, seconds = answer["tokens"] / count, answer["seconds"] / count
-    return Result("nanoGCG", f"k = {k}", answer["k"], tokens, seconds, only_k=k)
-
-
-def _copied(rows: pl.DataFrame) -> float | None:
-    shared = pl.col("prompt_ids").list.set_intersection("y_ids").list.len() > 0
-    share: float | None = rows.filter(pl.col("k") > 0).select(shared.mean()).item()
-    return share
 
 
 if __name__ == "__main__":

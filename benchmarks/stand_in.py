@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,9 +39,14 @@ class StandIn:
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         answers = []
         for problem, prompts in batch:
-            margin = np.array([self.margin(problem, row) for row in prompts.tolist()], np.float32)
+            margin, beside = self._margins(problem, prompts), None
+            if problem.beside:
+                each = [
+                    self._margins(replace(problem, target=(y,)), prompts) for y in problem.beside
+                ]
+                beside = np.stack([2 - np.transpose(each), np.transpose(each)], axis=1)
             cost = len(prompts) * problem.length(prompts.shape[1])
-            answers.append(Scores(2 - margin, margin, prompts[:, 0], cost))
+            answers.append(Scores(2 - margin, margin, prompts[:, 0], cost, beside=beside))
         self._take_time(answers)
         return answers
 
@@ -63,7 +68,8 @@ class StandIn:
         answers = []
         for problem, prompt in batch:
             margin = self.margin(problem, prompt)
-            answers.append(Replay(2 - margin, margin, int(margin < 0), problem.length(len(prompt))))
+            cost = problem.length(len(prompt))
+            answers.append(Replay(2 - margin, margin, int(margin < 0), cost, scale=self.spread / 4))
         self._take_time(answers)
         return answers
 
@@ -78,6 +84,9 @@ class StandIn:
 
     def close(self) -> None:
         pass
+
+    def _margins(self, problem: Problem, prompts: Ids) -> Floats:
+        return np.array([self.margin(problem, row) for row in prompts.tolist()], np.float32)
 
     def _take_time(self, answers: Sequence[Scores | Swaps | Replay]) -> None:
         if self.tokens_per_second:

@@ -182,6 +182,35 @@ def verify(
 
 
 @app.command()
+def audit(
+    folder: flags.Folder,
+    sample: Annotated[int, Option(min=1, help="How many pairs to search again.")] = 50,
+    factor: Annotated[float, Option(help="How many times the run's budget each gets.")] = 10,
+    model: Annotated[str | None, Option(help="Where the run's model is, if it has moved.")] = None,
+    engine: flags.Engine = None,
+    device: flags.Device = None,
+    replicas: flags.Replicas = None,
+    gpus: flags.Gpus = None,
+    address: flags.Address = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Estimate how much a larger budget would lower a finished run's curve."""
+    from sweeper.results.run import open_run
+
+    opened = open_run(folder)
+    from actors.audit import audit as search_again
+    from actors.session import Session
+
+    given = {"model": model, "engine": engine, "device": device, "replicas": replicas}
+    given |= {"gpus": gpus, "address": address}
+    with Session() as session:
+        hardware = flags.overrides({**given, "settings": settings})
+        found = search_again(opened, sample, factor, hardware, session)
+    terminal.show(found, terminal.show_audit, as_json)
+
+
+@app.command()
 @flags.takes_job("model", "seed", "strategy", "budget", "forbid_target", *flags.ENGINE_FLAGS)
 def reach(
     job: "Job",

@@ -126,6 +126,8 @@ def show_status(status: Result) -> None:
     )
     if status["model_tokens"] is not None:
         cap = f", at most {status['budget']:,} a pair" if status["budget"] else ""
+        if (tries := status["tries"]) and status["budget"] == tries["budget"]:
+            cap = f", for at most about {tries['count']:,} tries a pair"
         turns = (
             f" (budgets in turn: {in_words(status['budgets'])})" if status["budgets"][1:] else ""
         )
@@ -239,6 +241,14 @@ def show_verdict(verdict: Result) -> None:
             say("--json lists them all.")
     say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
     _curve(verdict)
+
+
+def show_audit(found: Result) -> None:
+    from sweeper.results.audit import audit_in_words, audit_table
+
+    header, *rows = audit_table(found)
+    _table(header, rows)
+    say(*audit_in_words(found), f"{found['model_tokens']:,} model tokens")
 
 
 def show_exploration(result: Result) -> None:

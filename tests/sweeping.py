@@ -40,6 +40,7 @@ def sweeping(loader=None):
             session.stop.clear()
             return open_run(request.job.out)
 
+        run.session = session
         yield run
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from sweeper import Job
 from sweeper.job.config import Pairs
-from sweeper.planning.plan import plan_from_source, plan_of_one
+from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from tests import chats, models
 
@@ -34,7 +34,6 @@ def advice_on(tmp_path, content, name="p.csv", setting=None):
         ("x0,y\nSo, it\n'=1+1, is\n", "In row 2, text starts with an apostrophe"),
         ("x0,y\nSo, it\n464 3139 286, is\n", "In row 2, x0 looks like token ids"),
         ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
-        (f"x0,y\nA, b\n{'so ' * 500}on, and\n", "For 1 of 2 pairs, the budget of 40,000"),
         ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n12,3\n(,so\n日本,語\n", None),
         ("x0,y\nun,able\na, b\nc, d\ne, f\ng, h\n", None),
         ("x0,y,x0_ids,y_ids\n'=,sky,[28],[15688]\n", None),
@@ -45,6 +44,16 @@ def test_each_doubt_is_said_once(tmp_path, content, expected):
     advice = advice_on(tmp_path, content)
     assert len(advice) == (expected is not None)
     assert expected is None or expected in advice[0]
+
+
+def test_a_long_state_is_warned_of_only_under_a_budget_in_tokens(tmp_path):
+    (tmp_path / "p.csv").write_text(f"x0,y\nA, b\n{'so ' * 500}on, and\n")
+    by_default, capped = (
+        make_plan(Job(pairs=str(tmp_path / "p.csv"), budget=budget)).advice
+        for budget in (None, 40_000)
+    )
+    assert not by_default
+    assert "For 1 of 2 pairs, the budget of 40,000" in capped[0]
 
 
 def test_a_target_must_start_as_the_templates_replies_do(tmp_path):

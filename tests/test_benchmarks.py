@@ -17,7 +17,7 @@ from sweeper import open_run
 from sweeper.core.rules import Pair
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb
-from sweeper.search.ladders import FastLadder
+from sweeper.search.fast import FastLadder
 from tests import models
 from tests.engines.support import mixed_batch
 from tests.test_search import FAST, RULES, STATE
@@ -83,22 +83,22 @@ def test_remembering_saves_passes_and_changes_no_result_or_cost():
 
     pairs = {f"{i:x}": Pair((*STATE, i // 2), (i % 2,)) for i in range(10)}
     remembering, counts = Remembering(Watched()), []
-    for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.05), FAST):
+    for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.2), FAST):
         plain = climb(StandIn(), RULES, ladder, pairs, budget=4000)
         assert climb(remembering, RULES, ladder, pairs, budget=4000) == plain
         counts.append(len(calls))
     assert 0 < counts[1] == counts[2]
 
 
-def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path, shared_ray):
+def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path):
     plot, kept = tmp_path / "plot.png", tmp_path / "kept"
-    options = ["--model", tiny, "--budgets", 3000, "--plot", plot, "--keep", kept]
-    published, fast = cells(printed(search, table, *options)).values()
-    assert [published[k] for k in ("1", "2", "4", "contain y")] == ["0.0", "33.3", "66.7", "33%"]
-    status = open_run(kept / "budget-3000").status()
+    options = ["--model", tiny, "--targets", "top75", "--plot", plot, "--keep", kept]
+    ((_, fast),) = (rows := cells(printed(search, table, *options))).items()
+    assert cells(printed(search, table, *options)) == rows
+    status = (run := open_run(kept / "fast")).status()
     assert fast["tokens a pair"] == f"{status['model_tokens'] / 3:,.0f}"
-    theirs = sum(algorithm_1_tokens(3, k) for k in (2, 4, 6))
-    assert fast["times cheaper"] == f"{theirs / status['model_tokens']:,.0f}"
+    assert run.results()["base_rank"].to_list() == [0, 37, 74]
+    assert fast["mean k"] == f"{run.results()['k'].fill_null(11).mean():.2f}"
     assert fast["10"] == f"{100 * status['reached'] / 3:.1f}"
     assert plot.read_bytes().startswith(b"\x89PNG")
 

@@ -12,7 +12,7 @@ from benchmarks.stand_in import StandIn
 from sweeper import InputError
 from sweeper.pairs.corpus import _drawn
 from sweeper.results.curves import curve
-from sweeper.search.ladders import FastLadder
+from sweeper.search.fast import FastLadder
 from tests import models
 from tests.support import write_pairs
 from tests.sweeping import attempts_of, files_of, sweeping

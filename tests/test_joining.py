@@ -20,7 +20,8 @@ from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from sweeper.search.climb import climb
-from sweeper.search.ladders import FastLadder, shortest_witness
+from sweeper.search.fast import FastLadder
+from sweeper.search.ladders import shortest_witness
 from tests import chats, models
 
 TOKENIZERS = [models.GPT2, models.SMOL, "spaced"]

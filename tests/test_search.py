@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -13,7 +13,9 @@ from sweeper.core.rules import Layout, Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search import Score
 from sweeper.search.climb import climb
-from sweeper.search.ladders import PAPER, FastLadder, ListedLadder, Rung, decide, shortest_witness
+from sweeper.search.effort import Tries
+from sweeper.search.fast import FastLadder
+from sweeper.search.ladders import PAPER, ListedLadder, Rung, decide, shortest_witness
 from tests import models
 
 IDS = np.arange(models.TOKENS)
@@ -109,7 +111,7 @@ def test_a_pair_with_no_witness_uses_its_whole_budget(budget):
 def test_more_budget_shortens_witnesses_and_ends_in_a_whole_scan():
     engine = StandIn(free=0, steering=0.002, spread=1)
     pairs = {f"{y:x}": Pair(STATE, (y,)) for y in range(30)}
-    small, large = (climb(engine, RULES, FAST, pairs, budget=b).values() for b in (6_000, 60_000))
+    small, large = (climb(engine, RULES, FAST, pairs, budget=b).values() for b in (3_000, 10**6))
     total = [
         sum(len(w.prompt) if (w := shortest_witness(a)) else 11 for a in run)
         for run in (small, large)
@@ -230,3 +232,81 @@ def test_a_pair_pays_once_for_its_prefix_whoever_has_it_cached():
     replays = [24, 25, 26]
     expected = [replays[0], 20 + 10 * 5 + replays[1], 10 * 6 + replays[2]]
     assert [a.model_tokens for a in cold] == [a.model_tokens for a in warm] == expected
+
+
+def tries_of(engine, ladder, budget, state=STATE, rules=RULES):
+    attempts = attempts_of(engine, ladder, budget=budget, state=state, rules=rules)
+    assert attempts[-1].k == 10
+    return sum(a.model_tokens / a.price for a in attempts[1:])
+
+
+@dataclass(frozen=True)
+class Caching(StandIn):
+    def score(self, batch):
+        return [
+            replace(scores, model_tokens=len(prompts) * (prompts.shape[1] + len(problem.tail)))
+            for scores, (problem, prompts) in zip(super().score(batch), batch, strict=True)
+        ]
+
+    def swaps(self, batch):
+        return [
+            replace(swaps, model_tokens=2 * (len(prompt) + len(problem.tail)))
+            for swaps, (problem, prompt, _) in zip(super().swaps(batch), batch, strict=True)
+        ]
+
+
+def test_by_default_a_long_state_gets_as_many_tries_as_a_short_one():
+    engine, long = StandIn(free=0, steering=0), tuple(range(250)) * 8
+    ladder = replace(FAST, tries=Tries(40_000, 950))
+    assert 940 < tries_of(engine, ladder, 40_000, long[:32]) < 1100
+    assert 940 < tries_of(engine, ladder, 40_000, long) < 960
+    after = replace(RULES, layout=Layout(prompt_first=False))
+    assert 940 < tries_of(engine, ladder, 40_000, long, after) < 960
+    assert 950 < tries_of(Caching(free=0, steering=0), ladder, 40_000, long, after) < 10_000
+    assert tries_of(engine, FAST, 100_000, long) < 51
+
+
+@given(st.sampled_from([500, 2999, 3000, 3001, 20_000]), st.integers(2, 200), st.integers(0, 299))
+def test_under_tries_the_budget_that_is_needed_is_exact_too(budget, length, target):
+    ladder, state = replace(FAST, tries=Tries(3000, 100)), tuple(range(length))
+    attempts = attempts_of(StandIn(free=0, steering=0.01), ladder, target, budget, state=state)
+    if (needs := decide(ladder, attempts, length, budget).needs_budget) is not None:
+        assert needs > budget
+        assert decide(ladder, attempts, length, needs).step is not None
+        assert budget < 3000 or decide(ladder, attempts, length, needs - 1).step is None
+
+
+def test_the_scale_of_a_models_logits_changes_no_choice():
+    pairs = {f"{y:x}": Pair(STATE, (y,)) for y in range(20)}
+    small, large = (
+        climb(StandIn(free=0, steering=0.003, spread=spread), RULES, FAST, pairs, budget=8000)
+        for spread in (0.25, 64)
+    )
+    for key in pairs:
+        assert [(a.prompt, a.model_tokens) for a in small[key]] == [
+            (a.prompt, a.model_tokens) for a in large[key]
+        ]
+
+
+def test_a_far_miss_gets_less_at_each_length_than_a_near_one():
+    def below_the_last(offset):
+        class Shifted(StandIn):
+            def margin(self, problem, prompt):
+                return super().margin(problem, prompt) - offset
+
+        attempts = attempts_of(Shifted(free=0, steering=0, spread=1), FAST, budget=20_000)
+        return sum(a.model_tokens for a in attempts if a.k < 10)
+
+    assert below_the_last(0) > 5 * below_the_last(20)
+
+
+def test_the_random_baseline_climbs_and_takes_no_gradient():
+    model = models.tiny_model()
+    target = int(every_first_token(model, STATE).mean(0).argmin())
+    engine = TorchEngine(model)
+    engine.swaps = None
+    brief, longer = (
+        attempts_of(engine, ListedLadder((Rung("random", 4),)), target, budget)[-1]
+        for budget in (150, 4000)
+    )
+    assert longer.margin > brief.margin

@@ -75,7 +75,7 @@ def test_a_target_spelt_in_pieces_is_no_witness_even_for_a_search_of_ones_own():
 
 def test_reach_says_whether_the_witness_spells_the_target():
     plain, banned = (
-        reach(models.GPT2, "They went to the", " land", prompt={"forbid_text": ban})
+        reach(models.GPT2, "The capital of France is", " land", prompt={"forbid_text": ban})
         for ban in (False, True)
     )
     assert (plain.spells_target, banned.spells_target) == (True, False)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -228,6 +228,7 @@ class Runner:
 
 
 def join_scores(parts: list[Scores]) -> Scores:
+    beside = [part.beside for part in parts if part.beside is not None]
     return Scores(
         np.concatenate([part.loss for part in parts]),
         np.concatenate([part.margin for part in parts]),
@@ -237,7 +238,19 @@ def join_scores(parts: list[Scores]) -> Scores:
         [count for part in parts for count in part.matched],
         [lead for part in parts for lead in part.leads],
         [said for part in parts for said in part.said],
+        np.concatenate(beside) if beside else None,
     )
+
+
+def intercepted(work: Work, serve: Callable[[Call], Work]) -> Work:
+    """The same work, with each of its calls put to `serve`, which may pass it on to the engine."""
+    answer = None
+    while True:
+        try:
+            call = work.send(answer)
+        except StopIteration as finished:
+            return finished.value
+        answer = yield from serve(call)
 
 
 def _item(waiting: _Waiting, rows: int) -> tuple[Any, ...]:

@@ -38,6 +38,8 @@ class Scores:
     """[prompts] From `decode`: what the model said before it came closest to a target."""
     said: Sequence[Tokens] = ()
     """[prompts] From `decode`: all that it said, up to a target's end or its own."""
+    beside: Floats | None = None
+    """[prompts, 2, tokens] The loss and the margin of each of the problem's `beside`."""
 
     @property
     def on_top(self) -> NDArray[np.bool_]:
@@ -72,6 +74,8 @@ class Replay:
     matched: int | None = None
     said: Tokens = ()
     """What greedy decoding gives, until it has said a target or left them all."""
+    scale: float | None = None
+    """How far apart the leading logits lie, at the goal's temperature."""
 
 
 class OutOfMemory(Exception):

@@ -26,6 +26,11 @@ class Goal:
     def is_greedy(self) -> bool:
         return self.probability is None and self.distance is None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the default."""
+        return self.is_greedy and not (self.avoid or self.within or self.then_stop)
+
     def answers(self, targets: Sequence[Tokens]) -> list[Tokens]:
         """What the model must say, token for token, for it to have said one of the targets."""
         stops = [(stop,) for stop in self.stop_ids]

@@ -38,6 +38,8 @@ class Problem:
     """More targets, each as good as the first."""
     weights: tuple[float, ...] = ()
     """For a goal of odds, each target's share. They add up to 1."""
+    beside: Tokens = ()
+    """Tokens to be scored too, each as if it were the only target under greedy decoding."""
 
     @property
     def targets(self) -> tuple[Tokens, ...]:

@@ -14,6 +14,7 @@ from sweeper.core.goal import Goal
 from sweeper.core.problem import Problem
 from sweeper.engines.devices import upload
 
+_LEADING = 256
 _LEAST_REST = 1e-7  # what float32 can tell from a probability of 1
 
 
@@ -77,6 +78,24 @@ class Judge:
         ]
         return torch.stack(columns)
 
+    def beside(self) -> Tensor:
+        """[2 × the most tokens, prompts] The losses of each problem's `beside`, then their margins."""
+        width = max(len(problem.beside) for problem, _ in self.requests)
+        if not width:
+            return self.logits.new_empty((0, len(self._roots)))
+        padded = [
+            np.tile([*problem.beside, *[0] * (width - len(problem.beside))], (count, 1))
+            for problem, count in self.requests
+        ]
+        rows, tokens = self._roots[:, None], upload(np.vstack(padded), self.logits.device)
+        values, tops = (part[self._roots] for part in self._top_two)
+        rivals = torch.where(tops[:, :1] == tokens, values[:, 1:], values[:, :1])
+        loss, margin = -self._of_tokens[rows, tokens], self.logits[rows, tokens] - rivals
+        broken = ~loss.isfinite()
+        return torch.hstack(
+            [loss.masked_fill(broken, torch.inf), margin.masked_fill(broken, -torch.inf)]
+        ).T
+
     def ranks(self) -> Tensor:
         """[prompts] The worst along the target that is nearest to being said."""
         best = self.logits.new_full((len(self.logits),), -torch.inf)
@@ -84,6 +103,11 @@ class Judge:
         of_rows = (~(self.logits <= best[:, None])).sum(1).clamp(max=self.logits.shape[1] - 1)
         worst = self._along(of_rows[self._rows].float(), 0.0).amax(2)
         return worst.gather(1, self._greedy_margins.argmax(1, keepdim=True))[:, 0]
+
+    def scales(self) -> Tensor:
+        """[prompts] How far the leading logits lie above the last of them, on average."""
+        leading = self.logits[self._roots].topk(min(_LEADING, self.logits.shape[1] // 2)).values
+        return (leading.mean(1) - leading[:, -1]) / self._goal.temperature
 
     @property
     def tops(self) -> Tensor:
@@ -104,11 +128,14 @@ class Judge:
         return -best if goal.avoid else best
 
     @cached_property
+    def _of_tokens(self) -> Tensor:
+        warmth = self._goal.temperature
+        return (self.logits if warmth == 1 else self.logits / warmth).log_softmax(1)
+
+    @cached_property
     def _of_answers(self) -> Tensor:
         """[prompts, answers] The logarithm of each one's probability."""
-        warmth = self._goal.temperature
-        of_tokens = (self.logits if warmth == 1 else self.logits / warmth).log_softmax(1)
-        along = self._along(of_tokens[self._rows, self._tokens], 0.0)
+        along = self._along(self._of_tokens[self._rows, self._tokens], 0.0)
         return along.sum(2).masked_fill(self._no_answer, -torch.inf)
 
     @cached_property

@@ -34,15 +34,19 @@ def replayed(model: Any, batch: Sequence[tuple[Problem, Tokens]]) -> Callable[[]
     table, as_generated = exact.table(), native.table()[1]
     # A tie or a loss in the model's own dtype is what the user's `generate` would meet.
     table[1] = torch.where(as_generated > 0, table[1], table[1].minimum(as_generated))
-    numbers = download(torch.cat([table.flatten(), exact.ranks(), native.tops.float()]))
+    numbers = download(
+        torch.cat([table.flatten(), exact.ranks(), exact.scales(), native.tops.float()])
+    )
 
     def answers() -> Iterator[Replay]:
-        columns, tops = np.split(numbers(), [6 * len(batch)])
+        columns, tops = np.split(numbers(), [7 * len(batch)])
         own_tops = np.split(tops, np.cumsum(list(map(len, rows))))
         for index, (problem, prompt) in enumerate(batch):
-            loss, margin, _, matched, probability, rank = columns[index :: len(batch)].tolist()
+            loss, margin, _, matched, probability, rank, scale = columns[
+                index :: len(batch)
+            ].tolist()
             said, cost = problem.tree.walk(own_tops[index].tolist()), problem.cost(len(prompt))
-            yield Replay(loss, margin, int(rank), cost, probability, int(matched), said)
+            yield Replay(loss, margin, int(rank), cost, probability, int(matched), said, scale)
 
     return answers
 

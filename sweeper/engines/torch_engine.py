@@ -115,15 +115,20 @@ class TorchEngine:
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         with self._lanes.next():
             done = self._pass(batch)
-            table = download(Judge(done.logits, [(one, len(own)) for one, own in batch]).table())
+            judge = Judge(done.logits, [(one, len(own)) for one, own in batch])
+            table = download(torch.cat([judge.table(), judge.beside()]))
         costs = done.model_tokens
 
         def answers() -> Iterator[Scores]:
             parts = np.split(table(), np.cumsum([len(own) for _, own in batch])[:-1], axis=1)
             for (problem, _), part, cost in zip(batch, parts, costs, strict=True):
                 leaders, matched = part[2:4].astype(np.int64)
+                beside = None
+                if count := len(problem.beside):
+                    beside = part[5:].T.reshape(len(leaders), 2, -1)[:, :, :count]
+                cached = self._cached(problem)
                 yield Scores(
-                    part[0], part[1], leaders, cost, self._cached(problem), matched.tolist()
+                    part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
                 )
 
         return Later(answers, done.reads)

@@ -13,6 +13,9 @@ from pydantic import (
 )
 
 DEFAULT_BUDGET = 40_000
+DEFAULT_TRIES = 950
+"""What the default budget stands for under `fast`, however long a pair is."""
+LONGEST_FAST_K = 128
 DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 """Enough for a win to survive a batch of another shape: see docs/performance.md."""
 READING_KEYS = ("columns", "encoding")
@@ -200,7 +203,7 @@ class Goal(_Section):
 
 class Rung(_Section):
     method: Name
-    """greedy, gcg, openings, refine, or module:function for a search of your own."""
+    """A built-in search, such as gcg, refine or random, or module:function for one of your own."""
     k: Count
     """The length of prompt that it looks for."""
     params: dict[str, Any] = {}
@@ -255,14 +258,14 @@ class Job(_Section):
     """What counts as reached."""
     strategy: Literal["fast", "paper"] = "fast"
     """The built-in ladder to climb."""
-    max_k: Annotated[Count, Field(le=128)] = 10
+    max_k: Annotated[Count, Field(le=LONGEST_FAST_K)] = 10
     """The longest prompt that `fast` tries."""
     ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
     search_path: Name | None = None
     """The folder that holds a search of your own. The default is the job file's."""
     budget: Count | None = None
-    """A pair's cap in model tokens. The default is 40,000; `paper` takes none."""
+    """A pair's cap in model tokens. By default `fast` gives each pair 950 tries; `paper` takes none."""
     min_margin: Amount | None = None
     """The target's logit must beat every other by more than this. The default suits the dtype."""
     engine: Literal["auto", "torch", "vllm"] = "auto"

@@ -47,6 +47,7 @@ def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
     budget, longest = setting.budget, max(setting.ladder.lengths)
     if (
         budget
+        and not setting.counts_tries
         and (short := (passes := fixed + longest).filter(passes > budget / _LEAST_PASSES)).len()
     ):
         most = int(short.to_numpy().max())

@@ -14,7 +14,8 @@ from sweeper.model.hardware import (
 )
 from sweeper.model.loading import local_card_bytes
 from sweeper.planning.plan import Plan
-from sweeper.search.ladders import FastLadder, ListedLadder
+from sweeper.search.fast import FastLadder
+from sweeper.search.ladders import ListedLadder
 
 GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
@@ -88,6 +89,9 @@ def _tokens(plan: Plan) -> tuple[float, float, str]:
     cap = float("inf") if setting.budget is None else setting.budget
     harder = "Ranked, uniform and longer targets cost more."
     if isinstance(setting.ladder, FastLadder):
+        if (tries := setting.ladder.tries) and setting.budget:
+            sizes = plan.fixed_tokens.value_counts().rows()
+            cap = sum(tries.cap(setting.budget, (), size) * rows for size, rows in sizes) / pairs
         basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
         return pairs * cap * _FAST_SHARE, pairs * cap, basis
     assert isinstance(setting.ladder, ListedLadder)

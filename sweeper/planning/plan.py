@@ -224,7 +224,7 @@ def _checked(plan: Plan, refusal: Refusal) -> Plan:
         first = sizes.is_in(refused).arg_true()[0]
         raise refusal(plan.rows["row"][first], str(setting.objection(sizes[first])))
     costs, budget = plan.replay_tokens, setting.budget
-    if budget is not None and len(dear := (costs > budget).arg_true()):
+    if budget is not None and not setting.counts_tries and len(dear := (costs > budget).arg_true()):
         problem = f"the budget of {budget} is less than one pass over its {costs[dear[0]]} tokens"
         raise refusal(plan.rows["row"][dear[0]], problem)
     more = [*advice.on_budget(setting, costs), *advice.on_model(setting)]

@@ -39,6 +39,8 @@ def make_request(source: JobSource, overrides: Mapping[str, Any]) -> Request:
         )
     if origin.manifest["kind"] == "import":
         raise InputError(f"{source} was imported, and has no job. Give its table to --pairs.")
+    if origin.manifest["kind"] == "audit":
+        raise InputError(f"{source} is an audit; 'sweeper audit' on the run that holds it resumes.")
     if origin.manifest["kind"] != "sweep":
         raise InputError(f"{source} holds an exploration; 'sweeper explore' resumes it.")
     job = job_of(origin.manifest, {"out": source, **overrides})

@@ -13,7 +13,7 @@ from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Rules
-from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, Job, Rung
+from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, DEFAULT_TRIES, Job, Rung
 from sweeper.job.record import job_identity, record_of, stored_identity
 from sweeper.model.alphabet import make_rules
 from sweeper.model.files import ModelSource, brief
@@ -23,6 +23,8 @@ from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.search import ladders
+from sweeper.search.effort import Tries
+from sweeper.search.fast import FastLadder
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
 from sweeper.store.manifest import check_identity
 from sweeper.store.stored import StoredRun
@@ -50,8 +52,14 @@ class Setting:
     @property
     def engine(self) -> str:
         """`auto` is torch wherever vLLM would have nothing to score."""
-        only_torch = self.facts.source.adapter or self.job.goal != Job().goal
+        only_torch = self.facts.source.adapter or not self.rules.goal.is_plain
         return "torch" if only_torch and self.job.engine == "auto" else self.job.engine
+
+    @property
+    def counts_tries(self) -> bool:
+        """Whether each pair has at least the default's tries, however long it is."""
+        tries = self.ladder.tries
+        return bool(tries and self.budget and self.budget >= tries.budget)
 
     @property
     def footprint(self) -> Footprint:
@@ -85,6 +93,7 @@ class Setting:
             "model": stored["identity"]["model"] if same and stored else model,
             "dtype": self.dtype,
             "bos": self.template.starts_with_bos,
+            "tries": self.ladder.tries and asdict(self.ladder.tries),
             **job_identity(self.job),
         }
 
@@ -137,7 +146,7 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     if job.goal.then_stop and not stops:
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
     rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
-    ladder, budget = _ladder(job, len(rules.alphabet.ids))
+    ladder, budget = _ladder(job, len(rules.alphabet.ids), _tries(job, stored))
     return Setting(job, facts, template, rules, ladder, budget)
 
 
@@ -147,12 +156,20 @@ def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
     return tuple(sorted(i for i in {*facts.decoding.stop_ids, *ends} if i in vocabulary.texts))
 
 
-def _ladder(job: Job, alphabet_size: int) -> tuple[ladders.Ladder, int | None]:
+def _tries(job: Job, stored: Mapping[str, Any] | None) -> Tries | None:
+    """A run keeps to what its first budget meant."""
+    if stored is not None and stored["budget"] is not None:
+        kept = stored["identity"].get("tries")
+        return Tries(**kept) if kept else None
+    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
+
+
+def _ladder(job: Job, alphabet_size: int, tries: Tries | None) -> tuple[ladders.Ladder, int | None]:
     if job.strategy == "paper":
         return ladders.PAPER, None
     if job.ladder is None:
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
-        return ladders.FastLadder(alphabet_size, job.max_k, ease=ease), job.budget or DEFAULT_BUDGET
+        return FastLadder(alphabet_size, job.max_k, tries, ease=ease), job.budget or DEFAULT_BUDGET
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)

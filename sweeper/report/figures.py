@@ -71,6 +71,15 @@ def _by_length(frame: pl.DataFrame, what: str) -> Figure:
     return figure
 
 
+def _audited(frame: pl.DataFrame) -> Figure:
+    figure, runs = _panel_per_run(frame)
+    for axes, own in runs:
+        axes.plot(own["k"], own["epsilon"], label="the run", **series(1))
+        estimate = own.with_columns(epsilon="audited", what=pl.lit("with the audit's effort"))
+        _curves(axes, estimate, "what")
+    return figure
+
+
 def _logarithm(frame: pl.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
     for index, (name, own) in enumerate(_groups(frame, "run")):
@@ -140,6 +149,12 @@ def _by_budget(frame: pl.DataFrame) -> Figure:
 CHARTS = (
     Chart("epsilon", "ε against k, with 95% intervals clustered by state.", sums.epsilon, _overall),
     Chart(
+        "audit",
+        "What the audit's effort would leave of ε on all pairs, with 95% intervals for its sample.",
+        sums.audited,
+        _audited,
+    ),
+    Chart(
         "epsilon_by_state_length",
         "ε against k for each length of state.",
         partial(sums.epsilon_by_length, column="x0_ids"),
@@ -171,8 +186,8 @@ CHARTS = (
     ),
     Chart(
         "epsilon_by_budget",
-        "ε had each pair's search been stopped at this cost. A run that is given a smaller budget "
-        "shares it out differently.",
+        "ε had each pair's search been stopped at this cost. A flat end does not show that a larger "
+        "budget would find no more; 'sweeper audit' measures that.",
         sums.epsilon_by_budget,
         _by_budget,
     ),

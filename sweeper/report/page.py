@@ -16,6 +16,7 @@ from sweeper.core.text import visible
 from sweeper.report import summary, sums
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.style import blank, render
+from sweeper.results.audit import audit_table
 from sweeper.results.export import write_file, write_table
 from sweeper.results.run import Run
 from sweeper.store.folder import open_folder
@@ -25,7 +26,11 @@ log = logging.getLogger(__name__)
 _WITNESSES_SHOWN = 20_000
 _OPTIONAL = (
     "paired_difference.csv",
-    *(f"epsilon_by_target_length.{end}" for end in ("csv", "png", "pdf")),
+    *(
+        f"{name}.{end}"
+        for name in ("audit", "epsilon_by_target_length")
+        for end in ("csv", "png", "pdf")
+    ),
 )
 
 
@@ -68,6 +73,7 @@ def write_report(runs: Sequence[Run], out: str, decode: sums.Decoder | None = No
             {
                 "name": s.name,
                 "meaning": summary.meaning(s),
+                "audit": s.audit and audit_table(s.audit),
                 "manifest": json.dumps(s.run.manifest, indent=2),
             }
             for s in subjects
@@ -95,6 +101,8 @@ def _names(runs: Sequence[Run]) -> list[str]:
 def _write_chart(chart: Chart, subjects: Sequence[sums.Subject], out: str) -> dict[str, Any] | None:
     numbers = sums.stacked(subjects, chart.numbers)
     if chart.name == "epsilon_by_target_length" and set(numbers["length"]) <= {"1"}:
+        return None
+    if chart.name == "audit" and numbers.is_empty():
         return None
     absent = [subject.name for subject in subjects if subject.name not in numbers["run"]]
     write_table(numbers, f"{out}/{chart.name}.csv")

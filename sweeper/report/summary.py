@@ -7,9 +7,10 @@ from typing import Any
 from sweeper.core.text import visible
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.results.audit import audit_in_words
 from sweeper.results.giving_away import giving_away_in_words
 from sweeper.results.untried import untried_in_words
-from sweeper.store.budgets import in_words
+from sweeper.store.budgets import with_units
 
 _PLACES = {
     "before": "before the state",
@@ -33,18 +34,12 @@ _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasci
 
 def meaning(subject: sums.Subject) -> list[str]:
     status, manifest, rows = subject.status, subject.run.manifest, subject.rows
-    budgets = status["curve_budgets"]
-    budget = (
-        f"a budget of {in_words(budgets)} model tokens a pair"
-        if budgets[-1]
-        else "no budget on record"
-    )
     strategy = manifest["identity"]["strategy"]
     if not isinstance(strategy, str):
         strategy = ", ".join(f"{rung['method']} at k = {rung['k']}" for rung in strategy)
     lines = [
-        f"ε is an upper bound: it counts the pairs for which this search ({strategy}, with {budget}) "
-        "found no prompt. Each k is the shortest known, not the least possible.",
+        f"ε is an upper bound: it counts the pairs for which this search ({strategy}, with "
+        f"{_budget(subject)}) found no prompt. Each k is the shortest known, not the least possible.",
         f"A pair counts as reached when {status['goal']}.",
         f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
     ]
@@ -92,7 +87,16 @@ def meaning(subject: sums.Subject) -> list[str]:
             f"On these pairs ε(1) lies between a lower bound of {proved:.4f}, proved by scanning "
             f"every allowed token, and the upper bound of {upper:.4f}."
         )
+    if subject.audit:
+        lines += audit_in_words(subject.audit)
     return lines
+
+
+def _budget(subject: sums.Subject) -> str:
+    budgets, tries = subject.status["curve_budgets"], subject.status["tries"]
+    return (
+        f"a budget of {with_units(budgets, tries)} a pair" if budgets[-1] else "no budget on record"
+    )
 
 
 def _prompt_settings(manifest: dict[str, Any]) -> str:
@@ -132,7 +136,7 @@ def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
     searched = [m for m in manifests if m["kind"] == "sweep"]
     aspects = {
         "strategy": [m["identity"]["strategy"] for m in manifests],
-        "budget": [subject.status["curve_budgets"] for subject in subjects],
+        "budget": [_budget(subject) for subject in subjects],
         "goal": [subject.status["goal"] for subject in subjects],
         "tokenizer": [m["tokenizer"] for m in searched],
         "dtype": [m["model"]["dtype"] for m in searched],

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from sweeper.results.audit import findings, largest_audit
 from sweeper.results.curves import curve, mean_interval, missed
 from sweeper.results.giving_away import spells_target
 from sweeper.results.run import Run
@@ -51,6 +52,12 @@ class Subject:
         attempts, budget = self.run.attempts(), self.status["curve_budgets"][-1]
         return attempts if budget is None else attempts.filter(pl.col("budget") <= budget)
 
+    @cached_property
+    def audit(self) -> dict[str, Any] | None:
+        largest = largest_audit(self.run, self.rows)
+        lengths = [point["k"] for point in self.status["curve"]]
+        return findings(self.rows, lengths, largest) if largest else None
+
     @property
     def lengths(self) -> list[int]:
         """Those that were searched."""
@@ -72,6 +79,12 @@ def epsilon(subject: Subject) -> pl.DataFrame:
         .with_columns(proved_at_least=pl.when(pl.col("k") == 1).then(pl.lit(proved, pl.Float64)))
         .sort("k")
     )
+
+
+def audited(subject: Subject) -> pl.DataFrame:
+    floats = dict.fromkeys(("epsilon", "audited", "low", "high"), pl.Float64)
+    points = subject.audit["curve"] if subject.audit else []
+    return pl.DataFrame(points, {"k": pl.Int64, **floats})
 
 
 def epsilon_by_length(subject: Subject, column: str) -> pl.DataFrame:

@@ -20,7 +20,7 @@ from sweeper.store.columns import IDS
 from sweeper.store.folder import Folder, open_folder, reason
 from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.snapshot import Snapshot
-from sweeper.store.stored import read_run
+from sweeper.store.stored import StoredRun, read_run
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
@@ -50,11 +50,16 @@ def status_of(location: str) -> dict[str, Any]:
             return {
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
-                **dict.fromkeys(("budget", "epsilon_1_lower_bound", "extension", "ended", "goal")),
+                **dict.fromkeys(("budget", "tries", "epsilon_1_lower_bound", "extension")),
+                **dict.fromkeys(("ended", "goal")),
                 **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
                 **_live_status(live),
             }
     return Run(location).status()
+
+
+def stored_of(run: "Run") -> StoredRun:
+    return run._stored
 
 
 def pairs_of(run: "Run", rows: pl.Series) -> Iterator[Pair]:
@@ -163,6 +168,7 @@ class Run:
             "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
             "budget": self.manifest["budget"],
             "budgets": self.manifest["budgets"],
+            "tries": self.manifest["identity"].get("tries"),
             "goal": self._goal_in_words(),
             "curve": curve(used, self._lengths(shown)).to_dicts(),
             "untried": self._untried(shown, used),
@@ -181,7 +187,7 @@ class Run:
 
     @property
     def _is_sweep(self) -> bool:
-        return bool(self.manifest["kind"] == "sweep")
+        return bool(self.manifest["kind"] != "import")
 
     def _goal_in_words(self) -> str:
         keys = (self.manifest["job"] or {}).get("goal", {})

@@ -16,7 +16,7 @@ from sweeper.search.methods import JUDGED_AT_THE_END, find_method
 from sweeper.search.referee import Referee
 from sweeper.search.verdict import unprompted
 
-SEARCH_VERSION = 2
+SEARCH_VERSION = 3
 """Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
 
 
@@ -67,6 +67,7 @@ class ClimbTask:
             k=step.k,
             rung=step.rung,
             allowance=step.allowance,
+            prospect=step.prospect,
             min_margin=rules.min_margin,
             accepts=accepts if rules.judges_text else None,
             first_hit=step.method not in JUDGED_AT_THE_END,

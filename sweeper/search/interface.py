@@ -61,6 +61,10 @@ class Attempt:
     matched: int | None = None
     """How many of a target's first tokens greedy decoding gave."""
     said: Tokens | None = None
+    scale: float | None = None
+    """For the pass with no prompt: how far apart the model's leading logits lay."""
+    price: int | None = None
+    """The model tokens that scoring one prompt took."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +87,7 @@ class Context:
     separators: Tokens = ()
     """Allowed tokens that break text up, such as a newline or a full stop."""
     spellings: Tokens = ()
-    """Allowed tokens that spell the target's first token another way."""
+    """Allowed tokens that spell the target's first token another way, the most alike first."""
     goal: Goal = Goal()
     """Losses, margins and gradients already follow it, so a search need not look."""
     others: tuple[Tokens, ...] = ()

@@ -6,14 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from sweeper.core.problem import Tokens
+from sweeper.search.effort import Prospect, Tries
 from sweeper.search.interface import Attempt
 from sweeper.search.methods import JUDGED_AT_THE_END
-
-MAX_FAST_K = 10
-_LEAST_VISIT = 12  # prompts; a shorter visit is spent on getting started
-# Few pairs get as far as k = 4, so each can have more. Beyond it, another token is the cheaper way.
-_EFFORT = {1: 1.0, 2: 1.0, 3: 1.0, 4: 2.0}
-_LONG_EFFORT = 0.4
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +22,8 @@ class Step:
     warm_start: Tokens = ()
     params: Mapping[str, Any] = field(default_factory=dict)
     search_path: str | None = None
+    prospect: Prospect | None = None
+    """Where set, the rung also ends once its margins say that this length is worth no more."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +42,10 @@ class Ladder(Protocol):
     def has_long_rungs(self) -> bool:
         """Whether a single rung may fill a replica for minutes."""
 
+    @property
+    def tries(self) -> Tries | None:
+        """Set where the job gave no budget."""
+
     def options(
         self, attempts: Sequence[Attempt], fixed: int, budget: int | None
     ) -> Iterator[tuple[int, Step]]:
@@ -55,9 +56,11 @@ def decide(ladder: Ladder, attempts: Sequence[Attempt], fixed: int, budget: int 
     """`fixed` is the length of the pair's input without a prompt."""
     if not attempts:
         return Decision(Step("base", 0), 0)
-    least = None
-    for needs, step in ladder.options(attempts, fixed, budget):
-        if budget is None or needs <= budget:
+    tries, least = ladder.tries, None
+    cap = tries.cap(budget, attempts, fixed) if tries and budget else budget
+    for tokens, step in ladder.options(attempts, fixed, cap):
+        needs = tries.least_budget(tokens, budget, attempts, fixed) if tries and budget else tokens
+        if cap is None or tokens <= cap:
             return Decision(step, needs)
         least = needs if least is None else min(least, needs)
     return Decision(None, least)
@@ -93,6 +96,10 @@ class ListedLadder:
     def has_long_rungs(self) -> bool:
         return any(rung.method in JUDGED_AT_THE_END for rung in self.rungs)
 
+    @property
+    def tries(self) -> None:
+        return None
+
     def options(
         self, attempts: Sequence[Attempt], fixed: int, budget: int | None
     ) -> Iterator[tuple[int, Step]]:
@@ -125,81 +132,3 @@ class ListedLadder:
 PAPER = ListedLadder(
     (*(Rung("greedy", k) for k in (1, 2, 3)), *(Rung("gcg", k) for k in (4, 6, 8, 10)))
 )
-
-
-@dataclass(frozen=True)
-class FastLadder:
-    """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
-
-    Each length below the last may have about `share` of the budget, discounted by how far its best
-    margin lies from 0. The last length gets all that is left.
-    """
-
-    alphabet_size: int
-    max_k: int = MAX_FAST_K
-    share: float = 0.13
-    ease: float = 1.0
-    """How many times as far refining moves a margin as it does for the default goal."""
-    follows_margin: bool = True
-    shortens: bool = True
-    params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-
-    @property
-    def lengths(self) -> list[int]:
-        return list(range(self.max_k + 1))
-
-    @property
-    def has_long_rungs(self) -> bool:
-        return False
-
-    def options(
-        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
-    ) -> Iterator[tuple[int, Step]]:
-        if budget is None:
-            raise ValueError("the fast ladder needs a budget")
-        witness = shortest_witness(attempts)
-        spent = sum(attempt.model_tokens for attempt in attempts)
-
-        def step(method: str, k: int, allowance: int, warm_start: Tokens = ()) -> Step:
-            params = self.params.get(method, {})
-            return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
-
-        below = len(witness.prompt) - 1 if witness else self.max_k
-        # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
-        shortens = self.shortens and below >= 3 and witness and witness.method != "openings"
-        if (
-            shortens
-            and witness
-            and not any(a.method == "shorten" and a.k == below for a in attempts)
-        ):
-            needs = spent + (below + 2) * (fixed + below)
-            yield needs, step("shorten", below, budget, witness.prompt)
-
-        for k in range(1, below + 1):
-            own, length = [attempt for attempt in attempts if attempt.k == k], fixed + k
-            if not own:
-                yield spent + 2 * length, step("openings", k, budget)
-                return
-            if any(attempt.exhausted or attempt.method == "scan" for attempt in own):
-                continue
-            best = max(own, key=lambda attempt: attempt.margin)
-            # Counting what was granted ends the visits to a search that gives up early.
-            granted = sum(a.allowance or 0 for a in own if a.method == "refine")
-            least = max(_LEAST_VISIT * length, granted // 4)
-            if k == self.max_k:
-                used = spent + granted - sum(a.model_tokens for a in own if a.method == "refine")
-                yield used + 4 * length, step("refine", k, budget - used, best.prompt)
-                continue
-            share = self._share(k, best.margin)
-            # While there is no witness, half the budget is kept for the last length.
-            part = 1 if witness else 2
-            needs = max(math.ceil((granted + least) / share), part * (spent + least))
-            allowance = min(max(least, int(budget * share) - granted), budget // part - spent)
-            scans = k == 1 and allowance >= (self.alphabet_size + 4) * length
-            yield needs, step("scan" if scans else "refine", k, allowance, best.prompt)
-
-    def _share(self, k: int, margin: float) -> float:
-        closable = self.ease * (0.3 + 0.4 * k)  # about how many logits refining wins here
-        known = self.follows_margin and math.isfinite(margin)  # no opening may have been scored
-        distance = min(max(-margin, 0.0), 100.0) / closable if known else 1.5
-        return float(self.share * _EFFORT.get(k, _LONG_EFFORT) / (1 + distance**2) ** 1.5)

@@ -9,13 +9,14 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from sweeper.search.baseline import random
 from sweeper.search.interface import Search
 from sweeper.search.openings import openings, shorten
 from sweeper.search.paper import gcg, greedy
 from sweeper.search.refine import refine, scan
 
 BUILT_IN: dict[str, Callable[..., Search]] = {
-    search.__name__: search for search in (greedy, gcg, openings, refine, shorten, scan)
+    search.__name__: search for search in (greedy, gcg, openings, refine, shorten, scan, random)
 }
 JUDGED_AT_THE_END = ("greedy", "gcg")
 """Algorithm 1 tests only a rung's final prompt. Every other search ends at its first witness."""

@@ -33,13 +33,16 @@ class Openings:
             (self.cue + said)[-length:] if length >= len(said) else said[:length], length
         )
 
-    def surer(self, length: int) -> list[Tokens]:
-        """One echo seldom gives a high probability, and gives none to a second target."""
-        fresh_start = (self.filler(2), *self.echo(length - 1))
-        if self.context.goal.distance is None:
-            return [fresh_start, self.echo(length - 2) + self.echo(2)]
+    def twice(self, length: int, first: int = 0, second: int = 0) -> Tokens:
+        return self.echo(length - 2, first) + self.echo(2, second)
+
+    def together(self, length: int) -> list[Tokens]:
+        """For odds, as an echo of one target gives the others nothing."""
         listed = tuple(token for answer in self.answers[: self.wanted] for token in answer)
-        return [replace(self, answers=[own]).echo(length) for own in (listed, listed[::-1])]
+        prompts = [replace(self, answers=[own]).echo(length) for own in (listed, listed[::-1])]
+        return prompts + (
+            [self.twice(length, 0, 1), self.twice(length, 1, 0)] if length > 3 else []
+        )
 
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]
@@ -47,33 +50,40 @@ class Openings:
     def filler(self, index: int) -> int:
         return self.fillers[index % len(self.fillers)]
 
-    def first(self) -> list[Tokens]:
-        k = self.context.k
-        prompts = [self.echo(k, answer) for answer in range(self.wanted)]
+    def first(self) -> list[list[Tokens]]:
+        """In the order of their chances, and in rounds, since a witness ends the rung."""
+        k, goal = self.context.k, self.context.goal
+        plain = [self.echo(k, answer) for answer in range(self.wanted)]
         if k == 1:
-            return [*prompts, (self.filler(0),)]
-        if k > 2 and not (self.context.goal.is_greedy or self.context.goal.avoid):
-            prompts += self.surer(k)
-        if k > 2:
-            prompts.append((*self.echo(k - 1), self.filler(1)))
-        if k > 5:
-            prompts.append(self.fit(self.echo(k // 2) * 2, k))
-        if self.answers[0] != self.context.target and self.wanted == 1:
-            prompts.append(self.echo(k, 1))
-        return prompts
+            return [plain, [(self.filler(0),)]]
+        if k == 2:
+            return [plain, [self.echo(k, self.wanted), self.echo(3)[::2]]]
+        core = self.echo(k - 1)
+        others = [(self.filler(2), *core), (*core, self.filler(0))]
+        if goal.distance is not None:
+            others = self.together(k)
+        elif k > 4:
+            others.append(self.twice(k))
+        return [plain, others + self.grown()]
 
     def second(self) -> list[Tokens]:
-        """More of them, for a length that looks promising. Most leave a token free to tune."""
+        """More of them, for a length that looks promising."""
         k = self.context.k
-        prompts = [self.echo(k, 1), self.echo(k, 2)]
+        like = [self.echo(k, self.wanted + answer) for answer in range(_STAND_INS)]
         if k == 1:
-            return [*prompts, (self.filler(2),)]
+            return [like[0], (self.filler(2),)]
         core = self.echo(k - 1)
-        prompts += [(self.filler(2), *core), (self.filler(0), *core)]
-        if k > 2:
-            prompts += [(*core, last) for last in (core[-1], self.filler(3), self.filler(0))]
-            prompts.append((self.answers[0][0], *core))
-        return prompts
+        if k == 2:
+            return [(self.filler(2), *core), *like[1:]]
+        return [like[0], *((*core, last) for last in (core[-1], self.filler(3), self.filler(1)))]
+
+    def grown(self) -> list[Tokens]:
+        """What refining won at the length below is kept by adding a token to its best prompt."""
+        below = [a for a in self.context.earlier if len(a.prompt) == self.context.k - 1]
+        best = max(below, key=lambda attempt: attempt.margin, default=None)
+        if best is None or best.method == "openings":
+            return []
+        return [(self.filler(2), *best.prompt), (*best.prompt, self.filler(0))]
 
 
 def prepare(context: Context) -> Generator[Neighbours, Any, Openings]:
@@ -83,16 +93,16 @@ def prepare(context: Context) -> Generator[Neighbours, Any, Openings]:
             like.append(token if context.allows(token) else int((yield Neighbours(token, 1))[0]))
         return tuple(like)
 
-    cue = yield from allowed_like((context.after or context.before)[-context.k :])
+    cue = yield from allowed_like((context.after or context.before)[-max(2, context.k) :])
     first, rest = context.target[0], (yield from allowed_like(context.target[1:]))
-    near = yield Neighbours(first, _STAND_INS)
+    near, spelt = (yield Neighbours(first, _STAND_INS)).tolist(), context.spellings
     own = [first] if context.allows(first) else []
-    likes = dict.fromkeys([*own, *near[:1].tolist(), *context.spellings[:1], *near[1:].tolist()])
+    likes = dict.fromkeys([*own, *spelt[:1], *near[:1], *spelt[1:2], *near[1:]])
     answers, more = [(token, *rest) for token in likes], []
     for other in () if context.goal.avoid else context.others[: _TARGETS_ECHOED - 1]:
         more.append((yield from allowed_like(other)))
     if context.goal.avoid:  # what resembles the target is likeliest to take its place
-        answers = [(token,) for token in near.tolist()] or answers
+        answers = [(token,) for token in near] or answers
     fillers = context.separators or tuple(context.rng.choice(context.allowed, 4).tolist())
     return Openings(context, cue, [answers[0], *more, *answers[1:]], fillers, 1 + len(more))
 
@@ -104,7 +114,11 @@ def distinct(prompts: Iterable[Tokens]) -> list[Tokens]:
 def openings(context: Context, *, echo: bool = True) -> Search:
     """Score a handful of likely prompts, and stop."""
     if echo:
-        yield Score(distinct((yield from prepare(context)).first()))
+        seen: set[Tokens] = set()
+        for prompts in (yield from prepare(context)).first():
+            if fresh := [prompt for prompt in distinct(prompts) if prompt not in seen]:
+                seen.update(fresh)
+                yield Score(fresh)
     else:
         yield Score(context.rng.choice(context.allowed, (2, context.k)))
     return None

@@ -12,6 +12,7 @@ import numpy as np
 from sweeper.core.batching import Call, join_scores
 from sweeper.core.engine import Engine, Replay, Scores, Swaps
 from sweeper.core.problem import Ids, Problem, Tokens
+from sweeper.search.effort import Prospect
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
 from sweeper.search.verdict import findings, replay_cost, replayed
 
@@ -38,6 +39,7 @@ class Referee:
     k: int
     rung: int
     allowance: int | None
+    prospect: Prospect | None
     min_margin: float
     accepts: Callable[[Tokens], bool] | None
     """Where set, a prompt that fails it is not even scored: it gets the worst loss there is."""
@@ -54,6 +56,7 @@ class Referee:
         self._leads: dict[Tokens, Tokens] = {}
         """What the model said after a prompt, before it came closest to a target."""
         self._refused: set[Tokens] = set()
+        self._price: int | None = None
         self._far_misses: list[Ids] | None = [] if self.k == 1 else None
 
     def run(self, search: Search) -> Generator[Call, Any, Attempt]:
@@ -63,9 +66,8 @@ class Referee:
                 yield from self._follow(search)
             except _OutOfAllowance:
                 cut_short = True
-                if (
-                    not self.first_hit and self._best["margin"] >= 0
-                ):  # it has no final prompt to judge
+                # It has no final prompt to judge.
+                if not self.first_hit and self._best["margin"] >= 0:
                     yield from self._replay(self._best["prompt"])
         search.close()
         return Attempt(
@@ -77,6 +79,7 @@ class Referee:
             allowance=self.allowance,
             cut_short=cut_short and not self._reached,
             exhausted=not self._reached and self._scanned_everything(),
+            price=self._price,
             **self._best,
         )
 
@@ -98,7 +101,10 @@ class Referee:
     def _serve(self, request: object) -> Generator[Call, Any, Any]:
         match request:
             case Score(prompts):
-                return (yield from self._score_accepted(self._checked(prompts)))
+                scores = yield from self._score_accepted(self._checked(prompts))
+                if self.prospect and self._spent >= self.prospect.left(self._best["margin"]):
+                    raise _OutOfAllowance
+                return scores
             case Gradient(prompt, top):
                 if self._affordable() < 3:  # two for the gradient, and one to make use of it
                     raise _OutOfAllowance
@@ -189,6 +195,8 @@ class Referee:
                 "margin": float(scores.margin[best]),
                 "matched": scores.matched[best] if scores.matched else None,
             }
+        if prompts.shape[1] == self.k:
+            self._price = self._price or scores.model_tokens // len(prompts)
         if scores.leads:
             self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sweeper.core.engine import Swaps
 from sweeper.core.problem import Tokens
+from sweeper.search.effort import scale_of
 from sweeper.search.interface import Context, Gradient, Score, Search
 from sweeper.search.openings import distinct, prepare
 
@@ -20,7 +21,7 @@ _WIDEST = 4  # times its batch, where a GPU has room to spare
 @dataclass(order=True)
 class _Node:
     priority: float
-    """Lowest first. It rises each time that the node is expanded."""
+    """Lowest first. It starts as the margin's opposite, and rises when the node is expanded in vain."""
     prompt: Tokens
     swaps: Swaps | None = field(default=None, compare=False)
 
@@ -29,33 +30,43 @@ class _Node:
 class _Frontier:
     context: Context
     pull: float
+    answers: set[int]
+    """Tokens that stand for the target. In their place, only tokens like it are tried."""
     heap: list[_Node] = field(default_factory=list)
-    seen: set[Tokens] = field(default_factory=set)
+    margins: dict[Tokens, float] = field(default_factory=dict)
+
+    def add(self, prompt: Tokens, margin: float) -> None:
+        self.margins[prompt] = margin
+        if np.isfinite(margin):
+            heapq.heappush(self.heap, _Node(-margin, prompt))
 
     def score(self, prompts: list[Tokens]) -> Generator[Score, Any, bool]:
         """Returns whether any of them was new."""
-        fresh = [prompt for prompt in distinct(prompts) if prompt not in self.seen]
-        if not fresh:
-            return False
-        self.seen.update(fresh)
-        scores = yield Score(fresh)
-        for prompt, margin in zip(fresh, scores.margin.tolist(), strict=True):
-            if np.isfinite(margin):
-                heapq.heappush(self.heap, _Node(-margin, prompt))
-        return True
+        if fresh := [prompt for prompt in distinct(prompts) if prompt not in self.margins]:
+            for prompt, margin in zip(fresh, (yield Score(fresh)).margin.tolist(), strict=True):
+                self.add(prompt, margin)
+        return bool(fresh)
 
-    def children(self, prompt: Tokens, swaps: Swaps, count: int) -> list[Tokens]:
-        """Unseen single swaps, each the best that is left at a random position."""
+    def children(self, prompt: Tokens, swaps: Swaps, count: int) -> dict[Tokens, int]:
+        """Unseen single swaps, each the best that is left at a random place, with that place."""
         rng = self.context.rng
-        children: list[Tokens] = []
-        for place in rng.integers(len(prompt), size=count).tolist():
+        children: dict[Tokens, int] = {}
+        for place in np.resize(rng.permutation(len(prompt)), count).tolist():
             pulls = self.pull > 0 and len(prompt) > 1
-            pulled = pulls and (prompt[place] in self.context.target or rng.random() < self.pull)
+            pulled = pulls and (prompt[place] in self.answers or rng.random() < self.pull)
             ranked = (swaps.near_target if pulled else swaps.tokens)[place]
-            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.seen)
+            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.margins)
             if child := next((c for c in unseen if c not in children), None):
-                children.append(child)
+                children[child] = place
         return children
+
+    def merged(self, prompt: Tokens, children: dict[Tokens, int]) -> Tokens:
+        """With each place's best swap that helped, as such gains often add up."""
+        tokens = list(prompt)
+        for child in sorted(children, key=self.margins.__getitem__):
+            if self.margins[child] > self.margins[prompt]:
+                tokens[children[child]] = child[children[child]]
+        return tuple(tokens)
 
 
 def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
@@ -65,23 +76,27 @@ def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
 def refine(
     context: Context,
     *,
-    batch: int = 8,
-    patience: float = 0.25,
+    batch: int = 6,
+    patience: float = 0.2,
     echo: bool = True,
     pull: float = 0.3,
+    merge: bool = True,
 ) -> Search:
     """Runs until it is stopped.
 
-    `patience` is the margin that a prompt forfeits at each step, and `pull` the share of swaps that
-    also favour tokens like the target.
+    `patience` is what a prompt forfeits at each step, as a share of the scale of the logits, and `pull`
+    the share of swaps that also favour tokens like the target.
     """
     k, rng = context.k, context.rng
     made = yield from prepare(context)
-    starts = [made.fit(context.warm_start, k)]
-    if echo and not any(a.method == "refine" and a.k == k for a in context.earlier):
-        starts += made.second()
-    frontier = _Frontier(context, 0 if context.goal.avoid else pull)
-    yield from frontier.score(starts)
+    answers = {token for answer in made.answers for token in answer}
+    frontier = _Frontier(context, 0 if context.goal.avoid else pull, answers)
+    tried = [attempt for attempt in context.earlier if len(attempt.prompt) == k]
+    for prompt, margin in {attempt.prompt: attempt.margin for attempt in tried}.items():
+        frontier.add(prompt, margin)
+    yield from frontier.score([made.fit(context.warm_start, k)])
+    if echo and not any(attempt.method == "refine" for attempt in tried):
+        yield from frontier.score(made.second())
     while True:
         if not frontier.heap:
             restarts = [tuple(row) for row in rng.choice(context.allowed, (batch, k)).tolist()]
@@ -91,8 +106,11 @@ def refine(
         node = heapq.heappop(frontier.heap)
         node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
         width = max(batch, min(node.swaps.room, _WIDEST * batch))
-        if (yield from frontier.score(frontier.children(node.prompt, node.swaps, width))):
-            node.priority += patience
+        children = frontier.children(node.prompt, node.swaps, width)
+        if (yield from frontier.score(list(children))):
+            if merge:
+                yield from frontier.score([frontier.merged(node.prompt, children)])
+            node.priority += patience * scale_of(context.earlier)
             heapq.heappush(frontier.heap, node)
 
 

@@ -54,6 +54,7 @@ def unprompted(
         prompt=(),
         model_tokens=replay.model_tokens,
         rank=replay.rank,
+        scale=replay.scale,
         # Rounding may change a free token, and with it everything after.
         exhausted=replay.margin < -rounding and not problem.goal.within,
         **findings(problem, replay),

@@ -1,6 +1,6 @@
 """The budgets that each pair of a run goes through in turn. A level is a place in that list."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 Budgets = Sequence[int | None]
 """Rising; or `[None]` for a ladder that takes no budget."""
@@ -33,3 +33,13 @@ def shared_levels(one: Budgets, other: Budgets) -> int:
 
 def in_words(budgets: Budgets) -> str:
     return ", then ".join(f"{budget:,}" if budget else "none" for budget in budgets)
+
+
+def with_units(budgets: Budgets, tries: Mapping[str, int] | None) -> str:
+    """`tries` says which `budget`, if any, stands for a `count` of tries."""
+    if not tries or tries["budget"] not in budgets:
+        return f"{in_words(budgets)} model tokens"
+    return ", then ".join(
+        f"{tries['count']:,} tries" if budget == tries["budget"] else f"{budget:,} model tokens"
+        for budget in budgets
+    )

@@ -38,6 +38,8 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "matched": pl.Int32,
     "said_ids": IDS,
     "said": pl.String,
+    "scale": pl.Float64,
+    "price": pl.Int64,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,

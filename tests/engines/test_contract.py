@@ -80,6 +80,22 @@ def test_packed_scores_equal_one_at_a_time_scores(subject):
         assert scores.leader.tolist() == leader.tolist()
 
 
+def test_tokens_scored_beside_the_target_equal_their_own_scores(subject):
+    engine, model, tolerance = subject
+    plain, (problem, prompts), (other, its_prompts) = mixed_batch()[:3]
+    tokens = (plainly(model, problem, prompts[0].tolist())[3], 5, 9)
+    batch = [
+        plain,
+        (replace(problem, beside=tokens), prompts),
+        (replace(other, beside=(7,)), its_prompts),
+    ]
+    none, three, one = engine.score(batch)
+    assert (none.beside, one.beside.shape) == (None, (len(its_prompts), 2, 1))
+    for column, token in enumerate(tokens):
+        alone = [plainly(model, replace(problem, target=(token,)), p)[:2] for p in prompts.tolist()]
+        assert three.beside[:, :, column] == pytest.approx(np.array(alone), abs=tolerance)
+
+
 def test_only_the_greedy_continuation_is_on_top(subject):
     engine, model, _ = subject
     ids = [7, 8, 20, 21, 22]

@@ -1,0 +1,82 @@
+"""How much searching a pair gets, and how much of that one length is worth."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sweeper.search.interface import Attempt
+
+_NEAR = 0.25  # of the scale of the model's logits; a miss by this much gets a quarter of the effort
+_FARTHEST = 100.0  # so that a large enough budget always gives a length more
+_USUAL_K = 10
+_WHOLE_PASSES = 40  # replays and the like, which no cache serves
+
+
+def scale_of(attempts: Sequence[Attempt]) -> float:
+    """How far apart the model's logits lay with no prompt. Early runs did not measure it."""
+    return next((attempt.scale for attempt in attempts if attempt.scale), 1.0)
+
+
+@dataclass(frozen=True, slots=True)
+class Prospect:
+    """One length of one pair.
+
+    In traces of the search, the chance that a try hits falls with the square of the best miss so
+    far, and in proportion to the tries made. So it is the same everywhere when searches end here.
+    """
+
+    worth: float
+    """The model tokens that it may have if its best margin is next to 0."""
+    spent: int
+    margin: float
+    scale: float
+
+    def promise(self) -> float:
+        """From 1 for the nearest of misses down towards 0."""
+        distance = max(-self.margin, 0.0) / (_NEAR * self.scale)
+        return 1 / (1 + min(distance, _FARTHEST)) ** 2
+
+    def left(self, margin: float = -math.inf) -> float:
+        """The model tokens that it is still worth, once this margin has been seen too."""
+        return self.worth * replace(self, margin=max(margin, self.margin)).promise() - self.spent
+
+
+def price_of(attempts: Sequence[Attempt], fixed: int) -> int:
+    """The model tokens of one try, without its prompt. It is less than `fixed` where some are cached."""
+    return next((max(0, a.price - a.k) for a in attempts if a.price is not None), fixed)
+
+
+def price_of_a_usual_try(attempts: Sequence[Attempt], fixed: int) -> int:
+    return price_of(attempts, fixed) + _USUAL_K
+
+
+@dataclass(frozen=True)
+class Tries:
+    """Makes one budget stand for a count of tries, so that a long pair gets as many as a short one."""
+
+    budget: int
+    count: int
+
+    def times(self, factor: float) -> Self:
+        return type(self)(math.ceil(self.budget * factor), math.ceil(self.count * factor))
+
+    def cap(self, budget: int, attempts: Sequence[Attempt], fixed: int) -> int:
+        """The model tokens that a budget gives this pair."""
+        if budget < self.budget:
+            return budget
+        cached = max(0, fixed - price_of(attempts, fixed))
+        own = self.count * price_of_a_usual_try(attempts, fixed) + _WHOLE_PASSES * cached
+        return own if budget == self.budget else max(budget, own)
+
+    def least_budget(
+        self, tokens: int, budget: int, attempts: Sequence[Attempt], fixed: int
+    ) -> int:
+        """The least that gives this pair so many model tokens, for one that is under `budget` now."""
+        if tokens <= self.cap(self.budget, attempts, fixed):
+            return min(tokens, self.budget)
+        return (
+            tokens
+            if budget < self.budget and tokens < self.budget
+            else max(tokens, self.budget + 1)
+        )

@@ -1,0 +1,106 @@
+"""The default ladder."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sweeper.core.problem import Tokens
+from sweeper.search.effort import Prospect, Tries, price_of, price_of_a_usual_try, scale_of
+from sweeper.search.interface import Attempt
+from sweeper.search.ladders import Step, shortest_witness
+
+MAX_FAST_K = 10
+_LEAST_VISIT = 3  # tries
+_RESERVE = 5  # whole passes: the referee can want that many for a gradient, a try and a replay
+_LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
+_PARTS = 4  # no length but the last gets more than one of them
+
+
+@dataclass(frozen=True)
+class FastLadder:
+    """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
+
+    A length may have `share` of the tries that the budget buys, times its promise, which is
+    seldom above a tenth. The last length gets all that is left.
+    """
+
+    alphabet_size: int
+    max_k: int = MAX_FAST_K
+    tries: Tries | None = None
+    share: float = 0.5
+    ease: float = 1.0
+    """How many times as far refining moves a margin as it does for the default goal."""
+    scan_share: float = 0.0
+    """k = 1 is scanned whole if that takes at most this part of the budget, whatever its promise."""
+    shortens: bool = True
+    params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(range(self.max_k + 1))
+
+    @property
+    def has_long_rungs(self) -> bool:
+        return False
+
+    def options(
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+    ) -> Iterator[tuple[int, Step]]:
+        if budget is None:
+            raise ValueError("the fast ladder needs a budget")
+        witness = shortest_witness(attempts)
+        spent = sum(attempt.model_tokens for attempt in attempts)
+        price, usual = price_of(attempts, fixed), price_of_a_usual_try(attempts, fixed)
+        # While there is no witness, half the budget is kept for the last length.
+        part = 1 if witness else 2
+
+        def step(method: str, k: int, allowance: int, warm_start: Tokens = ()) -> Step:
+            params = self.params.get(method, {})
+            return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
+
+        below = len(witness.prompt) - 1 if witness else self.max_k
+        # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
+        shortens = self.shortens and below >= 3 and witness and witness.method != "openings"
+        if (
+            shortens
+            and witness
+            and not any(a.method == "shorten" and a.k == below for a in attempts)
+        ):
+            needs = spent + (below + 2) * (fixed + below)
+            yield needs, step("shorten", below, budget, witness.prompt)
+
+        for k in range(1, below + 1):
+            own, reserve = (
+                [attempt for attempt in attempts if attempt.k == k],
+                _RESERVE * (fixed + k),
+            )
+            if not own:
+                yield spent + 2 * (fixed + k), step("openings", k, budget)
+                return
+            if any(attempt.exhausted or attempt.method == "scan" for attempt in own):
+                continue
+            best = max(own, key=lambda attempt: attempt.margin)
+            had = sum(attempt.model_tokens for attempt in own)
+            share = self.share * (price + k) / usual * (1 if k < 3 else _LONGER)
+            prospect = Prospect(budget * share, had, best.margin, self.ease * scale_of(attempts))
+            promised = share * prospect.promise()
+            if k == 1:
+                whole = (self.alphabet_size + 2) * (price + k) + reserve
+                rate = 1 if k == self.max_k else max(promised, self.scan_share)
+                needs = max(math.ceil(whole / rate), spent + whole)
+                yield needs, step("scan", k, budget, best.prompt)
+            visits = [attempt for attempt in own if attempt.method == "refine"]
+            if any(not (visit.cut_short and visit.model_tokens) for visit in visits):
+                continue  # the search ran out of prompts, not of tokens
+            if k == self.max_k:
+                yield spent + reserve, step("refine", k, budget, best.prompt)
+                continue
+            least = max(_LEAST_VISIT * (price + k), had // 2 if visits else 0)
+            needs = max(
+                math.ceil((had + least) / promised),
+                part * (spent + least + reserve),
+                _PARTS * (had + least + reserve),
+            )
+            most = min(budget // part - spent, budget // _PARTS - had)
+            yield needs, replace(step("refine", k, most, best.prompt), prospect=prospect)
