@@ -12,6 +12,7 @@ import polars as pl
 
 from benchmarks.reach_plot import Result
 
+HERE = Path(__file__).parent.parent
 TROPT_METHODS = ("MAC", "ARCA")
 
 

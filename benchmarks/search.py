@@ -28,7 +28,6 @@ from benchmarks.common import (
 from benchmarks.reach_plot import Result, reach_against_cost
 from sweeper import open_run
 
-_HERE = Path(__file__).parent.parent
 _TOP = 75
 
 
@@ -84,14 +83,13 @@ def _results(options: argparse.Namespace, folder: Path) -> Iterator[Result]:
         job["prompt"] = {"forbid_text": True}
     if options.release:
         yield _sweep("release", "default budget", options.release, job, folder / "release")
-    yield (default := _sweep("fast", "default budget", _HERE, job, folder / "fast"))
+    yield (default := _sweep("fast", "default budget", rivals.HERE, job, folder / "fast"))
     for budget in options.budgets:
         own = {**job, "budget": budget}
-        yield _sweep("fast", f"budget {budget:,}", _HERE, own, folder / f"budget-{budget}")
-    for tried in product(
-        rivals.TROPT_METHODS, options.widths, options.tropt_k if options.tropt else ()
-    ):
-        yield rivals.tropt(options.tropt, *tried, options.model, pairs, default.tokens)
+        yield _sweep("fast", f"budget {budget:,}", rivals.HERE, own, folder / f"budget-{budget}")
+    methods = rivals.TROPT_METHODS if options.tropt else ()
+    for method, k, width in product(methods, options.tropt_k, options.widths):
+        yield rivals.tropt(options.tropt, method, width, k, options.model, pairs, default.tokens)
 
 
 def _pairs(options: argparse.Namespace, rows: pl.DataFrame) -> pl.DataFrame:

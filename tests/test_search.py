@@ -262,7 +262,9 @@ def test_by_default_a_long_state_gets_as_many_tries_as_a_short_one():
     assert 940 < tries_of(engine, ladder, 40_000, long) < 960
     after = replace(RULES, layout=Layout(prompt_first=False))
     assert 940 < tries_of(engine, ladder, 40_000, long, after) < 960
-    assert 950 < tries_of(Caching(free=0, steering=0), ladder, 40_000, long, after) < 10_000
+    assert tries_of(Caching(free=0, steering=0), ladder, 40_000, long, after) > 950
+    cached = attempts_of(Caching(free=0, steering=0), ladder, 5, 40_000, after, long)
+    assert sum(attempt.model_tokens for attempt in cached) < 50 * len(long)
     assert tries_of(engine, FAST, 100_000, long) < 51
 
 

@@ -149,7 +149,7 @@ class Grow:
             elif not attempt.cut_short:
                 del nearest[token]
             yield from harvest.confirm(self.allowance)
-        return harvest.found()
+        return harvest.found() | {"allowance": self.allowance}
 
     def _echoes(self, rules: Rules, rng: np.random.Generator) -> Ids:
         problem = rules.problem(aimed(self.state, 0))

@@ -118,14 +118,17 @@ class Exploration:
         length = self._setting.rules.problem(aimed(self._state, 0)).length(k)
         known = frozenset(self._witnesses(k - 1))
         wanted = [token for token in self._stored["0/0"]["ranking"] if token not in known]
-        spent = {
-            key: f["model_tokens"] for key, f in self._stored.items() if key.startswith(f"{k}/")
+        # Older tasks did not store their allowance, but used all of it to within two passes.
+        granted = {
+            key: found.get("allowance", found["model_tokens"] + 2 * length)
+            for key, found in self._stored.items()
+            if key.startswith(f"{k}/")
         }
-        left = self._budget // (self._max_k - 1) - sum(spent.values()) - 2 * length * len(spent)
+        left = self._budget // (self._max_k - 1) - sum(granted.values())
         tasks: list[Task] = []
         number, each = 0, _GROWTH_PROMPTS // 2
         while wanted and left >= 2 * length:
-            if (key := f"{k}/{number}") not in spent:
+            if (key := f"{k}/{number}") not in granted:
                 allowance, seed = (
                     min(left, _GROWTH_PROMPTS * length),
                     (self._setting.job.seed, k, number),
