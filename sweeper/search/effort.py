@@ -7,7 +7,7 @@ from typing import Self
 
 from sweeper.search.interface import Attempt
 
-_NEAR = 0.25  # of the scale of the model's logits; a miss by this much gets a quarter of the effort
+_NEAR = 0.2  # of the scale of the model's logits; a miss by this much gets a quarter of the effort
 _FARTHEST = 100.0  # so that a large enough budget always gives a length more
 _USUAL_K = 10
 _WHOLE_PASSES = 40  # replays and the like, which no cache serves
