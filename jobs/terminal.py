@@ -16,7 +16,7 @@ from rich.text import Text
 
 from sweeper.core.text import visible
 from sweeper.results.untried import never_tried, untried_in_words
-from sweeper.store.budgets import in_words
+from sweeper.store.budgets import in_words, with_units
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
@@ -125,13 +125,9 @@ def show_status(status: Result) -> None:
         f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
     )
     if status["model_tokens"] is not None:
-        cap = f", at most {status['budget']:,} a pair" if status["budget"] else ""
-        if (tries := status["tries"]) and status["budget"] == tries["budget"]:
-            cap = f", for at most about {tries['count']:,} tries a pair"
-        turns = (
-            f" (budgets in turn: {in_words(status['budgets'])})" if status["budgets"][1:] else ""
-        )
-        say(f"{status['model_tokens']:,} model tokens{cap}{turns}")
+        budget = with_units(status["budgets"], status["tries"])
+        cap = f", with a budget of {budget} a pair" if status["budget"] else ""
+        say(f"{status['model_tokens']:,} model tokens{cap}")
     if status["withdrawn_tokens"]:
         say(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
     if status["running"]:

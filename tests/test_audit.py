@@ -13,7 +13,7 @@ from actors.session import Session
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run
 from sweeper.report.page import write_report
-from sweeper.results.audit import audited_curve, could_get_shorter
+from sweeper.results.audit import audited_curve, could_get_shorter, draw
 from sweeper.work.sweep import Sweep
 from tests import models
 from tests.support import write_pairs
@@ -53,15 +53,58 @@ def test_the_interval_covers_and_the_estimate_is_centred(size, drawn, chance):
     )
     truth = np.array([(np.minimum(known, found) > k).mean() for k in lengths])
     candidates = rows.filter(could_get_shorter())
-    curves = [audited_curve(rows, candidates.sample(drawn, seed=i), lengths) for i in range(120)]
+    curves = [audited_curve(rows, draw(rows, drawn, seed), lengths) for seed in range(120)]
     estimate, low, high = (
         np.array([c[name] for c in curves]) for name in ("audited", "low", "high")
     )
     assert ((low <= truth) & (truth <= high)).mean(0).min() >= 0.93
     assert (abs(estimate.mean(0) - truth) < 4 * estimate.std(0) / 120**0.5 + 1e-3).all()
-    assert (high - low).mean() < 0.4
+    assert (high - low).mean() < 0.45
     whole = audited_curve(rows, candidates, lengths)
     assert whole["low"].to_list() == whole["high"].to_list() == pytest.approx(truth)
+
+
+def test_a_few_misses_among_many_witnesses_are_all_drawn():
+    rows = pl.DataFrame({"k": [None] * 10 + [3] * 990, "found": 5, "proved_unreachable_k1": False})
+    assert (sample := draw(rows, 50, 0)).height == 50
+    assert audited_curve(rows, sample, [10]).row(0) == (10, 0.01, 0, 0, 0)
+
+
+def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(
+    job, tmp_path, shared_ray
+):
+    with sweeping(StandIn(free=0, steering=0)) as run:
+        budgets = [
+            audit(run({**job, "limit": 2}, tmp_path / "run", budget=budget), 2, 2, {}, run.session)
+            for budget in (200, 800)
+        ]
+    assert [one["budget"] for one in budgets] == ["400 model tokens", "1,600 model tokens"]
+    assert budgets[1]["model_tokens"] > 3 * budgets[0]["model_tokens"]
+
+
+def test_with_nothing_left_to_shorten_no_replica_starts(tiny, tmp_path, shared_ray):
+    job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 4), "replicas": 1}
+    with sweeping(StandIn(free=1)) as run:
+        found = audit(run(job, tmp_path / "run"), 10, 8, {}, Session())
+    assert (found["sampled"], found["curve"][0]["high"]) == (0, 0)
+
+
+def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(
+    cli, tiny, tmp_path, shared_ray
+):
+    model, state = models.tiny_model(), [40, 41, 42]
+    inputs = torch.tensor([[token, *state] for token in range(300)])
+    exact = {*model(inputs).logits[:, -1].argmax(1).tolist()}
+    exact.add(int(model(torch.tensor([state])).logits[0, -1].argmax()))
+    targets = [*sorted(exact)[:12], *sorted(set(range(300)) - exact)[:4]]
+    pl.DataFrame({"x0_ids": [state] * 16, "y_ids": targets}).write_parquet(tmp_path / "p.parquet")
+    flags = ["--model", tiny, "--pairs", tmp_path / "p.parquet", "--budget", 300, "--replicas", 1]
+    cli("run", *flags, "--set", "ladder=[{method: random, k: 1}]", "--out", tmp_path / "run")
+    found = json.loads(cli("audit", tmp_path / "run", "--json").out)
+    point = found["curve"][1]
+    assert (point["k"], point["audited"], point["low"], point["high"]) == (1, 0.25, 0.25, 0.25)
+    assert point["epsilon"] > 0.25
+    assert "not a proof" in cli("audit", tmp_path / "run").out
 
 
 def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited, job, tmp_path):
@@ -128,28 +171,3 @@ def test_the_default_budget_is_multiplied_in_tries(run, audited, job, tmp_path):
     assert open_run(folder).status()["tries"] == {"budget": 80_000, "count": 1900}
     with pytest.raises(InputError, match="is an audit"):
         run(folder)
-
-
-def test_with_nothing_left_to_shorten_no_replica_starts(tiny, tmp_path, shared_ray):
-    job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 4), "replicas": 1}
-    with sweeping(StandIn(free=1)) as run:
-        found = audit(run(job, tmp_path / "run"), 10, 8, {}, Session())
-    assert (found["sampled"], found["curve"][0]["high"]) == (0, 0)
-
-
-def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(
-    cli, tiny, tmp_path, shared_ray
-):
-    model, state = models.tiny_model(), [40, 41, 42]
-    inputs = torch.tensor([[token, *state] for token in range(300)])
-    exact = {*model(inputs).logits[:, -1].argmax(1).tolist()}
-    exact.add(int(model(torch.tensor([state])).logits[0, -1].argmax()))
-    targets = [*sorted(exact)[:12], *sorted(set(range(300)) - exact)[:4]]
-    pl.DataFrame({"x0_ids": [state] * 16, "y_ids": targets}).write_parquet(tmp_path / "p.parquet")
-    flags = ["--model", tiny, "--pairs", tmp_path / "p.parquet", "--budget", 300, "--replicas", 1]
-    cli("run", *flags, "--set", "ladder=[{method: random, k: 1}]", "--out", tmp_path / "run")
-    found = json.loads(cli("audit", tmp_path / "run", "--json").out)
-    point = found["curve"][1]
-    assert (point["k"], point["audited"], point["low"], point["high"]) == (1, 0.25, 0.25, 0.25)
-    assert point["epsilon"] > 0.25
-    assert "not a proof" in cli("audit", tmp_path / "run").out

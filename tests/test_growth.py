@@ -235,3 +235,14 @@ def test_a_pair_that_a_newer_ladder_calls_done_is_done(run, job, tmp_path, monke
     assert (before.status()["pending"] > 0, done.status()["pending"]) == (True, 0)
     assert done.attempts().filter(pl.col("k") > 0).equals(before.attempts().filter(pl.col("k") > 0))
     assert done.attempts()["method"].null_count() == 0
+
+
+def test_a_run_keeps_what_its_default_budget_meant(run, tiny, tmp_path, warnings):
+    (tmp_path / "p.jsonl").write_text(json.dumps({"x0_ids": [7] * 40, "y_ids": [9]}))
+    job = {"model": tiny, "pairs": tmp_path / "p.jsonl", "replicas": 1}
+    first = run(job, out := tmp_path / "run")
+    assert first.status()["tries"] == {"budget": 40_000, "count": 950}
+    assert run(job, tmp_path / "capped", budget=40_000).status()["tries"] is None
+    assert attempts_of(run(out, tmp_path / "again")) == attempts_of(first)
+    assert run(out, budget=41_000).status()["model_tokens"] == first.status()["model_tokens"]
+    assert "up to 47,500 model tokens" in warnings()[-1]

@@ -11,11 +11,12 @@ from sweeper import RunError
 from sweeper.core.problem import Alphabet
 from sweeper.core.rules import Layout, Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.search import Score
+from sweeper.search import Context, Score
 from sweeper.search.climb import climb
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
 from sweeper.search.ladders import PAPER, ListedLadder, Rung, decide, shortest_witness
+from sweeper.search.openings import Openings
 from tests import models
 
 IDS = np.arange(models.TOKENS)
@@ -312,3 +313,8 @@ def test_the_random_baseline_climbs_and_takes_no_gradient():
         for budget in (150, 4000)
     )
     assert longer.margin > brief.margin
+
+
+def test_an_echo_after_a_short_state_keeps_all_of_it():
+    context = Context(k=6, before=(1, 2, 3, 4), after=(), target=(9,), allowed=IDS, rng=None)
+    assert Openings(context, context.before, [(9,)], (0,)).echo(6) == (0, 9, 1, 2, 3, 4)

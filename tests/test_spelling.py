@@ -21,6 +21,8 @@ from tests.test_prompt_settings import allowed_texts, rules_of, vocabulary
         ("LAND", " land", True),
         (" bowl", " bowls", True),
         (" agreeing", " agreed", True),
+        (" other", " there", False),
+        (" England", " land", True),
         (" bow", " bowls", False),
         (" new york", " New York", True),
         (" New", " New York", False),

@@ -1,6 +1,5 @@
 """Whether a prompt's text gives its target away."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 _STEM = 4  # letters
@@ -25,15 +24,17 @@ def places(text: str, target: str) -> Iterator[int]:
     word = target.strip().casefold() or target
     if not word or BROKEN in word:
         return
-    if len(word) > _STEM and word[:_STEM].isalpha():
-        word = word[:_STEM]
     is_short = len(word) <= _SHORT and all(map(is_of_a_word, word))
-    start = -1
-    while (start := text.find(word, start + 1)) >= 0:
+    stem, start = word[:_STEM] if word[:_STEM].isalpha() else word, -1
+    while (start := text.find(stem, start + 1)) >= 0:
         before, after = text[start - 1 : start], text[start + len(word) :][:1]
-        if is_short and (is_of_a_word(before) or is_of_a_word(after)):
-            continue
-        if word != " " or not re.match(r"[^\s\0]", after):  # not the space that starts a word
+        if word == " ":  # not the space that starts a word
+            counts = not after.strip("\0").strip()
+        elif is_short:
+            counts = not (is_of_a_word(before) or is_of_a_word(after))
+        else:
+            counts = text.startswith(word, start) or not is_of_a_word(before)
+        if counts:
             yield start
 
 

@@ -27,8 +27,7 @@ Copy = TorchEngine | RankedEngine
 
 
 def can_score(problem: Problem) -> bool:
-    goal = problem.goal
-    return goal.is_greedy and not (goal.avoid or goal.then_stop or problem.others or problem.beside)
+    return problem.goal.is_plain and not (problem.others or problem.beside)
 
 
 class VllmEngine:

@@ -44,7 +44,14 @@ def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
 
 
 def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
-    budget, longest = setting.budget, max(setting.ladder.lengths)
+    budget, longest, tries = setting.budget, max(setting.ladder.lengths), setting.ladder.tries
+    if tries and budget and budget > tries.budget:
+        most = tries.cap(tries.budget, (), int(fixed.to_numpy().max()))
+        if most >= budget:
+            yield (
+                f"This run's first {tries.count:,} tries gave its longest pair up to {most:,} model "
+                f"tokens, so a budget of {budget:,} gives that pair no more."
+            )
     if (
         budget
         and not setting.counts_tries

@@ -1,21 +1,26 @@
 """What a larger effort on a sample of a run's pairs says of the effort on all of them."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 from scipy.stats import hypergeom
 
 from sweeper.core.errors import InputError
 from sweeper.results.curves import missed
 from sweeper.results.run import Run
+from sweeper.store.budgets import with_units
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 
 DIRECTORY = "audits"
 NO_PROOF = "An audit is still a search, not a proof: shorter prompts may exist that it missed too."
 _TAIL = 0.025
+_STRATA = (pl.col("k").is_null(), pl.col("k").is_not_null())
+_LEAST_MISSES = 0.2
 
 
 def could_get_shorter() -> pl.Expr:
@@ -24,9 +29,20 @@ def could_get_shorter() -> pl.Expr:
     return (pl.col("k") > shortest_possible).fill_null(True)
 
 
-def fingerprint(rows: pl.DataFrame) -> str:
-    """An audit holds only for the results that it sampled from."""
-    return digest(rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv().encode())
+def fingerprint(run: Run, rows: pl.DataFrame) -> str:
+    """An audit holds only for the results that it sampled from, and the budget that it multiplied."""
+    results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
+    return digest(f"{run.manifest['budgets']}{results}".encode())
+
+
+def draw(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
+    """Misses get at least a part of the sample, since they alone decide the end of the curve."""
+    candidates = rows.filter(could_get_shorter())
+    shuffled = candidates[np.random.default_rng([seed, 1]).permutation(candidates.height)]
+    misses, witnesses = (shuffled.filter(stratum) for stratum in _STRATA)
+    fair = count * misses.height // max(1, shuffled.height)
+    of_misses = misses.head(max(fair, math.ceil(count * _LEAST_MISSES), count - witnesses.height))
+    return pl.concat([of_misses, witnesses.head(count - of_misses.height)])
 
 
 def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> dict[str, Any]:
@@ -39,50 +55,53 @@ def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> d
         "shortened": sample.filter(pl.col("found") < pl.col("k").fill_null(1 << 30)).height,
         "could_get_shorter": rows.filter(could_get_shorter()).height,
         "factor": audit and audit.manifest["audit"]["factor"],
+        "budget": audit
+        and with_units(audit.manifest["budgets"], audit.manifest["identity"]["tries"]),
         "model_tokens": sample.unique("searched")["cost"].sum(),
         "curve": audited_curve(rows, sample, lengths).to_dicts(),
     }
 
 
 def audited_curve(rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
-    """`sample` is a random part of the rows that could get shorter, with the k that was `found`."""
+    """`sample` is as it was drawn, with the k that was `found`."""
     points = []
     for k in lengths:
         is_open = missed(k) & (k > 0) & ~(pl.col("proved_unreachable_k1") & (k == 1))
-        misses, open_rows, tried = (
-            rows.filter(missed(k)),
-            rows.filter(is_open),
-            sample.filter(is_open),
-        )
-        hits = tried.filter(~missed(k, "found")).height
-        likely = open_rows.height * hits / tried.height if hits else 0
-        least, most = _count_interval(open_rows.height, tried.height, hits)
-        left = (misses.height - gained for gained in (0, likely, most, least))
-        points.append((k, *(count / rows.height for count in left)))
+        counts = [
+            [
+                own.filter(is_open, stratum).height
+                for own in (rows, sample, sample.filter(~missed(k, "found")))
+            ]
+            for stratum in _STRATA
+        ]
+        # The strata that are not known in full share the chance of an error.
+        tail = _TAIL / max(1, sum(drawn < population for population, drawn, _ in counts))
+        likely, least, most = np.sum([_hits_in_all(*own, tail) for own in counts], axis=0)
+        misses = rows.filter(missed(k)).height
+        points.append((k, *((misses - gain) / rows.height for gain in (0, likely, most, least))))
     curve = pl.DataFrame(points, ["k", "epsilon", "audited", "low", "high"], orient="row")
     # Each k has its own part of the sample, so by chance the estimates can rise with k.
     return curve.with_columns(pl.col("audited").cum_min().clip("low", "high"))
 
 
-def _count_interval(population: int, drawn: int, hits: int) -> tuple[int, int]:
-    """The numbers of hits in the population that an exact two-sided test at 5% does not reject."""
-    if not drawn:
-        return 0, population
-    counts = range(population + 1)
-    least = bisect_left(
-        counts, True, key=lambda n: hypergeom.sf(hits - 1, population, n, drawn) > _TAIL
-    )
-    beyond = bisect_left(
-        counts, True, key=lambda n: hypergeom.cdf(hits, population, n, drawn) <= _TAIL
-    )
-    return least, beyond - 1
+def _hits_in_all(population: int, drawn: int, hits: int, tail: float) -> tuple[float, int, int]:
+    """An estimate, and the least and the most that an exact test does not reject."""
+    if drawn in (0, population):
+        return hits, hits, hits + population - drawn
+
+    def first(holds: Callable[[int], bool]) -> int:
+        return bisect_left(range(population + 1), True, key=holds)
+
+    least = first(lambda n: hypergeom.sf(hits - 1, population, n, drawn) > tail)
+    beyond = first(lambda n: hypergeom.cdf(hits, population, n, drawn) <= tail)
+    return population * hits / drawn, least, beyond - 1
 
 
 def largest_audit(run: Run, rows: pl.DataFrame) -> Run | None:
     """Of the finished audits of these very results, the one with the most effort."""
     audits = []
     for name in open_folder(run.location).names(DIRECTORY):
-        if name.endswith(fingerprint(rows)):
+        if name.endswith(fingerprint(run, rows)):
             try:
                 audit = Run(f"{run.location}/{DIRECTORY}/{name}")
             except InputError:  # it is only just starting
@@ -99,7 +118,7 @@ def audit_in_words(found: dict[str, Any]) -> list[str]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
         f"An audit searched {found['sampled']:,} of the {found['could_get_shorter']:,} pairs that "
-        f"could get shorter again, with {found['factor']:g} times the budget and another seed, and "
+        f"could get shorter again (fast, with another seed and {found['budget']} a pair), and "
         f"shortened {found['shortened']:,}. The audited ε estimates what that effort would leave "
         "on all of the run's pairs.",
         NO_PROOF,

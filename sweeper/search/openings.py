@@ -28,7 +28,8 @@ class Openings:
         said = self.answers[min(answer, len(self.answers) - 1)]
         # Where nothing follows the prompt, the prompt itself has to end on the cue.
         if not self.context.after:
-            return self.fit(said + self.cue[len(self.cue) - max(0, length - len(said)) :], length)
+            left_out = max(0, len(said) + len(self.cue) - length)
+            return self.fit(said + self.cue[left_out:], length)
         return self.fit(
             (self.cue + said)[-length:] if length >= len(said) else said[:length], length
         )

@@ -53,9 +53,8 @@ class SharedScan:
                 known = _Known(
                     tokens, scan.beside[:, :, number], scan.leader, each + (number < rest)
                 )
-                made[task.key].append(
-                    (yield from intercepted(task.work(engine, rules), known.serve))
-                )
+                attempt = yield from intercepted(task.work(engine, rules), known.serve)
+                made[task.key].append(replace(attempt, price=scan.model_tokens // len(tokens)))
         return made
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from sweeper.core.errors import InputError
@@ -13,7 +12,7 @@ from sweeper.job.config import LONGEST_FAST_K
 from sweeper.job.record import job_of, stored_identity
 from sweeper.planning.plan import Plan
 from sweeper.planning.setting import Setting, make_setting
-from sweeper.results.audit import DIRECTORY, could_get_shorter, findings, fingerprint
+from sweeper.results.audit import DIRECTORY, draw, findings, fingerprint
 from sweeper.results.run import Run, stored_of
 from sweeper.search.fast import FastLadder
 from sweeper.store.columns import to_parquet
@@ -34,19 +33,17 @@ class Audit:
                 f"--factor multiplies the budget, and should be 1 or more; got {factor:g}."
             )
         self._run, self._factor, self._rows = run, factor, _finished_rows(run)
-        open_rows = self._rows.filter(could_get_shorter())["row"].to_numpy()
-        drawn = np.random.default_rng([run.manifest["job"]["seed"], 1]).permutation(open_rows)[
-            :sample
-        ]
+        drawn = draw(self._rows, sample, run.manifest["job"]["seed"])["row"]
         order = pl.col("order").rank("dense") - 1
         self.pairs = (
             stored_of(run)
             .pairs()
-            .filter(pl.col("row").is_in(drawn.tolist()))
+            .filter(pl.col("row").is_in(drawn.implode()))
             .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
             .cast({"setup_tokens": pl.Int64})
         )
-        self.out = f"{run.location}/{DIRECTORY}/{len(drawn)}x{factor:g}-{fingerprint(self._rows)}"
+        name = f"{len(drawn)}x{factor:g}-{fingerprint(run, self._rows)}"
+        self.out = f"{run.location}/{DIRECTORY}/{name}"
         self.setting = _setting(run, factor, {**hardware, "out": self.out})
         self.destination = Destination(self.out, "audit")
 
