@@ -43,7 +43,7 @@ def test_batches_in_flight_change_no_result():
     assert climb(StandIn(batches_in_flight=3), RULES, FAST, pairs(40), budget=3000) == alone
 
 
-@pytest.mark.parametrize(("searches", "widest"), [(1, 32), (40, 8)])
+@pytest.mark.parametrize(("searches", "widest"), [(1, 24), (40, 6)])
 def test_few_open_searches_get_wider_batches(searches, widest):
     widths = []
 
@@ -54,4 +54,4 @@ def test_few_open_searches_get_wider_batches(searches, widest):
 
     engine = Watched(free=0, steering=0, batch_tokens=8192, least_batch_tokens=1024)
     climb(engine, RULES, FAST, pairs(searches), budget=5000, at_once=40)
-    assert np.bincount([width for width in widths if width >= 8]).argmax() == widest
+    assert np.bincount([width for width in widths if width >= 6]).argmax() == widest

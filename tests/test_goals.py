@@ -160,7 +160,7 @@ def test_the_export_has_the_nearest_miss_and_reads_back_as_the_same_pairs(
 def test_a_goal_without_a_meaning_is_refused_by_name(small, tmp_path, goal, row, message):
     pairs = written(tmp_path / "p.jsonl", [{"x0": "the sea", **row}])
     with pytest.raises(InputError, match=re.escape(message)):
-        make_plan(load_job({"model": small, "pairs": pairs, "goal": goal}))
+        make_plan(load_job({"model": small, "pairs": pairs, "goal": goal, "budget": 40_000}))
 
 
 def test_a_turn_ends_at_the_token_that_the_template_puts_after_a_reply():

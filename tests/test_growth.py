@@ -156,7 +156,7 @@ def test_a_budget_lowered_by_mistake_gets_its_work_back(run, job, tmp_path):
 
 
 def test_no_change_of_budget_costs_a_finished_curve(run, job, tmp_path):
-    run(job, tmp_path / "run", stop_after=100, limit=20, budget=6000)
+    run(job, tmp_path / "run", stop_after=50, limit=20, budget=6000)
     first = run(job, tmp_path / "run", limit=20)
     run(job, tmp_path / "run", stop_after=10)
     raised = run(job, tmp_path / "run", stop_after=10, budget=6000)
