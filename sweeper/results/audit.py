@@ -67,16 +67,11 @@ def audited_curve(rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[in
     points = []
     for k in lengths:
         is_open = missed(k) & (k > 0) & ~(pl.col("proved_unreachable_k1") & (k == 1))
-        counts = [
-            [
-                own.filter(is_open, stratum).height
-                for own in (rows, sample, sample.filter(~missed(k, "found")))
-            ]
-            for stratum in _STRATA
-        ]
+        parts = (rows, sample, sample.filter(~missed(k, "found")))
+        counts = [[own.filter(is_open, stratum).height for own in parts] for stratum in _STRATA]
         # The strata that are not known in full share the chance of an error.
         tail = _TAIL / max(1, sum(drawn < population for population, drawn, _ in counts))
-        likely, least, most = np.sum([_hits_in_all(*own, tail) for own in counts], axis=0)
+        likely, least, most = np.sum([_hits_in_all(tail, *own) for own in counts], axis=0)
         misses = rows.filter(missed(k)).height
         points.append((k, *((misses - gain) / rows.height for gain in (0, likely, most, least))))
     curve = pl.DataFrame(points, ["k", "epsilon", "audited", "low", "high"], orient="row")
@@ -84,7 +79,7 @@ def audited_curve(rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[in
     return curve.with_columns(pl.col("audited").cum_min().clip("low", "high"))
 
 
-def _hits_in_all(population: int, drawn: int, hits: int, tail: float) -> tuple[float, int, int]:
+def _hits_in_all(tail: float, population: int, drawn: int, hits: int) -> tuple[float, int, int]:
     """An estimate, and the least and the most that an exact test does not reject."""
     if drawn in (0, population):
         return hits, hits, hits + population - drawn
