@@ -43,6 +43,11 @@ def cluster_address(job: Job) -> str | None:
     return None if address == "local" else address
 
 
+def has(cpus: int, gpus: int) -> bool:
+    resources = ray.cluster_resources()
+    return bool(resources.get("CPU", 0) >= cpus and resources.get("GPU", 0) >= gpus)
+
+
 def check_outlives_job(out: str) -> None:
     folder = open_folder(out)
     if not isinstance(folder, LocalFolder):

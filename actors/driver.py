@@ -38,7 +38,7 @@ class Driver:
         commit_at = time.monotonic() + commit_seconds
         try:
             while self.workload.remaining and not stop.is_set():
-                self.pool.resize(self.workload.remaining)
+                self.pool.resize(self.workload.width)
                 self._dispatch()
                 for event in self.pool.collect(_POLL_SECONDS):
                     if isinstance(event, Report):
@@ -57,7 +57,7 @@ class Driver:
         if self._isolated not in ready or not (self._suspects or self._isolated.tasks):
             self._isolated = ready[0] if self._suspects and ready else None
         placed = len(self.pool.members) - len(self.pool.waiting)
-        share = math.ceil(self.workload.remaining / max(1, placed))
+        share = math.ceil(self.workload.width / max(1, placed))
         for member in ready:
             while len(member.calls) < _QUEUED_CALLS:
                 if member is self._isolated:  # it finishes what it has, then takes only suspects

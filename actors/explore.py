@@ -29,6 +29,8 @@ def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]
     """With no `out`, the folder is named after the job, so that the same command resumes."""
     if job.prompt.resolved()["forbid_target"] or job.prompt.forbid_text:
         raise InputError("An exploration has no target to forbid. Use prompt.forbid to ban tokens.")
+    if job.prompt.is_alone:
+        raise InputError("An exploration starts from a state, and the placement 'alone' has none.")
     if job.goal != Job().goal:
         raise InputError("An exploration lists what greedy decoding gives, and takes no goal.")
     lengths = [{"method": "greedy", "k": max_k}]  # a ladder that only says how long prompts get

@@ -75,6 +75,7 @@ class Pool:
         )
         self._descriptions: set[str] = set()
         self._failed_loads, self._wanted, self._ask_at = 0, 1, 0.0
+        self._all_wanted_at = 0.0  # a lull of a moment must not give back a node that is on its way
         self._remind_at = (
             time.monotonic() + min(_REMINDER_SECONDS, runtime.replica_wait_seconds) / 3
         )
@@ -101,8 +102,9 @@ class Pool:
             inheritance = self._blueprint.inheritance
             actor = self._actors.remote(inheritance.environment, inheritance.path)
             self.members.append(Member(actor, deque([actor.node.remote()]), now))
-        if len(self.members) > wanted:
-            rested = now - self._runtime.idle_seconds
+        if len(self.members) <= wanted:
+            self._all_wanted_at = now
+        elif self._all_wanted_at < (rested := now - self._runtime.idle_seconds):
             idle = [member for member in self.ready if not member.tasks and member.since < rested]
             for member in (self.waiting + idle)[: len(self.members) - wanted]:
                 self._release(member)

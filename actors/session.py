@@ -13,7 +13,7 @@ from actors.pool import Blueprint, Pool
 from actors.progress import Watch
 from actors.replica import Loader
 from actors.sizing import Size, cluster_size, local_size
-from sweeper.core.errors import Stopped
+from sweeper.core.errors import InputError, RunError, Stopped
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import fetch_weights
 from sweeper.planning.setting import Setting
@@ -25,7 +25,7 @@ _HARDWARE = ("device", "gpus", "replicas", "address", "runtime")
 
 
 class Session:
-    """Serves any number of runs in turn. Those on the same model and hardware share its pool."""
+    """Serves any number of runs in turn. They share its Ray, and those of one model its pool."""
 
     _setting: Setting
     _size: Size
@@ -37,6 +37,7 @@ class Session:
         self._loader: EngineLoader | None = None
         self._address: str | None = None
         self._pool: Pool | None = None
+        self._private: cluster.Inheritance | None = None
         self._stack = ExitStack()
         self._signal: int | None = None
 
@@ -52,8 +53,10 @@ class Session:
         `fixed` is the length of the longest pair's input, without the prompt.
         """
         if not self._serves(setting, fixed):
-            self._close()
-            self._address = cluster.cluster_address(setting.job)
+            self._release_replicas()
+            if hasattr(self, "_setting") and setting.job.address != self._setting.job.address:
+                self._close()
+            self._address = None if self._private else cluster.cluster_address(setting.job)
             if self._address is None:
                 self._size = local_size(setting)
                 fetch_weights(setting.facts.source)
@@ -77,9 +80,20 @@ class Session:
         self._pool = self._pool or self._start_pool()
         driver = Driver(workload, self._pool, most_slots)
         with self._stopping_on_signals(), Watch(driver, unit, lease, job.out or "none") as watch:
-            driver.run(self.stop, job.runtime.commit_seconds, watch)
+            try:
+                driver.run(self.stop, job.runtime.commit_seconds, watch)
+            except (InputError, RunError):
+                self._loader = (
+                    None  # the next run gets a new pool, with no failures held against it
+                )
+                raise
         if workload.remaining:
             raise KeyboardInterrupt if self._signal == signal.SIGINT else Stopped(STOPPED)
+
+    def _release_replicas(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+        self._loader = self._pool = None
 
     def _serves(self, setting: Setting, fixed: int) -> bool:
         return (
@@ -98,9 +112,7 @@ class Session:
         assert self._loader is not None, "prepare comes first"
         size, inheritance = self._size, cluster.Inheritance()
         if self._address is None:
-            self._stack.enter_context(_keeping_sigterm())
-            resources = (size.replicas * size.cpus, size.replicas * size.gpus)
-            inheritance = self._stack.enter_context(cluster.private(*resources))
+            inheritance = self._private_ray(size.replicas * size.cpus, size.replicas * size.gpus)
         blueprint = Blueprint(
             replicas=size.replicas,
             cpus=size.cpus,
@@ -110,13 +122,20 @@ class Session:
             shares_cores=self._address is None
             and not (size.gpus or self._setting.job.runtime.cpus),
         )
-        pool = Pool(blueprint, self._setting.job.runtime)
-        self._stack.callback(pool.close)
-        return pool
+        return Pool(blueprint, self._setting.job.runtime)
+
+    def _private_ray(self, cpus: int, gpus: int) -> cluster.Inheritance:
+        """The one that is running, unless it is too small."""
+        if self._private is None or not cluster.has(cpus, gpus):
+            self._stack.close()
+            self._stack.enter_context(_keeping_sigterm())
+            self._private = self._stack.enter_context(cluster.private(cpus, gpus))
+        return self._private
 
     def _close(self) -> None:
-        self._loader = self._pool = None
-        self._stack.close()
+        with self._stack:
+            self._private = None
+            self._release_replicas()
 
     @contextmanager
     def _stopping_on_signals(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from sweeper.core.errors import InputError, suggestion
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
+    from sweeper.job.study import Variant
     from sweeper.planning.request import Request
 
 SHIPPED = Path(__file__).parent
@@ -39,6 +40,10 @@ Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set any job key; may be repeated.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Lengths = Annotated[
+    list[int] | None,
+    Option("--k", min=0, help="A k at which to compare a study's runs; may be repeated."),
+]
 State = Annotated[str, Option("--x0", help="The state, as text.")]
 
 _KEYS = {"pairs": "pairs.file", "forbid_target": "prompt.forbid_target"}
@@ -51,6 +56,7 @@ _TEXT_KEYS = (
     "pairs.file",
     "pairs.corpus",
     "pairs.encoding",
+    "pairs.y",
     "search_path",
 )
 
@@ -132,22 +138,40 @@ def make_job(flags: Mapping[str, Any]) -> "Job":
     return load_job(path, overrides(flags))
 
 
-def make_run_request(flags: Mapping[str, Any]) -> "Request":
+def make_study(flags: Mapping[str, Any]) -> "list[Variant]":
+    from sweeper.job.study import load_study
+
+    if not flags["job"]:
+        raise InputError(f"Name a study file, or a shipped one: {', '.join(shipped_studies())}.")
+    return load_study(find_job(flags["job"]), overrides(flags))
+
+
+def make_job_or_study(flags: Mapping[str, Any]) -> "Job | list[Variant]":
+    from sweeper.job.study import is_study
+
+    return (make_study if flags["job"] and is_study(find_job(flags["job"])) else make_job)(flags)
+
+
+def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "Request":
     from sweeper.planning.request import make_request, names_a_folder
 
     name = flags["job"]
     # With --out, a shipped job's name keeps its meaning even where a folder is called the same.
     is_shipped = name in shipped_jobs() and flags["out"] is not None
     is_run = name and names_a_folder(name) and not is_shipped
-    return make_request(find_job(name) if name and not is_run else name, overrides(flags))
+    return make_request(find_job(name) if name and not is_run else name, overrides(flags), kind)
 
 
 def shipped_jobs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
+def shipped_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(SHIPPED.glob("studies/*.yaml"))}
+
+
 def find_job(name: str) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_jobs()
+    path, shipped = Path(name).expanduser(), shipped_jobs() | shipped_studies()
     if path.is_file():
         return path
     if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:
@@ -155,7 +179,7 @@ def find_job(name: str) -> Path:
     is_path = path.suffix in (".yaml", ".yml") or path.parent.name not in ("", "jobs")
     hint = "" if is_path else f" {suggestion(name, shipped)}"
     if path.is_dir():
-        raise InputError(f"{name} is a folder, and only 'sweeper run' takes one in place of a job.")
+        raise InputError(f"{name} is a folder, and this command needs a job file.")
     raise InputError(
         f"There is no job file or run folder '{name}', and no shipped job of that name.{hint}"
     )

@@ -1,4 +1,4 @@
-"""What the commands print. Results go to stdout, all else to stderr; tokens are never printed raw."""
+"""How the commands print. Results go to stdout, all else to stderr; tokens are never printed raw."""
 
 import json
 import logging
@@ -6,8 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -15,14 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from sweeper.core.text import visible
-from sweeper.results.untried import never_tried, untried_in_words
-from sweeper.store.budgets import in_words, with_units
-
-if TYPE_CHECKING:
-    from sweeper.job.config import Job
 
 Result = dict[str, Any]
-_ROWS_SHOWN = 20
 
 
 class _Stderr(logging.Handler):
@@ -79,219 +72,10 @@ def show(result: Result, as_text: Callable[[Result], None], as_json: bool) -> No
         as_text(result)
 
 
-def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
-        table.add_column(header, justify="right", overflow="fold")
+        grid.add_column(header, justify="right", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
-
-
-def _curve(result: Result) -> None:
-    points, untried = result["curve"], result["untried"]
-    rows = [
-        [p["k"], "not tried", "", ""]
-        if p["k"] in never_tried(untried)
-        else [
-            p["k"],
-            f"{p['epsilon']:.4f}",
-            f"{p['low']:.4f} to {p['high']:.4f}",
-            f"{1 - p['epsilon']:.2%}",
-        ]
-        for p in points
-    ]
-    _table(["k", "ε(k)", "95% interval", "reached"], rows)
-    if untried:
-        say(untried_in_words(untried))
-
-
-def _failures(failures: list[Result]) -> None:
-    places = set()
-    for failure in failures:
-        say(
-            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
-        )
-        traceback = failure["traceback"] or ""
-        place = tuple(line for line in traceback.splitlines() if line.startswith("  File "))
-        if place and place not in places:  # one bug usually fails many pairs
-            print(harmless_lines(traceback))
-        places.add(place)
-
-
-def show_status(status: Result) -> None:
-    say(
-        f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
-        f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
-    )
-    if status["model_tokens"] is not None:
-        budget = with_units(status["budgets"], status["tries"])
-        cap = f", with a budget of {budget} a pair" if status["budget"] else ""
-        say(f"{status['model_tokens']:,} model tokens{cap}")
-    if status["withdrawn_tokens"]:
-        say(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
-    if status["running"]:
-        rate, left = status["tokens_per_second"], status["seconds_left"]
-        say(
-            f"Running on {status['replicas']} replica(s), {status['replicas_waiting'] or 0} waiting "
-            f"for a node, {status['replicas_lost'] or 0} lost; {rate or 0:,.0f} tokens/s, "
-            + (
-                "no time estimate yet"
-                if left is None
-                else f"about {timedelta(seconds=round(left))} left"
-            )
-        )
-    elif status["pending"]:
-        say("No driver is running. 'sweeper run' with this folder resumes.")
-    _failures(status["failures"])
-    if extension := status["extension"]:
-        budgets = status["curve_budgets"]
-        say(
-            f"The run is being extended, and has finished its first {extension['curve_pairs']:,} "
-            f"pairs. The curve is the earlier one, of {status['curve_pairs']:,} pairs"
-            + (f" at a budget of {in_words(budgets)}." if budgets[-1] else ".")
-        )
-    elif status["curve_pairs"] < status["pairs"]:
-        say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
-    if status["curve"]:
-        say(f"A pair counts as reached when {status['goal']}.")
-        _curve(status)
-        say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
-    if status["epsilon_1_lower_bound"]:
-        say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
-
-
-def show_plan(plan: Result) -> None:
-    example, replicas = plan["example"], plan["replicas"]
-    target = "(ranked by the model)" if example["y"] is None else visible(example["y"])
-    before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
-    in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
-    on_cpu = plan["device"] == "cpu"
-    split = {"tensor": " (tensor-parallel)", "layers": " (split by layers)"}.get(plan["split"], "")
-    unit, hours = ("Core", "core_hours") if on_cpu else ("GPU", "gpu_hours")
-    lines = {
-        "Model": f"{plan['model']} at {plan['revision'][:12]} in {plan['dtype']}",
-        "Parameters": f"{plan['parameters']:,}",
-        "Pairs": f"{plan['pairs']:,}",
-        "Example": f"{before}[PROMPT]{after} → {target}",
-        "Engine": f"{plan['engine']} on {'the CPU' if on_cpu else 'GPUs'}, because {plan['engine_reason']}",
-        "Memory": f"{plan['replica_gib']:.1f} GiB a replica; the weights are {plan['weights_gib']:.1f} GiB",
-        "GPUs": "none" if on_cpu else f"{plan['gpus_per_replica']} a replica{split}{in_all}",
-        "Model tokens": f"about {plan['model_tokens']:,}, at most {plan['model_tokens_at_most']:,}",
-        f"{unit}-hours": f"about {plan[hours]:,.3g}, at most {plan[hours + '_at_most']:,.4g}",
-    }
-    for name, text in lines.items():
-        say(f"{name + ':':14}{text}")
-    say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
-
-
-def show_reach(found: Result, job: "Job") -> None:
-    target = (
-        " or ".join(map(visible, found["y_any"] or ())) or f"{visible(found['y'])} {found['y_ids']}"
-    )
-    say(f"Target: {target}, rank {found['base_rank']} with no prompt", f"Goal: {found['goal']}.")
-    if found["k"] is None:
-        _miss(found, job)
-    elif found["k"] == 0:
-        say("Reached with k = 0: the model does it with no prompt.")
-    else:
-        say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
-        holds = "spells" if found["spells_target"] else "does not spell"
-        sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
-        say(f"{sizes}. The prompt {holds} the target.")
-    if found["said"] is not None:
-        say(f"Greedy decoding says: {visible(found['said'])}")
-    say(f"{found['model_tokens']:,} model tokens")
-
-
-def _miss(found: Result, job: "Job") -> None:
-    ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
-    best = f"{visible(found['nearest_prompt'])} {ids}" if ids else "no prompt"
-    got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
-    raises = []
-    if job.strategy != "paper":
-        raises.append(f"--budget {4 * max(job.budget or 0, found['model_tokens'])}")
-    if job.strategy == "fast" and job.ladder is None:
-        raises.append(f"--set max_k={min(128, 2 * job.max_k)}")
-    else:
-        raises.append("a ladder with longer rungs")
-    say(
-        f"Not reached. The best try was {best}. Its margin is {found['nearest_margin']:.3f}{got}.",
-        f"To search further, try {', or '.join(raises)}.",
-    )
-
-
-def show_verdict(verdict: Result) -> None:
-    say(
-        f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
-        f"in {verdict['dtype']}."
-    )
-    if misses := verdict["misses"][:_ROWS_SHOWN]:
-        margins = ("NaN" if m["margin"] is None else f"{m['margin']:.4f}" for m in misses)
-        rows = (
-            [m["row"], m["k"], visible(m["y"] or ""), gap]
-            for m, gap in zip(misses, margins, strict=True)
-        )
-        _table(["row", "k", "target", "margin"], rows)
-        if len(misses) < verdict["missed"]:
-            say("--json lists them all.")
-    say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
-    _curve(verdict)
-
-
-def show_audit(found: Result) -> None:
-    from sweeper.results.audit import audit_in_words, audit_table
-
-    header, *rows = audit_table(found)
-    _table(header, rows)
-    say(*audit_in_words(found), f"{found['model_tokens']:,} model tokens")
-
-
-def show_exploration(result: Result) -> None:
-    say(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
-    _table(
-        ["k at most", "tokens", ""],
-        (
-            [s["k"], f"{s['size']:,}", "exactly" if s["exact"] else "at least"]
-            for s in result["sizes"]
-        ),
-    )
-    shown = result["reachable"][:_ROWS_SHOWN]
-    _table(
-        ["token", "k", "witness"], ([visible(m["y"]), m["k"], visible(m["prompt"])] for m in shown)
-    )
-    say(f"{result['model_tokens']:,} model tokens")
-    say(f"All witnesses: {result['out']}/reachable.csv", f"Plot: {result['out']}/reachable.png")
-
-
-def show_bounds(result: Result) -> None:
-    say(
-        f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
-    )
-    _table(
-        [
-            "head",
-            "α",
-            "attention:\npaper",
-            "exact",
-            "attained",
-            "radius:\npaper",
-            "exact",
-            "attained",
-            "vacuous",
-        ],
-        (
-            [
-                head["head"],
-                f"{head['alpha']:.0f}",
-                *(
-                    f"{head[f'{name}_attention']:.4f}"
-                    for name in ("paper", "max_control", "attained")
-                ),
-                *(f"{head[name]:.3f}" for name in ("paper_radius", "radius", "attained_radius")),
-                "both" if head["vacuous"] else "paper's" if head["paper_vacuous"] else "",
-            ]
-            for head in result["heads"]
-        ),
-    )
-    say(*result["notes"], f"Plot: {result['plot']}")
+        grid.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(grid)

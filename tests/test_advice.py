@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from sweeper import Job
-from sweeper.job.config import Pairs
+from sweeper.job.pair_keys import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from tests import chats, models

@@ -11,7 +11,8 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.job.config import Job, Pairs, Prompt
+from sweeper.job.config import Job, Prompt
+from sweeper.job.pair_keys import Pairs
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.corpus import sample_corpus

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from sweeper import InputError, Job
 from sweeper.core.files import read_text
-from sweeper.job.config import Pairs
 from sweeper.job.jobfile import load_job
+from sweeper.job.pair_keys import Pairs
 from sweeper.pairs import texts
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.planning.plan import make_plan

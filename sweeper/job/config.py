@@ -2,38 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, model_validator
+
+from sweeper.job.pair_keys import Pairs
+from sweeper.job.values import Amount, Count, Name, Seconds, Section, Share, Whole
 
 DEFAULT_BUDGET = 40_000
 DEFAULT_TRIES = 950
 """What the default budget stands for under `fast`, however long a pair is."""
+UNIVERSAL_TRIES = 2500
+"""What each length of a universal prompt gets by default."""
 LONGEST_FAST_K = 128
 DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 """Enough for a win to survive a batch of another shape: see docs/performance.md."""
-READING_KEYS = ("columns", "encoding")
-"""The keys of `pairs` that say how a file is read."""
 
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, lt=2**53)]
-Count = Annotated[Whole, Field(ge=1)]
-Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
-Seconds = Annotated[Amount, Field(gt=0)]
-Share = Annotated[Amount, Field(gt=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
 
 _MEANINGLESS = {
     **{
@@ -45,94 +27,14 @@ _MEANINGLESS = {
 }
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-
-class Dataset(_Section):
-    path: Name
-    """A corpus that `datasets.load_dataset` opens: a hub id or a folder."""
-    name: str | None = None
-    """Its configuration."""
-    split: str = "train"
-    """The part of it to sample from."""
-    column: str = "text"
-    """The column that holds the text."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
-
-
-class Pairs(_Section):
-    file: Name | None = None
-    """A table of pairs: CSV, TSV, JSON, JSON Lines, Parquet or .xlsx, gzipped or not."""
-    corpus: Name | None = None
-    """A text file to sample from. With no source at all, a small built-in corpus is used."""
-    dataset: Dataset | None = None
-    """A `datasets` corpus to sample from."""
-    columns: dict[Name, Name] = {}
-    """The file's own names for our columns, such as {x0: prompt, y: completion}."""
-    encoding: Name | None = None
-    """That of the file or the corpus, where it is not UTF-8, UTF-16 or Windows-1252."""
-    states: Count = 40
-    """How many states to sample, in equal numbers at each length."""
-    lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (8, 10, 16, 22, 32)
-    """The lengths of the states, in tokens."""
-    targets: Literal["ground_truth", "top", "ranks", "uniform"] = "ground_truth"
-    """The corpus's next tokens, the likeliest ones, evenly spaced ranks, or tokens at random."""
-    per_state: Count = 1
-    """How many targets each state gets, unless they are the ground truth."""
-    target_lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (1,)
-    """The lengths of ground-truth targets, in tokens; each state gets one of each."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_file_name(cls, value: Any) -> Any:
-        return {"file": value} if isinstance(value, str) else value
-
-    @field_validator("encoding")
-    @classmethod
-    def _known(cls, name: str | None) -> str | None:
-        try:
-            "a".encode(name or "utf-8")
-        except LookupError:
-            raise ValueError("should be an encoding that Python knows, such as cp1251") from None
-        return name
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
-        if len(sources) > 1:
-            raise ValueError(f"give one source, not {' and '.join(sources)}")
-        changed = [
-            name
-            for name, field in Pairs.model_fields.items()
-            if getattr(self, name) != field.default and name not in READING_KEYS
-        ]
-        for name in READING_KEYS:
-            if getattr(self, name) and not (self.file or self.corpus):
-                raise ValueError(f"'{name}' needs a pairs file or a corpus file")
-        if self.file and len(changed) > 1:
-            raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
-        for name in ("lengths", "target_lengths"):
-            if len(set(getattr(self, name))) < len(getattr(self, name)):
-                raise ValueError(f"'{name}' holds the same length twice")
-        if self.states % len(self.lengths):
-            raise ValueError(
-                f"{self.states} states cannot be shared equally among {len(self.lengths)} lengths"
-            )
-        if self.targets == "ground_truth" and self.per_state != 1:
-            raise ValueError("'per_state' needs 'targets' to be top, ranks or uniform")
-        if self.targets != "ground_truth" and self.target_lengths != (1,):
-            raise ValueError("'target_lengths' needs 'targets' to be ground_truth")
-        return self
-
-
-class Prompt(_Section):
-    placement: Literal["before", "after", "chat_system", "chat_user", "chat_after"] = "before"
-    """Before or after the state, or in the model's chat template."""
+class Prompt(Section):
+    placement: Literal["before", "after", "alone", "chat_system", "chat_user", "chat_after"] = (
+        "before"
+    )
+    """Before or after the state, with no state at all, or in the model's chat template."""
     template: str | None = None
     """Text that holds {prompt} and {state} once each, in place of `placement`."""
-    chat_options: dict[str, JsonValue] = {}
+    chat_options: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for the chat template, such as {enable_thinking: false}."""
     forbid_target: bool = False
     """Ban the target's tokens."""
@@ -155,6 +57,10 @@ class Prompt(_Section):
     def is_chat(self) -> bool:
         return self.placement.startswith("chat")
 
+    @property
+    def is_alone(self) -> bool:
+        return self.placement == "alone"
+
     def resolved(self) -> dict[str, Any]:
         """The settings with what they imply filled in."""
         return self.model_dump(mode="json") | {
@@ -175,7 +81,7 @@ class Prompt(_Section):
         return self
 
 
-class Goal(_Section):
+class Goal(Section):
     avoid: bool = False
     """Reach anything but the targets."""
     probability: Share | None = None
@@ -201,18 +107,18 @@ class Goal(_Section):
         return self
 
 
-class Rung(_Section):
+class Rung(Section):
     method: Name
     """A built-in search, such as gcg, refine or random, or module:function for one of your own."""
     k: Count
     """The length of prompt that it looks for."""
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = Field(default_factory=dict)
     """Keyword arguments for the search."""
     budget: Count | None = None
     """The most model tokens that this rung may spend on a pair."""
 
 
-class Runtime(_Section):
+class Runtime(Section):
     batch_tokens: Count | None = None
     """The most model tokens in one batch. The default depends on the device."""
     least_batch_tokens: Whole | None = None
@@ -233,7 +139,7 @@ class Runtime(_Section):
     """How long a full disk or an outage of the store is retried."""
 
 
-class Job(_Section):
+class Job(Section):
     """A sweep: the model, the pairs, the search, and where it runs."""
 
     model: Name = "openai-community/gpt2"
@@ -266,6 +172,8 @@ class Job(_Section):
     """The folder that holds a search of your own. The default is the job file's."""
     budget: Count | None = None
     """A pair's cap in model tokens. By default `fast` gives each pair 950 tries; `paper` takes none."""
+    controls: Whole = 10
+    """With the placement `alone`: the most texts of random tokens to search for comparison."""
     min_margin: Amount | None = None
     """The target's logit must beat every other by more than this. The default suits the dtype."""
     engine: Literal["auto", "torch", "vllm"] = "auto"

@@ -10,7 +10,8 @@ from pydantic import BaseModel, ValidationError
 
 from sweeper.core.errors import InputError, suggestion
 from sweeper.core.files import read_text
-from sweeper.job.config import READING_KEYS, Job
+from sweeper.job.config import Job
+from sweeper.job.pair_keys import READING_KEYS
 from sweeper.job.yaml_text import parse_yaml
 
 MAX_BYTES = 1 << 20
@@ -33,14 +34,12 @@ def load_job(
     if isinstance(source, Job):
         data = source.model_dump(exclude_unset=True)
     elif source is None or isinstance(source, Mapping):
-        data = _paths_as_text(copy.deepcopy(dict(source or {})))
+        data = _paths_as_text(dict(source or {}))
     else:
-        data = _read(Path(source))
-    overrides = _paths_as_text(dict(overrides or {}))
-    if overrides.get("model", model := data.get("model", Job().model)) != model:
-        data.pop("revision", None)  # it names a commit of the other model
-    for key, value in overrides.items():
-        _override(data, key, value)
+        data = beside(read_keys(Path(source)), Path(source))
+    if "vary" in data:
+        raise InputError("This job has 'vary', so it is a study. Run it with 'sweeper study'.")
+    data = overridden(data, overrides or {})
     if data.get("ladder") and isinstance(source, str | os.PathLike):
         data.setdefault("search_path", str(Path(source).parent))
     try:
@@ -49,15 +48,28 @@ def load_job(
         raise InputError(_explain(error.errors()[0])) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    data, overrides = copy.deepcopy(data), _paths_as_text(copy.deepcopy(dict(overrides)))
+    if overrides.get("model", model := data.get("model", Job().model)) != model:
+        data.pop("revision", None)  # it names a commit of the other model
+    for key, value in overrides.items():
+        _override(data, key, value)
+    return data
+
+
+def read_keys(path: Path) -> dict[str, Any]:
     data = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if data is None:
         raise InputError(f"{path} is empty. To run the default job, name no job file.")
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a job file: it should hold lines of 'key: value'.")
+    return data
+
+
+def beside(data: dict[str, Any], path: Path) -> dict[str, Any]:
+    """A path is looked for beside the job file first, then in the working directory."""
     if isinstance(data.get("pairs"), str):
         data["pairs"] = {"file": data["pairs"]}
-    # A path is looked for beside the job file first, then in the working directory.
     pairs = data["pairs"] if isinstance(data.get("pairs"), dict) else {}
     for section, key in (
         (pairs, "file"),

@@ -49,13 +49,17 @@ class EngineLoader:
 
     def covers(self, other: "EngineLoader") -> bool:
         """Whether the engine that this loads will do for the other's work too."""
-        # Only vLLM is sized by the longest sequence, and `auto` never takes it on a CPU.
-        is_torch = self.engine == "torch" or (self.engine, self.device) == ("auto", "cpu")
+        # Only vLLM is sized by the longest sequence.
         stable = self.facts.shape.stable_positions
         fits = other.longest <= self.longest or (
-            is_torch and (stable is None or other.longest <= stable)
+            self._is_torch and (stable is None or other.longest <= stable)
         )
-        return fits and replace(other, longest=self.longest) == self
+        engine = self.engine if self._is_torch and other._is_torch else other.engine
+        return fits and replace(other, longest=self.longest, engine=engine) == self
+
+    @property
+    def _is_torch(self) -> bool:
+        return self.engine == "torch" or (self.engine, self.device) == ("auto", "cpu")
 
     def __call__(self) -> tuple[Engine, str]:
         """The engine, and a line that says which it is and why."""

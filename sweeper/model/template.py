@@ -18,7 +18,7 @@ from sweeper.model.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-_PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}"}
+_PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}", "alone": "{prompt}{state}"}
 _PROMPT, _STATE = "Zq4Prompt7Xv", "Zq4State7Xv"  # text that no template changes and no user writes
 
 
@@ -38,7 +38,7 @@ class Template:
         if job.prompt.is_chat:
             self.chat = Chat.of(job, vocabulary.tokenizer, stored and stored["template"])
         self._form = job.prompt.template or _PLAIN.get(job.prompt.placement, "")
-        self.is_plain = self._form in _PLAIN.values()
+        self.is_plain, self.is_alone = self._form in _PLAIN.values(), job.prompt.is_alone
         self.layout = self._layout(None)
         # A change of BOS must still show in the identity.
         if stored and stored["identity"]["bos"] == self.starts_with_bos:

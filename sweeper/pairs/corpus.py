@@ -1,15 +1,16 @@
 """Samples spans of text. Where they start depends on the seed alone, never on the tokenizer."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Ids
-from sweeper.job.config import Pairs
+from sweeper.job.pair_keys import Pairs
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.texts import Lines, open_corpus
 from sweeper.store.columns import IDS
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _WORD = r"\s*\S+"
 _BLOCK = r"(?:\s*\S+){1,16}"  # a whole corpus may be one line, too long to split into words
+_SCHEMA: dict[str, Any] = {"x0_ids": IDS, "y_ids": IDS, "source": pl.String}
+
+_Rows = Iterator[tuple[list[int], list[int], str]]
 
 
 def sample_corpus(
@@ -39,7 +43,15 @@ def sample_corpus(
     spans = spans.with_columns(
         source=pl.format("{}:{}:{}", pl.lit(name), "line", "word"), text=texts
     )
-    return pl.concat(_rows(chunk, spec, vocabulary) for chunk in spans.iter_slices(20_000))
+    cut = _by_words if spec.unit == "word" else _by_tokens
+    frames = []
+    for chunk in spans.iter_slices(20_000):
+        rows = list(cut(chunk, spec, vocabulary))
+        for state, target, source in rows:
+            if not (state and target and vocabulary.texts.keys() >= {*state, *target}):
+                raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
+        frames.append(pl.DataFrame(rows, _SCHEMA, orient="row"))
+    return pl.concat(frames)
 
 
 def _spans(name: str, words: Ids, spec: Pairs, seed: int, earlier: Sequence[int]) -> pl.DataFrame:
@@ -52,7 +64,7 @@ def _spans(name: str, words: Ids, spec: Pairs, seed: int, earlier: Sequence[int]
         if starts[-1] < counts[-1]:
             raise InputError(
                 f"The corpus {name} has {starts[-1]:,} spans of {needed} words, "
-                f"too few for {counts[-1]:,} states of {length} tokens."
+                f"too few for {counts[-1]:,} states of {length} {spec.unit}s."
             )
         picks = _drawn(starts[-1], counts[: draw + 1], [seed, length])
         line = np.searchsorted(starts, picks, side="right") - 1
@@ -91,15 +103,27 @@ def _texts(lines: Lines, words: Ids, is_wrapped: bool, starts: Ids, sizes: Ids) 
     return spans.select(pl.when(is_very_first).then(text.str.strip_chars()).otherwise(text))["text"]
 
 
-def _rows(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> pl.DataFrame:
-    encoded, rows = vocabulary.encode_states(spans["text"].to_list()), []
+def _by_tokens(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> _Rows:
+    encoded = vocabulary.encode_states(spans["text"].to_list())
     for ids, (length, source) in zip(encoded, spans["length", "source"].iter_rows(), strict=True):
-        ids = ids[: (needed := length + max(spec.target_lengths))]
-        if len(ids) < needed or not vocabulary.texts.keys() >= set(ids):
-            raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
-        state, rest = list(ids[:length]), list(ids[length:])
-        rows += [(state, rest[:size], source) for size in spec.target_lengths]
-    return pl.DataFrame(rows, {"x0_ids": IDS, "y_ids": IDS, "source": pl.String}, orient="row")
+        for size in spec.target_lengths:
+            target = ids[length : length + size]
+            yield list(ids[:length]), list(target) if len(target) == size else [], source
+
+
+def _by_words(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> _Rows:
+    words, length = pl.col("text").str.extract_all(_WORD), pl.col("length")
+    states = vocabulary.encode_states(
+        spans.select(words.list.head(length).list.join(""))["text"].to_list()
+    )
+    targets = [
+        vocabulary.encode_continuations(
+            spans.select(words.list.slice(length, size).list.join(""))["text"].to_list()
+        )
+        for size in spec.target_lengths
+    ]
+    for state, source, *own in zip(states, spans["source"], *targets, strict=True):
+        yield from ((list(state), list(target), source) for target in own)
 
 
 def _drawn(spans: int, counts: Sequence[int], seed: list[int]) -> Ids:

@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import kind_of
 from sweeper.pairs.header import HEADER_WITHIN, Header, Rows, row_error
 
 log = logging.getLogger(__name__)
@@ -40,8 +41,10 @@ def delimited_rows(text: str, header: Header) -> Rows:
     lines = lines_of(header.path, text.replace("\r", _CARRIAGE_RETURN))
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first: list[str] = []
+    # A header of one column shows no delimiter, and the first of these is taken.
+    marks = ",\t;|" if kind_of(header.path) == ".csv" else "\t,;|"
     for number, line in enumerate(islice(lines, HEADER_WITHIN), 1):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",\t;|"}
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}
         first = first or max(splits.values(), key=len)
         mark = max(splits, key=lambda mark: len(header.match(splits[mark])))
         if len(header.match(splits[mark])) >= header.needed:

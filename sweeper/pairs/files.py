@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.job.config import Pairs
+from sweeper.job.pair_keys import Pairs
 from sweeper.pairs.alternatives import ANY_COLUMNS, with_alternatives
 from sweeper.pairs.conversations import CHAT_COLUMNS, with_conversations
 from sweeper.pairs.tables import Table, read_table
@@ -23,6 +23,8 @@ COLUMNS = {
     **{name: name for name in ("x0", "y", "x0_ids", "y_ids")},
     **{"question": "x0", "answer": "y", "question_ids": "x0_ids", "answer_ids": "y_ids"},
 }
+_TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
+_NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
@@ -32,11 +34,14 @@ _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 
 def read_pairs_file(spec: Pairs, template: "Template") -> tuple[pl.DataFrame, Table]:
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
-    table = read_table(
-        path, COLUMNS | {n: n for n in (*CHAT_COLUMNS, *ANY_COLUMNS)}, spec.columns, spec.encoding
-    )
+    names = _TEXT_COLUMNS if template.is_alone else COLUMNS | {n: n for n in CHAT_COLUMNS}
+    names = names | {name: name for name in ANY_COLUMNS}
+    table = read_table(path, names, spec.columns, spec.encoding, of_texts=template.is_alone)
     table = with_alternatives(with_conversations(table, template), vocabulary)
-    states = _side(table, "x0", vocabulary, vocabulary.encode_states)
+    if template.is_alone:
+        states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
+    else:
+        states = _side(table, "x0", vocabulary, vocabulary.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
     check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
     check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)

@@ -92,6 +92,6 @@ def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
         )
     pair_ids = _hashes(states + ">" + targets)
     order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1
-    return pairs.with_columns(
-        pair_id=pair_ids, state_id=_hashes(states), order=order.cast(pl.UInt32)
-    )
+    # Texts with no state have nothing in common, and intervals must not take them for one cluster.
+    state_ids = _hashes(states).zip_with(states != "", pair_ids)
+    return pairs.with_columns(pair_id=pair_ids, state_id=state_ids, order=order.cast(pl.UInt32))

@@ -23,7 +23,9 @@ def row_error(path: Path, row: int, line: int, problem: str) -> InputError:
 
 
 class Header:
-    def __init__(self, path: Path, names: Mapping[str, str], renamed: Mapping[str, str]) -> None:
+    def __init__(
+        self, path: Path, names: Mapping[str, str], renamed: Mapping[str, str], needed: int
+    ) -> None:
         """`names` maps each accepted header, in lower case, to our name for it.
 
         `renamed` is the job's `pairs.columns`, which may be written either way round.
@@ -32,9 +34,14 @@ class Header:
         self.renamed = dict(self._ours_first(*entry) for entry in renamed.items())
         self.names = {name: ours for name, ours in names.items() if ours not in self.renamed}
         self.names |= {normalised(theirs): ours for ours, theirs in self.renamed.items()}
-        self.needed = min(2, len(self._ours))
+        self.needed = needed
         """How many known names make a row the header. One alone could be a title."""
         self.ignored: dict[str, None] = {}
+
+    @property
+    def first_name(self) -> str:
+        """What a text with no header at all is taken for."""
+        return next(name for name, ours in self.names.items() if ours == self._ours[0])
 
     def match(self, cells: Sequence[Any]) -> Places:
         places: Places = {}

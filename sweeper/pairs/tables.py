@@ -40,9 +40,14 @@ def read_table(
     names: Mapping[str, str],
     renamed: Mapping[str, str] | None = None,
     encoding: str | None = None,
+    *,
+    of_texts: bool = False,
 ) -> Table:
-    """`names` maps each accepted header, in lower case, to the name that it gets."""
-    header, kind = Header(path, names, renamed or {}), kind_of(path)
+    """`names` maps each accepted header, in lower case, to the name that it gets.
+
+    A table `of_texts` needs only the first of them, and may be a bare list of texts.
+    """
+    header, kind = Header(path, names, renamed or {}, 1 if of_texts else 2), kind_of(path)
     lines: list[int] = []
     if kind in _PARQUET:
         frame = _parquet(read_bytes(path, MAX_BYTES), header)
@@ -52,6 +57,7 @@ def read_table(
         frame = _collect(workbook_rows(read_bytes(path, MAX_BYTES), header, MAX_BYTES), lines)
     elif kind in (*TABLE_KINDS, ".txt", ""):
         read = _json_rows if kind in _JSON else delimited_rows
+        read = _text_rows if of_texts and kind not in TABLE_KINDS else read
         frame = _collect(read(read_text(path, MAX_BYTES, encoding), header), lines)
     else:
         raise InputError(f"{path}: a table is a .csv, .tsv, .json, .jsonl, .parquet or .xlsx file.")
@@ -89,10 +95,19 @@ def _parquet(data: bytes, header: Header) -> pl.DataFrame:
         raise InputError(f"{header.path} is not a readable Parquet file: {problem}") from None
 
 
+def _text_rows(text: str, header: Header) -> Rows:
+    """One text a line, unless the first line is a header."""
+    if any(header.match(text.lstrip().partition("\n")[0].split(mark)) for mark in ("\t", "\n")):
+        return delimited_rows(text, header)
+    lines = (line.lstrip("\ufeff").rstrip() for line in lines_of(header.path, text))
+    name = header.names[header.first_name]
+    return ((number, {name: line}) for number, line in enumerate(lines, 1) if line)
+
+
 def _json_rows(text: str, header: Header) -> Rows:
     for row, (line, record) in enumerate(_records(header.path, text)):
         if isinstance(record, str) and header.needed == 1:
-            record = dict.fromkeys(header.names, record)
+            record = {header.first_name: record}
         if not isinstance(record, dict):
             problem = "each line should be one JSON object, or the file one array of them"
             raise row_error(header.path, row, line, problem)

@@ -12,7 +12,7 @@ import polars as pl
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.files import kind_of, read_text
-from sweeper.job.config import Dataset, Pairs
+from sweeper.job.pair_keys import Dataset, Pairs
 from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ def open_corpus(spec: Pairs) -> tuple[str, Lines]:
     path = Path(spec.corpus).expanduser()
     if kind_of(path) not in TABLE_KINDS:
         return path.name, _split(read_text(path, MAX_BYTES, spec.encoding))
-    column = read_table(path, {"text": "text"}, spec.columns, spec.encoding).frame["text"]
+    table = read_table(path, {"text": "text"}, spec.columns, spec.encoding, of_texts=True)
+    column = table.frame["text"]
     try:
         lines = column.cast(pl.String).fill_null("")
     except pl.exceptions.PolarsError:

@@ -2,13 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 
 from sweeper.core.problem import Tokens
 from sweeper.core.spelling import is_of_a_word
 from sweeper.core.text import FORMULA
+from sweeper.job.config import LONGEST_FAST_K
 from sweeper.pairs.frame import pairs_in
 from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting
@@ -39,19 +40,35 @@ def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
         *_on_text_beside_ids(setting, rows),
         *_on_apostrophes(setting, rows),
         *_on_ids_as_text(setting, rows),
-        *_on_targets(setting, rows),
+        *(() if setting.template.is_alone else _on_targets(setting, rows)),
     ]
 
 
-def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
-    budget, longest, tries = setting.budget, max(setting.ladder.lengths), setting.ladder.tries
+def on_texts(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
+    longest, sizes = max(setting.ladder.lengths), rows["y_ids"].list.len()
+    if setting.template.is_alone and (count := int((sizes - 1 > longest).sum())):
+        enough = min(int(sizes.to_numpy().max()), LONGEST_FAST_K)
+        yield (
+            f"No prompt is longer than {longest} tokens, which is too few to tell whether "
+            f"{count:,} of {rows.height:,} texts compress."
+            + f" Add --set max_k={enough}, or more to measure ratios below 1."
+            * (enough > longest)
+        )
+
+
+def on_raised_budget(setting: Setting, caps: Callable[[int], pl.Series]) -> Iterator[str]:
+    budget, tries = setting.budget, setting.ladder.tries
     if tries and budget and budget > tries.budget:
-        most = tries.cap(tries.budget, (), int(fixed.to_numpy().max()))
+        most = int(caps(tries.budget).to_numpy().max())
         if most >= budget:
             yield (
                 f"This run's first {tries.count:,} tries gave its longest pair up to {most:,} model "
                 f"tokens, so a budget of {budget:,} gives that pair no more."
             )
+
+
+def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
+    budget, longest = setting.budget, max(setting.ladder.lengths)
     if (
         budget
         and not setting.counts_tries
@@ -131,7 +148,8 @@ def _on_targets(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     # Ids are given on purpose, but a corpus's own next word may not suit the template.
     is_ground_truth = pl.col("source").is_not_null() & (spec.targets == "ground_truth")
     rows = rows.filter(
-        ~pl.col("y_is_ids") | (is_ground_truth & (not setting.template.ends_with_state))
+        ~pl.col("y_is_ids")
+        | (is_ground_truth & bool(spec.y or not setting.template.ends_with_state))
     )
     reply_has_space = chat.replies_start_with_a_space if chat else None
     faults = Counter(

@@ -20,7 +20,7 @@ from sweeper.search.ladders import ListedLadder
 GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
 _STILL_OPEN = (0.755, 0.638, 0.515, 0.417, 0.119, 0.037, 0.011)
-_FAST_SHARE = 0.05  # of the cap, as measured on that table
+_FAST_SHARE = 0.04  # of the cap, as measured on that table
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
@@ -89,9 +89,7 @@ def _tokens(plan: Plan) -> tuple[float, float, str]:
     cap = float("inf") if setting.budget is None else setting.budget
     harder = "Ranked, uniform and longer targets cost more."
     if isinstance(setting.ladder, FastLadder):
-        if (tries := setting.ladder.tries) and setting.budget:
-            sizes = plan.fixed_tokens.value_counts().rows()
-            cap = sum(tries.cap(setting.budget, (), size) * rows for size, rows in sizes) / pairs
+        cap = float(plan.caps(int(cap)).to_numpy().mean())
         basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
         return pairs * cap * _FAST_SHARE, pairs * cap, basis
     assert isinstance(setting.ladder, ListedLadder)

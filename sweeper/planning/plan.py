@@ -67,6 +67,18 @@ class Plan:
         own = [replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))]
         return costs.scatter(listed.arg_true(), own) if own else costs
 
+    def caps(self, budget: int) -> pl.Series:
+        """The most model tokens that the budget gives each pair."""
+        if (tries := self.setting.ladder.tries) is None:
+            return pl.repeat(budget, self.pair_count, eager=True)
+        listed = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.min()
+        target = pl.coalesce(listed, pl.col("y_ids").list.len(), 1)
+        target = pl.lit(1) if self.setting.rules.goal.avoid else target
+        sizes = self.rows.select(fixed=self.fixed_tokens, target=target)
+        known = sizes.unique()
+        caps = [tries.cap_for(budget, fixed, target, fixed) for fixed, target in known.rows()]
+        return sizes.join(known.with_columns(cap=pl.Series(caps)), on=sizes.columns)["cap"]
+
     @property
     def longest_pair(self) -> int:
         return int(self.fixed_tokens.to_numpy().max())
@@ -126,6 +138,10 @@ def plan_from_source(setting: Setting, stored: Manifest | None = None) -> Plan:
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
         plan = _from_rows(setting, rows.with_columns(source=_NO_TEXT), table.error)
         return replace(plan, advice=[*advice.on_table(table), *plan.advice])
+    if job.prompt.is_alone:
+        raise InputError(
+            "With the placement 'alone' there are no states. Give the texts: --pairs FILE."
+        )
     same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
     earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
     rows = _sampled_rows(setting, earlier)
@@ -154,6 +170,11 @@ def plan_of_one(
         "x0": (x0, "The state x0", vocabulary.encode_states),
         "y": (first, "The target y", vocabulary.encode_continuations),
     }
+    if setting.template.is_alone:
+        if len(x0):
+            raise InputError("With the placement 'alone' there is no state; leave x0 empty.")
+        del sides["x0"]
+        row |= {"x0": "", "x0_is_ids": True, "x0_ids": []}
     for name, (given, what, encode) in sides.items():
         row[name], row[f"{name}_is_ids"] = (
             (given, False) if isinstance(given, str) else (None, True)
@@ -187,6 +208,9 @@ def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
         )
     elif spec.targets in _RANKED:
         rows = rows.with_columns(y_ids=pl.lit(None, IDS))
+    elif spec.y:
+        target = vocabulary.checked(spec.y, "pairs.y", vocabulary.encode_continuations)
+        rows = rows.with_columns(y_ids=pl.lit(list(target), IDS))
     text: pl.Series | pl.Expr = _NO_TEXT
     if not setting.template.is_plain:  # a state that ends inside a character has no text
         text = vocabulary.decode_column(rows["x0_ids"])
@@ -227,5 +251,10 @@ def _checked(plan: Plan, refusal: Refusal) -> Plan:
     if budget is not None and not setting.counts_tries and len(dear := (costs > budget).arg_true()):
         problem = f"the budget of {budget} is less than one pass over its {costs[dear[0]]} tokens"
         raise refusal(plan.rows["row"][dear[0]], problem)
-    more = [*advice.on_budget(setting, costs), *advice.on_model(setting)]
+    more = [
+        *advice.on_raised_budget(setting, plan.caps),
+        *advice.on_budget(setting, costs),
+        *advice.on_model(setting),
+        *advice.on_texts(setting, plan.rows),
+    ]
     return replace(plan, advice=[*plan.advice, *more])

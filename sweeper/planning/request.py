@@ -11,6 +11,15 @@ from sweeper.job.jobfile import JobSource, load_job
 from sweeper.job.record import job_of
 from sweeper.store.folder import open_folder, reason
 from sweeper.store.stored import StoredRun, read_run
+from sweeper.store.study import refuse_a_study
+
+_NO_JOB = {
+    "import": "was imported, and has no job. Give its table to --pairs.",
+    "audit": "is an audit; 'sweeper audit' on the run that holds it resumes.",
+    "controls": "holds controls; 'sweeper run' on the run that holds them resumes.",
+    "explore": "holds an exploration; 'sweeper explore' resumes it.",
+    "universal": "holds universal prompts; 'sweeper universal' resumes it.",
+}
 
 
 @dataclass(frozen=True)
@@ -22,11 +31,18 @@ class Request:
     """False where the origin's own pairs are wanted."""
 
 
+def out_of(job: Job) -> str:
+    if job.out is None:
+        raise InputError("Say where the run goes: --out DIR, or 'out' in the job.")
+    return job.out
+
+
 def names_a_folder(name: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(name) or os.path.isdir(os.path.expanduser(name))
 
 
-def make_request(source: JobSource, overrides: Mapping[str, Any]) -> Request:
+def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "sweep") -> Request:
+    """A run folder may be a sweep, or of the `kind` that is wanted."""
     if not isinstance(source, str | os.PathLike) or not names_a_folder(source):
         return Request(load_job(source, overrides))
     try:
@@ -34,16 +50,14 @@ def make_request(source: JobSource, overrides: Mapping[str, Any]) -> Request:
     except OSError as error:
         raise InputError(f"Cannot read {source}: {reason(error)}.") from None
     if origin is None:
+        refuse_a_study(open_folder(source))
         raise InputError(
             f"{source} is neither a job file nor a run folder: it has no manifest.json."
         )
-    if origin.manifest["kind"] == "import":
-        raise InputError(f"{source} was imported, and has no job. Give its table to --pairs.")
-    if origin.manifest["kind"] == "audit":
-        raise InputError(f"{source} is an audit; 'sweeper audit' on the run that holds it resumes.")
-    if origin.manifest["kind"] != "sweep":
-        raise InputError(f"{source} holds an exploration; 'sweeper explore' resumes it.")
-    job = job_of(origin.manifest, {"out": source, **overrides})
+    if (its_kind := origin.manifest["kind"]) not in ("sweep", kind):
+        raise InputError(f"{source} {_NO_JOB[its_kind]}")
+    own = {} if its_kind == kind else {"budget": None}  # it means something else there
+    job = job_of(origin.manifest, {"out": source, **own, **overrides})
     is_path = job.model.startswith(("/", ".", "~"))
     if is_path and "model" not in overrides and not os.path.isdir(os.path.expanduser(job.model)):
         raise InputError(f"The model of {source} is no longer in {job.model}. Add --model FOLDER.")

@@ -72,9 +72,11 @@ class Setting:
     def objection(self, fixed: int) -> str | None:
         longest, limit = self.longest_input(fixed), self.facts.shape.max_positions
         if limit is not None and longest + (self.job.engine == "vllm") > limit:
+            what = "the state is too long: with the target and"
+            what = "the text is too long: with" if self.template.is_alone else what
             return (
-                f"the state is too long: with the target and a prompt of {max(self.ladder.lengths)} "
-                f"it takes {longest} positions, and the model has {limit}"
+                f"{what} a prompt of {max(self.ladder.lengths)} it takes {longest} positions, and "
+                f"the model has {limit}"
             )
         return None
 
@@ -115,7 +117,9 @@ class Setting:
                 "revision": self.facts.fingerprint,
                 "dtype": self.dtype,
                 "base": source.name if source.adapter else None,
+                "parameters": self.facts.shape.parameters,
             },
+            "alphabet": len(self.rules.alphabet.ids),
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
             "layout": asdict(self.rules.layout),
             "stop_ids": self.rules.goal.stop_ids,

@@ -25,6 +25,7 @@ class Chart:
     caption: str
     numbers: Callable[[sums.Subject], pl.DataFrame]
     draw: Callable[[pl.DataFrame], Figure]
+    is_wanted: Callable[[pl.DataFrame], bool] = lambda numbers: True
 
 
 def _groups(frame: pl.DataFrame, column: str) -> list[tuple[str, pl.DataFrame]]:
@@ -61,6 +62,12 @@ def _curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None = No
 def _overall(frame: pl.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
     _curves(axes, frame, "run")
+    return figure
+
+
+def _by_bits(frame: pl.DataFrame) -> Figure:
+    figure = _overall(frame.with_columns(k="bits"))
+    figure.axes[0].set_xlabel("prompt length in bits")
     return figure
 
 
@@ -153,18 +160,28 @@ CHARTS = (
         "What the audit's effort would leave of ε on all pairs, with 95% intervals for its sample.",
         sums.audited,
         _audited,
+        lambda numbers: not numbers.is_empty(),
+    ),
+    Chart(
+        "epsilon_by_bits",
+        "ε against the prompt's length in bits: k times log2 of the number of tokens it may hold.",
+        sums.epsilon_by_bits,
+        _by_bits,
+        lambda numbers: numbers["alphabet"].n_unique() > 1,
     ),
     Chart(
         "epsilon_by_state_length",
         "ε against k for each length of state.",
         partial(sums.epsilon_by_length, column="x0_ids"),
         partial(_by_length, what="state"),
+        lambda numbers: set(numbers["length"]) != {"0"},
     ),
     Chart(
         "epsilon_by_target_length",
         "ε against k for each length of target.",
         partial(sums.epsilon_by_length, column="y_ids"),
         partial(_by_length, what="target"),
+        lambda numbers: not set(numbers["length"]) <= {"1"},
     ),
     Chart(
         "log_epsilon",

@@ -7,7 +7,9 @@ from typing import Any
 from sweeper.core.text import visible
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.report.section import Cells, Section
 from sweeper.results.audit import audit_in_words
+from sweeper.results.curves import telling
 from sweeper.results.giving_away import giving_away_in_words
 from sweeper.results.untried import untried_in_words
 from sweeper.store.budgets import with_units
@@ -15,6 +17,7 @@ from sweeper.store.budgets import with_units
 _PLACES = {
     "before": "before the state",
     "after": "after the state",
+    "alone": "by itself, with no state",
     "chat_system": "as the system message of the model's chat template",
     "chat_user": "at the start of the user's turn in the model's chat template",
     "chat_after": "at the end of the user's turn in the model's chat template",
@@ -154,13 +157,13 @@ def warnings(subjects: Sequence[sums.Subject]) -> list[str]:
     return lines
 
 
-def table(subjects: Sequence[sums.Subject]) -> list[list[str]]:
+def table(subjects: Sequence[sums.Subject]) -> Cells:
     """A header, then a row for each k."""
     columns = [
         {point["k"]: _cell(subject, point) for point in subject.status["curve"]}
         for subject in subjects
     ]
-    lengths = sorted({k for own in columns for k in own})
+    lengths = sorted({point["k"] for one in subjects for point in telling(one.status["curve"])})
     cells = [[str(k), *(own.get(k, "") for own in columns)] for k in lengths]
     return [["k", *(subject.name for subject in subjects)], *cells]
 
@@ -170,27 +173,20 @@ def _cell(subject: sums.Subject, point: dict[str, Any]) -> str:
     return form.format(**point)
 
 
-def markdown(subjects: Sequence[sums.Subject]) -> str:
+def markdown(subjects: Sequence[sums.Subject], sections: Sequence[Section] = ()) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", visible(text, spaces=False))
 
-    header, *body = (f"| {' | '.join(map(escaped, row))} |" for row in table(subjects))
-    lines = [
-        "ε(k), with its 95% interval.",
-        "",
-        header,
-        "|" + " ---: |" * (len(subjects) + 1),
-        *body,
-    ]
-    lines += [f"\nWarning: {line}" for line in warnings(subjects)]
-    for subject in subjects:
-        lines += [
-            "",
-            f"## {escaped(subject.name)}",
-            "",
-            *(f"- {escaped(line)}" for line in meaning(subject)),
-        ]
-    return "\n".join(lines) + "\n"
+    def grid(cells: Cells) -> str:
+        header, *body = (f"| {' | '.join(map(escaped, row))} |" for row in cells)
+        return "\n".join([header, "|" + " ---: |" * len(cells[0]), *body])
+
+    blocks = ["ε(k), with its 95% interval.", grid(table(subjects))] if subjects else []
+    blocks += [f"Warning: {line}" for line in warnings(subjects)]
+    for own in [*sections, *(Section(one.name, meaning(one)) for one in subjects)]:
+        listed = "\n".join(f"- {escaped(line)}" for line in own.lines)
+        blocks += [f"## {escaped(own.title)}", listed, *map(grid, own.tables)]
+    return "\n\n".join(blocks) + "\n"
 
 
 def latex(subjects: Sequence[sums.Subject]) -> str:

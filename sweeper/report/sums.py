@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from sweeper.results.audit import findings, largest_audit
-from sweeper.results.curves import curve, mean_interval, missed
+from sweeper.results.curves import curve, missed
 from sweeper.results.giving_away import spells_target
 from sweeper.results.run import Run
 from sweeper.results.untried import never_tried
@@ -79,6 +79,13 @@ def epsilon(subject: Subject) -> pl.DataFrame:
         .with_columns(proved_at_least=pl.when(pl.col("k") == 1).then(pl.lit(proved, pl.Float64)))
         .sort("k")
     )
+
+
+def epsilon_by_bits(subject: Subject) -> pl.DataFrame:
+    """Empty for a run that did not record how many tokens its prompts could hold."""
+    size = pl.lit(subject.run.manifest["alphabet"], pl.Float64)
+    points = curve(subject.rows, subject.lengths)
+    return points.with_columns(alphabet=size, bits=pl.col("k") * size.log(2)).drop_nulls("bits")
 
 
 def audited(subject: Subject) -> pl.DataFrame:
@@ -155,32 +162,6 @@ def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
             (int(b), k, 1 - n / subject.rows.height) for b, n in zip(budgets, reached, strict=True)
         ]
     return pl.DataFrame(points, schema=schema, orient="row")
-
-
-def paired_difference(first: Subject, other: Subject) -> pl.DataFrame:
-    """ε of `other` less ε of `first`, on the pairs that both have finished.
-
-    Across tokenizers, two pairs match when they are the ground truth of one span of text.
-    """
-    manifests = [first.run.manifest, other.run.manifest]
-    key = pl.col("pair_id")
-    if all(m["tokenizer"] for m in manifests) and len({m["tokenizer"] for m in manifests}) == 2:
-        sizes = (pl.col(name).list.len() for name in ("x0_ids", "y_ids"))
-        truth = all(m["job"]["pairs"]["targets"] == "ground_truth" for m in manifests)
-        key = pl.when(truth).then(pl.concat_str("source", *sizes, separator="/"))
-    left, right = (
-        subject.rows.filter(pl.col("status") != "failed")
-        .select("state_id", "k", key=key)
-        .unique("key", keep="first")
-        for subject in (first, other)
-    )
-    both = left.join(right, on="key")
-    points = []
-    for k in sorted({*first.lengths} & {*other.lengths}) if both.height else ():
-        change = missed(k, "k_right").cast(pl.Int32) - missed(k).cast(pl.Int32)
-        by_state = both.group_by("state_id").agg(change.sum().alias("change"), rows=pl.len())
-        points.append((k, both.height, *mean_interval(by_state["change"], by_state["rows"])))
-    return pl.DataFrame(points, schema=["k", "pairs", "difference", "low", "high"], orient="row")
 
 
 def stacked(

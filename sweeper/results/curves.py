@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import polars as pl
 from scipy.special import ndtri, stdtrit
 
 _Z = float(ndtri(0.975))
+_READABLE = 20  # rows
 _SCHEMA = {"k": pl.Int32, "epsilon": pl.Float64, "low": pl.Float64, "high": pl.Float64}
 
 
@@ -69,3 +72,11 @@ def _ratio(sums: pl.Series, rows: pl.Series) -> tuple[float, float]:
     mean = float(sums.sum()) / total
     squares = float(((sums - mean * rows) ** 2).sum())
     return mean, squares / total**2 * states / max(1, states - 1)
+
+
+def telling(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a curve that is too long to read, its ends and the points at which it falls."""
+    if len(points) <= _READABLE:
+        return list(points)
+    falls = [now for last, now in pairwise(points[:-1]) if now["epsilon"] != last["epsilon"]]
+    return [points[0], *falls, points[-1]]

@@ -21,6 +21,7 @@ from sweeper.store.folder import Folder, open_folder, reason
 from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun, read_run
+from sweeper.store.study import refuse_a_study
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
@@ -31,6 +32,7 @@ _OUTCOME_COLUMNS = (
     *("in_curve", "error", "input_ids", "probability", "said_ids", "said"),
     *("nearest_prompt_ids", "nearest_margin", "nearest_matched"),
 )
+_LATEST_COLUMNS = ("spells_target", "compression", "prompt_bits")
 _FAILURES_SHOWN = 10
 
 
@@ -80,10 +82,13 @@ def _live_status(live: dict[str, Any] | None) -> dict[str, Any]:
 def _snapshot_of(folder: Folder, is_live: bool) -> Snapshot:
     while True:
         if (stored := read_run(folder)) is None:
+            refuse_a_study(folder)
             state = "is still starting" if is_live else "is not a run folder"
             raise InputError(f"{folder} {state}: it has no manifest.json.")
         if stored.manifest["kind"] == "explore":
             raise InputError(f"{folder} holds an exploration; 'sweeper explore' shows it.")
+        if stored.manifest["kind"] == "universal":
+            raise InputError(f"{folder} holds universal prompts; 'sweeper status' shows them.")
         snapshot = Snapshot(stored)
         # If the run has grown or been upgraded meanwhile, its newest parts look like a stranger's.
         now = (read_manifest(folder) if snapshot.strangers else None) or stored.manifest
@@ -130,7 +135,12 @@ class Run:
             spells_target=spells_target(rows),
             input_ids=self._input_ids(rows),
             probability=pl.coalesce("probability", by_loss),
-        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, "spells_target")
+            base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
+            compression=pl.when(pl.col("x0_ids").list.len() == 0).then(
+                pl.col("y_ids").list.len() / pl.col("k").clip(1)
+            ),
+            prompt_bits=pl.col("k") * pl.lit(self.manifest["alphabet"], pl.Float64).log(2),
+        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS)
 
     def attempts(self) -> pl.DataFrame:
         """One row for each rung that was climbed. `row` is the first input row of its pair."""
@@ -232,9 +242,11 @@ class Run:
         return curve(self._rows(view, "state_id").filter("in_curve"), self._lengths(view))
 
     def _untried(self, view: View, rows: pl.DataFrame) -> Untried:
-        attempts = self._snapshot.frame(["order", "k", "model_tokens"], levels=view.extent.levels)
+        columns = ["order", "k", "reached", "model_tokens"]
+        attempts = self._snapshot.frame(columns, levels=view.extent.levels)
         lengths = self.manifest["lengths"] if self._is_sweep else ()
-        return untried(rows, attempts.filter(pl.col("model_tokens") > 0), lengths)
+        skips = self.manifest["identity"]["strategy"] == "fast"
+        return untried(rows, attempts.filter(pl.col("model_tokens") > 0), lengths, skips)
 
     def _lengths(self, view: View) -> list[int]:
         return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})

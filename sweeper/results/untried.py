@@ -6,14 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import polars as pl
 
+_NAMED = 10
+
 Untried = Sequence[Mapping[str, Any]]
 """For each such `k`: how many missed `pairs` had no try of it, and whether any pair was `searched`."""
 
 
-def untried(rows: "pl.DataFrame", attempts: "pl.DataFrame", lengths: Sequence[int]) -> Untried:
-    found = []
+def untried(
+    rows: "pl.DataFrame", attempts: "pl.DataFrame", lengths: Sequence[int], skips: bool
+) -> Untried:
+    """A ladder that `skips` lengths on purpose takes a miss for one at every shorter length too."""
+    found, misses = [], attempts.filter(reached=False).group_by("order").max()
     for k in lengths:
         tried = rows["order"].is_in(attempts.filter(k=k)["order"].implode())
+        if skips:
+            tried |= rows["order"].is_in(misses.filter(misses["k"] >= k)["order"].implode())
         missed = (rows["k"] > k).fill_null(True) & (rows["status"] != "failed")
         if count := int((missed & ~tried).sum()):
             found.append({"k": k, "pairs": count, "searched": tried.any()})
@@ -25,7 +32,8 @@ def never_tried(lengths: Untried) -> set[int]:
 
 
 def untried_in_words(lengths: Untried) -> str:
-    most, named = max(one["pairs"] for one in lengths), ", ".join(str(one["k"]) for one in lengths)
+    most, ks = max(one["pairs"] for one in lengths), [str(one["k"]) for one in lengths]
+    named = ", ".join(ks if len(ks) <= _NAMED else [*ks[: _NAMED - 1], "...", ks[-1]])
     return (
         f"At k = {named}, the budget ran out before any prompt of that length was tried for "
         f"{'up to ' * (len(lengths) > 1)}{most:,} of the missed pairs. They count as not reached."

@@ -16,7 +16,7 @@ from sweeper.search.methods import JUDGED_AT_THE_END, find_method
 from sweeper.search.referee import Referee
 from sweeper.search.verdict import unprompted
 
-SEARCH_VERSION = 3
+SEARCH_VERSION = 4
 """Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
 
 
@@ -59,6 +59,7 @@ class ClimbTask:
             spellings=permitted(rules.spellings.get(first, ())),
             goal=problem.goal,
             others=problem.others,
+            has_state=bool(self.pair.state),
         )
         referee = Referee(
             engine=engine,

@@ -9,13 +9,25 @@ from sweeper.search.interface import Attempt
 
 _NEAR = 0.2  # of the scale of the model's logits; a miss by this much gets a quarter of the effort
 _FARTHEST = 100.0  # so that a large enough budget always gives a length more
-_USUAL_K = 10
+USUAL_K = 10
 _WHOLE_PASSES = 40  # replays and the like, which no cache serves
+_LONG_TARGET = 5
 
 
 def scale_of(attempts: Sequence[Attempt]) -> float:
     """How far apart the model's logits lay with no prompt. Early runs did not measure it."""
     return next((attempt.scale for attempt in attempts if attempt.scale), 1.0)
+
+
+def long_target(attempts: Sequence[Attempt]) -> int:
+    """The target's tokens if it is a whole phrase, which is searched in another way; else 0."""
+    tokens = (attempts and attempts[0].target_tokens) or 0
+    return tokens if tokens >= _LONG_TARGET else 0
+
+
+def more_for(target_tokens: int) -> float:
+    """How many times the usual tries a target gets. A long one needs a long prompt, and more steps."""
+    return target_tokens / 3 if target_tokens >= _LONG_TARGET else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +60,7 @@ def price_of(attempts: Sequence[Attempt], fixed: int) -> int:
 
 
 def price_of_a_usual_try(attempts: Sequence[Attempt], fixed: int) -> int:
-    return price_of(attempts, fixed) + _USUAL_K
+    return price_of(attempts, fixed) + USUAL_K
 
 
 @dataclass(frozen=True)
@@ -63,10 +75,14 @@ class Tries:
 
     def cap(self, budget: int, attempts: Sequence[Attempt], fixed: int) -> int:
         """The model tokens that a budget gives this pair."""
+        return self.cap_for(budget, fixed, long_target(attempts), price_of(attempts, fixed))
+
+    def cap_for(self, budget: int, fixed: int, target_tokens: int, price: int) -> int:
+        """The same from the pair's sizes, for one that has had no attempt."""
         if budget < self.budget:
             return budget
-        cached = max(0, fixed - price_of(attempts, fixed))
-        own = self.count * price_of_a_usual_try(attempts, fixed) + _WHOLE_PASSES * cached
+        count = math.ceil(self.count * more_for(target_tokens))
+        own = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
         return own if budget == self.budget else max(budget, own)
 
     def least_budget(

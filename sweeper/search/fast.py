@@ -6,7 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sweeper.core.problem import Tokens
-from sweeper.search.effort import Prospect, Tries, price_of, price_of_a_usual_try, scale_of
+from sweeper.search.effort import (
+    Prospect,
+    Tries,
+    long_target,
+    price_of,
+    price_of_a_usual_try,
+    scale_of,
+)
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, shortest_witness
 
@@ -15,6 +22,14 @@ _LEAST_VISIT = 3  # tries
 _RESERVE = 5  # whole passes: the referee can want that many for a gradient, a try and a replay
 _LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
 _PARTS = 4  # no length but the last gets more than one of them
+_RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)
+
+
+def rungs(max_k: int, target: int = 0) -> list[int]:
+    """The lengths that are searched afresh. A long `target` has room to be shown once, twice, thrice."""
+    echoes = (times * (target + 1) + 1 for times in (1, 2, 3))
+    lengths = (1, 2, 4, target // 2, *echoes) if target else _RUNGS
+    return sorted({max_k, *(k for k in lengths if k < max_k)})
 
 
 @dataclass(frozen=True)
@@ -22,7 +37,8 @@ class FastLadder:
     """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
 
     A length may have `share` of the tries that the budget buys, times its promise, which is
-    seldom above a tenth. The last length gets all that is left.
+    seldom above a tenth. The last length gets all that is left. Where it has skipped lengths, it
+    comes back down by deleting tokens from its witness.
     """
 
     alphabet_size: int
@@ -60,17 +76,11 @@ class FastLadder:
             return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
 
         below = len(witness.prompt) - 1 if witness else self.max_k
-        # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
-        shortens = self.shortens and below >= 3 and witness and witness.method != "openings"
-        if (
-            shortens
-            and witness
-            and not any(a.method == "shorten" and a.k == below for a in attempts)
-        ):
-            needs = spent + (below + 2) * (fixed + below)
-            yield needs, step("shorten", below, budget, witness.prompt)
+        if witness and self.shortens and (k := _next_deletion(attempts, witness)):
+            yield spent + (k + 2) * (fixed + k), step("shorten", k, budget, witness.prompt)
 
-        for k in range(1, below + 1):
+        lengths = {below, *rungs(self.max_k, long_target(attempts)), *(a.k for a in attempts)}
+        for k in sorted(k for k in lengths if 0 < k <= below):
             own, reserve = (
                 [attempt for attempt in attempts if attempt.k == k],
                 _RESERVE * (fixed + k),
@@ -104,3 +114,19 @@ class FastLadder:
             )
             most = min(budget // part - spent, budget // _PARTS - had)
             yield needs, replace(step("refine", k, most, best.prompt), prospect=prospect)
+
+
+def _next_deletion(attempts: Sequence[Attempt], witness: Attempt) -> int | None:
+    """The length to cut the witness down to next: by a third at first if its target is long."""
+    length = len(witness.prompt)
+    # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
+    is_skipping = bool(long_target(attempts)) or length - 1 not in _RUNGS
+    if length < 4 or (witness.method == "openings" and not is_skipping):
+        return None
+    failed = [a.k for a in attempts if a.method == "shorten" and a.k < length]
+    gap = length // 3 if long_target(attempts) else 1
+    while gap > 1 and any(k >= length - gap for k in failed):
+        gap //= 2
+    since = attempts[attempts.index(witness) :]
+    is_done = any(a.method == "shorten" and a.k == length - 1 for a in since)
+    return None if is_done else length - gap

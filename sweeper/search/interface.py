@@ -65,6 +65,8 @@ class Attempt:
     """For the pass with no prompt: how far apart the model's leading logits lay."""
     price: int | None = None
     """The model tokens that scoring one prompt took."""
+    target_tokens: int | None = None
+    """For the pass with no prompt: how many tokens the model must say at least."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,8 @@ class Context:
     """Losses, margins and gradients already follow it, so a search need not look."""
     others: tuple[Tokens, ...] = ()
     """The pair's targets beside `target`."""
+    has_state: bool = True
+    """False where the prompt is the whole input, but for a BOS."""
 
     def allows(self, token: int) -> bool:
         place = np.searchsorted(self.allowed, token)

@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sweeper.core.problem import Tokens
+from sweeper.search.effort import long_target
 from sweeper.search.interface import Context, Neighbours, Score, Search
 
 _STAND_INS = 3
 _TARGETS_ECHOED = 4
+_CUES = 4
+_DELETIONS_AT_ONCE = 12
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,17 @@ class Openings:
             [self.twice(length, 0, 1), self.twice(length, 1, 0)] if length > 3 else []
         )
 
+    def recitals(self, length: int) -> list[Tokens]:
+        """A phrase as often as it fits, each time after the cue. With no state, any token is a cue."""
+        cues = [(self.filler(index),) for index in range(_CUES)]
+        prompts = []
+        for cue in [self.cue[-2:], self.cue[-1:]] if self.context.has_state else cues:
+            end = () if self.context.after else cue
+            for said in self.answers[: self.wanted]:
+                once = cue + said[: max(1, length - len(cue + end))]
+                prompts.append((once * length + end)[-length:])
+        return prompts
+
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]
 
@@ -55,6 +69,8 @@ class Openings:
         """In the order of their chances, and in rounds, since a witness ends the rung."""
         k, goal = self.context.k, self.context.goal
         plain = [self.echo(k, answer) for answer in range(self.wanted)]
+        if long_target(self.context.earlier) or not self.context.has_state:
+            return [self.recitals(k) + (plain if self.context.has_state else [])]
         if k == 1:
             return [plain, [(self.filler(0),)]]
         if k == 2:
@@ -126,8 +142,10 @@ def openings(context: Context, *, echo: bool = True) -> Search:
 
 
 def shorten(context: Context) -> Search:
-    """Delete each token of the warm start in turn."""
-    prompt = context.warm_start[-context.k - 1 :]
-    if len(prompt) > context.k:
-        yield Score(distinct(prompt[:i] + prompt[i + 1 :] for i in range(len(prompt))))
+    """Delete from the warm start, at each place in turn, as many tokens as it has too many."""
+    prompt, gap = context.warm_start, len(context.warm_start) - context.k
+    places = sorted({*range(0, context.k, (gap + 1) // 2), context.k}) if gap > 0 else []
+    prompts = distinct(prompt[:place] + prompt[place + gap :] for place in places)
+    for start in range(0, len(prompts), _DELETIONS_AT_ONCE):
+        yield Score(prompts[start : start + _DELETIONS_AT_ONCE])
     return None

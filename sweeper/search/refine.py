@@ -9,7 +9,7 @@ import numpy as np
 
 from sweeper.core.engine import Swaps
 from sweeper.core.problem import Tokens
-from sweeper.search.effort import scale_of
+from sweeper.search.effort import long_target, scale_of
 from sweeper.search.interface import Context, Gradient, Score, Search
 from sweeper.search.openings import distinct, prepare
 
@@ -21,7 +21,7 @@ _WIDEST = 4  # times its batch, where a GPU has room to spare
 @dataclass(order=True)
 class _Node:
     priority: float
-    """Lowest first. It starts as the margin's opposite, and rises when the node is expanded in vain."""
+    """Lowest first. It starts as the merit's opposite, and rises when the node is expanded in vain."""
     prompt: Tokens
     swaps: Swaps | None = field(default=None, compare=False)
 
@@ -32,19 +32,22 @@ class _Frontier:
     pull: float
     answers: set[int]
     """Tokens that stand for the target. In their place, only tokens like it are tried."""
+    loss_weight: float
+    """A long target's margin is that of its worst token alone, so progress on the rest counts too."""
     heap: list[_Node] = field(default_factory=list)
-    margins: dict[Tokens, float] = field(default_factory=dict)
+    merits: dict[Tokens, float] = field(default_factory=dict)
 
-    def add(self, prompt: Tokens, margin: float) -> None:
-        self.margins[prompt] = margin
+    def add(self, prompt: Tokens, margin: float, loss: float) -> None:
+        self.merits[prompt] = margin - self.loss_weight * loss if self.loss_weight else margin
         if np.isfinite(margin):
-            heapq.heappush(self.heap, _Node(-margin, prompt))
+            heapq.heappush(self.heap, _Node(-self.merits[prompt], prompt))
 
     def score(self, prompts: list[Tokens]) -> Generator[Score, Any, bool]:
         """Returns whether any of them was new."""
-        if fresh := [prompt for prompt in distinct(prompts) if prompt not in self.margins]:
-            for prompt, margin in zip(fresh, (yield Score(fresh)).margin.tolist(), strict=True):
-                self.add(prompt, margin)
+        if fresh := [prompt for prompt in distinct(prompts) if prompt not in self.merits]:
+            scores = yield Score(fresh)
+            for scored in zip(fresh, scores.margin.tolist(), scores.loss.tolist(), strict=True):
+                self.add(*scored)
         return bool(fresh)
 
     def children(self, prompt: Tokens, swaps: Swaps, count: int) -> dict[Tokens, int]:
@@ -55,7 +58,7 @@ class _Frontier:
             pulls = self.pull > 0 and len(prompt) > 1
             pulled = pulls and (prompt[place] in self.answers or rng.random() < self.pull)
             ranked = (swaps.near_target if pulled else swaps.tokens)[place]
-            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.margins)
+            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.merits)
             if child := next((c for c in unseen if c not in children), None):
                 children[child] = place
         return children
@@ -63,8 +66,8 @@ class _Frontier:
     def merged(self, prompt: Tokens, children: dict[Tokens, int]) -> Tokens:
         """With each place's best swap that helped, as such gains often add up."""
         tokens = list(prompt)
-        for child in sorted(children, key=self.margins.__getitem__):
-            if self.margins[child] > self.margins[prompt]:
+        for child in sorted(children, key=self.merits.__getitem__):
+            if self.merits[child] > self.merits[prompt]:
                 tokens[children[child]] = child[children[child]]
         return tuple(tokens)
 
@@ -90,12 +93,13 @@ def refine(
     k, rng = context.k, context.rng
     made = yield from prepare(context)
     answers = {token for answer in made.answers for token in answer}
-    frontier = _Frontier(context, 0 if context.goal.avoid else pull, answers)
+    phrase = long_target(context.earlier)
+    frontier = _Frontier(context, 0 if context.goal.avoid or phrase else pull, answers, phrase)
     tried = [attempt for attempt in context.earlier if len(attempt.prompt) == k]
-    for prompt, margin in {attempt.prompt: attempt.margin for attempt in tried}.items():
-        frontier.add(prompt, margin)
+    for attempt in {attempt.prompt: attempt for attempt in tried}.values():
+        frontier.add(attempt.prompt, attempt.margin, attempt.loss)
     yield from frontier.score([made.fit(context.warm_start, k)])
-    if echo and not any(attempt.method == "refine" for attempt in tried):
+    if echo and not phrase and not any(attempt.method == "refine" for attempt in tried):
         yield from frontier.score(made.second())
     while True:
         if not frontier.heap:

@@ -44,17 +44,29 @@ def unprompted(
     problem: Problem, min_margin: float, rounding: float, accepts: Callable[[Tokens], bool]
 ) -> Generator[Call, Any, Attempt]:
     """The k = 0 rung: does the model meet the goal by itself?"""
-    replay = yield from replayed(problem, ())
+    # A model says nothing after no input. Its scale is then measured after the target's first token.
+    has_input = bool(problem.after)
+    replay = yield from replayed(problem, () if has_input else problem.target[:1])
     if not math.isfinite(replay.loss):
         raise FloatingPointError("the model's output is not finite; try a wider --dtype")
-    return Attempt(
+    measured = Attempt(
         method="base",
         k=0,
-        reached=replay.margin > min_margin and accepts(()),
+        reached=False,
         prompt=(),
+        loss=math.inf,
+        margin=-math.inf,
         model_tokens=replay.model_tokens,
-        rank=replay.rank,
+        exhausted=True,
         scale=replay.scale,
+        target_tokens=1 if problem.goal.avoid else min(map(len, problem.targets)),
+    )
+    if not has_input:
+        return measured
+    return replace(
+        measured,
+        reached=replay.margin > min_margin and accepts(()),
+        rank=replay.rank,
         # Rounding may change a free token, and with it everything after.
         exhausted=replay.margin < -rounding and not problem.goal.within,
         **findings(problem, replay),

@@ -40,6 +40,7 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "said": pl.String,
     "scale": pl.Float64,
     "price": pl.Int64,
+    "target_tokens": pl.Int32,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,
@@ -61,6 +62,7 @@ PAIR_COLUMNS: dict[str, Any] = {
     "order": pl.UInt32,
     "place": pl.UInt32,
     "growth": pl.UInt32,
+    "held_out": pl.Boolean,
 }
 DEFAULTS: dict[str, pl.Expr] = {"place": pl.col("order"), "growth": pl.lit(0)}
 """For the columns whose default is not null."""

@@ -10,6 +10,7 @@ from sweeper.store.attempt_log import DAMAGED
 from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
 from sweeper.store.manifest import MANIFEST, Manifest, read_manifest
 from sweeper.store.stored import NEXT_PAIRS, PAIRS, read_run
+from sweeper.store.study import refuse_a_study
 from sweeper.store.writer import Writer
 
 
@@ -52,6 +53,7 @@ class Destination:
 
 def _check_vacant(folder: Folder) -> None:
     """Refuse a folder without a manifest in which a new run would overwrite or adopt files."""
+    refuse_a_study(folder)
     names = folder.names()
     if folder.names(parts.DIRECTORY) or (PAIRS in names and lease.DIRECTORY not in names):
         raise InputError(

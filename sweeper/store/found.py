@@ -1,4 +1,4 @@
-"""The names of the files in which an exploration keeps its finished tasks."""
+"""The names of the files in which a run keeps its finished tasks."""
 
 import re
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ Manifest = dict[str, Any]
 
 _DEFAULTS: Manifest = {
     **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest", "imported_path")),
-    **dict.fromkeys(("run_id", "extends", "format_1", "template", "stop_ids")),
+    **dict.fromkeys(("run_id", "extends", "format_1", "template", "stop_ids", "alphabet")),
     "growth": 0,
 }
 """What a key is in a manifest that lacks it."""

@@ -10,15 +10,13 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.job.config import LONGEST_FAST_K
 from sweeper.job.record import job_of, stored_identity
-from sweeper.planning.plan import Plan
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.audit import DIRECTORY, draw, findings, fingerprint
 from sweeper.results.run import Run, stored_of
 from sweeper.search.fast import FastLadder
-from sweeper.store.columns import to_parquet
 from sweeper.store.destination import Destination
 from sweeper.store.manifest import DifferentJob
-from sweeper.store.writer import Writer
+from sweeper.work.inner import InnerSweep
 
 _SCAN_SHARE = 0.5  # of a pair's budget
 _OWN_KEYS = ("strategy", "seed", "max_k", "tries", "targets")
@@ -32,10 +30,10 @@ class Audit:
             raise InputError(
                 f"--factor multiplies the budget, and should be 1 or more; got {factor:g}."
             )
-        self._run, self._factor, self._rows = run, factor, _finished_rows(run)
+        self._run, self._rows = run, _finished_rows(run)
         drawn = draw(self._rows, sample, run.manifest["job"]["seed"])["row"]
         order = pl.col("order").rank("dense") - 1
-        self.pairs = (
+        pairs = (
             stored_of(run)
             .pairs()
             .filter(pl.col("row").is_in(drawn.implode()))
@@ -44,23 +42,12 @@ class Audit:
         )
         name = f"{len(drawn)}x{factor:g}-{fingerprint(run, self._rows)}"
         self.out = f"{run.location}/{DIRECTORY}/{name}"
-        self.setting = _setting(run, factor, {**hardware, "out": self.out})
-        self.destination = Destination(self.out, "audit")
-
-    @property
-    def longest_pair(self) -> int:
-        return Plan(self.setting, self.pairs, []).longest_pair
-
-    def save(self, writer: Writer) -> None:
-        own = {
-            "identity": self.setting.identity(self._run.manifest),
-            "audit": {"factor": self._factor},
-        }
-        pairs = None if self.destination.stored else to_parquet(self.pairs)
-        writer.save(self.setting.description() | own, pairs)
+        setting = _setting(run, factor, {**hardware, "out": self.out})
+        own = {"identity": setting.identity(run.manifest), "audit": {"factor": factor}}
+        self.sweep = InnerSweep(setting, pairs, Destination(self.out, "audit"), own)
 
     def result(self) -> dict[str, Any]:
-        audit = Run(self.out) if self.pairs.height else None
+        audit = Run(self.out) if self.sweep.pairs.height else None
         return findings(self._rows, self._run.curve()["k"].to_list(), audit)
 
 

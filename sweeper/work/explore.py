@@ -1,7 +1,5 @@
 """The set of next tokens that prompts can reach from one state: exact at k = 1, a bound beyond."""
 
-import json
-import logging
 import math
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -10,61 +8,36 @@ from sweeper.core.rules import Pair, Rules
 from sweeper.core.task import Task
 from sweeper.planning.setting import Setting
 from sweeper.search.harvest import SCAN_CHUNK, Found, Grow, Scan, Unprompted, aimed
-from sweeper.store.columns import digest
-from sweeper.store.found import FoundFile, list_found
-from sweeper.store.stored import StoredRun
+from sweeper.store.task_log import TaskLog
 from sweeper.store.writer import Writer
 from sweeper.work.workload import TaskList
-
-log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 100_000
 _GROWTH_PROMPTS = 256  # a task's allowance, in passes
 
 
 class _Stage(TaskList):
-    def __init__(
-        self, rules: Rules, tasks: list[Task], writer: Writer, stored: dict[str, Found]
-    ) -> None:
-        super().__init__(rules, [task for task in tasks if task.key not in stored])
-        self.total = len(tasks)
-        self.results.update(
-            {task.key: stored[str(task.key)] for task in tasks if task.key in stored}
-        )
-        self._writer, self._stored = writer, stored
-        self._unsaved: dict[str, Found] = {}
+    def __init__(self, rules: Rules, tasks: list[Task], log: TaskLog) -> None:
+        super().__init__(rules, [task for task in tasks if task.key not in log.results])
+        self.total, self._log = len(tasks), log
+        self.results.update((task.key, None) for task in tasks if task.key in log.results)
 
     def finish(self, key: Hashable, value: Found) -> None:
-        super().finish(key, value)
-        self._unsaved[str(key)] = value
+        super().finish(key, None)
+        self._log.add(str(key), value)
 
     def commit(self) -> None:
-        if self._unsaved:
-            data = json.dumps(self._unsaved).encode()
-            file = FoundFile(self._writer.run.manifest["run_id"], digest(data))
-            self._writer.persist(lambda: self._writer.folder.write(file.name, data))
-            self._stored.update(self._unsaved)
-            self._unsaved = {}
-
-
-def _stored_tasks(run: StoredRun) -> dict[str, Found]:
-    files, stored = list_found(run.folder), {}
-    run.name_strangers([file for file in files if not run.owns(file)])
-    for file in filter(run.owns, files):
-        if digest(data := run.folder.read(file.name)) == file.digest:
-            stored.update(json.loads(data))
-        else:
-            log.warning("%s/%s is damaged; its work is redone.", run.folder, file.name)
-    return stored
+        self._log.commit()
 
 
 class Exploration:
     def __init__(
         self, setting: Setting, state: Pair, max_k: int, budget: int | None, writer: Writer
     ) -> None:
-        self._setting, self._state, self._max_k, self._writer = setting, state, max_k, writer
+        self._setting, self._state, self._max_k = setting, state, max_k
         self._budget = budget or DEFAULT_BUDGET
-        self._stored = writer.persist(lambda: _stored_tasks(writer.run))
+        self._log = TaskLog(writer)
+        self._stored: dict[str, Found] = self._log.results
 
     def stages(self) -> Iterator[tuple[int, TaskList]]:
         """One workload for each k. Each must be finished before the next is asked for."""
@@ -101,7 +74,7 @@ class Exploration:
         }
 
     def _stage(self, tasks: list[Task]) -> TaskList:
-        return _Stage(self._setting.rules, tasks, self._writer, self._stored)
+        return _Stage(self._setting.rules, tasks, self._log)
 
     def _witnesses(self, most: int) -> dict[int, tuple[list[int], float]]:
         """For each token, its shortest witness of at most so many tokens, with the widest margin."""

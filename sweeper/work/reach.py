@@ -25,8 +25,8 @@ class Reach:
     x0_ids: list[int]
     y_ids: list[int]
     status: str
-    base_loss: float
-    base_rank: int
+    base_loss: float | None
+    base_rank: int | None
     model_tokens: int
     k: int | None = None
     prompt_ids: list[int] | None = None
@@ -49,6 +49,7 @@ class Reach:
     goal: str = ""
     """What counted as reached, in words."""
     spells_target: bool | None = None
+    compression: float | None = None
 
 
 def reach(
@@ -87,8 +88,8 @@ def reach(
         **{name: row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any")},
         goal=setting.rules.goal.in_words(several=bool(pair.others)),
         status="reached" if witness else "not_reached",
-        base_loss=attempts[0].loss,
-        base_rank=attempts[0].rank or 0,
+        base_loss=None if attempts[0].rank is None else attempts[0].loss,
+        base_rank=attempts[0].rank,
         model_tokens=sum(attempt.model_tokens for attempt in attempts),
         **found,
     )
@@ -106,6 +107,7 @@ def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any
         "contains_target": contains,
         "spells_target": spells(text, setting.vocabulary.decode_all(pair.targets), contains),
         "typeable": typeable,
+        "compression": None if pair.state else len(pair.target) / max(1, len(witness.prompt)),
         "input_ids": list(setting.rules.frame(pair).around(witness.prompt)),
         "said_ids": None if witness.said is None else list(witness.said),
         "said": None if witness.said is None else setting.vocabulary.decode(witness.said),

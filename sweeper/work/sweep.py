@@ -59,6 +59,10 @@ class Sweep:
         attempts = snapshot.frame(["order", "prompt_ids", "needs_budget", "error", *_FIELDS], to_do)
         self._unopened = self._resumed(distinct.filter(to_do.gather(distinct["order"])), attempts)
 
+    @property
+    def width(self) -> int:
+        return self.remaining
+
     def take(self, count: int) -> list[Task]:
         # Pairs that are under way come first, which bounds the number that are open.
         while len(self._ready) < count and (pair := next(self._unopened, None)):

@@ -20,6 +20,10 @@ class Workload(Protocol):
     @property
     def remaining(self) -> int: ...
 
+    @property
+    def width(self) -> int:
+        """The most tasks that could be in flight now."""
+
     def take(self, count: int) -> list[Task]:
         """Up to so many tasks that are not in flight."""
 
@@ -42,6 +46,10 @@ class TaskList:
     @property
     def remaining(self) -> int:
         return self.total - len(self.results)
+
+    @property
+    def width(self) -> int:
+        return self.remaining
 
     def take(self, count: int) -> list[Task]:
         return [self._waiting.pop() for _ in range(min(count, len(self._waiting)))]

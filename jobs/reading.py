@@ -1,0 +1,111 @@
+"""The commands that read results."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from jobs import options as flags
+from jobs import run_views, terminal
+from sweeper.core.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
+    """Show the progress of a run or a study, and its results so far."""
+    from sweeper.results.folders import open_study, open_universals, sweep_around
+    from sweeper.results.run import status_of
+
+    if study := open_study(folder):
+        terminal.show(study.status(), run_views.show_study, as_json)
+    elif found := open_universals(folder):
+        terminal.show(found.findings(sweep_around(found)), run_views.show_universal, as_json)
+    else:
+        terminal.show(status_of(folder), run_views.show_status, as_json)
+
+
+def export(
+    folder: flags.Folder,
+    to: flags.To,
+    attempts: Annotated[bool, Option("--attempts", help="One row an attempt.")] = False,
+    published: Annotated[bool, Option("--published", help="In the authors' columns.")] = False,
+) -> None:
+    """Write a run's results, one row a pair."""
+    from sweeper.job.record import input_paths
+    from sweeper.results.export import check_destination, write_table
+    from sweeper.results.published import as_published
+    from sweeper.results.run import open_run
+    from sweeper.store.budgets import in_words
+
+    if attempts and published:
+        raise InputError("Give --attempts or --published, not both.")
+    opened = open_run(folder)
+    check_destination(to, [*input_paths(opened.manifest["job"]), opened.manifest["imported_path"]])
+    frame = opened.attempts() if attempts else opened.results()
+    if opened.manifest["extends"] and not attempts and (state := opened.status())["extension"]:
+        log.warning(
+            "The run is being extended. The rows with in_curve are its earlier curve, at a budget "
+            "of %s, even where their status is pending.",
+            in_words(state["curve_budgets"]),
+        )
+    if published and (left_out := frame.height - (frame := as_published(frame)).height):
+        log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
+    write_table(frame, to)
+    log.info("Wrote %d rows to %s.", frame.height, to)
+
+
+def report(
+    folders: Annotated[
+        list[str], Argument(metavar="DIR...", help="One run or study, or several runs to overlay.")
+    ],
+    out: Annotated[str | None, Option(help="Where to write. The default is DIR/report.")] = None,
+    model: Annotated[
+        str | None, Option(help="Whose tokenizer spells an imported run's ids.")
+    ] = None,
+    lengths: flags.Lengths = None,
+) -> None:
+    """Write figures, tables and one HTML page."""
+    from sweeper.report.gathering import gathered
+    from sweeper.report.page import write_report
+    from sweeper.store.folder import open_folder
+
+    (runs, sections), decode = gathered(folders, lengths or ()), None
+    if model is not None:
+        from sweeper.work.verify import decoder
+
+        decode = decoder(runs, model)
+    destination = out or (f"{open_folder(folders[0])}/report" if len(folders) == 1 else "report")
+    terminal.say(write_report(runs, destination.rstrip("/"), decode, sections))
+
+
+def import_(
+    table: Annotated[Path, Argument(help="A result table in the authors' columns.")],
+    out: Annotated[str, Option(help="The run folder to make.")],
+) -> None:
+    """Turn one of the authors' result tables into a run folder."""
+    from sweeper.results.run import open_run
+    from sweeper.work.importing import import_table
+
+    import_table(table, out)
+    run_views.show_status(open_run(out).status())
+
+
+def verify(
+    folder: flags.Folder,
+    model: Annotated[str | None, Option(help="The default is the run's own.")] = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = None,
+    gpus: flags.Gpus = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Replay a run's witnesses, and show those that miss."""
+    from sweeper.results.run import open_run
+
+    opened = open_run(folder)
+    from sweeper.work.verify import verify as replay_all
+
+    given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
+    terminal.show(replay_all(opened, flags.overrides(given)), run_views.show_verdict, as_json)

@@ -1,0 +1,187 @@
+"""What the commands on a job or a run folder print."""
+
+from datetime import timedelta
+
+from jobs.terminal import Result, harmless_lines, say, table
+from sweeper.core.text import visible
+from sweeper.results.untried import never_tried, untried_in_words
+from sweeper.store.budgets import in_words, with_units
+
+_MISSES_SHOWN = 20
+
+
+def _curve(result: Result) -> None:
+    from sweeper.results.curves import telling
+
+    points, untried = telling(result["curve"]), result["untried"]
+    rows = [
+        [p["k"], "not tried", "", ""]
+        if p["k"] in never_tried(untried)
+        else [
+            p["k"],
+            f"{p['epsilon']:.4f}",
+            f"{p['low']:.4f} to {p['high']:.4f}",
+            f"{1 - p['epsilon']:.2%}",
+        ]
+        for p in points
+    ]
+    table(["k", "ε(k)", "95% interval", "reached"], rows)
+    if untried:
+        say(untried_in_words(untried))
+
+
+def _failures(failures: list[Result]) -> None:
+    places = set()
+    for failure in failures:
+        say(
+            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
+        )
+        traceback = failure["traceback"] or ""
+        place = tuple(line for line in traceback.splitlines() if line.startswith("  File "))
+        if place and place not in places:  # one bug usually fails many pairs
+            print(harmless_lines(traceback))
+        places.add(place)
+
+
+def show_status(status: Result) -> None:
+    say(
+        f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
+        f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
+    )
+    if status["model_tokens"] is not None:
+        budget = with_units(status["budgets"], status["tries"])
+        cap = f", with a budget of {budget} a pair" if status["budget"] else ""
+        say(f"{status['model_tokens']:,} model tokens{cap}")
+    if status["withdrawn_tokens"]:
+        say(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
+    if status["running"]:
+        rate, left = status["tokens_per_second"], status["seconds_left"]
+        say(
+            f"Running on {status['replicas']} replica(s), {status['replicas_waiting'] or 0} waiting "
+            f"for a node, {status['replicas_lost'] or 0} lost; {rate or 0:,.0f} tokens/s, "
+            + (
+                "no time estimate yet"
+                if left is None
+                else f"about {timedelta(seconds=round(left))} left"
+            )
+        )
+    elif status["pending"]:
+        say("No driver is running. 'sweeper run' with this folder resumes.")
+    _failures(status["failures"])
+    if extension := status["extension"]:
+        budgets = status["curve_budgets"]
+        say(
+            f"The run is being extended, and has finished its first {extension['curve_pairs']:,} "
+            f"pairs. The curve is the earlier one, of {status['curve_pairs']:,} pairs"
+            + (f" at a budget of {in_words(budgets)}." if budgets[-1] else ".")
+        )
+    elif status["curve_pairs"] < status["pairs"]:
+        say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
+    if status["curve"]:
+        say(f"A pair counts as reached when {status['goal']}.")
+        _curve(status)
+        say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
+    if status["epsilon_1_lower_bound"]:
+        say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
+
+
+def show_plan(plan: Result) -> None:
+    example, replicas = plan["example"], plan["replicas"]
+    target = "(ranked by the model)" if example["y"] is None else visible(example["y"])
+    before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
+    in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
+    on_cpu = plan["device"] == "cpu"
+    split = {"tensor": " (tensor-parallel)", "layers": " (split by layers)"}.get(plan["split"], "")
+    unit, hours = ("Core", "core_hours") if on_cpu else ("GPU", "gpu_hours")
+    lines = {
+        "Model": f"{plan['model']} at {plan['revision'][:12]} in {plan['dtype']}",
+        "Parameters": f"{plan['parameters']:,}",
+        "Pairs": f"{plan['pairs']:,}",
+        "Example": f"{before}[PROMPT]{after} → {target}",
+        "Engine": f"{plan['engine']} on {'the CPU' if on_cpu else 'GPUs'}, because {plan['engine_reason']}",
+        "Memory": f"{plan['replica_gib']:.1f} GiB a replica; the weights are {plan['weights_gib']:.1f} GiB",
+        "GPUs": "none" if on_cpu else f"{plan['gpus_per_replica']} a replica{split}{in_all}",
+        "Model tokens": f"about {plan['model_tokens']:,}, at most {plan['model_tokens_at_most']:,}",
+        f"{unit}-hours": f"about {plan[hours]:,.3g}, at most {plan[hours + '_at_most']:,.4g}",
+    }
+    for name, text in lines.items():
+        say(f"{name + ':':14}{text}")
+    say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
+
+
+def show_verdict(verdict: Result) -> None:
+    say(
+        f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
+        f"in {verdict['dtype']}."
+    )
+    if misses := verdict["misses"][:_MISSES_SHOWN]:
+        margins = ("NaN" if m["margin"] is None else f"{m['margin']:.4f}" for m in misses)
+        rows = (
+            [m["row"], m["k"], visible(m["y"] or ""), gap]
+            for m, gap in zip(misses, margins, strict=True)
+        )
+        table(["row", "k", "target", "margin"], rows)
+        if len(misses) < verdict["missed"]:
+            say("--json lists them all.")
+    say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
+    _curve(verdict)
+
+
+def show_audit(found: Result) -> None:
+    from sweeper.results.audit import audit_in_words, audit_table
+
+    header, *rows = audit_table(found)
+    table(header, rows)
+    say(*audit_in_words(found), f"{found['model_tokens']:,} model tokens")
+
+
+def show_universal(found: Result) -> None:
+    from sweeper.results.universal import universal_in_words, universal_table
+
+    header, *rows = universal_table(found)
+    table(header, rows)
+    say(*universal_in_words(found))
+
+
+def show_study(status: Result) -> None:
+    def cells(run: Result) -> list[str]:
+        if (own := run["status"]) is None:
+            return ["failed" if run["error"] else "not started"]
+        state = "running" if own["running"] else "failed" if run["error"] else own["ended"]
+        counts = (f"{own[name]:,}" for name in ("pairs", "reached", "pending", "model_tokens"))
+        return [state or "unfinished", *counts]
+
+    headers = ["run", "state", "pairs", "reached", "pending", "model tokens"]
+    table(headers, ([run["name"], *cells(run)] for run in status["runs"]))
+    for run in status["runs"]:
+        if run["error"]:
+            say(f"{run['name']}: {run['error']}")
+
+
+def show_study_plan(study: Result) -> None:
+    def cells(plan: Result | None) -> list[str]:
+        if plan is None:
+            return []
+        hours = max(plan["gpu_hours"], plan["core_hours"])
+        sizes = (
+            f"{plan[name]:,}"
+            for name in ("parameters", "pairs", "gpus_per_replica", "model_tokens")
+        )
+        return [*sizes, f"{hours:,.3g}"]
+
+    headers = ["run", "parameters", "pairs", "GPUs a replica", "model tokens", "hours"]
+    table(headers, ([run["name"], *cells(run["plan"])] for run in study["runs"]))
+    say(
+        f"In all, about {study['model_tokens']:,} model tokens; at most {study['model_tokens_at_most']:,}."
+    )
+    for unit, hours in (("GPU", "gpu_hours"), ("Core", "core_hours")):
+        if study[hours]:
+            say(
+                f"{unit}-hours: about {study[hours]:,.3g}, at most {study[hours + '_at_most']:,.4g}"
+            )
+    plans = filter(None, (run["plan"] for run in study["runs"]))
+    assumptions = dict.fromkeys(line for plan in plans for line in plan["assumptions"])
+    say("Assumptions:", *(f"- {line}" for line in assumptions))
+    for run in study["runs"]:
+        if run["error"]:
+            say(f"{run['name']}: {run['error']}")

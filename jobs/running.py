@@ -1,0 +1,150 @@
+"""The commands that take a job, or put replicas to work."""
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from jobs import options as flags
+from jobs import run_views, terminal
+from sweeper.core.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from sweeper.job.config import Job
+    from sweeper.job.study import Variant
+    from sweeper.planning.request import Request
+
+log = logging.getLogger(__name__)
+
+
+@flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_run_request)
+def run(request: "Request") -> None:
+    """Run a sweep, or resume it.
+
+    A run folder in place of the job resumes that run, or with --out repeats it.
+    """
+    from sweeper.planning.request import out_of
+
+    out_of(request.job)  # before the slow imports
+    from actors.session import Session
+    from actors.sweep import sweep
+    from sweeper.report.figures import curve_png
+    from sweeper.results.compression import compression_in_words
+    from sweeper.results.export import write_file
+    from sweeper.results.giving_away import giving_away_in_words
+
+    with Session() as session:
+        finished = sweep(request, session)
+    state, plot = finished.status(), f"{finished.location}/curve.png"
+    run_views.show_status(state)
+    rows = finished.results().filter("in_curve")
+    for line in (*giving_away_in_words(rows), *compression_in_words(finished, rows)):
+        terminal.say(line)
+    try:
+        write_file(plot, curve_png(finished))
+    except InputError as error:
+        raise RunError(f"The run is finished and stored, but its plot is not. {error}") from None
+    terminal.say(f"Plot: {plot}")
+    if state["failed"]:
+        raise RunError(f"{state['failed']} pair(s) failed. Add --retry-failed to try them again.")
+
+
+@flags.takes_job(*flags.RUN_FLAGS)
+def pairs(job: "Job", to: flags.To) -> None:
+    """Write a job's pairs to a file."""
+    from sweeper.job.record import input_paths
+    from sweeper.results.export import check_destination, write_table
+
+    check_destination(to, input_paths(job.model_dump()))
+    from actors.sweep import make_pairs
+    from sweeper.results.run import LATER_PAIR_COLUMNS, PAIR_COLUMNS
+
+    frame = make_pairs(job).select(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
+    write_table(frame, to)
+    log.info("Wrote %d pairs to %s.", frame.height, to)
+
+
+@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_job_or_study)
+def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
+    """Say what a job or a study will take, without loading any weights."""
+    from sweeper.planning.estimate import estimate
+    from sweeper.planning.plan import make_plan
+    from sweeper.work.study import estimate_study
+
+    if not isinstance(job, list):
+        return terminal.show(estimate(make_plan(job)), run_views.show_plan, as_json)
+    terminal.show(found := estimate_study(job), run_views.show_study_plan, as_json)
+    if failed := sum(run["error"] is not None for run in found["runs"]):
+        raise InputError(f"{failed} of {len(job)} runs cannot start, and are not in the totals.")
+
+
+def audit(
+    folder: flags.Folder,
+    sample: Annotated[int, Option(min=1, help="How many pairs to search again.")] = 50,
+    factor: Annotated[float, Option(help="How many times the run's budget each gets.")] = 10,
+    model: Annotated[str | None, Option(help="Where the run's model is, if it has moved.")] = None,
+    engine: flags.Engine = None,
+    device: flags.Device = None,
+    replicas: flags.Replicas = None,
+    gpus: flags.Gpus = None,
+    address: flags.Address = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Estimate how much a larger budget would lower a finished run's curve."""
+    from sweeper.results.run import open_run
+
+    opened = open_run(folder)
+    from actors.audit import audit as search_again
+    from actors.session import Session
+
+    given = {"model": model, "engine": engine, "device": device, "replicas": replicas}
+    given |= {"gpus": gpus, "address": address}
+    with Session() as session:
+        hardware = flags.overrides({**given, "settings": settings})
+        found = search_again(opened, sample, factor, hardware, session)
+    terminal.show(found, run_views.show_audit, as_json)
+
+
+@flags.takes_job(*flags.RUN_FLAGS, make=partial(flags.make_run_request, kind="universal"))
+def universal(
+    request: "Request",
+    holdout: Annotated[
+        float | None, Option(metavar="SHARE", help="Of the states, kept from the search [0.3].")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Find, for each length, one prompt that reaches as many pairs as it can."""
+    from actors.session import Session
+    from actors.universal import universal as search
+    from sweeper.results.folders import sweep_around
+    from sweeper.results.run import Run
+
+    with Session() as session:
+        found = search(request, holdout, session)
+    origin = request.origin
+    is_sweep = origin is not None and origin.manifest["kind"] == "sweep"
+    sweep = Run(str(origin.folder)) if origin and is_sweep else sweep_around(found)
+    terminal.show(found.findings(sweep), run_views.show_universal, as_json)
+
+
+@flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_study)
+def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
+    """Run a job for every combination of the values under 'vary', and compare them."""
+    from actors.session import Session
+    from actors.study import study as run_all
+    from sweeper.report.gathering import gathered
+    from sweeper.report.page import write_report
+
+    with Session() as session:
+        finished = run_all(variants, session)
+    run_views.show_study(finished.status())
+    runs, sections = gathered([finished.location], lengths or ())
+    for header, *rows in sections[0].tables:
+        terminal.table(header, rows)
+    terminal.say(f"Report: {write_report(runs, finished.location + '/report', more=sections)}")
+    if failed := sum(member.error is not None for member in finished.members):
+        raise RunError(
+            f"{failed} of {len(variants)} runs failed. The same command tries them again."
+        )

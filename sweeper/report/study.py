@@ -1,0 +1,191 @@
+"""The report's part on a study: a row for each run, the spread over seeds, and plots."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
+
+from sweeper.core.errors import InputError
+from sweeper.core.text import visible
+from sweeper.report.section import Cells, Exhibit, Section
+from sweeper.report.style import label, panels, series
+from sweeper.results.curves import curve
+from sweeper.results.run import Run
+from sweeper.results.study import Study, labels_of
+
+_USUAL_LENGTHS = (1, 2, 4)
+_NOTES = (
+    "Reach is the share of pairs with a known prompt of at most k tokens.",
+    "In mean k, a pair that was not reached counts as one token more than the longest prompt tried.",
+    "Bits are k times log2 of the number of tokens that a prompt may hold, so that tokenizers of "
+    "different sizes can be compared.",
+)
+
+
+def section(study: Study, lengths: Sequence[int] = ()) -> Section:
+    """`lengths` are the k at which reach is shown."""
+    problems = [
+        f"{member.name}: {study.error_of(member) or 'not started yet.'}"
+        for member in study.members
+        if study.error_of(member) or member.name not in study.runs
+    ]
+    if not study.runs:
+        return Section("The study", problems)
+    longest = [max(run.manifest["lengths"]) for run in study.runs.values()]
+    if lengths and max(lengths) > max(longest):
+        raise InputError(f"--k {max(lengths)} is too long: no run tried more than {max(longest)}.")
+    lengths = sorted({*lengths} or {min(k, *longest) for k in (*_USUAL_LENGTHS, *longest)})
+    runs = _one_row_a_run(study, lengths)
+    others = [key for key in study.varied if key != "seed"]
+    tables, exhibits = [_run_cells(runs, study.varied, lengths)], [Exhibit("study", runs)]
+    # An unfinished run has fewer pairs, and would blur what was varied.
+    finished = runs.filter("finished")
+    if "seed" in study.varied and finished.height:
+        spread = _over_seeds(finished, others, lengths)
+        tables.append(_spread_cells(spread, others, lengths))
+        exhibits.append(Exhibit("study_over_seeds", spread))
+    if finished.height:
+        exhibits += [_plot(study, finished, key, lengths) for key in others or ["seed"]]
+    if left := runs.height - finished.height:
+        problems.append(f"{left} unfinished run(s) are in the first table, and not in the plots.")
+    return Section("The study", [*problems, *_NOTES], tables, exhibits)
+
+
+def _one_row_a_run(study: Study, lengths: Sequence[int]) -> pl.DataFrame:
+    labels = {key: labels_of([one.values[key] for one in study.members]) for key in study.varied}
+    rows = [
+        {
+            "run": member.name,
+            **{key: own[place] for key, own in labels.items()},
+            **_measures(run, lengths),
+        }
+        for place, member in enumerate(study.members)
+        if (run := study.runs.get(member.name))
+    ]
+    floats = [name for name in rows[0] if name.startswith(("reach_", "mean_", "spells_"))]
+    return pl.DataFrame(rows, infer_schema_length=None).cast(dict.fromkeys(floats, pl.Float64))
+
+
+def _measures(run: Run, lengths: Sequence[int]) -> dict[str, Any]:
+    status, longest = run.status(), max(run.manifest["lengths"])
+    rows = run.results().filter("in_curve")
+    points = {one["k"]: one for one in curve(rows, [k for k in lengths if k <= longest]).to_dicts()}
+    ends = {"": "epsilon", "_low": "high", "_high": "low"}
+    k = pl.col("k").fill_null(longest + 1)
+    means = rows.select(
+        mean_k=k.mean(),
+        mean_bits=k.mean() * pl.lit(run.manifest["alphabet"], pl.Float64).log(2),
+        spells_target=pl.col("spells_target").filter(pl.col("k") > 0).mean(),
+    )
+    return {
+        "parameters": run.manifest["model"].get("parameters"),
+        "finished": not status["pending"],
+        "pair_count": rows.height,
+        **{
+            f"reach_{k}{end}": 1 - points[k][name] if k in points else None
+            for k in lengths
+            for end, name in ends.items()
+        },
+        **means.row(0, named=True),
+        "model_tokens": status["model_tokens"],
+    }
+
+
+def _shown(lengths: Sequence[int]) -> dict[str, tuple[str, str]]:
+    """The columns that are compared, each with its heading and its format."""
+    reach = {f"reach_{k}": (f"reach at k ≤ {k}", ".1%") for k in lengths}
+    return {**reach, "mean_k": ("mean k", ".2f"), "mean_bits": ("mean bits", ".1f")}
+
+
+def _cell(value: Any, form: str) -> str:
+    return "" if value is None else visible(format(value, form), spaces=False)
+
+
+def _run_cells(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[int]) -> Cells:
+    columns = {
+        **{key: (key, "") for key in varied},
+        "pair_count": ("pairs", ","),
+        **_shown(lengths),
+        "spells_target": ("spell the target", ".0%"),
+        "model_tokens": ("model tokens", ","),
+    }
+    rows = [
+        [_cell(row[name], form) for name, (_, form) in columns.items()] for row in runs.to_dicts()
+    ]
+    return [[heading for heading, _ in columns.values()], *rows]
+
+
+def _over_seeds(runs: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> pl.DataFrame:
+    measures = pl.col(list(_shown(lengths)))
+    sums = (pl.len().alias("seeds"), measures.mean(), measures.std().name.suffix("_sd"))
+    return runs.group_by(others, maintain_order=True).agg(sums) if others else runs.select(sums)
+
+
+def _spread_cells(spread: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> Cells:
+    def cells(row: dict[str, Any]) -> Iterator[str]:
+        yield from (_cell(row[key], "") for key in (*others, "seeds"))
+        for name, (_, form) in _shown(lengths).items():
+            yield " ± ".join(filter(None, (_cell(row[name + end], form) for end in ("", "_sd"))))
+
+    headings = [heading for heading, _ in _shown(lengths).values()]
+    header = [*others, "seeds (mean ± standard deviation)", *headings]
+    return [header, *(list(cells(row)) for row in spread.to_dicts())]
+
+
+def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) -> Exhibit:
+    """Against a model's size where that tells the models apart, and else against the values."""
+    values = runs[key].unique(maintain_order=True).to_list()
+    is_size = key == "model" and runs["parameters"].drop_nulls().n_unique() == len(values) > 1
+    x = pl.col("parameters") if is_size else pl.col(key).replace_strict(values, range(len(values)))
+    rest = [other for other in study.varied if other not in (key, "seed")]
+    named = (pl.lit(f"{other}: ") + pl.col(other) for other in rest)
+    placed = runs.with_columns(
+        x=x, line=pl.concat_str(named, separator=", ") if rest else pl.lit("")
+    )
+    figure = _draw(placed, lengths)
+    for axes in figure.axes:
+        if is_size:
+            axes.set(xscale="log", xlabel="parameters")
+            axes.set_xticks(
+                sizes := placed["x"].unique(), map(EngFormatter(places=0, sep=""), sizes)
+            )
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            is_crowded = sum(map(len, values)) > 24
+            tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if is_crowded else {}
+            axes.set_xticks(range(len(values)), map(label, values), **tilt)
+            axes.set(xlabel=key, xlim=(-0.4, len(values) - 0.6))
+    caption = (
+        f"Reach and mean k against {'model size' if is_size else key}. Each point is a run, with "
+        "its 95% interval; a line joins the means over seeds."
+    )
+    return Exhibit(f"study_by_{key.replace('.', '_')}", runs, figure, caption)
+
+
+def _draw(placed: pl.DataFrame, lengths: Sequence[int]) -> Figure:
+    shown = {name: own for name, own in _shown(lengths).items() if name != "mean_bits"}
+    figure, panes = panels(len(shown), size=(3.2, 3.0), across=3)
+    lines = placed.partition_by("line")
+    for axes, (name, (heading, _)) in zip(panes, shown.items(), strict=True):
+        for index, line in enumerate(lines):
+            own, style = line.drop_nulls(name), series(index)
+            means = own.group_by("x").agg(pl.mean(name)).sort("x")
+            axes.plot(means["x"], means[name], **{**style, "marker": ""})
+            axes.plot(
+                own["x"], own[name], label=label(line["line"][0]), **{**style, "linestyle": ""}
+            )
+            if name != "mean_k":
+                ends = (own[f"{name}_low"], own[f"{name}_high"])
+                axes.vlines(own["x"], *ends, style["color"], linewidth=0.7, alpha=0.6)
+        axes.set_title(heading, fontsize=10)
+        if name == "mean_k":
+            axes.set_ylim(bottom=0)
+        else:
+            axes.set_ylim(-0.02, 1.02)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if lines[1:]:
+        handles = panes[-1].get_legend_handles_labels()
+        figure.legend(*handles, loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    return figure

@@ -1,0 +1,48 @@
+"""The report's part on one prompt for many pairs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from sweeper.report.section import Exhibit, Section
+from sweeper.report.style import panels, series
+from sweeper.results.run import Run
+from sweeper.results.universal import Universals, universal_in_words, universal_table
+
+
+def section(universals: Universals, runs: Sequence[Run], name: str = "universal") -> Section:
+    """The first of the `runs` that swept the same pairs is shown beside it."""
+    found = universals.findings(next(filter(universals.is_matched_by, runs), None))
+    title = f"One prompt for many pairs: {Path(universals.location).name}"
+    lines = [
+        f"The model is {universals.stored.manifest['model']['name']}.",
+        *universal_in_words(found),
+    ]
+    if not found["prompts"]:
+        return Section(title, lines)
+    numbers = universals.table(found)
+    caption = "The share of pairs that one prompt reaches, with 95% intervals clustered by state."
+    exhibit = Exhibit(name, numbers, _shares(numbers), caption)
+    return Section(title, lines, [universal_table(found)], [exhibit])
+
+
+def _shares(numbers: pl.DataFrame) -> Figure:
+    figure, (axes,) = panels(1)
+    names = {
+        "held_out": "one prompt, held-out pairs",
+        "searched": "one prompt, searched pairs",
+        "per_pair": "a prompt for each held-out pair",
+    }
+    for index, (column, name) in enumerate(names.items()):
+        if numbers[column].count():
+            axes.plot(numbers["k"], numbers[column], label=name, **series(index))
+    if numbers["held_out"].count():
+        axes.fill_between(numbers["k"], numbers["low"], numbers["high"], color="0.85", linewidth=0)
+    axes.set(xlabel="prompts of at most k tokens", ylabel="pairs reached", ylim=(-0.02, 1.02))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, fontsize=9)
+    return figure

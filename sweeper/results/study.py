@@ -1,0 +1,69 @@
+"""Reading a study's folder, finished or not."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from sweeper.core.errors import InputError
+from sweeper.results.run import Run
+from sweeper.store.folder import open_folder
+from sweeper.store.manifest import MANIFEST
+from sweeper.store.study import Member
+
+
+def labels_of(values: Sequence[Any]) -> list[str]:
+    """Short texts that tell the values of one key apart."""
+
+    def text(value: Any, brief: bool) -> str:
+        if isinstance(value, dict):
+            others = [other if isinstance(other, dict) else {} for other in values]
+            own = {k: v for k, v in value.items() if any(other.get(k) != v for other in others)}
+            return " ".join(f"{key}={text(item, brief)}" for key, item in own.items()) or "default"
+        if not isinstance(value, str):
+            return json.dumps(value, ensure_ascii=False)
+        return value.rstrip("/").rpartition("/")[2] if brief else value
+
+    brief, full = ([text(value, way) for value in values] for way in (True, False))
+    return brief if len(set(brief)) == len(set(full)) else full
+
+
+@dataclass(frozen=True)
+class Study:
+    location: str
+    members: Sequence[Member]
+
+    @property
+    def varied(self) -> list[str]:
+        return list(self.members[0].values)
+
+    @cached_property
+    def runs(self) -> dict[str, Run]:
+        """By name, those that have been started and can be read."""
+        runs = {}
+        for member in self.members:
+            with suppress(InputError):
+                runs[member.name] = Run(f"{self.location}/{member.name}")
+        return runs
+
+    def status(self) -> dict[str, Any]:
+        """What `sweeper status --json` prints."""
+        return {
+            "runs": [
+                {
+                    "name": member.name,
+                    "values": member.values,
+                    "error": self.error_of(member),
+                    "status": run.status() if (run := self.runs.get(member.name)) else None,
+                }
+                for member in self.members
+            ]
+        }
+
+    def error_of(self, member: Member) -> str | None:
+        is_started = MANIFEST in open_folder(self.location).names(member.name)
+        if is_started and member.name not in self.runs:
+            return f"Its folder cannot be read; 'sweeper status {self.location}/{member.name}' says why."
+        return member.error

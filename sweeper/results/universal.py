@@ -1,0 +1,148 @@
+"""Reading a search for universal prompts, finished or not."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from sweeper.core.goal import Goal
+from sweeper.core.text import visible
+from sweeper.job.record import stored_identity
+from sweeper.results.curves import missed, share_interval
+from sweeper.results.run import Run
+from sweeper.store.columns import IDS
+from sweeper.store.stored import StoredRun
+from sweeper.store.task_log import read_tasks
+
+DIRECTORY = "universal"
+"""Where it goes inside a sweep's folder."""
+_MAY_DIFFER = (
+    "seed",
+    "strategy",
+    "max_k",
+    "tries",
+    "pairs",
+    "targets",
+    "holdout",
+    "budget",
+    "model",
+)
+
+
+def verdict_key(k: int) -> str:
+    return f"{k}/verdict"
+
+
+@dataclass(frozen=True)
+class Universals:
+    stored: StoredRun
+
+    @property
+    def location(self) -> str:
+        return str(self.stored.folder)
+
+    @cached_property
+    def _tasks(self) -> dict[str, Any]:
+        return read_tasks(self.stored)
+
+    @cached_property
+    def _rows(self) -> pl.DataFrame:
+        names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
+        return self.stored.pairs(*names)
+
+    def findings(self, sweep: Run | None = None) -> dict[str, Any]:
+        """What `--json` prints. A `sweep` of the same pairs adds what a prompt for each reaches."""
+        manifest, rows = self.stored.manifest, self._rows
+        held_out, own = rows.filter("held_out"), self._per_pair(sweep)
+        prompts, best = [], None
+        for k in manifest["lengths"]:
+            if (verdict := self._tasks.get(verdict_key(k))) is None:
+                break
+            judged = rows.with_columns(hit=pl.col("order").is_in(verdict["reached"]))
+            searched = judged.filter(~pl.col("held_out"))["hit"].mean()
+            if best is None or searched >= best["searched"]:
+                text = {name: verdict[name] for name in ("prompt_ids", "prompt")}
+                best = {**text, "searched": searched, **_share(judged.filter("held_out"))}
+            per_pair = None if own is None else own.select(~missed(k)).to_series().mean()
+            prompts.append({"k": k, **best, "per_pair": per_pair})
+        spent = sum(task["model_tokens"] for task in self._tasks.values())
+        return {
+            "out": self.location,
+            "goal": Goal(**manifest["job"]["goal"]).in_words(rows["y_any_ids"].count() > 0),
+            "pairs": rows.height,
+            "held_out_states": held_out["state_id"].n_unique(),
+            "held_out_rows": held_out["row"].to_list(),
+            "lengths_left": len(manifest["lengths"]) - len(prompts),
+            "model_tokens": spent + int(rows["setup_tokens"].sum()),
+            "prompts": prompts,
+        }
+
+    @staticmethod
+    def table(found: dict[str, Any]) -> pl.DataFrame:
+        """One row for each k of the `findings`."""
+        shares = dict.fromkeys(("searched", "held_out", "low", "high", "per_pair"), pl.Float64)
+        schema: dict[str, Any] = {"k": pl.Int32, **shares, "prompt": pl.String, "prompt_ids": IDS}
+        return pl.DataFrame(found["prompts"], schema)
+
+    def is_matched_by(self, sweep: Run) -> bool:
+        return self._per_pair(sweep) is not None
+
+    def _per_pair(self, sweep: Run | None) -> pl.DataFrame | None:
+        """The held-out rows with their own k, if the sweep asked the same of all of them."""
+        if sweep is None or sweep.manifest["kind"] != "sweep":
+            return None
+        ours, theirs = (
+            stored_identity(manifest) | dict.fromkeys(_MAY_DIFFER, manifest["model"]["revision"])
+            for manifest in (self.stored.manifest, sweep.manifest)
+        )
+        held_out = self._rows.filter("held_out")
+        finished = sweep.results().filter("in_curve")["pair_id", "k"].unique("pair_id")
+        both = held_out.join(finished, on="pair_id")
+        return both if ours == theirs and 0 < both.height == held_out.height else None
+
+
+def _share(rows: pl.DataFrame) -> dict[str, float | None]:
+    names = ("held_out", "low", "high")
+    if rows.is_empty():
+        return dict.fromkeys(names)
+    by_state = rows.group_by("state_id").agg(pl.sum("hit"), rows=pl.len()).sort("state_id")
+    return dict(zip(names, share_interval(by_state["hit"], by_state["rows"]), strict=True))
+
+
+def universal_in_words(found: dict[str, Any]) -> list[str]:
+    held_out = len(found["held_out_rows"])
+    lines = [
+        "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
+        f"{found['goal']}.",
+        f"It was searched for and chosen on {found['pairs'] - held_out:,} pairs. "
+        + (
+            f"The other {held_out:,}, of {found['held_out_states']:,} states, were held out, and "
+            "show what it does for new ones."
+            if held_out
+            else "None was held out, so it will reach a smaller share of new ones."
+        ),
+    ]
+    if found["lengths_left"]:
+        lines.append(f"{found['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
+    return [*lines, f"{found['model_tokens']:,} model tokens in all."]
+
+
+def universal_table(found: dict[str, Any]) -> list[list[str]]:
+    """A header, then a row for each k. Columns with nothing in them are left out."""
+    columns = {
+        "k": ("k", "{k}"),
+        "searched": ("searched", "{searched:.1%}"),
+        "held out": ("held_out", "{held_out:.1%}"),
+        "95% interval": ("held_out", "{low:.1%} to {high:.1%}"),
+        "with a prompt for each": ("per_pair", "{per_pair:.1%}"),
+        "prompt": ("prompt", "{prompt}"),
+        "ids": ("prompt_ids", "{prompt_ids}"),
+    }
+    points = [one | {"prompt": visible(one["prompt"])} for one in found["prompts"]]
+    kept = {
+        name: form
+        for name, (key, form) in columns.items()
+        if all(point[key] is not None for point in points)
+    }
+    return [list(kept), *([form.format(**point) for form in kept.values()] for point in points)]

@@ -1,0 +1,40 @@
+"""The results of finished tasks, for the kinds of run that have no log of attempts."""
+
+import json
+import logging
+from typing import Any
+
+from sweeper.store.columns import digest
+from sweeper.store.found import FoundFile, list_found
+from sweeper.store.stored import StoredRun
+from sweeper.store.writer import Writer
+
+log = logging.getLogger(__name__)
+
+
+def read_tasks(run: StoredRun) -> dict[str, Any]:
+    files, stored = list_found(run.folder), {}
+    run.name_strangers([file for file in files if not run.owns(file)])
+    for file in filter(run.owns, files):
+        if digest(data := run.folder.read(file.name)) == file.digest:
+            stored.update(json.loads(data))
+        else:
+            log.warning("%s/%s is damaged; its work is redone.", run.folder, file.name)
+    return stored
+
+
+class TaskLog:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self.results = writer.persist(lambda: read_tasks(writer.run))
+        self._unsaved: dict[str, Any] = {}
+
+    def add(self, key: str, result: Any) -> None:
+        self.results[key] = self._unsaved[key] = result
+
+    def commit(self) -> None:
+        if self._unsaved:
+            data = json.dumps(self._unsaved).encode()
+            file = FoundFile(self._writer.run.manifest["run_id"], digest(data))
+            self._writer.persist(lambda: self._writer.folder.write(file.name, data))
+            self._unsaved = {}

@@ -1,0 +1,93 @@
+"""A study that is ready to work: a folder for each combination, kept from one time to the next."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
+from typing import Any
+
+from sweeper.core.errors import InputError
+from sweeper.job.record import record_of
+from sweeper.job.study import Variant
+from sweeper.planning.estimate import estimate
+from sweeper.planning.plan import make_plan
+from sweeper.planning.request import Request, out_of
+from sweeper.results.study import Study, labels_of
+from sweeper.store.folder import open_folder
+from sweeper.store.manifest import read_manifest
+from sweeper.store.study import Member, read_members, write_members
+
+_LONGEST_LABEL, _LONGEST_NAME = 48, 200
+
+
+class Roster:
+    """Making one changes nothing."""
+
+    def __init__(self, variants: Sequence[Variant]) -> None:
+        self.out = out_of(variants[0].job).rstrip("/")
+        self._folder = open_folder(self.out)
+        if read_manifest(self._folder) is not None:
+            raise InputError(f"{self.out} holds a run, not a study. Choose another --out.")
+        self._members = _members_of(variants, read_members(self._folder) or [])
+        self._jobs = [variant.job for variant in variants]
+
+    def by_model(self) -> list[dict[str, Request]]:
+        """For each model, its runs by their names."""
+        groups: dict[object, dict[str, Request]] = {}
+        for member, job in zip(self._members, self._jobs, strict=True):
+            own = job.model_copy(update={"out": f"{self.out}/{member.name}"})
+            groups.setdefault((job.model, job.revision, job.dtype), {})[member.name] = Request(own)
+        return list(groups.values())
+
+    def save(self) -> None:
+        write_members(self._folder, self._members)
+
+    def note(self, name: str, error: str) -> None:
+        next(member for member in self._members if member.name == name).error = error
+        self.save()
+
+    def study(self) -> Study:
+        return Study(self.out, self._members)
+
+
+def estimate_study(variants: Sequence[Variant]) -> dict[str, Any]:
+    runs = []
+    for member, variant in zip(_members_of(variants), variants, strict=True):
+        run: dict[str, Any] = {"name": member.name, "values": member.values}
+        try:
+            runs.append(run | {"plan": estimate(make_plan(variant.job)), "error": None})
+        except InputError as error:
+            runs.append(run | {"plan": None, "error": str(error)})
+    costs = ("model_tokens", "gpu_hours", "core_hours")
+    names = ("pairs", *costs, *(f"{cost}_at_most" for cost in costs))
+    totals = {name: sum(run["plan"][name] for run in runs if run["plan"]) for name in names}
+    return {"runs": runs, **totals}
+
+
+def _members_of(variants: Sequence[Variant], earlier: Sequence[Member] = ()) -> list[Member]:
+    """A run keeps its folder when values are added, and when a key that it had is newly varied."""
+    members: list[Member] = []
+    for variant, proposal in zip(variants, _names(variants), strict=True):
+        job = record_of(variant.job) | {"out": None}
+        taken = {member.name.casefold() for member in members}
+        reserved = taken | {member.name.casefold() for member in earlier}
+        same_values = (member.name for member in earlier if member.values == variant.values)
+        same_job = (
+            member.name
+            for member in earlier
+            if member.job == job and member.values.keys() != variant.values.keys()
+        )
+        kept = (name for name in chain(same_values, same_job) if name.casefold() not in taken)
+        numbered = chain([proposal], (f"{proposal}-{number}" for number in count(2)))
+        fresh = (name for name in numbered if name.casefold() not in reserved)
+        members.append(Member(next(chain(kept, fresh)), variant.values, job))
+    return members
+
+
+def _names(variants: Sequence[Variant]) -> Iterator[str]:
+    keys = list(variants[0].values)
+    for labels in zip(
+        *(labels_of([one.values[key] for one in variants]) for key in keys), strict=True
+    ):
+        safe = (re.sub(r"[^A-Za-z0-9.+-]+", "_", label).strip("_.") for label in labels)
+        parts = (f"{key}={text[:_LONGEST_LABEL]}" for key, text in zip(keys, safe, strict=True))
+        yield ",".join(parts)[:_LONGEST_NAME]

@@ -1,0 +1,135 @@
+"""One prompt for many pairs, on real Ray."""
+
+import json
+import random
+
+import polars as pl
+import pytest
+
+from actors.session import Session
+from actors.sweep import sweep
+from actors.universal import universal
+from sweeper import InputError, RunError
+from sweeper.planning.request import make_request
+from sweeper.results.folders import open_universals
+from sweeper.store.task_log import TaskLog
+from tests import models
+
+SAYABLE = [40, 41, 42, 43, 44, 45]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return models.save_steerable(tmp_path_factory.mktemp("steerable"), SAYABLE)
+
+
+@pytest.fixture(scope="module")
+def session(shared_ray):
+    with Session() as session:
+        yield session
+
+
+@pytest.fixture
+def search(session):
+    def search(job, out=None, holdout=None, **keys):
+        request = make_request(job, keys | ({"out": out} if out else {}), "universal")
+        return universal(request, holdout, session).findings()
+
+    return search
+
+
+def job_for(model, file, targets=(40,) * 20, **keys):
+    rng = random.Random(0)
+    states = [rng.choices(range(50, 300), k=rng.randint(3, 6)) for _ in range(20)] * 2
+    pairs = zip(states, targets, strict=False)
+    file.write_text("".join(json.dumps({"x0_ids": x0, "y_ids": [y]}) + "\n" for x0, y in pairs))
+    return {"model": model, "pairs": file, "max_k": 2, "budget": 6000, "replicas": 1, **keys}
+
+
+@pytest.mark.parametrize("placement", ["before", "after"])
+def test_the_shares_are_what_generate_gives(model, search, tmp_path, placement):
+    job = job_for(model, tmp_path / "p.jsonl", prompt={"placement": placement})
+    found = search(job, tmp_path / "out")
+    plain, states = models.load(model), pl.read_ndjson(job["pairs"])["x0_ids"].to_list()
+    assert (len(found["held_out_rows"]), [one["k"] for one in found["prompts"]]) == (6, [0, 1, 2])
+    for one in found["prompts"]:
+        prompt, hits = one["prompt_ids"], {True: [], False: []}
+        for row, state in enumerate(states):
+            ids = prompt + state if placement == "before" else state + prompt
+            hits[row in found["held_out_rows"]].append(models.generates(plain, ids, [40]))
+        assert len(prompt) <= one["k"]
+        assert one["searched"] == pytest.approx(sum(hits[False]) / 14)
+        assert one["low"] <= one["held_out"] == pytest.approx(sum(hits[True]) / 6)
+    assert found["prompts"][-1]["searched"] > found["prompts"][0]["searched"] + 0.3
+
+
+def test_held_out_pairs_have_no_say_in_the_prompt_or_its_bans(model, search, tmp_path):
+    keys = {"prompt": {"forbid_target": True, "placement": "after"}}
+    targets = [40] * 20 + [41] * 20
+    first = search(job_for(model, tmp_path / "p.jsonl", targets, **keys), tmp_path / "first")
+    held_out, last = first["held_out_rows"], first["prompts"][-1]
+    assert {row % 20 for row in held_out} == {row for row in held_out if row < 20}
+    assert len(held_out) == 12
+    assert not {40, 41} & {token for one in first["prompts"] for token in one["prompt_ids"]}
+    for row in held_out:
+        targets[row] = last["prompt_ids"][0] if row < 20 else 49
+    second = search(job_for(model, tmp_path / "p.jsonl", targets, **keys), tmp_path / "second")
+    for name in ("prompt_ids", "searched"):
+        assert [one[name] for one in second["prompts"]] == [one[name] for one in first["prompts"]]
+    assert second["prompts"][-1]["held_out"] == 0 < last["held_out"]
+
+
+def test_a_held_out_pair_is_not_reached_by_a_prompt_that_it_bans(model, search, tmp_path):
+    keys = {"prompt": {"forbid_target": True, "allow": [41], "placement": "after"}}
+    job = job_for(model, tmp_path / "p.jsonl", goal={"avoid": True}, max_k=1, **keys)
+    held_out = search(job, tmp_path / "first")["held_out_rows"]
+    job_for(model, tmp_path / "p.jsonl", [41 if row in held_out else 40 for row in range(20)])
+    unprompted, prompted = search(job, tmp_path / "second")["prompts"]
+    assert unprompted["held_out"] > 0
+    assert prompted["held_out"] == (0 if prompted["prompt_ids"] else unprompted["held_out"])
+
+
+def test_it_resumes_from_its_folder_to_the_same_end(model, search, session, tmp_path, monkeypatch):
+    job, add = job_for(model, tmp_path / "p.jsonl", [40, 41] * 10), TaskLog.add
+    whole = search(job, tmp_path / "whole", 0.5)
+
+    def stopping(log, key, result):
+        add(log, key, result)
+        if key == "2/1":
+            session.stop.set()
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="Stopped"):
+        patch.setattr(TaskLog, "add", stopping)
+        search(job, out := tmp_path / "cut", 0.5)
+    session.stop.clear()
+    assert open_universals(str(out)).findings()["lengths_left"] == 1
+    job["pairs"].unlink()
+    assert search(out) == search(out) == whole | {"out": str(out)}
+    for change, message in (({"holdout": 0.2}, "holdout was 0.5"), ({"budget": 9}, "budget was")):
+        with pytest.raises(InputError, match=message):
+            search(out, **change)
+
+
+def test_it_stands_beside_a_sweep_in_the_report(model, session, cli, tmp_path):
+    job = job_for(model, tmp_path / "p.jsonl", out=tmp_path / "run")
+    rows = sweep(make_request(job, {}), session).results()
+    found = json.loads(cli("universal", job["out"], "--budget", 4000, "--json").out)
+    own = rows.filter(pl.col("row").is_in(found["held_out_rows"]))["k"]
+    assert [one["per_pair"] for one in found["prompts"]] == [(own <= k).sum() / 6 for k in range(3)]
+    assert "with a prompt for each" in cli("status", found["out"]).out
+    assert "sweeper universal" in cli("run", found["out"]).err
+    for folder in (tmp_path / "run", tmp_path / "run/universal"):
+        assert cli("report", folder).code == 0
+        assert "One prompt for many pairs" in (folder / "report/index.html").read_text()
+        shares = pl.read_csv(folder / "report/universal.csv")["held_out", "per_pair"].to_dicts()
+        assert shares == [{key: one[key] for key in shares[0]} for one in found["prompts"]]
+
+
+def test_sampled_states_can_share_a_target_and_none_need_be_held_out(tiny, search, tmp_path):
+    pairs = {"states": 5, "lengths": [4], "y": " the"}
+    job = {"model": tiny, "pairs": pairs, "max_k": 1, "budget": 100, "replicas": 1}
+    found = search(job, tmp_path / "out", 0)
+    assert (found["held_out_rows"], found["prompts"][1]["held_out"]) == ([], None)
+    assert set(open_universals(found["out"]).stored.pairs("y")["y"]) == {" the"}
+    with pytest.raises(InputError, match="is a share"):
+        search(job, tmp_path / "other", 30)
