@@ -1,15 +1,18 @@
 """The benchmarks' arithmetic, and that they run. No test looks at a speed."""
 
 import sys
+from itertools import islice
 from types import SimpleNamespace
 
+import numpy as np
 import polars as pl
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import ablation, families, goals, gpu, precision, search
+from benchmarks import ablation, families, goals, gpu, memorisation, precision, search, universal
 from benchmarks.common import algorithm_1_tokens, published_rows, reach
+from benchmarks.miniprompt import MiniPrompt
 from benchmarks.rates import ProductCounter
 from benchmarks.remembering import Remembering
 from benchmarks.stand_in import StandIn
@@ -160,3 +163,34 @@ def test_the_goals_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp
     )
     assert (row["0"], run.results()["base_rank"].max()) == ("0.0", 0)
     assert row["10"] == f"{100 * run.status()['reached'] / 3:.1f}" != "0.0"
+
+
+def test_miniprompt_goes_up_by_five_and_down_by_one():
+    class NeedsEight(StandIn):
+        def margin(self, problem, prompt):
+            return 1.0 if len(prompt) >= 8 else -6.0
+
+    pairs = {"a": Pair((), (1, 2, 3)), "b": Pair((), (1,))}
+    found = climb(NeedsEight(), RULES, MiniPrompt(128, steps=2), pairs, budget=None)
+    assert [[attempt.k for attempt in own] for own in found.values()] == [
+        [0, 5, 10, 9, 8, 7],
+        [0, 5],
+    ]
+
+
+def test_the_memorisation_benchmark_scores_a_miss_as_its_rival_does(printed, tiny, tmp_path):
+    (file := tmp_path / "texts.txt").write_text("Rain fell, and then it stopped.")
+    options = ["--model", tiny, "--max-k", 5, "--budget", 3000, "--steps", 1]
+    rows = cells(printed(memorisation, file, *options))
+    assert [(row["found"], row["mean ratio"]) for row in rows.values()] == [("0", "0.20")] * 3
+
+
+def test_mean_gradient_gcg_lowers_the_loss_and_pays_for_every_pair():
+    engine = TorchEngine(models.tiny_model("llama"))
+    problems = [RULES.problem(Pair((state, 2, 3), (7,))) for state in range(3)]
+    steps = universal.mean_gradient_gcg(engine, problems, start := np.array([1, 1]), 8, 0)
+    prompt, spent = next(islice(steps, 2, None))
+    scores = engine.score([(problem, np.stack([start, prompt])) for problem in problems])
+    before, after = np.mean([own.loss for own in scores], axis=0)
+    assert after < before
+    assert spent == 3 * len(problems) * (8 + 2) * 5

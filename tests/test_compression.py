@@ -29,7 +29,9 @@ ROWS = [{"y": text} for text in TEXTS]
 FILES = {
     "lines.txt": "\n".join(TEXTS).encode(),
     "windows.txt": "".join(f"{text} \r\n\r\n" for text in TEXTS).encode("utf-16"),
-    "headed.txt": pl.DataFrame(ROWS).write_csv(separator="\t").encode(),
+    "headed.txt": "\n".join(["text", *TEXTS]).encode(),
+    "columns.txt": pl.DataFrame(ROWS).with_columns(year=1).write_csv(separator="\t").encode(),
+    "column.tsv": pl.DataFrame(ROWS).write_csv(separator="\t").encode(),
     "lines.txt.gz": gzip.compress("\n".join(TEXTS).encode()),
     "array.json": json.dumps(TEXTS, indent=2).encode(),
     "rows.json": json.dumps([{"text": text, "year": 1} for text in TEXTS]).encode(),
@@ -63,7 +65,21 @@ def test_a_state_or_too_short_a_prompt_is_pointed_out(tiny, tmp_path, warnings):
 def test_plan_counts_the_tries_of_a_long_target(tiny, tmp_path):
     (file := tmp_path / "texts.jsonl").write_text(json.dumps({"y_ids": list(range(1, 13))}))
     plan = make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=12))
-    assert estimate(plan)["model_tokens_at_most"] == 4 * 950 * (11 + 10)
+    text = control = 4 * 950 * (11 + 10)
+    assert estimate(plan)["model_tokens_at_most"] == text + control
+
+
+def test_a_run_says_what_a_long_target_had_and_gives_several_no_ratio(tmp_path, shared_ray, cli):
+    model = models.save_steerable(tmp_path / "model", [40, 41, 42, 43, 44, 45])
+    rows = [{"y_any_ids": [list(range(60, 72)), [40]]}, {"y_ids": [40] * 5}]
+    (file := tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with sweeping() as run:
+        job = {"model": model, "pairs": file, "prompt": ALONE, "max_k": 3, "replicas": 1}
+        finished = run(job, tmp_path / "out")
+    several = finished.results().row(0, named=True)
+    assert (several["said_ids"], several["compression"]) == ([40], None)
+    assert control_rows(finished) is None
+    assert "950 tries (T/3 times that" in cli("status", finished.location).out
 
 
 def taught(folder, text):
@@ -137,7 +153,7 @@ def test_long_prompts_are_found_without_trying_every_length(target):
 
 
 def test_the_default_budget_buys_a_longer_target_more_tries():
-    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100)), []
+    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100, grows=True)), []
     for length in (2, 12):
         pairs = {"ab": Pair((), tuple(range(length)))}
         (attempts,) = climb(NeedsRoom(), RULES, ladder, pairs, budget=1000).values()

@@ -116,13 +116,30 @@ def test_plan_adds_up_a_study(home, cli):
         ({"sead": [1]}, "Did you mean 'seed'"),
         ({"seed": [1, -1]}, "For seed: -1"),
         ({"out": ["a"]}, "cannot be varied"),
-        ({"limit": [1, 2]}, "a flag cannot set it"),
+        ({"limit": [1, 2]}, "a flag cannot change it"),
         ({"seed": list(range(40)), "max_k": list(range(1, 41))}, "1,600 combinations"),
     ],
 )
 def test_a_wrong_study_is_refused_whole(tmp_path, vary, message):
     with pytest.raises(InputError, match=message):
         load_study(written(tmp_path, vary), {"limit": 3})
+
+
+@pytest.mark.parametrize(
+    ("vary", "flags"),
+    [
+        ({"revision": ["step1", "step2"]}, {"model": "another/model"}),
+        (
+            {"prompt": [{"placement": "before"}, {"placement": "after"}]},
+            {"prompt.placement": "after"},
+        ),
+        ({"pairs.states": [2, 4]}, {"pairs.file": "pairs.csv"}),
+    ],
+)
+def test_a_flag_cannot_undo_what_is_varied(tmp_path, vary, flags):
+    with pytest.raises(InputError, match="a flag cannot change it"):
+        load_study(written(tmp_path, vary), flags)
+    assert len(load_study(written(tmp_path, vary), {"prompt.forbid_target": True})) == 2
 
 
 def test_the_shipped_studies_load():

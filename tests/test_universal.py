@@ -9,7 +9,7 @@ import pytest
 from actors.session import Session
 from actors.sweep import sweep
 from actors.universal import universal
-from sweeper import InputError, RunError
+from sweeper import InputError, RunError, open_run
 from sweeper.planning.request import make_request
 from sweeper.results.folders import open_universals
 from sweeper.store.task_log import TaskLog
@@ -133,3 +133,18 @@ def test_sampled_states_can_share_a_target_and_none_need_be_held_out(tiny, searc
     assert set(open_universals(found["out"]).stored.pairs("y")["y"]) == {" the"}
     with pytest.raises(InputError, match="is a share"):
         search(job, tmp_path / "other", 30)
+
+
+def test_from_a_sweep_it_resumes_and_keeps_to_that_sweeps_inputs(
+    model, search, session, tmp_path, warnings
+):
+    job = job_for(model, tmp_path / "p.jsonl", [40, 41] * 10, out=tmp_path / "run", max_k=1)
+    sweep(make_request(job, {"budget": 300}), session)
+    first = search(job["out"], max_k=2, budget=100)
+    assert "only openings were tried" in warnings()[-1]
+    assert [one["per_pair"] for one in first["prompts"]] == [None] * 3
+    assert search(job["out"], max_k=2) == search(first["out"]) == first
+    beside = open_universals(first["out"]).findings(open_run(job["out"]))
+    assert [one["per_pair"] is None for one in beside["prompts"]] == [False, False, True]
+    with pytest.raises(InputError, match=r"another 'prompt\.placement'"):
+        search(job["out"], tmp_path / "other", **{"prompt.placement": "after"})

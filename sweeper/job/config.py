@@ -195,6 +195,11 @@ class Job(Section):
     runtime: Runtime = Runtime()
     """Sizes and deadlines. None of them belongs to the run's identity."""
 
+    @property
+    def asks_for_texts(self) -> bool:
+        """Whether the model is to say each target with no state, which gives a compression ratio."""
+        return self.prompt.is_alone and not (self.goal.avoid or self.goal.distance)
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.strategy == "paper" and self.ladder is not None:

@@ -71,3 +71,7 @@ def stored_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(identity["strategy"], list):  # rungs can gain keys too
         del identity["strategy"]
     return today | identity
+
+
+def asks_for_texts(manifest: Mapping[str, Any]) -> bool:
+    return bool(manifest["job"]) and load_job(manifest["job"]).asks_for_texts

@@ -30,7 +30,7 @@ def is_study(path: Path) -> bool:
 
 def load_study(path: Path, overrides: Mapping[str, Any]) -> list[Variant]:
     base = read_keys(path)
-    vary = _checked(base.pop("vary", None), overrides)
+    vary = _checked(base.pop("vary", None))
     base.setdefault("search_path", str(path.parent))
     variants = []
     for combination in product(*vary.values()):
@@ -38,6 +38,7 @@ def load_study(path: Path, overrides: Mapping[str, Any]) -> list[Variant]:
         try:
             # A section comes before its keys, and a model before its revision.
             data = beside(overridden(base, dict(sorted(values.items()))), path)
+            _check_flags_keep(values, data, overrides)
             variants.append(Variant(values, load_job(data, overrides)))
         except InputError as error:
             named = ", ".join(f"{key}: {json.dumps(value)}" for key, value in values.items())
@@ -45,7 +46,20 @@ def load_study(path: Path, overrides: Mapping[str, Any]) -> list[Variant]:
     return variants
 
 
-def _checked(given: Any, overrides: Mapping[str, Any]) -> dict[str, list[Any]]:
+def _check_flags_keep(
+    values: Mapping[str, Any], data: dict[str, Any], overrides: Mapping[str, Any]
+) -> None:
+    """A flag can also drop a key, as --model drops a revision."""
+    before, after = (dict(_dotted(own)) for own in (data, overridden(data, overrides)))
+    for key, value in before.items():
+        is_varied = any(f"{key}.".startswith(f"{varied}.") for varied in values)
+        if is_varied and (key, value) not in after.items():
+            raise InputError(
+                f"The study varies '{key}', so a flag cannot change it. Edit the file."
+            )
+
+
+def _checked(given: Any) -> dict[str, list[Any]]:
     vary = dict(_dotted(given)) if isinstance(given, dict) else {}
     if not vary:
         raise InputError(f"A study needs 'vary', a map from job keys to lists, {_EXAMPLE}.")
@@ -56,8 +70,6 @@ def _checked(given: Any, overrides: Mapping[str, Any]) -> dict[str, list[Any]]:
             raise InputError(f"vary.{key} has {twice[0]!r} twice.")
         if key in _SHARED:
             raise InputError(f"'{key}' is the same for a whole study, and cannot be varied.")
-        if key in overrides:
-            raise InputError(f"The study varies '{key}', so a flag cannot set it. Edit 'vary'.")
     if (count := math.prod(map(len, vary.values()))) > _MOST_RUNS:
         raise InputError(f"The study has {count:,} combinations; the most is {_MOST_RUNS:,}.")
     return vary

@@ -96,12 +96,15 @@ def _parquet(data: bytes, header: Header) -> pl.DataFrame:
 
 
 def _text_rows(text: str, header: Header) -> Rows:
-    """One text a line, unless the first line is a header."""
-    if any(header.match(text.lstrip().partition("\n")[0].split(mark)) for mark in ("\t", "\n")):
+    """One text a line, unless a header shows that there are columns."""
+    first = text.lstrip().partition("\n")[0].rstrip()
+    if "\t" in first and header.match(first.split("\t")):
         return delimited_rows(text, header)
     lines = (line.lstrip("\ufeff").rstrip() for line in lines_of(header.path, text))
-    name = header.names[header.first_name]
-    return ((number, {name: line}) for number, line in enumerate(lines, 1) if line)
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line)
+    named = [*header.match([first])]
+    name = named[0] if named else header.names[header.first_name]
+    return ((number, {name: line}) for number, line in islice(filled, len(named), None))
 
 
 def _json_rows(text: str, header: Header) -> Rows:

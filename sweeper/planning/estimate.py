@@ -34,6 +34,10 @@ def estimate(plan: Plan) -> dict[str, Any]:
         footprint, setting.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
     )
     likely, most, basis = _tokens(plan)
+    if job.asks_for_texts and job.controls and not plan.rows["y_any_ids"].count():
+        controls = most * min(job.controls / plan.pair_count, 1)
+        likely, most = likely + controls, most + controls
+        basis += " Each control of random tokens uses all of its budget."
     hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
     gpu_hours, core_hours = (0.0, hours) if on_cpu else (hours, 0.0)
     is_parallel = choice.engine == "vllm" or footprint.is_tensor_parallel(choice.group)

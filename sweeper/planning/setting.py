@@ -95,7 +95,7 @@ class Setting:
             "model": stored["identity"]["model"] if same and stored else model,
             "dtype": self.dtype,
             "bos": self.template.starts_with_bos,
-            "tries": self.ladder.tries and asdict(self.ladder.tries),
+            "tries": self.ladder.tries and self.ladder.tries.record(),
             **job_identity(self.job),
         }
 
@@ -165,7 +165,7 @@ def _tries(job: Job, stored: Mapping[str, Any] | None) -> Tries | None:
     if stored is not None and stored["budget"] is not None:
         kept = stored["identity"].get("tries")
         return Tries(**kept) if kept else None
-    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
+    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES, grows=True) if job.budget is None else None
 
 
 def _ladder(job: Job, alphabet_size: int, tries: Tries | None) -> tuple[ladders.Ladder, int | None]:

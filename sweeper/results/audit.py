@@ -55,8 +55,7 @@ def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> d
         "shortened": sample.filter(pl.col("found") < pl.col("k").fill_null(1 << 30)).height,
         "could_get_shorter": rows.filter(could_get_shorter()).height,
         "factor": audit and audit.manifest["audit"]["factor"],
-        "budget": audit
-        and with_units(audit.manifest["budgets"], audit.manifest["identity"]["tries"]),
+        "budget": audit and with_units(audit.manifest["budgets"], audit.status()["tries"]),
         "model_tokens": sample.unique("searched")["cost"].sum(),
         "curve": audited_curve(rows, sample, lengths).to_dicts(),
     }

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 from scipy.stats import sem, t
 
+from sweeper.job.record import asks_for_texts
 from sweeper.results.curves import share_interval
 from sweeper.results.run import Run
 from sweeper.store.columns import digest
@@ -17,9 +18,8 @@ RATIO = pl.col("compression").fill_null(0.0)
 
 
 def measures_compression(run: Run) -> bool:
-    identity = run.manifest["identity"]
-    is_alone = identity.get("prompt.placement") == "alone"
-    return is_alone and not (identity["goal.avoid"] or identity["goal.distance"])
+    """Where a row lists several texts, there is no one length to divide."""
+    return asks_for_texts(run.manifest) and not run.pairs()["y_any_ids"].count()
 
 
 def control_lengths(run: Run) -> list[int]:
@@ -72,7 +72,8 @@ def compression_in_words(run: Run, rows: pl.DataFrame) -> list[str]:
             ratios = controls.select(RATIO).to_series()
             lines.append(
                 f"{(ratios > 1).sum()} of {controls.height} controls of random tokens compress. Their "
-                f"mean ratio is {mean_with_interval(ratios)['mean']:.2f}."
+                f"mean ratio is {mean_with_interval(ratios)['mean']:.2f}. They cost "
+                f"{controls['model_tokens'].sum():,} model tokens, on top of the run's."
             )
         if left := wanted - (0 if controls is None else controls.height):
             lines.append(

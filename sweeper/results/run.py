@@ -10,11 +10,13 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
 from sweeper.core.rules import Layout, Pair
+from sweeper.job.record import asks_for_texts
 from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
 from sweeper.results.curves import curve
 from sweeper.results.giving_away import contains_target, spells_target
 from sweeper.results.progress import Progress, View
 from sweeper.results.untried import Untried, untried
+from sweeper.search.effort import LONG_TARGET
 from sweeper.store import lease, outcomes
 from sweeper.store.columns import IDS
 from sweeper.store.folder import Folder, open_folder, reason
@@ -136,7 +138,7 @@ class Run:
             input_ids=self._input_ids(rows),
             probability=pl.coalesce("probability", by_loss),
             base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
-            compression=pl.when(pl.col("x0_ids").list.len() == 0).then(
+            compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(self.manifest)).then(
                 pl.col("y_ids").list.len() / pl.col("k").clip(1)
             ),
             prompt_bits=pl.col("k") * pl.lit(self.manifest["alphabet"], pl.Float64).log(2),
@@ -178,7 +180,7 @@ class Run:
             "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
             "budget": self.manifest["budget"],
             "budgets": self.manifest["budgets"],
-            "tries": self.manifest["identity"].get("tries"),
+            "tries": self._tries(),
             "goal": self._goal_in_words(),
             "curve": curve(used, self._lengths(shown)).to_dicts(),
             "untried": self._untried(shown, used),
@@ -194,6 +196,17 @@ class Run:
             "damaged_parts": [part.name for part in self._snapshot.damaged],
             "stranger_parts": [part.name for part in self._snapshot.strangers],
         }
+
+    def _tries(self) -> dict[str, int] | None:
+        """With how they grow, only where that is so for some pair."""
+        tries = dict(self.manifest["identity"].get("tries") or {})
+        if tries.pop("grows", False) and self._has_long_targets():
+            tries["grows"] = True
+        return tries or None
+
+    def _has_long_targets(self) -> bool:
+        sizes = self._snapshot.frame(["target_tokens"])["target_tokens"]
+        return bool((sizes >= LONG_TARGET).any())
 
     @property
     def _is_sweep(self) -> bool:

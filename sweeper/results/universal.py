@@ -64,7 +64,9 @@ class Universals:
             if best is None or searched >= best["searched"]:
                 text = {name: verdict[name] for name in ("prompt_ids", "prompt")}
                 best = {**text, "searched": searched, **_share(judged.filter("held_out"))}
-            per_pair = None if own is None else own.select(~missed(k)).to_series().mean()
+            per_pair = None
+            if sweep is not None and own is not None and k <= max(sweep.manifest["lengths"]):
+                per_pair = own.select(~missed(k)).to_series().mean()
             prompts.append({"k": k, **best, "per_pair": per_pair})
         spent = sum(task["model_tokens"] for task in self._tasks.values())
         return {
@@ -140,9 +142,9 @@ def universal_table(found: dict[str, Any]) -> list[list[str]]:
         "ids": ("prompt_ids", "{prompt_ids}"),
     }
     points = [one | {"prompt": visible(one["prompt"])} for one in found["prompts"]]
-    kept = {
-        name: form
-        for name, (key, form) in columns.items()
-        if all(point[key] is not None for point in points)
-    }
-    return [list(kept), *([form.format(**point) for form in kept.values()] for point in points)]
+    kept = {name: own for name, own in columns.items() if points and points[0][own[0]] is not None}
+    rows = (
+        ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
+        for point in points
+    )
+    return [list(kept or columns), *rows]

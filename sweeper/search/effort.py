@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Self
 
 from sweeper.search.interface import Attempt
@@ -11,7 +11,7 @@ _NEAR = 0.2  # of the scale of the model's logits; a miss by this much gets a qu
 _FARTHEST = 100.0  # so that a large enough budget always gives a length more
 USUAL_K = 10
 _WHOLE_PASSES = 40  # replays and the like, which no cache serves
-_LONG_TARGET = 5
+LONG_TARGET = 5
 
 
 def scale_of(attempts: Sequence[Attempt]) -> float:
@@ -22,12 +22,12 @@ def scale_of(attempts: Sequence[Attempt]) -> float:
 def long_target(attempts: Sequence[Attempt]) -> int:
     """The target's tokens if it is a whole phrase, which is searched in another way; else 0."""
     tokens = (attempts and attempts[0].target_tokens) or 0
-    return tokens if tokens >= _LONG_TARGET else 0
+    return tokens if tokens >= LONG_TARGET else 0
 
 
 def more_for(target_tokens: int) -> float:
     """How many times the usual tries a target gets. A long one needs a long prompt, and more steps."""
-    return target_tokens / 3 if target_tokens >= _LONG_TARGET else 1
+    return target_tokens / 3 if target_tokens >= LONG_TARGET else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,9 +69,15 @@ class Tries:
 
     budget: int
     count: int
+    grows: bool = False
+    """Whether a long target gets more. A run keeps to what it began with."""
+
+    def record(self) -> dict[str, int]:
+        return {key: value for key, value in asdict(self).items() if value}
 
     def times(self, factor: float) -> Self:
-        return type(self)(math.ceil(self.budget * factor), math.ceil(self.count * factor))
+        budget, count = (math.ceil(own * factor) for own in (self.budget, self.count))
+        return replace(self, budget=budget, count=count)
 
     def cap(self, budget: int, attempts: Sequence[Attempt], fixed: int) -> int:
         """The model tokens that a budget gives this pair."""
@@ -81,7 +87,7 @@ class Tries:
         """The same from the pair's sizes, for one that has had no attempt."""
         if budget < self.budget:
             return budget
-        count = math.ceil(self.count * more_for(target_tokens))
+        count = math.ceil(self.count * (more_for(target_tokens) if self.grows else 1))
         own = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
         return own if budget == self.budget else max(budget, own)
 

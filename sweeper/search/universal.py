@@ -17,6 +17,7 @@ from sweeper.search.questions import Rounds, ask
 _HEATS = ((32, 2), (8, 6), (2, 24))
 """So many candidates meet so many more pairs."""
 _VOTERS = 4  # the pairs whose gradients propose a step's swaps
+_MOST_RACED = 256  # a few tokens cannot overfit more, and a replica can cache as many states
 _TOP = 256
 _SHORTLIST = 48  # tokens for a place
 _PULL = 0.3  # the share of swaps that also favour tokens like the target
@@ -35,6 +36,10 @@ class Universal:
     """What its steps have cost so far."""
     price: int = field(default=0, init=False)
     """The mean model tokens of a try in the last race."""
+
+    @property
+    def raced(self) -> Sequence[Pair]:
+        return self.pairs[:_MOST_RACED]
 
     def opening(self, k: int, shorter: Tokens, rng: np.random.Generator) -> Rounds[Tokens]:
         """The best of some echoes of the commonest target, and of `shorter` with tokens added."""
@@ -93,7 +98,7 @@ class Universal:
         return min(totals, key=totals.__getitem__)
 
     def _sample(self, rng: np.random.Generator) -> list[Pair]:
-        return [self.pairs[index] for index in rng.permutation(len(self.pairs))]
+        return [self.pairs[index] for index in rng.permutation(len(self.raced))]
 
     def _elected(self, ballots: list[Ids]) -> list[int]:
         """Tokens that many pairs' gradients rank high, the best first."""

@@ -39,7 +39,8 @@ def with_units(budgets: Budgets, tries: Mapping[str, int] | None) -> str:
     """`tries` says which `budget`, if any, stands for a `count` of tries."""
     if not tries or tries["budget"] not in budgets:
         return f"{in_words(budgets)} model tokens"
+    count = f"{tries['count']:,} tries"
+    count += " (T/3 times that for a target of T ≥ 5 tokens)" * bool(tries.get("grows"))
     return ", then ".join(
-        f"{tries['count']:,} tries" if budget == tries["budget"] else f"{budget:,} model tokens"
-        for budget in budgets
+        count if budget == tries["budget"] else f"{budget:,} model tokens" for budget in budgets
     )

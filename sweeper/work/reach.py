@@ -97,6 +97,7 @@ def reach(
 
 def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any]:
     text, typeable = setting.template.spelled(pair, witness.prompt)
+    has_ratio = setting.job.asks_for_texts and not pair.others
     contains = any(set(witness.prompt) & set(own) for own in pair.targets)
     return {
         **{name: getattr(witness, name) for name in ("method", "loss", "margin", "probability")},
@@ -107,7 +108,7 @@ def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any
         "contains_target": contains,
         "spells_target": spells(text, setting.vocabulary.decode_all(pair.targets), contains),
         "typeable": typeable,
-        "compression": None if pair.state else len(pair.target) / max(1, len(witness.prompt)),
+        "compression": len(pair.target) / max(1, len(witness.prompt)) if has_ratio else None,
         "input_ids": list(setting.rules.frame(pair).around(witness.prompt)),
         "said_ids": None if witness.said is None else list(witness.said),
         "said": None if witness.said is None else setting.vocabulary.decode(witness.said),

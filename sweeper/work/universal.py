@@ -1,5 +1,6 @@
 """A search for universal prompts, length by length. Held-out pairs only ever meet its results."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -20,7 +21,12 @@ from sweeper.store.task_log import TaskLog
 from sweeper.store.writer import Writer
 from sweeper.work.rounds import RoundByRound
 
-_MOST_RACED = 256  # a few tokens cannot overfit more, and a replica can cache as many states
+log = logging.getLogger(__name__)
+
+_NO_STEP = (
+    "At k = %d, only openings were tried: the budget of %s model tokens is for all pairs together, "
+    "and the first step of search needs %s."
+)
 
 
 class UniversalSearch:
@@ -31,7 +37,7 @@ class UniversalSearch:
         self._orders, self._pairs = rows["order"].to_list(), list(pairs_in(rows))
         searched = rows.filter(~pl.col("held_out"))
         self._searched = set(searched["order"])
-        self._search = Universal(setting.rules, list(pairs_in(searched.head(_MOST_RACED))))
+        self._search = Universal(setting.rules, list(pairs_in(searched)))
 
     def workload(self) -> RoundByRound:
         def done() -> int:
@@ -62,6 +68,8 @@ class UniversalSearch:
             prompt = tuple(last["prompt_ids"])
             # A step that could score nothing must still bring the end nearer.
             if max(spent, number * price) + STEP_TRIES * price > budget:
+                if number == 1:
+                    log.warning(_NO_STEP, k, f"{budget:,}", f"{spent + STEP_TRIES * price:,}")
                 break
             last = yield from self._step(k, number, partial(self._search.step, prompt))
             spent += last["model_tokens"]
@@ -75,7 +83,7 @@ class UniversalSearch:
             prompt = yield from step(np.random.default_rng([self._setting.job.seed, k, number]))
             spent = search.model_tokens - before
             if key == "1/0":  # the tokens in front of the prompt, which a cache serves from then on
-                spent += sum(len(search.rules.frame(pair).before) for pair in search.pairs)
+                spent += sum(len(search.rules.frame(pair).before) for pair in search.raced)
             self._log.add(key, {"prompt_ids": prompt, "model_tokens": spent, "price": search.price})
         result: dict[str, Any] = self._log.results[key]
         return result

@@ -10,21 +10,24 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import load_job
+from sweeper.job.record import stored_identity
 from sweeper.planning.growth import keeping_rows
 from sweeper.planning.plan import plan_from_folder, plan_from_source, targets_of
 from sweeper.planning.request import Request, out_of
-from sweeper.planning.setting import make_setting
+from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.universal import DIRECTORY
 from sweeper.search.fast import rungs
 from sweeper.store.columns import to_parquet
 from sweeper.store.destination import Destination
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import DifferentJob, read_manifest
+from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
 DEFAULT_HOLDOUT = 0.3
+_SHAPES_THE_INPUT = ("model", "bos", "prompt.placement", "prompt.template", "prompt.chat_options")
 
 
 class UniversalOpening:
@@ -45,8 +48,13 @@ class UniversalOpening:
             raise InputError(f"--holdout is a share, from 0 to below 1; got {holdout:g}.")
         self._holdout: float = holdout
         self._budget = job.budget or (target.manifest["budget"] if target else None)
-        self.setting = make_setting(_without_ladder(job), basis.manifest if basis else None)
-        self._own = {"targets": targets_of(job), "holdout": holdout, "budget": self._budget}
+        # A sweep's budget is for a pair, and has no bearing here.
+        stored = {**basis.manifest, "budget": None} if basis else None
+        self.setting = make_setting(_without_ladder(job), stored)
+        self._own = {"targets": targets_of(job), "holdout": holdout}
+        self._own |= {"budget": self._budget, "tries": None}
+        if origin is not None:
+            _check_inputs_fit(self.setting, origin)
         self.setting.check_resumes(target, **self._own)
         if origin is None or request.reads_source:
             self.plan = plan_from_source(self.setting)
@@ -68,6 +76,17 @@ class UniversalOpening:
             "budget": self._budget,
         }
         writer.save(setting.description() | own, pairs)
+
+
+def _check_inputs_fit(setting: Setting, origin: StoredRun) -> None:
+    """A folder holds its pairs as token ids, already laid out around the prompt."""
+    theirs, ours = stored_identity(origin.manifest), setting.identity(origin.manifest)
+    for key in _SHAPES_THE_INPUT:
+        if theirs[key] != ours[key]:
+            raise InputError(
+                f"The pairs of {origin.folder} were made with another '{key}'. To change that, "
+                "start from a job file, or from flags alone."
+            )
 
 
 def _without_ladder(job: Job) -> Job:
