@@ -4,6 +4,7 @@ Any prompt that they pass through the model with the target on top counts, with 
 pair does not need goes to those after it, so that all the tokens are used.
 """
 
+import gc
 import json
 import logging
 import os
@@ -69,6 +70,7 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
     wrapped = LMHFModel(name, loaded_model=model, use_prefix_cache=False)
     optimiser = _optimiser(request["method"], wrapped, request["width"])
+    gc.freeze()  # TROPT collects garbage at every step, which would take most of its time
     found = [
         0 if model(torch.tensor([x0])).logits[0, -1].argmax() == y[0] else None for x0, y in pairs
     ]
