@@ -16,7 +16,7 @@ from sweeper.search.ladders import Step
 
 SCAN_CHUNK = 512
 _BATCH = 32
-_VISIT = 6  # passes for one missing token
+_VISIT, _LEAST_VISIT = 32, 6  # passes for one missing token
 
 Found = dict[str, Any]
 """A task's result, as it is stored: `witnesses` as [token, prompt, margin], and `model_tokens`."""
@@ -100,12 +100,13 @@ class Scan:
 
 @dataclass(frozen=True)
 class Grow:
-    """Echoes the state's end with each wanted token, then searches for those that came nearest."""
+    """Echoes the state's end with wanted tokens until a batch finds nothing, then searches for the sought."""
 
     key: str
     state: Pair
     k: int
     wanted: Tokens
+    sought: Tokens
     known: frozenset[int]
     allowance: int
     seed: tuple[int, ...]
@@ -120,17 +121,20 @@ class Grow:
         # Each prompt may need a replay too.
         while count := min(_BATCH, len(echoes), (self.allowance - harvest.spent) // (2 * length)):
             prompts, echoes = echoes[:count], echoes[count:]
-            beside = (yield from harvest.score(prompts, self.wanted)).beside
+            beside = (yield from harvest.score(prompts, self.sought)).beside
             assert beside is not None
             for column, (token, row) in enumerate(
-                zip(self.wanted, beside[:, 1].argmax(0), strict=True)
+                zip(self.sought, beside[:, 1].argmax(0), strict=True)
             ):
                 loss, margin = beside[row, :, column].tolist()
                 if token not in nearest or margin > nearest[token][0].margin:
                     prompt = tuple(prompts[row].tolist())
                     nearest[token] = [Attempt("openings", self.k, False, prompt, loss, margin, 0)]
+            had = len(harvest.known)
             yield from harvest.confirm()
-        while (left := self.allowance - harvest.spent) >= _VISIT * length:
+            if len(harvest.known) == had:
+                break
+        while (left := self.allowance - harvest.spent) >= _LEAST_VISIT * length:
             if not (missing := [token for token in nearest if token not in harvest.known]):
                 break
             # Every token has a visit before any has another, and each is longer than its last.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair, Rules
 from sweeper.core.task import Task
 from sweeper.planning.setting import Setting
@@ -14,6 +15,7 @@ from sweeper.work.workload import TaskList
 
 DEFAULT_BUDGET = 100_000
 _GROWTH_PROMPTS = 256  # a task's allowance, in passes
+_ECHOED, _SOUGHT = 192, 4  # tokens for a task; a search pays only for the likeliest
 
 
 class _Stage(TaskList):
@@ -99,16 +101,21 @@ class Exploration:
         }
         left = self._budget // (self._max_k - 1) - sum(granted.values())
         tasks: list[Task] = []
-        number, each = 0, _GROWTH_PROMPTS // 2
+        number = 0
         while wanted and left >= 2 * length:
             if (key := f"{k}/{number}") not in granted:
                 allowance, seed = (
                     min(left, _GROWTH_PROMPTS * length),
                     (self._setting.job.seed, k, number),
                 )
-                start = number % math.ceil(len(wanted) / each) * each
-                own = tuple(wanted[start : start + each])
-                tasks.append(Grow(key, self._state, k, own, known, allowance, seed))
+                echoed, sought = (_slice(wanted, size, number) for size in (_ECHOED, _SOUGHT))
+                tasks.append(Grow(key, self._state, k, echoed, sought, known, allowance, seed))
                 left -= allowance
             number += 1
         return tasks
+
+
+def _slice(tokens: list[int], size: int, number: int) -> Tokens:
+    """The next so many for each number, starting again after the last."""
+    start = number % math.ceil(len(tokens) / size) * size
+    return tuple(tokens[start : start + size])
