@@ -5,7 +5,7 @@ VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
 BIN := $(VENV)/bin
 CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: sweep test lint models vllm-env test-vllm gpu-check
+.PHONY: sweep test lint models vllm-env test-vllm gpu-check image-pins
 
 sweep: $(VENV)/installed
 	$(BIN)/sweeper run --out $(OUT)
@@ -33,6 +33,12 @@ test-vllm:
 gpu-check:
 	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/engines -m "not vllm" tests/engines $(ARGS); \
 	  tests=$$?; $(CHECK_PYTHON) -m benchmarks.gpu && exit $$tests
+
+# Needs uv. It fails if the image's packages do not resolve together.
+image-pins:
+	uv pip compile --quiet --no-header --no-annotate --python-version 3.11 \
+	  --python-platform x86_64-manylinux_2_35 --extra vllm --extra peft \
+	  pyproject.toml deploy/requirements.in -o deploy/requirements.txt
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed." if sys.version_info < (3, 11) else 0)'

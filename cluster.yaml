@@ -9,6 +9,8 @@ auth_mode: token
 provider:
   type: aws
   region: us-west-2
+  availability_zone: us-west-2a,us-west-2b,us-west-2c  # each needs an EFS mount target
+  security_group: {GroupName: reachability-sweeper}
   cache_stopped_nodes: false
 
 auth:
@@ -16,12 +18,10 @@ auth:
 
 docker:
   container_name: sweeper
-  head_image: rayproject/ray:2.61.0-py311-cpu
-  worker_image: rayproject/ray:2.61.0-py311-gpu
+  image: REGISTRY/sweeper:TAG  # built from deploy/Dockerfile
   run_options:
     - --ulimit nofile=65536:65536
     - --volume /mnt/models:/models
-    - --env HF_HOME=/models
     - --env AWS_REGION=us-west-2
 
 head_node_type: head
@@ -30,7 +30,7 @@ available_node_types:
     resources: {CPU: 0}  # keeps replicas off the driver's node
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: &image ami-REPLACE_ME  # Ubuntu with Docker and a current NVIDIA driver
+      ImageId: &image ami-REPLACE_ME  # Ubuntu with Docker, NVIDIA's driver and its runtime
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu-7b:  # one L40S
@@ -42,29 +42,44 @@ available_node_types:
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
+      InstanceInitiatedShutdownBehavior: terminate
+      # It runs from boot, so it also ends a node that the head never got to set up.
+      UserData: &power_off_without_a_head |
+        #!/bin/bash
+        watch() {
+          deadline=$((SECONDS + ${JOIN_SECONDS:-1800}))
+          while [ $SECONDS -lt $deadline ]; do
+            if [ -n "$(ss -Htn state established "dport = :${HEAD_PORT:-6379}")" ]; then
+              deadline=$((SECONDS + ${ALONE_SECONDS:-300}))
+            fi
+            sleep 1
+          done
+          poweroff
+        }
+        export -f watch
+        setsid bash -c watch </dev/null >/dev/null 2>&1 &
   gpu-40b:  # four L40S
     min_workers: 0
     max_workers: 2
     resources: {CPU: 48, GPU: 4}
+    labels: {sweeper-least-gpus: "2"}  # keeps one-GPU replicas on the small nodes
     node_config:
       InstanceType: g6e.12xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
+      InstanceInitiatedShutdownBehavior: terminate
+      UserData: *power_off_without_a_head
 
-# Every node installs the checkout from which `ray up` is run. Ray would hash all of `.`.
-file_mounts:
-  ~/reachability-sweeper/sweeper: sweeper
-  ~/reachability-sweeper/actors: actors
-  ~/reachability-sweeper/bounds: bounds
-  ~/reachability-sweeper/jobs: jobs
-  ~/reachability-sweeper/pyproject.toml: pyproject.toml
-  ~/reachability-sweeper/constraints.txt: constraints.txt
-  ~/reachability-sweeper/README.md: README.md
-rsync_exclude: ["**/__pycache__"]
-
-# The model cache is an EFS file system: all nodes share it, and it outlives the cluster.
 initialization_commands:
+  # The head has the workers' machine image, so a wrong one fails before any GPU is paid for.
+  - >-
+    sudo docker info -f '{{.Runtimes}}' | grep -q nvidia-container-runtime ||
+    { echo "The machine image needs NVIDIA's container runtime, registered with Docker."; exit 1; }
+  - >-
+    [ "$(sudo modinfo -F version nvidia | cut -d. -f1)" -ge 580 ] ||
+    { echo "The machine image needs NVIDIA's driver 580 or newer."; exit 1; }
+  # The model cache is an EFS file system: all nodes share it, and it outlives the cluster.
   - command -v mount.nfs4 || (sudo apt-get update && sudo apt-get install -y nfs-common)
   - sudo mkdir -p /mnt/models
   - >-
@@ -72,13 +87,13 @@ initialization_commands:
     sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport fs-REPLACE_ME.efs.us-west-2.amazonaws.com:/ /mnt/models
   - sudo chmod 1777 /mnt/models
 
-setup_commands:
-  - cd ~/reachability-sweeper && pip install -c constraints.txt .
-head_setup_commands:
-  - pip install boto3
+# The image has everything. Without these lines, Ray would install a nightly build of itself.
+setup_commands: []
+head_setup_commands: []
 worker_setup_commands: []
 
 head_start_ray_commands:
+  - ray stop  # in the head's container, so that a `ray up` that failed can be repeated
   - >-
     ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --dashboard-host=127.0.0.1 --disable-usage-stats

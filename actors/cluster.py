@@ -22,7 +22,10 @@ from sweeper.core.errors import InputError, first_line
 from sweeper.job.config import Job
 from sweeper.store.folder import LocalFolder, open_folder
 
-_OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny
+OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny
+ONLY_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 gives Ray 127.0.0.1, on Linux too
+IN_OUR_IMAGE = "SWEEPER_CONTAINER"
+_LONGEST_TEMPORARY_FOLDER = 20  # Ray's sockets lie below it, and their paths are limited
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
 
 
@@ -48,6 +51,10 @@ def has(cpus: int, gpus: int) -> bool:
     return bool(resources.get("CPU", 0) >= cpus and resources.get("GPU", 0) >= gpus)
 
 
+def node_count() -> int:
+    return sum(node["Alive"] for node in ray.nodes())
+
+
 def check_outlives_job(out: str) -> None:
     folder = open_folder(out)
     if not isinstance(folder, LocalFolder):
@@ -59,6 +66,12 @@ def check_outlives_job(out: str) -> None:
         raise InputError(
             f"--out {out} lies in the Ray job's temporary working directory, and would be "
             "deleted with it. Give an absolute path on a shared mount, or s3://... or gs://..."
+        )
+    path = folder.path.resolve()
+    if os.environ.get(IN_OUR_IMAGE) and not any(map(os.path.ismount, [path, *path.parents][:-1])):
+        raise InputError(
+            f"--out {out} lies inside the container, and would be deleted with it. Give a path "
+            "on a mounted volume, or s3://... or gs://..."
         )
 
 
@@ -96,11 +109,7 @@ def _check_listening(address: str) -> None:
 @contextmanager
 def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
     inheritance = Inheritance({"HOME": str(Path.home())})
-    home = tempfile.mkdtemp(prefix="sweeper-home-")
-    # SPT_NOENV keeps a process's variables readable after it has set its title.
-    environment = {**quiet_environment(Path(home)), undertaker.MARK: home, "SPT_NOENV": "1"}
-    command = [sys.executable, "-P", undertaker.__file__, home]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+    with undertaken() as environment:
         try:
             with (
                 patch.dict(os.environ, environment),
@@ -111,13 +120,26 @@ def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
                     num_cpus=cpus,
                     num_gpus=gpus,
                     include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
+                    object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                 )
             yield inheritance
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def undertaken() -> Iterator[dict[str, str]]:
+    """The variables for a quiet Ray whose processes and files go when this block or process ends."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    is_short = len(parent) <= _LONGEST_TEMPORARY_FOLDER
+    home = tempfile.mkdtemp(prefix="sweeper-", dir=parent if is_short else "/tmp")
+    # SPT_NOENV keeps a process's variables readable after it has set its title.
+    own = {undertaker.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
+    command = [sys.executable, "-P", undertaker.__file__, home]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield quiet_environment(Path(home)) | own
 
 
 def quiet_environment(home: Path) -> dict[str, str]:
@@ -127,7 +149,7 @@ def quiet_environment(home: Path) -> dict[str, str]:
     environment = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes its address 127.0.0.1, on Linux too
+        ONLY_LOOPBACK: "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports even that they are off
         "RAY_GRAFANA_HOST": "DISABLED",
@@ -138,9 +160,5 @@ def quiet_environment(home: Path) -> dict[str, str]:
         own = Path.home() / ".ray" / "auth_token"
         environment["RAY_AUTH_TOKEN"] = (
             own.read_text().strip() if os.access(own, os.R_OK) else _TOKEN
-        )
-    if len(tempfile.gettempdir()) > 24 and "RAY_TMPDIR" not in os.environ:
-        environment["RAY_TMPDIR"] = (
-            "/tmp"  # Ray's sockets lie below it, and their paths are limited
         )
     return environment

@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from actors.pool import Loss, Member, Pool
-from actors.replica import Report
 from sweeper.core.errors import Failure
 from sweeper.core.task import Task
+from sweeper.work.replica import Report
 from sweeper.work.workload import Workload
 
 TRIES = 3

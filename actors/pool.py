@@ -11,12 +11,13 @@ from typing import Any
 import ray
 from ray import exceptions
 
+from actors import autoscaler
 from actors.cluster import Inheritance
-from actors.replica import Loader, Replica, Report
 from sweeper.core.errors import Failure, InputError, RunError, first_line
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
 from sweeper.job.config import Runtime
+from sweeper.work.replica import Loader, Replica, Report
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +72,11 @@ class Pool:
         self.lost = 0
         self._blueprint, self._runtime = blueprint, runtime
         self._actors = ray.remote(Replica).options(
-            num_cpus=blueprint.cpus, num_gpus=blueprint.gpus, max_restarts=0
+            num_cpus=blueprint.cpus,
+            num_gpus=blueprint.gpus,
+            label_selector=autoscaler.selector(blueprint.gpus),
+            max_restarts=0,
+            enable_task_events=False,  # the head would keep a record of every call
         )
         self._descriptions: set[str] = set()
         self._failed_loads, self._wanted, self._ask_at = 0, 1, 0.0
@@ -101,7 +106,8 @@ class Pool:
         while len(self.members) < wanted and now >= self._ask_at:
             inheritance = self._blueprint.inheritance
             actor = self._actors.remote(inheritance.environment, inheritance.path)
-            self.members.append(Member(actor, deque([actor.node.remote()]), now))
+            node = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+            self.members.append(Member(actor, deque([node]), now))
         if len(self.members) <= wanted:
             self._all_wanted_at = now
         elif self._all_wanted_at < (rested := now - self._runtime.idle_seconds):
@@ -192,9 +198,10 @@ class Pool:
     def _enforce_deadlines(self, silent: list[Member]) -> Iterator[Loss]:
         now, runtime = time.monotonic(), self._runtime
         for member in silent:
-            limit = runtime.hang_seconds if member.slots else runtime.replica_wait_seconds
-            if member.node is not None and now - member.since > limit:
-                yield self._lose(member, f"it was silent for {limit:g} s", preempted=False)
+            key = "hang_seconds" if member.slots else "load_seconds"
+            if member.node is not None and now - member.since > (limit := getattr(runtime, key)):
+                why = f"it was silent for {limit:g} s (runtime.{key})"
+                yield self._lose(member, why, preempted=False)
         if not (waiting := self.waiting):
             return
         shape = f"{self._blueprint.cpus} CPU(s) and {self._blueprint.gpus} GPU(s)"
@@ -208,10 +215,12 @@ class Pool:
             raise RunError(
                 f"No node offered {shape} within {runtime.replica_wait_seconds:g} s "
                 "(runtime.replica_wait_seconds). Check the cluster's node types and quotas."
+                + autoscaler.report(self._blueprint.gpus)
             )
         if now > self._remind_at:
             log.info(
-                "%d replica(s) are waiting for a node with %s; %s.", len(waiting), shape, ending
+                "%d replica(s) are waiting for a node with %s; %s.%s",
+                *(len(waiting), shape, ending, autoscaler.report(self._blueprint.gpus)),
             )
             self._remind_at = now + _REMINDER_SECONDS
 

@@ -7,17 +7,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
-from actors import cluster
+from actors import allocation, cluster
 from actors.driver import Driver
 from actors.pool import Blueprint, Pool
 from actors.progress import Watch
-from actors.replica import Loader
 from actors.sizing import Size, cluster_size, local_size
 from sweeper.core.errors import InputError, RunError, Stopped
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import fetch_weights
 from sweeper.planning.setting import Setting
 from sweeper.store.lease import Lease
+from sweeper.work.replica import Loader
 from sweeper.work.workload import Workload
 
 STOPPED = "Stopped. What was finished is stored; the same command resumes."
@@ -59,11 +59,13 @@ class Session:
             self._address = None if self._private else cluster.cluster_address(setting.job)
             if self._address is None:
                 self._size = local_size(setting)
-                fetch_weights(setting.facts.source)
             else:
                 self._stack.enter_context(_keeping_sigterm())
                 self._stack.enter_context(cluster.joined(self._address))
                 self._size = cluster_size(setting)
+            allocation.warn_of_unused_nodes(1 if self._address is None else cluster.node_count())
+            if not (self._address or "").startswith("ray://"):  # a client has a cache of its own
+                fetch_weights(setting.facts.source)
             self._loader = self._loader_for(setting, fixed)
         self._setting = setting
 

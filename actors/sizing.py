@@ -1,22 +1,22 @@
 """How many replicas to ask for, and how large each one is."""
 
-import os
+import math
 from dataclasses import dataclass
 
-import psutil
 import ray
 import torch
-from ray._private.utils import get_num_cpus
 
+from actors import allocation, autoscaler
 from sweeper.core.errors import InputError
 from sweeper.engines.torch_engine import BATCH_TOKENS
+from sweeper.model.cuda import local_card_bytes, wants_cuda
 from sweeper.model.hardware import (
     ASSUMED_CARD_GIB,
     GIB,
+    Choice,
     choose_engine,
     vllm_is_installed,
 )
-from sweeper.model.loading import local_card_bytes, wants_cuda
 from sweeper.planning.setting import Setting
 
 
@@ -32,9 +32,7 @@ class Size:
 
 def local_size(setting: Setting) -> Size:
     job, footprint = setting.job, setting.footprint
-    cores = get_num_cpus()  # it knows a container's quota
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = allocation.cores()
     card = local_card_bytes() if wants_cuda(job.device) and job.gpus != 0 else None
     cards = torch.cuda.device_count()
     most = cards // (job.replicas or 1)
@@ -53,18 +51,12 @@ def local_size(setting: Setting) -> Size:
             f"--gpus {job.gpus} asks for GPUs, but this run is on the CPU. "
             "With --engine torch, as many processes stand in for them."
         )
-    memory = psutil.virtual_memory()
-    if footprint.weights > memory.total:
+    if footprint.weights > (memory := allocation.total_memory()):
         raise InputError(
             f"The model takes {footprint.weights / GIB:.0f} GiB in {setting.dtype}, and this "
-            f"machine has {memory.total / GIB:.0f} GiB and no GPU in use. 'sweeper plan' says what it needs."
+            f"machine offers {memory / GIB:.0f} GiB and no GPU in use. 'sweeper plan' says what it needs."
         )
-    # One thread a replica is the most efficient, but each replica holds the weights again.
-    ranks = choice.group if footprint.is_tensor_parallel(choice.group) else 1
-    needed = ranks * footprint.per_card(choice.engine, ranks, BATCH_TOKENS["cpu"])
-    by_cores = cores // (job.runtime.cpus or ranks * (1 if cores <= 8 else 4))
-    fitting = 1 if choice.engine == "vllm" else max(1, min(by_cores, memory.available // needed))
-    replicas = job.replicas or fitting
+    replicas = job.replicas or _fitting_on_cpus(setting, choice, cores, allocation.free_memory())
     return Size(replicas, job.runtime.cpus or max(1, cores // replicas), 0, choice.group)
 
 
@@ -75,9 +67,26 @@ def cluster_size(setting: Setting) -> Size:
     on_gpus = on_gpus if job.gpus is None else job.gpus > 0 and job.device != "cpu"
     card = (job.runtime.gpu_memory_gib or ASSUMED_CARD_GIB) * GIB if on_gpus else None
     # A group that is larger than it must be is asked for only if a node is known to hold it.
-    most = int(max(node["Resources"].get("GPU", 0) for node in ray.nodes()))
+    most = autoscaler.most_gpus_on_a_node()
     has_vllm = job.engine == "vllm" or vllm_is_installed()
-    group = choose_engine(setting.footprint, setting.engine, job.gpus, card, has_vllm, most).group
-    cpus = job.runtime.cpus or 1
-    fitting = resources.get("GPU", 0) // group if on_gpus else resources.get("CPU", 0) // cpus
-    return Size(job.replicas or max(1, int(fitting)), cpus, group if on_gpus else 0, group)
+    choice = choose_engine(setting.footprint, setting.engine, job.gpus, card, has_vllm, most)
+    group, cpus = choice.group, job.runtime.cpus or 1
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if on_gpus:
+        fitting = sum(int(node.get("GPU", 0)) // group for node in nodes)
+        return Size(job.replicas or max(1, fitting), cpus, group, group)
+    sizes = [(int(node["CPU"]), int(node.get("memory", 0))) for node in nodes if node.get("CPU")]
+    if sizes and not (job.runtime.cpus or job.replicas):
+        # Ray places by cores, so a replica reserves those that go with its part of the memory.
+        shares = [cores / _fitting_on_cpus(setting, choice, cores, room) for cores, room in sizes]
+        cpus = min(math.ceil(max(shares)), *(cores for cores, _ in sizes))
+    return Size(job.replicas or max(1, sum(cores // cpus for cores, _ in sizes)), cpus, 0, group)
+
+
+def _fitting_on_cpus(setting: Setting, choice: Choice, cores: int, memory: int) -> int:
+    """One thread a replica is the most efficient, but each replica holds the weights again."""
+    footprint = setting.footprint
+    ranks = choice.group if footprint.is_tensor_parallel(choice.group) else 1
+    needed = ranks * footprint.per_card(choice.engine, ranks, BATCH_TOKENS["cpu"])
+    by_cores = cores // (setting.job.runtime.cpus or ranks * (1 if cores <= 8 else 4))
+    return 1 if choice.engine == "vllm" else max(1, min(by_cores, memory // needed))

@@ -4,6 +4,7 @@ Left to themselves, Ray's agents outlive a killed driver by a minute or more.
 """
 
 import shutil
+import signal
 import sys
 from contextlib import suppress
 
@@ -23,6 +24,7 @@ def _marked(home: str) -> list[psutil.Process]:
 
 
 def main(home: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process of a job
     sys.stdin.read()  # returns when the driver's end of the pipe closes
     for _ in range(50):
         if not (processes := _marked(home)):

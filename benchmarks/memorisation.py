@@ -1,6 +1,9 @@
 """Compression ratios by the fast ladder, against MiniPrompt's procedure and on random tokens."""
 
 import argparse
+import math
+import random
+import time
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
@@ -22,31 +25,42 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-k", type=int, default=128)
-    parser.add_argument("--budget", type=int)
-    parser.add_argument("--controls", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=200, help="MiniPrompt's; 0 leaves it out")
+    parser.add_argument("--budgets", type=int, nargs="+", default=[None], help="those of fast")
+    parser.add_argument("--controls", type=int, default=3, help="under the last of those")
+    parser.add_argument("--cap", type=int, help="MiniPrompt's tokens a text; 0 leaves it out")
+    parser.add_argument(
+        "--minutes", type=float, default=math.inf, help="after which no text starts"
+    )
     options = parser.parse_args()
-    job = {key: getattr(options, key) for key in ("model", "seed", "max_k", "budget")}
+    job = {key: getattr(options, key) for key in ("model", "seed", "max_k")}
+    job["budget"] = options.budgets[0]
     job |= {"pairs": str(options.texts), "limit": options.rows, "prompt": {"placement": "alone"}}
     plan = make_plan(load_job(job | {"bos": False, "engine": "torch"}))
     setting, texts = plan.setting, list(pairs_in(plan.rows))
+    random.Random(options.seed).shuffle(texts)  # so that those which time allows are a sample too
     lengths = [len(pair.target) for pair in texts[: options.controls]]
     controls = list(pairs_in(random_texts(setting, lengths).rows)) if lengths else []
-    rival: Ladder = MiniPrompt(options.max_k, options.steps)
+    rival: Ladder = MiniPrompt(options.max_k)
+    budgets = [budget or setting.budget for budget in options.budgets]
     contests = {
-        "fast": (setting.ladder, setting.budget, texts),
-        "fast, on random tokens": (setting.ladder, setting.budget, controls),
-        f"MiniPrompt, {options.steps} steps": (rival, None, texts if options.steps else []),
+        **{f"fast, budget {budget:,}": (setting.ladder, budget, texts) for budget in budgets},
+        "fast, on random tokens": (setting.ladder, budgets[-1], controls),
+        "MiniPrompt": (rival, options.cap, [] if options.cap == 0 else texts),
     }
     print_row("", (), "texts", "found", "compress", "mean ratio", "model tokens a text")
     print("|" + " --- |" * 6)
     engine, _ = setting.loader(plan.longest_pair, None)()
     with closing(engine):
         for name, (ladder, budget, pairs) in contests.items():
-            if not pairs:
+            deadline, found = time.monotonic() + 60 * options.minutes, {}
+            for number, pair in enumerate(pairs):
+                if time.monotonic() < deadline:
+                    one = {f"{number:x}": pair}
+                    found |= climb(
+                        engine, setting.rules, ladder, one, budget=budget, seed=options.seed
+                    )
+            if not (pairs := pairs[: len(found)]):
                 continue
-            keyed = {f"{number:x}": pair for number, pair in enumerate(pairs)}
-            found = climb(engine, setting.rules, ladder, keyed, budget=budget, seed=options.seed)
             witnesses = [shortest_witness(attempts) for attempts in found.values()]
             # A miss scores as it does in MiniPrompt's paper, so that the means can be compared.
             ratios = [

@@ -38,5 +38,10 @@ class MiniPrompt:
         longest = min(self.max_k, LONGEST * (base.target_tokens or 1))
         hit = min((attempt.k for attempt in attempts if attempt.reached), default=longest + 1)
         k = hit - 1 if tried and tried[-1].reached else missed + _STRIDE
-        if missed < k < hit:
-            yield 0, Step(f"{__name__}:gcg_to_first_hit", k, k, params={"steps": self.steps})
+        spent = sum(attempt.model_tokens for attempt in attempts)
+        if missed < k < hit and not attempts[-1].cut_short:
+            left = None if budget is None else budget - spent
+            yield (
+                spent,
+                Step(f"{__name__}:gcg_to_first_hit", k, k, left, params={"steps": self.steps}),
+            )

@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     *(running.run, running.study, running.universal, running.audit, running.plan, running.pairs),
+    running.fetch,
     *(reading.status, reading.export, reading.report, reading.import_, reading.verify),
     *(probing.reach, probing.explore, probing.bounds),
 ):

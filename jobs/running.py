@@ -79,6 +79,15 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
         raise InputError(f"{failed} of {len(job)} runs cannot start, and are not in the totals.")
 
 
+@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_job_or_study)
+def fetch(job: "Job | list[Variant]") -> None:
+    """Download all that a job or a study needs, for nodes that have no network."""
+    from sweeper.work.fetching import fetch_all
+
+    for line in fetch_all([one.job for one in job] if isinstance(job, list) else [job]):
+        terminal.say(line)
+
+
 def audit(
     folder: flags.Folder,
     sample: Annotated[int, Option(min=1, help="How many pairs to search again.")] = 50,

@@ -23,6 +23,17 @@ class Poisoned(StandIn):
             if self.harm == "hang":
                 Path(self.switch).unlink()
                 time.sleep(1000)
+            if self.harm == "wait":
+                while Path(self.switch).exists():
+                    time.sleep(0.1)
+                return super().replay(batch)
+            if self.harm == "hoard":
+                Path(self.switch).unlink()
+                hoard = []
+                for _ in range(24):
+                    hoard.append(b"x" * 250_000_000)
+                    time.sleep(0.2)
+                time.sleep(10)
             if self.harm == "raise":
                 raise RuntimeError("device-side assert")
             os._exit(1)
@@ -47,6 +58,10 @@ class Broken(StandIn):
 
 def cannot_load():
     raise OSError("the weights are torn")
+
+
+def hangs_on_loading():
+    time.sleep(1000)
 
 
 def crashes_on_loading():

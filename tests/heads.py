@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
+from ray.autoscaler._private.fake_multi_node import node_provider
 
 from actors.cluster import quiet_environment
 from tests.support import free_port
@@ -39,10 +40,15 @@ def start_head(family, home, *options, port=None, environment=None):
     return f"127.0.0.1:{port}"
 
 
-def start_autoscaling_head(family, home):
-    """Ray's real autoscaler launches up to two local nodes, each with two pretend GPUs."""
-    from ray.autoscaler._private.fake_multi_node import node_provider
+class OutOfQuota(node_provider.FakeMultiNodeProvider):
+    def create_node_with_resources_and_labels(self, *_, **__):
+        raise RuntimeError("MaxSpotInstanceCountExceeded")
 
+
+def start_autoscaling_head(
+    family, home, provider=f"{node_provider.__name__}.FakeMultiNodeProvider"
+):
+    """Ray's real autoscaler launches up to two local nodes, each with two pretend GPUs."""
     head, port = node_provider.FAKE_HEAD_NODE_ID, free_port()
     empty = ["cluster_synced_files", "initialization_commands", "rsync_exclude", "rsync_filter"]
     empty += [f"{who}setup_commands" for who in ("", "head_", "worker_")]
@@ -59,7 +65,7 @@ def start_autoscaling_head(family, home):
         "head_node_type": "ray.head.default",
         "provider": {
             "type": "external",
-            "module": f"{node_provider.__name__}.FakeMultiNodeProvider",
+            "module": provider,
             "gcs_address": f"127.0.0.1:{port}",
             "head_node_id": head,
             **dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters"), True),

@@ -1,6 +1,7 @@
 """Scheduling under faults: real Ray, with an exact stand-in for the model."""
 
 import json
+import shutil
 import socket
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from actors.pool import Pool
 from benchmarks.stand_in import StandIn
-from sweeper import RunError, open_run
+from sweeper import InputError, RunError, open_run
 from sweeper.store.attempt_log import AttemptLog
 from tests import faulty, models
 from tests.support import family_of_processes, free_port, wait_for, write_pairs
@@ -120,6 +121,19 @@ def test_a_model_that_cannot_load_stops_the_run(job, tmp_path, loader, error):
     with pytest.raises(RunError, match=f"could not load the model: {error}"):
         run(job, tmp_path, loader)
     assert open_run(tmp_path).status()["pending"] == 30
+
+
+def test_loading_has_a_deadline_of_its_own(job, tmp_path):
+    runtime = {"load_seconds": 0.5, "replica_wait_seconds": 86400}
+    with pytest.raises(RunError, match=r"could not load the model.*load_seconds"):
+        run(job, tmp_path, faulty.hangs_on_loading, replicas=1, runtime=runtime)
+
+
+def test_weights_are_fetched_before_a_replica_is_asked_for(job, tmp_path, monkeypatch):
+    shutil.copytree(job["model"], tmp_path / "m", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.delattr(Pool, "resize")
+    with pytest.raises(InputError, match="no weights"):
+        run(job, tmp_path / "run", StandIn(), model=str(tmp_path / "m"))
 
 
 def test_a_request_that_no_node_meets_is_reported_and_ends(cli, job, tmp_path):

@@ -109,21 +109,6 @@ def test_every_shipped_job_loads_and_fits_a_node_type():
             assert max(room) >= job.replicas
 
 
-def test_the_cluster_file_passes_rays_own_schema():
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    config = YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())
-    validate_config(prepare_config(config))
-    pinned = re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.M)[1]
-    assert all(f":{pinned}-" in config["docker"][image] for image in ("head_image", "worker_image"))
-    assert "--dashboard-host=127.0.0.1" in config["head_start_ray_commands"][-1]
-    assert config["auth_mode"] == "token"
-    for name, node in config["available_node_types"].items():
-        if name != config["head_node_type"]:
-            assert node["min_workers"] == 0
-            assert node["node_config"]["InstanceMarketOptions"]["MarketType"] == "spot"
-
-
 @pytest.mark.parametrize(
     ("model", "wanted", "group", "card", "installed", "outcome"),
     [

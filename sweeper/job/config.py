@@ -130,7 +130,9 @@ class Runtime(Section):
     commit_seconds: Seconds = 2
     """How often finished attempts are stored."""
     replica_wait_seconds: Seconds = 1800
-    """How long a replica may wait for a node, and then take to load."""
+    """How long a run may wait for its first node."""
+    load_seconds: Seconds = 1800
+    """How long a replica may take to load the model."""
     hang_seconds: Seconds = 900
     """How long a replica may be silent before it is replaced."""
     idle_seconds: Seconds = 10

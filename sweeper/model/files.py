@@ -10,6 +10,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError
+from sweeper.model.hub import is_passing
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = (
@@ -39,7 +40,9 @@ class ModelSource:
         """One of its files, downloaded if need be; None if it cannot be had."""
         try:
             return self.fetch(name)
-        except OSError:
+        except OSError as error:
+            if is_passing(error):
+                raise
             return None
 
     def fetch(self, name: str) -> Path:

@@ -14,7 +14,7 @@ _USABLE = 0.95  # of a card
 _BASE = 3 * GIB // 2  # the CUDA context, the libraries' workspaces and a scoring batch
 _SMALLEST_BATCH = 2048  # a model fits if a batch of this size does; running out of memory halves it
 _CACHE_TOKENS = 16384
-_LARGEST_GROUP = 16
+LARGEST_GROUP = 16
 
 
 def vllm_is_installed() -> bool:
@@ -81,7 +81,7 @@ class Footprint:
         return None
 
     def groups(self, engine: str, card: float | None) -> list[int]:
-        return [n for n in range(1, _LARGEST_GROUP + 1) if not self.obstacle(engine, n, card)]
+        return [n for n in range(1, LARGEST_GROUP + 1) if not self.obstacle(engine, n, card)]
 
     def why_by_layers(self, group: int) -> str:
         if self.split == "layers":
@@ -125,7 +125,7 @@ def choose_engine(
         elif engine == "vllm" and (alone := footprint.groups("torch", card)):
             remedy = f"--engine torch --gpus {alone[0]} would work."
         else:
-            remedy = f"No group of up to {_LARGEST_GROUP} such cards holds it."
+            remedy = f"No group of up to {LARGEST_GROUP} such cards holds it."
         raise InputError(f"The model cannot run on {engine}: {obstacle}. {remedy}")
     if wanted == "vllm" and not has_vllm:
         raise InputError(f"vLLM is not installed. From the project's folder: {VLLM_INSTALL}")

@@ -15,23 +15,11 @@ from sweeper.engines.ranks import RankedEngine
 from sweeper.engines.shortcuts import store_by_output
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.engines.vllm_engine import VllmEngine
+from sweeper.model.cuda import local_card_bytes, wants_cuda
 from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
 from sweeper.model.source import ModelFacts, load_model
 
 log = logging.getLogger(__name__)
-
-
-def local_card_bytes() -> int | None:
-    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    return min(
-        (torch.cuda.get_device_properties(card).total_memory for card in cards), default=None
-    )
-
-
-def wants_cuda(device: str) -> bool:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("The device is cuda, but torch finds no GPU here. Use --device cpu.")
-    return device != "cpu" and torch.cuda.is_available()
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from sweeper.model.decoding import (
     not_causal,
 )
 from sweeper.model.files import WEIGHT_FILES, ModelSource, pin
+from sweeper.model.hub import hub_or_cache, retried
 from sweeper.model.shape import Shape, shape_of
 
 _FULL_PRECISION_UP_TO = 10**9  # parameters
@@ -60,6 +61,12 @@ def quiet_transformers() -> None:
 @contextmanager
 def _explained(source: ModelSource, part: str) -> Iterator[None]:
     quiet_transformers()
+    with hub_or_cache(source.name), _as_input_error(source, part):
+        yield
+
+
+@contextmanager
+def _as_input_error(source: ModelSource, part: str) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -76,6 +83,7 @@ def _explained(source: ModelSource, part: str) -> Iterator[None]:
         ) from None
 
 
+@retried
 def inspect_model(source: ModelSource) -> ModelFacts:
     with _explained(source, "configuration"):
         source, fingerprint = pin(source)
@@ -99,6 +107,7 @@ def _auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if with_images and not is_listed else AutoModelForCausalLM
 
 
+@retried
 def load_tokenizer(source: ModelSource) -> Any:
     with _explained(source, "tokenizer"):
         if source.adapter and source.adapter.find("tokenizer_config.json"):
@@ -109,8 +118,9 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
+@retried
 def fetch_weights(source: ModelSource) -> None:
-    """Download the weights once, so that the replicas of one machine do not race for them."""
+    """Download the weights once, so that replicas neither race for them nor wait on a paid GPU."""
     with _explained(source, "weights"):
         if source.adapter and not any(map(source.adapter.find, adapters.WEIGHT_FILES)):
             raise InputError(
@@ -124,6 +134,7 @@ def fetch_weights(source: ModelSource) -> None:
                 list(pool.map(source.fetch, shards))
 
 
+@retried
 def load_model(
     source: ModelSource, dtype: str, group: Group | None = None, **placement: Any
 ) -> Any:

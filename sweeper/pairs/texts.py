@@ -3,16 +3,19 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import polars as pl
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.files import kind_of, read_text
 from sweeper.job.pair_keys import Dataset, Pairs
+from sweeper.model.hub import hub_or_cache
 from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
 
 log = logging.getLogger(__name__)
@@ -51,28 +54,41 @@ def _split(text: str) -> Lines:
     return lambda: chunks
 
 
-def _streamed(spec: Dataset) -> Lines:
+def fetch_dataset(spec: Dataset) -> None:
+    """Download it whole, as a stream leaves nothing in the cache."""
+    with _loading(spec) as load:
+        load(streaming=False)
+
+
+@contextmanager
+def _loading(spec: Dataset) -> Iterator[Callable[..., Any]]:
     import datasets
 
-    # A stream cannot be sliced, nor read from the cache with no network.
-    streams = not (re.search(r"[\[+]", spec.split) or datasets.config.HF_HUB_OFFLINE)
-
-    def lines() -> Iterator[pl.Series]:
-        read = 0
+    with hub_or_cache(spec.path) as is_cut_off:
+        is_offline = is_cut_off or datasets.config.HF_HUB_OFFLINE
+        # A stream cannot be sliced, nor read from the cache with no network.
+        streams = not (is_offline or re.search(r"[\[+]", spec.split))
+        options = {"split": spec.split, "revision": spec.revision, "streaming": streams}
         try:
-            options = {"split": spec.split, "revision": spec.revision, "streaming": streams}
-            rows = datasets.load_dataset(spec.path, spec.name, **options)
-            for batch in rows.with_format("arrow").iter(1000):
-                yield (column := _text_column(spec, batch))
-                if (read := read + int(column.str.len_bytes().sum())) > MAX_STREAMED_BYTES:
-                    warn_once()
-                    return
+            with patch.object(datasets.config, "HF_HUB_OFFLINE", is_offline):
+                yield partial(datasets.load_dataset, spec.path, spec.name, **options)
         except InputError:
             raise
         except Exception as error:  # the hub, the file system and each format raise their own kinds
             raise InputError(
                 f"Cannot load the dataset '{spec.path}': {first_line(error)}"
             ) from None
+
+
+def _streamed(spec: Dataset) -> Lines:
+    def lines() -> Iterator[pl.Series]:
+        read = 0
+        with _loading(spec) as load:
+            for batch in load().with_format("arrow").iter(1000):
+                yield (column := _text_column(spec, batch))
+                if (read := read + int(column.str.len_bytes().sum())) > MAX_STREAMED_BYTES:
+                    warn_once()
+                    return
 
     @cache
     def warn_once() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from sweeper.engines.torch_engine import BATCH_TOKENS
+from sweeper.model.cuda import local_card_bytes
 from sweeper.model.hardware import (
     ASSUMED_CARD_GIB,
     GIB,
@@ -12,7 +13,6 @@ from sweeper.model.hardware import (
     choose_engine,
     vllm_is_installed,
 )
-from sweeper.model.loading import local_card_bytes
 from sweeper.planning.plan import Plan
 from sweeper.search.fast import FastLadder
 from sweeper.search.ladders import ListedLadder

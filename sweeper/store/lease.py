@@ -1,6 +1,5 @@
 """One driver at a time. The hold also carries the live figures that `status` shows."""
 
-import fcntl
 import json
 import logging
 import os
@@ -42,6 +41,8 @@ class Lease:
         self._beats = threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
+        import fcntl  # Unix only, which reading a run must not need
+
         number = self._wait_for_vacancy()
         self._name = f"{number + 1:08}.json"
         # The kernel drops this lock however the process dies, which a neighbour can see at once.
@@ -158,11 +159,13 @@ def _is_locked(record: dict[str, Any]) -> bool | None:
     if record.get("host") != _host():
         return None
     try:
+        import fcntl
+
         with open(record["lock"], "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    except OSError:
+    except (OSError, ImportError):
         return None
     return False
 

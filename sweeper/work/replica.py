@@ -1,4 +1,7 @@
-"""One model on one group of GPUs, or on a slice of the cores."""
+"""One model on one group of GPUs, or on a slice of the cores.
+
+Ray's workers look in the user's folder first, so all that they import lies in this package.
+"""
 
 import logging
 import os
@@ -7,8 +10,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
-
-import ray
 
 from sweeper.core.batching import Outcome, Runner
 from sweeper.core.engine import Engine
@@ -38,9 +39,6 @@ class Replica:
         self._log = BufferingHandler(capacity=1000)
         logging.getLogger("sweeper").addHandler(self._log)
         logging.getLogger("sweeper").setLevel(logging.INFO)
-
-    def node(self) -> str:
-        return str(ray.get_runtime_context().get_node_id())
 
     def load(
         self, loader: Loader, batch_tokens: int | None, least_batch_tokens: int | None

@@ -1,0 +1,48 @@
+"""What is asked of an autoscaler, and what it says. A cluster may have none."""
+
+from contextlib import suppress
+
+import ray
+from ray._private.state import state
+from ray.autoscaler.v2.sdk import get_cluster_status
+
+from sweeper.model.hardware import LARGEST_GROUP
+
+LEAST_GPUS = "sweeper-least-gpus"
+"""A node with this label takes only replicas of at least so many GPUs."""
+
+
+def selector(gpus: int) -> dict[str, str]:
+    """Ray would rather fill one large node than several small ones, and never falls back."""
+    larger = ",".join(map(str, range(gpus + 1, LARGEST_GROUP + 1)))
+    return {LEAST_GPUS: f"!in({larger})"} if larger else {}
+
+
+def most_gpus_on_a_node() -> int:
+    """Among the nodes that there are, and those that can be launched."""
+    config = state.get_cluster_config()
+    types = [one.resources for one in config.node_group_configs if one.max_count] if config else []
+    present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return int(max(resources.get("GPU", 0) for resources in (*types, *present)))
+
+
+def report(gpus: int) -> str:
+    """A sentence on why a replica has no node yet, or nothing."""
+    with suppress(Exception):  # a courtesy, which must never end a run
+        if gpus > (most := most_gpus_on_a_node()) and state.get_cluster_config():
+            return f" The autoscaler's largest node type has {most} GPU(s)."
+        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
+        failed = sorted(status.failed_launches, key=lambda launch: launch.failed_ts_s or 0)
+        news = [
+            *(f"{one.ray_node_type_name} failed to launch: {one.details}" for one in failed[-1:]),
+            *(f"{one.ray_node_type_name} is being launched" for one in status.pending_launches),
+            *(
+                f"{one.ray_node_type_name} is starting: {one.details}"
+                for one in status.pending_nodes
+            ),
+        ]
+        if news:
+            return (
+                f" The autoscaler says: {' '.join('; '.join(dict.fromkeys(news)).split())[:1000]}"
+            )
+    return ""

@@ -1,0 +1,90 @@
+"""One node of a Ray cluster that lasts as long as a Slurm job. See deploy/sweeper.sbatch."""
+
+import argparse
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import ray
+from huggingface_hub.constants import HF_HOME
+from ray._raylet import GcsClient
+
+from actors import allocation, cluster
+
+_START_SECONDS = 300
+
+
+def serve(address: str) -> int:
+    """The first of Slurm's tasks is the head."""
+    ports = ["dashboard-agent-listen-port"]
+    if os.environ["SLURM_PROCID"] == "0":
+        role = ["--head", f"--port={address.rpartition(':')[2]}", "--include-dashboard=false"]
+        ports.append("ray-client-server-port")
+    else:
+        role = [f"--address={address}"]
+        _wait_for(lambda: _is_listening(address), f"No Ray head answered at {address}")
+    # Other jobs may share the machine, so no port is fixed.
+    options = [
+        f"--{name}={port}" for name, port in zip(ports, _free_ports(len(ports)), strict=True)
+    ]
+    options += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats", "--block"]
+    options += [f"--num-cpus={allocation.cores()}", f"--memory={allocation.free_memory()}"]
+    options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}"]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with cluster.undertaken() as environment:
+        del environment[cluster.ONLY_LOOPBACK]
+        command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]
+        environment["HF_HOME"] = HF_HOME  # which would move with the private HOME
+        return subprocess.call(command, env=os.environ | environment, stdout=subprocess.DEVNULL)
+
+
+def await_all(address: str) -> None:
+    """A run fills the cluster as it finds it, so it must not start before the last node."""
+    _wait_for(lambda: _is_listening(address), f"No Ray head answered at {address}")
+
+    def have_joined() -> bool:
+        return len(GcsClient(address=address).get_all_node_info()) >= allocation.nodes()
+
+    _wait_for(have_joined, f"Not all {allocation.nodes()} nodes joined Ray")
+
+
+def _wait_for(condition: Callable[[], bool], failure: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            sys.exit(f"{failure} within {_START_SECONDS} s.")
+        time.sleep(1)
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with suppress(OSError), socket.create_connection((host, int(port)), timeout=5):
+        return True
+    return False
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("", 0))) for _ in range(count)]
+        return [one.getsockname()[1] for one in sockets]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=("address", "serve", "await"))
+    action = parser.parse_args().action
+    if action == "address":
+        print(f"{ray.util.get_node_ip_address()}:{_free_ports(1)[0]}")
+    elif action == "serve":
+        sys.exit(serve(os.environ["RAY_ADDRESS"]))
+    else:
+        await_all(os.environ["RAY_ADDRESS"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""Nodes that are drained, short of memory, idle, not to be had, or left without a head."""
+
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from ruamel.yaml import YAML
+
+from actors.autoscaler import LEAST_GPUS
+from sweeper import open_run
+from tests.heads import RAY, start_autoscaling_head, start_head
+from tests.support import ROOT, free_port, stored_attempts, wait_for, write_pairs
+from tests.test_cluster import drive, status_of
+
+_ANY_PORTS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
+
+
+@pytest.fixture
+def job(tiny, tmp_path):
+    pairs = write_pairs(tmp_path / "p.jsonl", 60)
+    return {"model": tiny, "pairs": pairs, "out": str(tmp_path / "run"), "budget": 2000}
+
+
+def start_worker(family, address, *options):
+    """Returns its raylet."""
+    before = set(family.alive("raylet/raylet"))
+    start = (*RAY, "start", f"--address={address}", "--object-store-memory=80000000", *_ANY_PORTS)
+    assert family.run(*start, "--num-cpus=1", *options).returncode == 0
+    (raylet,) = set(family.alive("raylet/raylet")) - before
+    return raylet
+
+
+def drive_with(family, job, engine):
+    code = "import sys, json; from tests import faulty, sweeping; "
+    code += f"sweeping.sweep_once(json.loads(sys.argv[1]), faulty.{engine})"
+    return family.start(sys.executable, "-c", code, json.dumps(job), stderr=subprocess.PIPE)
+
+
+def test_a_drained_node_costs_no_pair_and_a_reserved_one_is_left_alone(job, tmp_path, family):
+    address = start_head(family, tmp_path / "home", "--num-cpus=0", "--include-dashboard=false")
+    reserved = start_worker(family, address, f"--labels={LEAST_GPUS}=2")
+    drained = start_worker(family, address)
+    driver = drive(family, job | {"address": address, "replicas": 2}, 1000, stderr=subprocess.PIPE)
+    wait_for(lambda: stored_attempts(job["out"]))
+    (replica,) = family.alive("ray::Replica")
+    assert (replica.parent(), reserved.is_running()) == (drained, True)
+    replica.suspend()  # so that work is left
+    (node,) = (word[10:] for word in drained.cmdline() if word.startswith("--node_id="))
+    why = ("--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot")
+    done = family.run(*RAY, "drain-node", f"--address={address}", f"--node-id={node}", *why)
+    assert done.returncode == 0, done.stderr
+    drained.terminate()
+    start_worker(family, address)
+    assert "Lost a replica with its node" in driver.communicate()[1]
+    assert (driver.returncode, status_of(job["out"])["ended"]) == (0, "done")
+
+
+def test_a_replica_that_trips_the_memory_monitor_is_replaced(job, tmp_path, family):
+    from ray._common.utils import get_system_memory
+    from ray._private.utils import get_used_memory
+
+    if psutil.virtual_memory().available < 10e9:
+        pytest.skip("needs 10 GB of free memory")
+    threshold = (get_used_memory() + 3.5e9) / get_system_memory()
+    limits = {"RAY_memory_usage_threshold": str(threshold), "RAY_min_memory_free_bytes": "-1"}
+    options = ("--num-cpus=1", "--include-dashboard=false")
+    address = start_head(family, tmp_path / "home", *options, environment=limits)
+    (switch := tmp_path / "switch").touch()
+    state = tuple(json.loads((tmp_path / "p.jsonl").read_text().split("\n")[7])["x0_ids"])
+    engine = f"Poisoned(state={state}, harm='hoard', switch={str(switch)!r})"
+    driver = drive_with(family, job | {"address": address}, engine)
+    assert "memory monitor killed it" in driver.communicate()[1]
+    assert (driver.returncode, status_of(job["out"])["ended"]) == (0, "done")
+
+
+def test_a_node_scales_down_while_the_run_goes_on(job, tmp_path, family):
+    address = start_autoscaling_head(family, tmp_path / "home")
+    (tmp_path / "p.jsonl").write_text(
+        "".join(json.dumps({"x0_ids": [1] * n, "y_ids": [2]}) + "\n" for n in (1, 2))
+    )
+    (switch := tmp_path / "switch").touch()
+    job |= {"address": address, "replicas": 2, "gpus": 2, "runtime": {"idle_seconds": 0.5}}
+    driver = drive_with(family, job, f"Poisoned(state=(1,), harm='wait', switch={str(switch)!r})")
+
+    def nodes():
+        return sum(",GPU,2" in " ".join(p.cmdline()) for p in family.alive("raylet/raylet"))
+
+    wait_for(lambda: nodes() == 2)
+    wait_for(lambda: nodes() == 1)
+    assert driver.poll() is None
+    switch.unlink()
+    assert "Lost a replica" not in driver.communicate()[1]
+    assert open_run(job["out"]).status()["ended"] == "done"
+
+
+def test_the_driver_gives_the_autoscalers_reason_for_waiting(job, tmp_path, family):
+    address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.OutOfQuota")
+    for gpus, seconds, reason in (
+        (2, 10, "MaxSpotInstanceCountExceeded"),
+        (4, 1, "type has 2 GPU"),
+    ):
+        own = {"address": address, "gpus": gpus, "runtime": {"replica_wait_seconds": seconds}}
+        said = drive(family, job | own, 0, stderr=subprocess.PIPE).communicate()[1]
+        assert reason in said.partition("No node offered")[2]
+
+
+def test_a_worker_powers_off_once_its_head_is_gone(tmp_path, family):
+    config = YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())
+    script = config["available_node_types"]["gpu-7b"]["node_config"]["UserData"]
+    (stand_in := tmp_path / "poweroff").write_text(f'#!/bin/sh\ntouch "{tmp_path}/$NODE"\n')
+    stand_in.chmod(0o755)
+    address = start_head(family, tmp_path / "home", "--num-cpus=0", "--include-dashboard=false")
+    family.environment["PATH"] = f"{tmp_path}:{family.environment['PATH']}"
+    assert family.run("bash", "-c", "command -v poweroff").stdout.strip() == str(stand_in)
+    for node, port in (("joined", address.partition(":")[2]), ("never-joined", free_port())):
+        limits = (f"NODE={node}", f"HEAD_PORT={port}", "JOIN_SECONDS=3", "ALONE_SECONDS=3")
+        assert family.run("env", *limits, "bash", "-c", script).returncode == 0
+    wait_for((tmp_path / "never-joined").exists)
+    time.sleep(2)
+    assert not (tmp_path / "joined").exists()
+    (server,) = family.alive("gcs_server --")
+    server.kill()
+    wait_for((tmp_path / "joined").exists)
