@@ -1,6 +1,8 @@
 """What is asked of an autoscaler, and what it says. A cluster may have none."""
 
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import ray
 from ray._private.state import state
@@ -10,6 +12,7 @@ from sweeper.model.hardware import LARGEST_GROUP
 
 LEAST_GPUS = "sweeper-least-gpus"
 """A node with this label takes only replicas of at least so many GPUs."""
+_LOG_TAIL_BYTES = 1 << 16
 
 
 def selector(gpus: int) -> dict[str, str]:
@@ -32,9 +35,9 @@ def report(gpus: int) -> str:
         if gpus > (most := most_gpus_on_a_node()) and state.get_cluster_config():
             return f" The autoscaler's largest node type has {most} GPU(s)."
         status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
-        failed = sorted(status.failed_launches, key=lambda launch: launch.failed_ts_s or 0)
         news = [
-            *(f"{one.ray_node_type_name} failed to launch: {one.details}" for one in failed[-1:]),
+            *_last_refusal(),
+            *(f"{one.ray_node_type_name} failed to launch" for one in status.failed_launches),
             *(f"{one.ray_node_type_name} is being launched" for one in status.pending_launches),
             *(
                 f"{one.ray_node_type_name} is starting: {one.details}"
@@ -46,3 +49,13 @@ def report(gpus: int) -> str:
                 f" The autoscaler says: {' '.join('; '.join(dict.fromkeys(news)).split())[:1000]}"
             )
     return ""
+
+
+def _last_refusal() -> list[str]:
+    """The cloud's own words are only in the autoscaler's log, which a driver on the head can read."""
+    path = Path(ray._private.worker._global_node.get_logs_dir_path(), "monitor.log")
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
+        text = file.read().decode(errors="replace")
+        return re.findall(r"Failed to launch \d+ nodes of type \S+: .*", text)[-1:]
+    return []

@@ -37,7 +37,7 @@ def serve(address: str) -> int:
     options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}"]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with cluster.undertaken() as environment:
-        del environment[cluster.ONLY_LOOPBACK]
+        environment[cluster.ONLY_LOOPBACK] = "1"
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]
         environment["HF_HOME"] = HF_HOME  # which would move with the private HOME
         return subprocess.call(command, env=os.environ | environment, stdout=subprocess.DEVNULL)

@@ -10,11 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import polars as pl
-
 from benchmarks.common import GPT2
-from benchmarks.stand_in import StandIn
+from benchmarks.stand_in import StandIn, write_random_pairs
 
 # What a 7B replica is taken to do: half of 600 TFLOP/s, at 13 GFLOP a model token.
 REPLICA_TOKENS_PER_SECOND = 23_000
@@ -73,10 +70,7 @@ def measure(count: int, simulated: int = 0) -> dict[str, float]:
         return time.monotonic() - started, done.stdout
 
     with tempfile.TemporaryDirectory() as scratch:
-        pairs, out = Path(scratch) / "pairs.parquet", Path(scratch) / "run"
-        ids = np.random.default_rng(0).integers(50257, size=(count, 19), dtype=np.int32)
-        frame = pl.DataFrame({"x0_ids": ids[:, :18], "y_ids": ids[:, 18:]})
-        frame.select(pl.all().arr.to_list()).write_parquet(pairs)
+        pairs, out = write_random_pairs(Path(scratch), count), Path(scratch) / "run"
         driver = ("benchmarks.scale", "--drive", pairs, out, "--simulate", simulated)
         figures: dict[str, float] = json.loads(command(*driver)[1])
         figures["attempts"] = open_run(out).attempts().height

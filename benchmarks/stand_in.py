@@ -3,11 +3,25 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sweeper.core.engine import Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
+
+TEN_ATTEMPTS: dict[str, Any] = {"free": 0.05, "steering": 0.9, "least_k": 10}
+"""With these, a pair takes about as many attempts as in a real search."""
+
+
+def write_random_pairs(folder: Path, count: int) -> Path:
+    ids = np.random.default_rng(0).integers(50257, size=(count, 19), dtype=np.int32)
+    import polars as pl  # which a replica that loads the stand-in does without
+
+    frame = pl.DataFrame({"x0_ids": ids[:, :18], "y_ids": ids[:, 18:]})
+    frame.select(pl.all().arr.to_list()).write_parquet(path := folder / "pairs.parquet")
+    return path
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,8 @@ class StandIn:
     """The share of prompts that are witnesses."""
     spread: float = 6.0
     """How far below 0 the margins of the others lie."""
+    least_k: int = 1
+    """Shorter prompts miss by far."""
     tokens_per_second: float | None = None
     batch_tokens: int = 768
     least_batch_tokens: int = 0
@@ -33,6 +49,8 @@ class StandIn:
 
     def margin(self, problem: Problem, prompt: Sequence[int]) -> float:
         draw = hash((problem.after, problem.target, *prompt)) % 2**20 / 2**20
+        if 0 < len(prompt) < self.least_k:
+            return float(np.float32(-self.spread * (5 + draw)))
         hit = draw < (self.steering if len(prompt) else self.free)
         return 1.0 if hit else float(np.float32(-self.spread * draw))
 

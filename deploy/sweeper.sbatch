@@ -35,7 +35,8 @@ run() {
     child=''
   fi
   [ "$status" -ne 0 ] || return 0
-  if [ -n "$is_out_of_time" ]; then
+  # A time limit that is too short to get anything done must not go round for ever.
+  if [ -n "$is_out_of_time" ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MOST_REQUEUES:-50}" ]; then
     echo "The time limit is near: requeuing job $SLURM_JOB_ID." >&2
     scontrol requeue "$SLURM_JOB_ID"
   fi

@@ -23,10 +23,6 @@ class Poisoned(StandIn):
             if self.harm == "hang":
                 Path(self.switch).unlink()
                 time.sleep(1000)
-            if self.harm == "wait":
-                while Path(self.switch).exists():
-                    time.sleep(0.1)
-                return super().replay(batch)
             if self.harm == "hoard":
                 Path(self.switch).unlink()
                 hoard = []
@@ -49,6 +45,19 @@ class SlowOnOne(StandIn):
     def margin(self, problem, prompt):
         time.sleep(0.2 if problem.after == self.state else 0.05)
         return -100.0
+
+
+@dataclass(frozen=True)
+class Lingering(StandIn):
+    """Only one state needs a prompt, and that takes for as long as a file exists."""
+
+    state: tuple = ()
+    switch: str = ""
+
+    def margin(self, problem, prompt):
+        while len(prompt) and Path(self.switch).exists():
+            time.sleep(0.1)
+        return 1.0 if len(prompt) or problem.after != self.state else -1.0
 
 
 class Broken(StandIn):

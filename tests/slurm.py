@@ -41,6 +41,8 @@ def said(*command):
 
 def main(folder, *words):
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "not inside loopback-only"
+    # Slurm's resolver takes a machine that has only 127.0.0.1 to have no IPv4 at all.
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     host = socket.gethostname().partition(".")[0]
     (folder / "slurm.conf").write_text(_CONFIGURATION.format(host=host, folder=folder))
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
@@ -50,7 +52,9 @@ def main(folder, *words):
     for daemon in (["slurmctld"], ["slurmd", "-N", "a"], ["slurmd", "-N", "b"]):
         subprocess.run(daemon, check=True)
     job = said("sbatch", "--parsable", f"--output={folder}/job.out", *words)
-    while said("squeue", "--noheader"):
+    while state := said("squeue", "--noheader", "--format=%T"):
+        if state == "PENDING":  # a test may have cut the limit short, and a requeue keeps that
+            subprocess.run(["scontrol", "update", f"JobId={job}", "TimeLimit=90"])
         time.sleep(1)
     print(said("scontrol", "show", "job", job))
 

@@ -180,7 +180,7 @@ def test_miniprompt_goes_up_by_five_and_down_by_one():
 
 def test_the_memorisation_benchmark_scores_a_miss_as_its_rival_does(printed, tiny, tmp_path):
     (file := tmp_path / "texts.txt").write_text("Rain fell, and then it stopped.")
-    options = ["--model", tiny, "--max-k", 5, "--budget", 3000, "--steps", 1]
+    options = ["--model", tiny, "--max-k", 5, "--budgets", 3000, "--cap", 3000]
     rows = cells(printed(memorisation, file, *options))
     assert [(row["found"], row["mean ratio"]) for row in rows.values()] == [("0", "0.20")] * 3
 

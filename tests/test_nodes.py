@@ -15,22 +15,11 @@ from tests.heads import RAY, start_autoscaling_head, start_head
 from tests.support import ROOT, free_port, stored_attempts, wait_for, write_pairs
 from tests.test_cluster import drive, status_of
 
-_ANY_PORTS = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
-
 
 @pytest.fixture
 def job(tiny, tmp_path):
     pairs = write_pairs(tmp_path / "p.jsonl", 60)
     return {"model": tiny, "pairs": pairs, "out": str(tmp_path / "run"), "budget": 2000}
-
-
-def start_worker(family, address, *options):
-    """Returns its raylet."""
-    before = set(family.alive("raylet/raylet"))
-    start = (*RAY, "start", f"--address={address}", "--object-store-memory=80000000", *_ANY_PORTS)
-    assert family.run(*start, "--num-cpus=1", *options).returncode == 0
-    (raylet,) = set(family.alive("raylet/raylet")) - before
-    return raylet
 
 
 def drive_with(family, job, engine):
@@ -39,21 +28,26 @@ def drive_with(family, job, engine):
     return family.start(sys.executable, "-c", code, json.dumps(job), stderr=subprocess.PIPE)
 
 
-def test_a_drained_node_costs_no_pair_and_a_reserved_one_is_left_alone(job, tmp_path, family):
-    address = start_head(family, tmp_path / "home", "--num-cpus=0", "--include-dashboard=false")
-    reserved = start_worker(family, address, f"--labels={LEAST_GPUS}=2")
-    drained = start_worker(family, address)
-    driver = drive(family, job | {"address": address, "replicas": 2}, 1000, stderr=subprocess.PIPE)
+def test_a_node_that_is_kept_for_groups_takes_no_smaller_replica(job, tmp_path, family):
+    options = ("--num-cpus=1", "--num-gpus=2", f"--labels={LEAST_GPUS}=2")
+    job["address"] = start_head(family, tmp_path / "home", *options, "--include-dashboard=false")
+    small = job | {"gpus": 1, "runtime": {"replica_wait_seconds": 8}}
+    assert "No node offered" in drive(family, small, 0, stderr=subprocess.PIPE).communicate()[1]
+    assert drive(family, job | {"gpus": 2}, 0).wait() == 0
+
+
+def test_a_drained_node_costs_no_pair(job, tmp_path, family):
+    address = start_autoscaling_head(family, tmp_path / "home")
+    driver = drive(family, job | {"address": address, "gpus": 2}, 1000, stderr=subprocess.PIPE)
     wait_for(lambda: stored_attempts(job["out"]))
     (replica,) = family.alive("ray::Replica")
-    assert (replica.parent(), reserved.is_running()) == (drained, True)
+    drained = replica.parent()
     replica.suspend()  # so that work is left
     (node,) = (word[10:] for word in drained.cmdline() if word.startswith("--node_id="))
     why = ("--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot")
     done = family.run(*RAY, "drain-node", f"--address={address}", f"--node-id={node}", *why)
     assert done.returncode == 0, done.stderr
     drained.terminate()
-    start_worker(family, address)
     assert "Lost a replica with its node" in driver.communicate()[1]
     assert (driver.returncode, status_of(job["out"])["ended"]) == (0, "done")
 
@@ -83,7 +77,7 @@ def test_a_node_scales_down_while_the_run_goes_on(job, tmp_path, family):
     )
     (switch := tmp_path / "switch").touch()
     job |= {"address": address, "replicas": 2, "gpus": 2, "runtime": {"idle_seconds": 0.5}}
-    driver = drive_with(family, job, f"Poisoned(state=(1,), harm='wait', switch={str(switch)!r})")
+    driver = drive_with(family, job, f"Lingering(state=(1,), switch={str(switch)!r})")
 
     def nodes():
         return sum(",GPU,2" in " ".join(p.cmdline()) for p in family.alive("raylet/raylet"))

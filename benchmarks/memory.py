@@ -1,0 +1,119 @@
+"""The driver's peak memory in a run of very many pairs, with about ten attempts each.
+
+Searching them all would take hours even on a stand-in. So the first pairs are searched, their attempts
+are copied to the others with new numbers and tokens, and `sweeper run` finishes the last ones.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import polars as pl
+
+from actors.session import Session
+from benchmarks.common import GPT2, print_row
+from benchmarks.stand_in import TEN_ATTEMPTS, StandIn, write_random_pairs
+from jobs import cli
+from sweeper.store.destination import Destination
+from sweeper.store.outcomes import outcomes
+from sweeper.work.sweep import Sweep
+
+_SEARCHED = 500
+_PAIRS_A_PART = 40_000  # about the largest that merging makes
+
+
+def command(words: list[str]) -> None:
+    """In a process of its own. A run stops once it has finished `_SEARCHED` pairs."""
+    finish, sessions, done = Sweep.finish, [], [0]
+
+    def counting(sweep: Sweep, key: object, value: object) -> None:
+        before = sweep.remaining
+        finish(sweep, key, value)  # type: ignore[arg-type]
+        done[0] += before - sweep.remaining
+        if done[0] > _SEARCHED:
+            sessions[0].stop.set()
+
+    sessions.append(Session(StandIn(**TEN_ATTEMPTS)))
+    with (
+        patch("actors.session.Session", lambda: sessions[0]),
+        patch.object(Sweep, "finish", counting),
+        patch.object(sys, "argv", ["sweeper", *words]),
+        suppress(SystemExit),
+    ):
+        cli.main()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def fill(out: Path, left: int) -> int:
+    """Gives finished pairs' attempts to all that have none, but for the last `left`."""
+    rng = np.random.default_rng(0)
+    with Destination(str(out), "sweep").writing(0, threading.Event()) as writer:
+        snapshot, log = writer.open_log()
+        rows, known = snapshot.frame().drop("level"), outcomes(snapshot)
+        models = known.filter(pl.col("status") != "pending")["order"]
+        untried = known.filter(model_tokens=0)["order"][: -left or None]
+        count = rows.height
+        for orders in untried.to_frame("new").iter_slices(_PAIRS_A_PART):
+            copies = orders.with_columns(
+                order=models.sample(len(orders), with_replacement=True, seed=0)
+            )
+            part = copies.join(rows, on="order").sort("attempt", "new")
+            noise, ends = (
+                rng.random(part.height),
+                part["prompt_ids"].list.len().fill_null(0).cum_sum(),
+            )
+            tokens = np.split(
+                rng.integers(50257, size=ends[-1], dtype=np.int32), ends.to_numpy()[:-1]
+            )
+            part = part.with_columns(
+                pl.col("loss", "margin") * noise,
+                order="new",
+                pair_id=writer.run.pair_ids.gather(part["new"]),
+                prompt_ids=pl.Series(
+                    [own.tolist() for own in tokens], dtype=part.schema["prompt_ids"]
+                ),
+            )
+            log.append(part.drop("new"))
+            count += part.height
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=1_000_000)
+    parser.add_argument("--keep", type=Path, help="where the run stays")
+    parser.add_argument("--command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.command:
+        return command(options.command)
+
+    def measure(name: str, *words: object) -> None:
+        started = time.monotonic()
+        own = [sys.executable, "-m", "benchmarks.memory", "--command", *map(str, words)]
+        peak = int(subprocess.check_output(own, text=True).split()[-1])
+        print_row(name, [peak / 1e9], f"{time.monotonic() - started:.0f}", form=".2f")
+
+    print_row("", (), "peak GB", "seconds")
+    print("|" + " --- |" * 3)
+    with tempfile.TemporaryDirectory() as scratch:
+        pairs = write_random_pairs(Path(scratch), options.pairs)
+        out = options.keep or Path(scratch) / "run"
+        measure("starting", "run", "--model", GPT2, "--pairs", pairs, "--out", out)
+        fill(out, left=options.pairs // 2)
+        measure("resuming half way", "run", out)
+        attempts = fill(out, left=100)
+        measure("resuming at the end, and finishing", "run", out)
+        measure("status", "status", out)
+        print(f"\n{attempts:,} attempts.")
+
+
+if __name__ == "__main__":
+    main()
