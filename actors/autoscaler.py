@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import ray
-from ray._private.state import state
 from ray.autoscaler.v2.sdk import get_cluster_status
 
 from sweeper.model.hardware import LARGEST_GROUP
@@ -21,19 +20,9 @@ def selector(gpus: int) -> dict[str, str]:
     return {LEAST_GPUS: f"!in({larger})"} if larger else {}
 
 
-def most_gpus_on_a_node() -> int:
-    """Among the nodes that there are, and those that can be launched."""
-    config = state.get_cluster_config()
-    types = [one.resources for one in config.node_group_configs if one.max_count] if config else []
-    present = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return int(max(resources.get("GPU", 0) for resources in (*types, *present)))
-
-
-def report(gpus: int) -> str:
+def report() -> str:
     """A sentence on why a replica has no node yet, or nothing."""
     with suppress(Exception):  # a courtesy, which must never end a run
-        if gpus > (most := most_gpus_on_a_node()) and state.get_cluster_config():
-            return f" The autoscaler's largest node type has {most} GPU(s)."
         status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
         news = [
             *_last_refusal(),

@@ -215,12 +215,12 @@ class Pool:
             raise RunError(
                 f"No node offered {shape} within {runtime.replica_wait_seconds:g} s "
                 "(runtime.replica_wait_seconds). Check the cluster's node types and quotas."
-                + autoscaler.report(self._blueprint.gpus)
+                + autoscaler.report()
             )
         if now > self._remind_at:
             log.info(
                 "%d replica(s) are waiting for a node with %s; %s.%s",
-                *(len(waiting), shape, ending, autoscaler.report(self._blueprint.gpus)),
+                *(len(waiting), shape, ending, autoscaler.report()),
             )
             self._remind_at = now + _REMINDER_SECONDS
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ray
 import torch
 
-from actors import allocation, autoscaler
+from actors import allocation
 from sweeper.core.errors import InputError
 from sweeper.engines.torch_engine import BATCH_TOKENS
 from sweeper.model.cuda import local_card_bytes, wants_cuda
@@ -67,11 +67,13 @@ def cluster_size(setting: Setting) -> Size:
     on_gpus = on_gpus if job.gpus is None else job.gpus > 0 and job.device != "cpu"
     card = (job.runtime.gpu_memory_gib or ASSUMED_CARD_GIB) * GIB if on_gpus else None
     # A group that is larger than it must be is asked for only if a node is known to hold it.
-    most = autoscaler.most_gpus_on_a_node()
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    most = int(max((node.get("GPU", 0) for node in nodes), default=0))
+    if card and not most:  # a cloud's node that holds 3 cards has 4
+        most = 1 << (min(setting.footprint.groups("torch", card), default=1) - 1).bit_length()
     has_vllm = job.engine == "vllm" or vllm_is_installed()
     choice = choose_engine(setting.footprint, setting.engine, job.gpus, card, has_vllm, most)
     group, cpus = choice.group, job.runtime.cpus or 1
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if on_gpus:
         fitting = sum(int(node.get("GPU", 0)) // group for node in nodes)
         return Size(job.replicas or max(1, fitting), cpus, group, group)

@@ -63,7 +63,6 @@ def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
     monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
     monkeypatch.setattr(sizing.ray, "nodes", list)
     monkeypatch.setattr(sizing, "vllm_is_installed", lambda: True)
-    monkeypatch.setattr(autoscaler, "most_gpus_on_a_node", lambda: 4)
     footprint = Footprint(PANEL[job.model], job.dtype)
     size = sizing.cluster_size(SimpleNamespace(job=job, footprint=footprint, engine=job.engine))
     kind, gpus = ("gpu-40b", 4) if "40b" in job.model else ("gpu-7b", 1)

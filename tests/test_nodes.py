@@ -92,13 +92,9 @@ def test_a_node_scales_down_while_the_run_goes_on(job, tmp_path, family):
 
 def test_the_driver_gives_the_autoscalers_reason_for_waiting(job, tmp_path, family):
     address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.OutOfQuota")
-    for gpus, seconds, reason in (
-        (2, 10, "MaxSpotInstanceCountExceeded"),
-        (4, 1, "type has 2 GPU"),
-    ):
-        own = {"address": address, "gpus": gpus, "runtime": {"replica_wait_seconds": seconds}}
-        said = drive(family, job | own, 0, stderr=subprocess.PIPE).communicate()[1]
-        assert reason in said.partition("No node offered")[2]
+    job |= {"address": address, "gpus": 2, "runtime": {"replica_wait_seconds": 10}}
+    said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
+    assert "MaxSpotInstanceCountExceeded" in said.partition("No node offered")[2]
 
 
 def test_a_worker_powers_off_once_its_head_is_gone(tmp_path, family):

@@ -92,5 +92,4 @@ def test_replicas_on_a_clusters_cores_keep_to_each_nodes_memory(size, monkeypatc
     node = {"Alive": True, "Resources": {"CPU": 8, "memory": 40 * GIB}}
     monkeypatch.setattr(sizing.ray, "nodes", lambda: [node] * 3)
     monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
-    monkeypatch.setattr(sizing.autoscaler, "most_gpus_on_a_node", lambda: 0)
     assert size(sizing.cluster_size) == (6, 4)
