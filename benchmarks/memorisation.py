@@ -14,6 +14,7 @@ from sweeper.job.jobfile import load_job
 from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import make_plan
 from sweeper.search.climb import climb
+from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Ladder, shortest_witness
 from sweeper.work.controls import random_texts
 
@@ -52,7 +53,8 @@ def main() -> None:
     engine, _ = setting.loader(plan.longest_pair, None)()
     with closing(engine):
         for name, (ladder, budget, pairs) in contests.items():
-            deadline, found = time.monotonic() + 60 * options.minutes, {}
+            deadline = time.monotonic() + 60 * options.minutes
+            found: dict[str, list[Attempt]] = {}
             for number, pair in enumerate(pairs):
                 if time.monotonic() < deadline:
                     one = {f"{number:x}": pair}

@@ -32,18 +32,17 @@ _PAIRS_A_PART = 40_000  # about the largest that merging makes
 
 def command(words: list[str]) -> None:
     """In a process of its own. A run stops once it has finished `_SEARCHED` pairs."""
-    finish, sessions, done = Sweep.finish, [], [0]
+    finish, session, done = Sweep.finish, Session(StandIn(**TEN_ATTEMPTS)), [0]
 
     def counting(sweep: Sweep, key: object, value: object) -> None:
         before = sweep.remaining
         finish(sweep, key, value)  # type: ignore[arg-type]
         done[0] += before - sweep.remaining
         if done[0] > _SEARCHED:
-            sessions[0].stop.set()
+            session.stop.set()
 
-    sessions.append(Session(StandIn(**TEN_ATTEMPTS)))
     with (
-        patch("actors.session.Session", lambda: sessions[0]),
+        patch("actors.session.Session", lambda: session),
         patch.object(Sweep, "finish", counting),
         patch.object(sys, "argv", ["sweeper", *words]),
         suppress(SystemExit),
