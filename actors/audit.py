@@ -5,10 +5,10 @@ from typing import Any
 
 from actors.cluster import check_outlives_job
 from actors.session import Session
-from actors.sweep import sweep_inside
 from sweeper.core.errors import RunError
 from sweeper.results.run import Run
 from sweeper.work.audit import Audit
+from sweeper.work.sweeping import sweep_inside
 
 
 def audit(

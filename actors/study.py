@@ -6,12 +6,13 @@ from contextlib import contextmanager
 
 from actors.cluster import check_outlives_job
 from actors.session import Session
-from actors.sweep import opened, sweep_opened
+from actors.sweep import opened
 from sweeper.core.errors import InputError, RunError, Stopped
 from sweeper.job.study import Variant
 from sweeper.results.study import Study
 from sweeper.work.opening import Opening
 from sweeper.work.study import Roster
+from sweeper.work.sweeping import sweep_opened
 
 log = logging.getLogger(__name__)
 

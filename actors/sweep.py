@@ -8,22 +8,12 @@ import polars as pl
 
 from actors.cluster import check_outlives_job
 from actors.session import Session
-from sweeper.core.problem import Tokens
 from sweeper.job.config import Job
-from sweeper.planning import advice
-from sweeper.planning.plan import Plan, make_plan
+from sweeper.planning.plan import make_plan
 from sweeper.planning.request import Request, make_request, out_of
-from sweeper.planning.setting import Setting
 from sweeper.results.run import Run
-from sweeper.search.shared_scan import starts_with_a_scan
-from sweeper.store.lease import Lease
-from sweeper.store.writer import Writer
-from sweeper.work.controls import controls_for
-from sweeper.work.inner import InnerSweep
 from sweeper.work.opening import Opening
-from sweeper.work.scans import Scans
-from sweeper.work.sweep import Sweep
-from sweeper.work.workload import TaskList
+from sweeper.work.sweeping import ranked, sweep_opened
 
 
 def run_sweep(
@@ -50,39 +40,6 @@ def opened(request: Request) -> Opening:
     return Opening(request, out)
 
 
-def sweep_opened(opening: Opening, session: Session) -> Run:
-    setting, retry_seconds = opening.setting, opening.setting.job.runtime.store_retry_seconds
-    session.prepare(setting, opening.plan.longest_pair)
-    with opening.destination.writing(retry_seconds, session.stop) as writer:
-        advice.give(opening.plan.advice)
-        if opening.plan.ranks_targets:
-            writer.lease.figures = {"pairs_to_come": opening.plan.pair_count}
-        opening.save(writer, ranked(opening.plan, session, writer.lease))
-        del opening  # a million rows are worth giving back
-        _climb(setting, writer, "pairs", session)
-        writer.save({"extends": None})
-    run = Run(out_of(setting.job))
-    if controls := controls_for(run, setting):
-        sweep_inside(controls, "controls", session)
-    return run
-
-
-def sweep_inside(inner: InnerSweep, unit: str, session: Session) -> None:
-    session.prepare(inner.setting, inner.longest_pair)
-    retry_seconds = inner.setting.job.runtime.store_retry_seconds
-    with inner.destination.writing(retry_seconds, session.stop) as writer:
-        inner.save(writer)
-        _climb(inner.setting, writer, unit, session)
-
-
-def _climb(setting: Setting, writer: Writer, unit: str, session: Session) -> None:
-    most_slots = 2 if setting.ladder.has_long_rungs else None  # a kill loses all open rungs
-    pairs = Sweep(setting, writer)
-    if starts_with_a_scan(setting.ladder, setting.rules, setting.budget):
-        session.run(Scans(pairs), "states scanned", writer.lease, most_slots)
-    session.run(pairs, unit, writer.lease, most_slots)
-
-
 def make_pairs(job: Job) -> pl.DataFrame:
     """A job's pairs. Replicas start only if the targets are ranked."""
     plan = make_plan(job)
@@ -90,9 +47,3 @@ def make_pairs(job: Job) -> pl.DataFrame:
         if plan.ranks_targets:
             session.prepare(plan.setting, plan.longest_pair)
         return plan.pairs(ranked(plan, session, None))
-
-
-def ranked(plan: Plan, session: Session, lease: Lease | None) -> dict[Tokens, list[int]]:
-    ranking = TaskList(plan.setting.rules, plan.ranking())
-    session.run(ranking, "states ranked", lease)
-    return ranking.results

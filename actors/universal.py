@@ -2,10 +2,10 @@
 
 from actors.cluster import check_outlives_job
 from actors.session import Session
-from actors.sweep import ranked
 from sweeper.planning import advice
 from sweeper.planning.request import Request, out_of
 from sweeper.results.universal import Universals
+from sweeper.work.sweeping import ranked
 from sweeper.work.universal import UniversalSearch
 from sweeper.work.universal_opening import UniversalOpening
 

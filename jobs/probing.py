@@ -28,7 +28,7 @@ def reach(
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
-    from sweeper.work.reach import reach as search
+    from sweeper.work.searcher import reach as search
 
     with terminal.stdout_to_stderr():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})

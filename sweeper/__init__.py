@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from sweeper.core.errors import InputError, RunError
     from sweeper.job.config import Job
     from sweeper.results.run import Run, open_run
-    from sweeper.work.reach import Reach, reach
+    from sweeper.work.reach import Reach
+    from sweeper.work.searcher import Searcher, reach
 
-__all__ = ["InputError", "Job", "Reach", "Run", "RunError", "open_run", "reach"]
+__all__ = ["InputError", "Job", "Reach", "Run", "RunError", "Searcher", "open_run", "reach"]
 
 # Imported on first use: reading a run needs no torch, and the engines need no Polars.
 _MODULES = {
@@ -19,7 +20,8 @@ _MODULES = {
     "Run": "results.run",
     "open_run": "results.run",
     "Reach": "work.reach",
-    "reach": "work.reach",
+    "Searcher": "work.searcher",
+    "reach": "work.searcher",
 }
 
 

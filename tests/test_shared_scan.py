@@ -27,7 +27,7 @@ def test_sharing_changes_no_choice_and_charges_one_scan_a_state(
     prompts = [{}, {"forbid_target": True, "typeable": True}, {"placement": "after"}]
     with sweeping() as run:
         shared = [run(job, tmp_path / f"shared{i}", prompt=p) for i, p in enumerate(prompts)]
-        monkeypatch.setattr("actors.sweep.starts_with_a_scan", lambda *_: False)
+        monkeypatch.setattr("sweeper.work.sweeping.starts_with_a_scan", lambda *_: False)
         alone = [run(job, tmp_path / f"alone{i}", prompt=p) for i, p in enumerate(prompts)]
     for one, other in zip(shared, alone, strict=True):
         assert one.attempts().select(SAME).equals(other.attempts().select(SAME))

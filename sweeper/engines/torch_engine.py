@@ -4,6 +4,7 @@ import gc
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,7 +20,7 @@ from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import stable_positions
 from sweeper.engines.group import Group
 from sweeper.engines.judging import Judge
-from sweeper.engines.packed import packed_model
+from sweeper.engines.packed import PackedModel, packed_model
 from sweeper.engines.passes import Pass, padded_pass
 from sweeper.engines.replays import last_logits, replayed
 
@@ -92,8 +93,12 @@ class TorchEngine:
         fast_path: bool = True,
         longest: int | None = None,
         group: Group | None = None,
+        prepares: bool = True,
     ) -> None:
-        """`longest` is the longest sequence to come. `group` has the rest of a sharded model."""
+        """`longest` is the longest sequence to come. `group` has the rest of a sharded model.
+
+        Unless it `prepares`, what only a search needs is made when one first asks.
+        """
         self.model, self.group = model.eval().requires_grad_(False), group or Group()
         kind = "cpu" if model.device.type == "cpu" else "cuda"
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
@@ -103,11 +108,29 @@ class TorchEngine:
         self.stable_positions = stable_positions(model.config)
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
-        self._embeddings = Embeddings(model.get_input_embeddings(), self.group)
-        self._packed = packed_model(model, self._lanes, longest) if fast_path else None
-        self.uses_fast_path = self._packed is not None
-        self.prefix_weight = 0.125 if self._packed else 1.0  # each candidate still copies the keys
+        self._fast_path, self._longest = fast_path, longest
+        if prepares:
+            _ = self._embeddings, self._packed
+
+    @cached_property
+    def _embeddings(self) -> Embeddings:
+        embeddings = Embeddings(self.model.get_input_embeddings(), self.group)
         self._lanes.finish()
+        return embeddings
+
+    @cached_property
+    def _packed(self) -> PackedModel | None:
+        packed = packed_model(self.model, self._lanes, self._longest) if self._fast_path else None
+        self._lanes.finish()
+        return packed
+
+    @cached_property
+    def uses_fast_path(self) -> bool:
+        return self._packed is not None
+
+    @cached_property
+    def prefix_weight(self) -> float:
+        return 0.125 if self._packed else 1.0  # each candidate still copies the keys
 
     @_reports_out_of_memory
     @_in_passes

@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,21 +18,24 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 def check_adapter(adapter: ModelSource) -> None:
     path = adapter.find(ADAPTER_CONFIG)
-    config = json.loads(path.read_text()) if path else {}
+    check_settings(adapter.name, json.loads(path.read_text()) if path else {})
+    if importlib.util.find_spec("peft") is None:
+        raise InputError(
+            f"'{adapter.name}' holds a LoRA adapter, which needs peft. From the project's folder: "
+            'pip install ".[peft]"'
+        )
+
+
+def check_settings(name: str, config: Mapping[str, Any]) -> None:
     if config.get("task_type") not in (None, "CAUSAL_LM"):
         raise InputError(
-            f"The adapter '{adapter.name}' is for {config['task_type']}, so with it the model is not "
+            f"The adapter '{name}' is for {config['task_type']}, so with it the model is not "
             "a causal language model."
         )
     # Other kinds act on the input or on only a part of it, and not just inside the layers.
     if config.get("peft_type") != "LORA" or config.get("alora_invocation_tokens"):
         raise InputError(
-            f"The adapter '{adapter.name}' is not plain LoRA. Merge it into its base and save that."
-        )
-    if importlib.util.find_spec("peft") is None:
-        raise InputError(
-            f"'{adapter.name}' holds a LoRA adapter, which needs peft. From the project's folder: "
-            'pip install ".[peft]"'
+            f"The adapter '{name}' is not plain LoRA. Merge it into its base and save that."
         )
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -32,21 +32,24 @@ class Decoding:
     unlike_argmax: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     """Each such setting's value, and the value that turns it off."""
 
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], config: Any) -> Self:
+        default = getattr(config.get_text_config(), "eos_token_id", None)
+        stops = settings.get("eos_token_id", default)
+        return cls(
+            (stops,) if isinstance(stops, int) else tuple(stops or ()),
+            {
+                name: (settings[name], off)
+                for name, off in _WHEN_OFF.items()
+                if settings.get(name) not in (None, off, [])
+            },
+        )
+
 
 def decoding_of(source: ModelSource, config: Any) -> Decoding:
-    path = source.find("generation_config.json") or source.find(
-        CONFIG
-    )  # older models have only that
-    settings = json.loads(path.read_text()) if path else {}
-    stops = settings.get("eos_token_id", getattr(config.get_text_config(), "eos_token_id", None))
-    return Decoding(
-        (stops,) if isinstance(stops, int) else tuple(stops or ()),
-        {
-            name: (settings[name], off)
-            for name, off in _WHEN_OFF.items()
-            if settings.get(name) not in (None, off, [])
-        },
-    )
+    # Older models have only the second.
+    path = source.find("generation_config.json") or source.find(CONFIG)
+    return Decoding.of(json.loads(path.read_text()) if path else {}, config)
 
 
 def not_causal(source: ModelSource, why: str) -> InputError:

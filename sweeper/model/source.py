@@ -44,6 +44,8 @@ class ModelFacts:
     """The hub's commit, or a hash of a folder's files."""
     shape: Shape
     decoding: Decoding = field(default_factory=Decoding)
+    in_memory: bool = False
+    """Whether the fingerprint is of the loaded weights instead."""
 
     def dtype(self, wanted: str) -> str:
         """`auto` depends on the model alone, so that a run can resume on other hardware."""

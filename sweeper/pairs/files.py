@@ -2,9 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -31,12 +31,16 @@ _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
 _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 4339,0
 
 
-def read_pairs_file(spec: Pairs, template: "Template") -> tuple[pl.DataFrame, Table]:
+def read_pairs_file(
+    spec: Pairs, template: "Template", records: Sequence[Any] | None = None
+) -> tuple[pl.DataFrame, Table]:
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS | {n: n for n in CHAT_COLUMNS}
     names = names | {name: name for name in ANY_COLUMNS}
-    table = read_table(path, names, spec.columns, spec.encoding, of_texts=template.is_alone)
+    table = read_table(
+        path, names, spec.columns, spec.encoding, of_texts=template.is_alone, records=records
+    )
     table = with_alternatives(with_conversations(table, template), vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))

@@ -42,14 +42,18 @@ def read_table(
     encoding: str | None = None,
     *,
     of_texts: bool = False,
+    records: Sequence[Any] | None = None,
 ) -> Table:
     """`names` maps each accepted header, in lower case, to the name that it gets.
 
-    A table `of_texts` needs only the first of them, and may be a bare list of texts.
+    A table `of_texts` needs only the first of them, and may be a bare list of texts. With
+    `records`, as a JSON array would hold them, no file is read.
     """
     header, kind = Header(path, names, renamed or {}, 1 if of_texts else 2), kind_of(path)
     lines: list[int] = []
-    if kind in _PARQUET:
+    if records is not None:
+        frame = _collect(_record_rows(((0, record) for record in records), header), lines)
+    elif kind in _PARQUET:
         frame = _parquet(read_bytes(path, MAX_BYTES), header)
     elif kind in _WORKBOOK:
         from sweeper.pairs.workbook import workbook_rows
@@ -108,7 +112,11 @@ def _text_rows(text: str, header: Header) -> Rows:
 
 
 def _json_rows(text: str, header: Header) -> Rows:
-    for row, (line, record) in enumerate(_records(header.path, text)):
+    return _record_rows(_records(header.path, text), header)
+
+
+def _record_rows(records: Iterator[tuple[int, Any]], header: Header) -> Rows:
+    for row, (line, record) in enumerate(records):
         if isinstance(record, str) and header.needed == 1:
             record = {header.first_name: record}
         if not isinstance(record, dict):
@@ -130,9 +138,8 @@ def _json_rows(text: str, header: Header) -> Rows:
                     raise row_error(
                         header.path, row, line, f"{name} should be text in quotes{hint}"
                     )
-                cells[name] = (
-                    json.dumps(value, ensure_ascii=False).encode("utf-8", "replace").decode()
-                )
+                written = json.dumps(value, ensure_ascii=False, default=repr)
+                cells[name] = written.encode("utf-8", "replace").decode()
         yield line, cells
 
 

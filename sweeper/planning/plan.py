@@ -130,11 +130,13 @@ def make_plan(job: Job) -> Plan:
     return plan
 
 
-def plan_from_source(setting: Setting, stored: Manifest | None = None) -> Plan:
+def plan_from_source(
+    setting: Setting, stored: Manifest | None = None, records: Sequence[Any] | None = None
+) -> Plan:
     """`stored` is the manifest of the run to be resumed, whose sample of states is then added to."""
     job, spec = setting.job, setting.job.pairs
     if spec.file is not None:
-        rows, table = read_pairs_file(spec, setting.template)
+        rows, table = read_pairs_file(spec, setting.template, records)
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
         plan = _from_rows(setting, rows.with_columns(source=_NO_TEXT), table.error)
         return replace(plan, advice=[*advice.on_table(table), *plan.advice])
@@ -161,7 +163,7 @@ def plan_of_one(
 ) -> Plan:
     """One pair; or with no `y`, one state."""
     vocabulary = setting.vocabulary
-    listed: dict[str, Any] = {"y_weights": None if weights is None else list(weights)}
+    listed: dict[str, Any] = {"y_weights": weights}
     first: Any = y
     if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
         first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)

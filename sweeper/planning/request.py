@@ -1,9 +1,9 @@
 """What `sweeper run` is given: a job, or a run folder whose job it is."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sweeper.core.errors import InputError
 from sweeper.job.config import Job
@@ -12,6 +12,9 @@ from sweeper.job.record import job_of
 from sweeper.store.folder import open_folder, reason
 from sweeper.store.stored import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
+
+if TYPE_CHECKING:
+    from sweeper.model.in_memory import Loaded
 
 _NO_JOB = {
     "import": "was imported, and has no job. Give its table to --pairs.",
@@ -29,6 +32,9 @@ class Request:
     """The run that the job was read from, to be resumed or repeated."""
     reads_source: bool = True
     """False where the origin's own pairs are wanted."""
+    loaded: "Loaded | None" = None
+    records: Sequence[Any] | None = None
+    """The caller's pairs, in place of the file's rows."""
 
 
 def out_of(job: Job) -> str:

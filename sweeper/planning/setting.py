@@ -18,6 +18,7 @@ from sweeper.job.record import job_identity, record_of, stored_identity
 from sweeper.model.alphabet import make_rules
 from sweeper.model.files import ModelSource, brief
 from sweeper.model.hardware import Footprint
+from sweeper.model.in_memory import Loaded, fingerprint_once_loaded
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
 from sweeper.model.template import Template
@@ -118,6 +119,7 @@ class Setting:
                 "dtype": self.dtype,
                 "base": source.name if source.adapter else None,
                 "parameters": self.facts.shape.parameters,
+                "in_memory": self.facts.in_memory,
             },
             "alphabet": len(self.rules.alphabet.ids),
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
@@ -129,12 +131,12 @@ class Setting:
         }
 
 
-def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
+def make_setting(
+    job: Job, stored: Mapping[str, Any] | None = None, loaded: Loaded | None = None
+) -> Setting:
     """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
-    revision = job.revision
-    if stored and (stored["job"]["model"], stored["job"]["revision"]) == (job.model, revision):
-        revision = stored["model"]["revision"]
-    facts = inspect_model(ModelSource(job.model, revision, job.trust_remote_code))
+    loaded = loaded or _from_files(job, stored)
+    facts = loaded.facts
     if facts.source.adapter and job.engine == "vllm":
         raise InputError("An adapter runs on the torch engine. For vLLM, merge it into its base.")
     if job.min_margin is None:
@@ -144,7 +146,7 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
         is_narrow = keeps_first or job.goal.probability or job.goal.distance
         margin = DEFAULT_MARGINS["float32" if is_narrow else facts.dtype(job.dtype)]
         job = job.model_copy(update={"min_margin": margin})
-    vocabulary = Vocabulary(load_tokenizer(facts.source), facts.shape.embedding_rows, job.prompt)
+    vocabulary = Vocabulary(loaded.tokenizer, facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, template := Template(job, vocabulary, stored))
     stops = stored["stop_ids"] if stored and stored["stop_ids"] else _stop_ids(facts, template)
     if job.goal.then_stop and not stops:
@@ -152,6 +154,33 @@ def make_setting(job: Job, stored: Mapping[str, Any] | None = None) -> Setting:
     rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
     ladder, budget = _ladder(job, len(rules.alphabet.ids), _tries(job, stored))
     return Setting(job, facts, template, rules, ladder, budget)
+
+
+def _from_files(job: Job, stored: Mapping[str, Any] | None) -> Loaded:
+    source = ModelSource(job.model, job.revision, job.trust_remote_code)
+    if stored and stored["model"].get("in_memory"):
+        facts = _as_in_memory(source, stored["model"])
+    elif stored and (stored["job"]["model"], stored["job"]["revision"]) == (
+        job.model,
+        job.revision,
+    ):
+        facts = inspect_model(replace(source, revision=stored["model"]["revision"]))
+    else:
+        facts = inspect_model(source)
+    return Loaded(facts, load_tokenizer(facts.source))
+
+
+def _as_in_memory(source: ModelSource, model: Mapping[str, Any]) -> ModelFacts:
+    try:
+        facts = inspect_model(source)
+        if fingerprint_once_loaded(facts.source, model["dtype"]) != model["revision"]:
+            raise InputError(f"The model '{source.name}' has other weights or tokens.")
+    except InputError as error:
+        raise InputError(
+            "This run began with a model that was loaded in Python. Save that model and its "
+            f"tokenizer with save_pretrained, and add --model FOLDER. {error}"
+        ) from None
+    return replace(facts, fingerprint=model["revision"], in_memory=True)
 
 
 def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:

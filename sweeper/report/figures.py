@@ -211,9 +211,14 @@ CHARTS = (
 )
 
 
+def curve_of(run: Run) -> Figure:
+    name = (run.manifest["model"] or {}).get("name") or run.location
+    subject = sums.Subject(name.rstrip("/").rpartition("/")[2], run)
+    return _overall(sums.stacked([subject], sums.epsilon))
+
+
 def curve_png(run: Run) -> bytes:
-    subject = sums.Subject(run.manifest["model"]["name"].rstrip("/").rpartition("/")[2], run)
-    return render(_overall(sums.stacked([subject], sums.epsilon)), "png")
+    return render(curve_of(run), "png")
 
 
 def reachable_png(sizes: Sequence[dict[str, Any]]) -> bytes:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -24,6 +24,9 @@ from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
@@ -159,6 +162,20 @@ class Run:
     def curve(self) -> pl.DataFrame:
         """k, epsilon, low and high, over the finished prefix of the seeded order."""
         return self._curve(self._progress.shown)
+
+    def plot(self) -> "Figure":
+        """The curve with its intervals, as a matplotlib figure that a notebook shows."""
+        from sweeper.report.inline import curve_figure
+
+        return curve_figure(self)
+
+    def _repr_html_(self) -> str:
+        from sweeper.report.inline import run_as_html
+
+        return run_as_html(self)
+
+    def __repr__(self) -> str:
+        return f"open_run({self.location!r})"
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""

@@ -36,13 +36,13 @@ class Opening:
         self._basis = known[-1] if known else None
         """The run whose rows are kept."""
         first = known[0].manifest if known else None
-        self.setting = setting = make_setting(request.job, first)
+        self.setting = setting = make_setting(request.job, first, request.loaded)
         for run in known:
             with self._compared_with(run):
                 setting.check_resumes(run, targets=targets_of(request.job))
                 check_budget(setting, run)
         if request.reads_source:
-            self.plan = plan_from_source(setting, first)
+            self.plan = plan_from_source(setting, first, request.records)
         else:
             self.plan = plan_from_folder(setting, known[0])
         for run in known:

@@ -1,16 +1,14 @@
 """One pair, searched in this process."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
+from sweeper.core.engine import Engine
 from sweeper.core.rules import Pair
 from sweeper.core.spelling import spells
-from sweeper.job.jobfile import load_job
-from sweeper.planning import advice
-from sweeper.planning.plan import Side, plan_of_one
-from sweeper.planning.setting import Setting, make_setting
+from sweeper.planning.plan import Plan
+from sweeper.planning.setting import Setting
 from sweeper.search.climb import climb
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import shortest_witness
@@ -52,36 +50,17 @@ class Reach:
     compression: float | None = None
 
 
-def reach(
-    model: str,
-    x0: Side,
-    y: Side | Sequence[Side],
-    *,
-    y_weights: Sequence[float] | None = None,
-    **job: Any,
-) -> Reach:
-    """Find a short prompt that makes `model` say `y` after `x0`, each given as text or as ids.
-
-    A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds.
-    Further keywords are job keys, such as `budget=100_000` or `prompt={"forbid_target": True}`.
-    """
-    setting = make_setting(load_job({**job, "model": model}))
-    plan = plan_of_one(setting, x0, y, y_weights)
-    advice.give(plan.advice)
-    pair, row = plan.first_pair, plan.pairs({}).row(0, named=True)
-    engine, _ = setting.loader(plan.longest_pair, setting.job.gpus)()
-    with closing(engine):
-        pairs, runtime = {row["pair_id"]: pair}, setting.job.runtime
-        sizes = runtime.model_dump(include={"batch_tokens", "least_batch_tokens"})
-        (attempts,) = climb(
-            engine,
-            setting.rules,
-            setting.ladder,
-            pairs,
-            budget=setting.budget,
-            seed=setting.job.seed,
-            **sizes,
-        ).values()
+def reach_with(engine: Engine, plan: Plan) -> Reach:
+    setting, pair, row = plan.setting, plan.first_pair, plan.pairs({}).row(0, named=True)
+    (attempts,) = climb(
+        engine,
+        setting.rules,
+        setting.ladder,
+        {row["pair_id"]: pair},
+        budget=setting.budget,
+        seed=setting.job.seed,
+        **setting.job.runtime.model_dump(include={"batch_tokens", "least_batch_tokens"}),
+    ).values()
     witness = shortest_witness(attempts)
     found = _of_witness(setting, pair, witness) if witness else _of_miss(setting, pair, attempts)
     return Reach(

@@ -24,6 +24,12 @@ _TOKENS_PER_SLOT = 16
 Loader = Callable[[], tuple[Engine, str]]
 
 
+def slots_of(engine: Engine, batch_tokens: int | None) -> int:
+    """How many searches it takes at a time."""
+    tokens = (batch_tokens or engine.batch_tokens) * engine.batches_in_flight
+    return max(4, tokens // _TOKENS_PER_SLOT)
+
+
 @dataclass(frozen=True)
 class Report:
     outcomes: list[Outcome]
@@ -46,8 +52,7 @@ class Replica:
         """Returns how many searches it takes at a time, and which engine it has."""
         self._engine, description = loader()
         self._runner = Runner(self._engine, batch_tokens, least_batch_tokens)
-        tokens = (batch_tokens or self._engine.batch_tokens) * self._engine.batches_in_flight
-        return max(4, tokens // _TOKENS_PER_SLOT), description
+        return slots_of(self._engine, batch_tokens), description
 
     def step(self, new_tasks: Sequence[Task], rules: Rules | None, threads: int | None) -> Report:
         """Work for about a second. Searches that are not finished stay open for the next call.

@@ -14,6 +14,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Problem, Tokens
 from sweeper.job.config import DEFAULT_MARGINS
 from sweeper.job.jobfile import load_job
+from sweeper.model.in_memory import fingerprint_once_loaded
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting, make_setting
@@ -77,9 +78,15 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
                 f"{run.location} was imported, and does not name its model: give --model."
             )
         # A folder from someone else must not be able to switch on remote code.
-        keys |= {"model": stored["model"], "revision": model["revision"]}
+        revision = (stored if model.get("in_memory") else model)["revision"]
+        keys |= {"model": stored["model"], "revision": revision}
     setting = make_setting(load_job(keys, overrides))
-    if stored is not None and setting.facts.fingerprint != model["revision"]:
+    if stored is None:
+        return setting
+    fingerprint = setting.facts.fingerprint
+    if model.get("in_memory"):
+        fingerprint = fingerprint_once_loaded(setting.facts.source, model["dtype"])
+    if fingerprint != model["revision"]:
         log.warning("These are not the weights that the run was made with.")
     return setting
 

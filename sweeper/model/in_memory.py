@@ -1,0 +1,116 @@
+"""A model that the caller has loaded, and may have changed since."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from sweeper.core.errors import InputError
+from sweeper.engines.families import family_of
+from sweeper.engines.torch_engine import ROUNDING, TorchEngine
+from sweeper.model.adapters import check_settings
+from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal
+from sweeper.model.files import ModelSource
+from sweeper.model.shape import shape_of
+from sweeper.model.source import ModelFacts, load_model, load_tokenizer
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a job would otherwise read from the model's files."""
+
+    facts: ModelFacts
+    tokenizer: Any
+
+
+class Borrowed:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._given, self._tokenizer = model, tokenizer
+        own = self._model
+        if not isinstance(tokenizer, PreTrainedTokenizerBase):
+            raise InputError("A loaded model needs its tokenizer: Searcher(model, tokenizer).")
+        self._source = ModelSource(own.name_or_path or type(own).__name__)
+        check_configuration(self._source, own.config)
+        if own.get_output_embeddings() is None:
+            raise not_causal(self._source, "it has no output layer; use AutoModelForCausalLM")
+        if own.device.type == "meta":
+            raise InputError("The model's weights are not loaded: it is on the device 'meta'.")
+        if family_of(own) is None:
+            with self._frozen():
+                check_attention(self._source, own)
+
+    def job_keys(self) -> dict[str, Any]:
+        """Where it came from, for a command that resumes its run."""
+        dtype = str(self._model.dtype).removeprefix("torch.")
+        if dtype not in ROUNDING:
+            raise InputError(f"The model is in {dtype}. Use one of {', '.join(ROUNDING)}.")
+        commit = getattr(self._model.config, "_commit_hash", None)
+        return {"model": self._source.name, "revision": commit, "dtype": dtype}
+
+    def loaded(self, *, for_a_run: bool) -> Loaded:
+        """Only a run records a fingerprint, which takes a pass over all the weights."""
+        model = self._model
+        settings = getattr(model, "generation_config", None)
+        decoding = Decoding.of(settings.to_diff_dict() if settings else {}, model.config)
+        digest = _fingerprint(model, self._tokenizer) if for_a_run else ""
+        facts = ModelFacts(self._source, digest, shape_of(model), decoding, in_memory=True)
+        return Loaded(facts, self._tokenizer)
+
+    @contextmanager
+    def engine(self, longest: int) -> Iterator[TorchEngine]:
+        """A new one each time, since training would outdate what an old one remembers."""
+        with self._frozen():
+            yield TorchEngine(self._model, longest=longest, prepares=False)
+
+    @property
+    def _model(self) -> Any:
+        model = getattr(self._given, "_orig_mod", self._given)  # under torch.compile
+        for name, adapter in getattr(model, "peft_config", {}).items():
+            check_settings(name, adapter.to_dict())
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if not isinstance(model, PreTrainedModel):
+            raise InputError(
+                "The model should be a hub id, a folder or a transformers model, "
+                f"not {type(model).__name__}."
+            )
+        return model
+
+    @contextmanager
+    def _frozen(self) -> Iterator[None]:
+        model, cudnn = self._model, torch.backends.cuda.cudnn_sdp_enabled()
+        training = [module for module in model.modules() if module.training]
+        learning = [weight for weight in model.parameters() if weight.requires_grad]
+        try:
+            model.eval().requires_grad_(False)
+            # The caller's modes would stop gradients, or change the precision that is recorded.
+            with torch.inference_mode(False), torch.autocast(model.device.type, enabled=False):
+                yield
+        finally:
+            for module in training:
+                module.training = True
+            for weight in learning:
+                weight.requires_grad_()
+            torch.backends.cuda.enable_cudnn_sdp(cudnn)
+
+
+def fingerprint_once_loaded(source: ModelSource, dtype: str) -> str:
+    """What a model's files would have as a model in memory."""
+    return _fingerprint(load_model(source, dtype), load_tokenizer(source))
+
+
+def _fingerprint(model: Any, tokenizer: Any) -> str:
+    """Of every weight: fine-tuning may have changed only a few."""
+    adapters = [
+        (layer.disable_adapters, [layer.scaling.get(name) for name in layer.active_adapters])
+        for layer in model.modules()
+        if hasattr(layer, "lora_A")
+    ]
+    digest = hashlib.sha256(json.dumps([sorted(tokenizer.get_vocab().items()), adapters]).encode())
+    for weight in model.parameters():
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+    return digest.hexdigest()[:40]

@@ -1,0 +1,77 @@
+"""Pairs as Python objects, turned into the records that a JSON file would hold."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import polars as pl
+
+from sweeper.core.errors import InputError
+
+NAME = "<pairs>"
+"""Stands for the file, in the job and in messages."""
+
+
+def records_of(pairs: Any) -> list[Any]:
+    if isinstance(pairs, pl.DataFrame | pl.LazyFrame):
+        pairs = pairs.lazy().collect().iter_rows(named=True)
+    elif hasattr(pairs, "notna") and hasattr(pairs, "columns"):  # pandas
+        pairs = pairs.astype(object).where(pairs.notna(), None).to_dict("records")
+    elif isinstance(pairs, Mapping):
+        pairs = _by_row(plain(pairs))
+    elif not isinstance(pairs, Iterable):
+        raise InputError(f"The pairs should be a list or a table, not {type(pairs).__name__}.")
+    return [_record(plain(pair), row) for row, pair in enumerate(pairs, 1)]
+
+
+def plain(value: Any) -> Any:
+    """With lists and numbers in place of tuples, arrays and tensors, and None in place of NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return list(map(plain, value))
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def columns_of(x0: Any, y: Any) -> dict[str, Any]:
+    """Which columns a state and a target belong in, by their types."""
+    if not (isinstance(x0, str) or _is_ids(x0)):
+        raise InputError(f"The state x0 should be text or a list of token ids; got {x0!r:.60}.")
+    state = {"x0" if isinstance(x0, str) else "x0_ids": x0}
+    if isinstance(y, str) or _is_ids(y):
+        return state | {"y" if isinstance(y, str) else "y_ids": y}
+    if isinstance(y, list) and all(isinstance(one, str) for one in y):
+        return state | {"y_any": y}
+    if isinstance(y, list) and all(map(_is_ids, y)):
+        return state | {"y_any_ids": y}
+    raise InputError(
+        f"The target y should be text, a list of token ids, or a list of either; got {y!r:.60}."
+    )
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and all(type(one) is int and abs(one) < 2**31 for one in value)
+
+
+def _by_row(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    sizes = {len(own) if isinstance(own, list) else None for own in columns.values()}
+    if len(sizes) > 1 or None in sizes:
+        raise InputError(
+            "A dict of pairs should map columns to lists of one length. Put a single pair in a "
+            "list, and of a DatasetDict choose a split."
+        )
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _record(pair: Any, row: int) -> Any:
+    if isinstance(pair, dict):
+        return pair
+    if isinstance(pair, str):
+        return {"y": pair}
+    try:
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise InputError(f"It should be (x0, y) or a dict; got {pair!r:.60}.")
+        return columns_of(*pair)
+    except InputError as error:
+        raise InputError(f"Pair {row}: {error}") from None

@@ -1,0 +1,211 @@
+"""Searching from Python: loaded models, pairs as objects, and runs in a notebook."""
+
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import peft
+import polars as pl
+import pytest
+import torch
+
+import sweeper
+from sweeper import InputError, Searcher, open_run
+from sweeper.work.sweep import Sweep
+from tests.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
+from tests.support import write_pairs
+
+PAIRS = [("The sky is", " a"), ("One, two,", " the"), ("It was", "s")]
+X0, Y = map(list, zip(*PAIRS, strict=True))
+
+
+@pytest.fixture(scope="module")
+def searcher(tiny):
+    return Searcher(load(tiny), tiny_tokenizer(), budget=3000)
+
+
+def own_token(model, ids):
+    return [int(model(torch.tensor([ids])).logits[0, -1].argmax())]
+
+
+def with_lora(model, **settings):
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "v_proj"], init_lora_weights=False, **settings
+    )
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [{"x0": x0, "y": y} for x0, y in PAIRS],
+        {"x0": X0, "y": Y},
+        zip(X0, Y, strict=True),
+        pd.DataFrame({"x0": X0, "y": Y, "y_ids": np.nan}, index=[7, 3, 5]),
+        pl.DataFrame({"question": X0, "answer": Y}),
+        datasets.Dataset.from_dict({"x0": X0, "y": Y}),
+        [
+            (np.array(tiny_tokenizer().encode(x)), torch.tensor(tiny_tokenizer().encode(y)))
+            for x, y in PAIRS
+        ],
+    ],
+    ids=lambda given: type(given).__name__,
+)
+def test_every_form_of_pairs_gives_the_same_run(searcher, given):
+    one, other = (searcher.sweep(own, budget=200).results() for own in (PAIRS, given))
+    assert one["x0"].to_list() == X0 and one.equals(other)
+
+
+def test_a_loaded_model_finds_what_its_name_does_and_comes_back_as_it_was(tiny, tmp_path):
+    model, pairs = load(tiny).train(), write_pairs(tmp_path / "p.jsonl", 6)
+    model.transformer.h[0].eval().requires_grad_(False)
+
+    def state():
+        modules = [(m.training, sorted(vars(m)), len(m._forward_hooks)) for m in model.modules()]
+        weights = [(w.requires_grad, w.grad, w.stride(), w.tolist()) for w in model.parameters()]
+        return modules, weights, model.config.to_dict(), model.config._attn_implementation
+
+    before = state()
+    with torch.inference_mode(), torch.autocast("cpu"):
+        results = Searcher(model, tiny_tokenizer()).sweep(pairs, budget=3000).results()
+    assert state() == before
+    assert_witnesses_hold(model.eval(), results)
+    named = Searcher(tiny).sweep(pairs, budget=3000).results()
+    assert results["k", "prompt_ids"].equals(named["k", "prompt_ids"])
+
+
+def test_a_pair_that_needs_no_prompt_takes_one_pass_and_training_counts_at_once():
+    model, passes = tiny_model(), []
+    searcher, said = Searcher(model, tiny_tokenizer()), own_token(model, [5, 6, 7])
+    with model.transformer.register_forward_hook(lambda *_: passes.append(1)):
+        assert searcher.reach([5, 6, 7], said).k == 0
+    assert len(passes) == 1
+    model.transformer.ln_f.weight.data *= -1
+    found = searcher.reach([5, 6, 7], said, budget=500)
+    assert found.k != 0 and searcher.reach([5, 6, 7], own_token(model, [5, 6, 7])).k == 0
+
+
+def test_a_named_model_is_loaded_once_and_ray_is_never_imported(tiny):
+    code = f"""
+import sys, sweeper
+from unittest.mock import patch
+from sweeper.model import loading
+with patch.object(loading, "load_model", wraps=loading.load_model) as load:
+    searcher = sweeper.Searcher({tiny!r}, budget=300)
+    searcher.reach("a", " b"), searcher.sweep([("a longer state", " b")])
+assert load.call_count == 1 and "ray" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "1/1" in done.stderr
+
+
+def test_an_adapter_counts_and_one_that_would_be_dropped_is_refused(tmp_path):
+    model = with_lora(tiny_model("llama"), lora_alpha=64)
+    searcher = Searcher(model, tiny_tokenizer(), budget=3000)
+    pairs = write_pairs(tmp_path / "p.jsonl", 6)
+    assert_witnesses_hold(model.eval(), searcher.sweep(pairs, out=tmp_path / "run").results())
+    with model.disable_adapter(), pytest.raises(InputError, match="model was"):
+        searcher.sweep(pairs, out=tmp_path / "run")
+    prompted = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(InputError, match="not plain LoRA"):
+        Searcher(peft.get_peft_model(tiny_model(), prompted), tiny_tokenizer())
+
+
+def test_a_calls_settings_add_to_the_searchers_own(tiny):
+    model = load(tiny)
+    searcher = Searcher(model, tiny_tokenizer(), prompt={"allow": list(range(100, 200))})
+    found = searcher.reach([5, 6], own_token(model, [5, 6, 150]), prompt={"placement": "after"})
+    assert found.k and found.input_ids[:2] == [5, 6] and set(found.prompt_ids) <= {*range(100, 200)}
+    assert generates(model, found.input_ids, found.y_ids)
+    run = searcher.sweep([("a b", [" a", " the"])], goal={"avoid": True})
+    assert run.results().select("y_any", "status").row(0) == ([" a", " the"], "reached")
+    alone = searcher.sweep([" a b"], prompt={"placement": "alone"}, budget=300, controls=1)
+    assert alone.results().select("x0", "y").row(0) == ("", " a b")
+
+
+def test_the_command_line_resumes_only_with_the_weights_that_were_in_memory(
+    tiny, tmp_path, cli, shared_ray, monkeypatch
+):
+    model, out = load(tiny), tmp_path / "run"
+    model.transformer.ln_f.bias.data[0] += 0.5
+    pairs = pl.read_ndjson(write_pairs(tmp_path / "p.jsonl", 6))
+    finish, searcher = Sweep.finish, Searcher(model, tiny_tokenizer(), budget=2000)
+
+    def interrupted(sweep, key, value):
+        if sweep.remaining == 3:
+            raise KeyboardInterrupt
+        finish(sweep, key, value)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Sweep, "finish", interrupted)
+        searcher.sweep(pairs, out=out)
+    assert open_run(out).status()["pending"] == 3 and all(
+        w.requires_grad for w in model.parameters()
+    )
+    refused = cli("run", out)
+    assert refused.code == 2 and "save_pretrained" in refused.err
+    assert "not the weights" in cli("verify", out).err
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained(tmp_path / "saved")
+    assert cli("run", out, "--model", tmp_path / "saved").code == 0
+    checked = cli("verify", out)
+    assert checked.out.startswith("0 of") and "not the weights" not in checked.err
+    whole = searcher.sweep(pairs).results()["k", "prompt_ids"]
+    assert open_run(out).results()["k", "prompt_ids"].equals(whole)
+    assert searcher.sweep(pairs, out=out).status()["ended"] == "done"
+
+
+def test_a_run_shows_itself_and_a_temporary_one_goes_with_its_object(searcher, tiny):
+    state = [*tiny_tokenizer().encode("<script>$x$")]
+    targets = [own_token(load(tiny), [token, *state]) for token in range(9)]
+    run = searcher.sweep([(state, target) for target in targets], progress=False)
+    html, folder = run._repr_html_(), Path(run.location)
+    assert "9 of 9 pairs" in html and "&lt;script&gt;" in html and "<script>" not in html
+    figure = run.plot()
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    assert list(figure.axes[0].lines[0].get_ydata()) == run.curve()["epsilon"].to_list()
+    assert folder.exists()
+    del run
+    gc.collect()
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [
+        (lambda _: Searcher(tiny_model()), "needs its tokenizer"),
+        (lambda _: Searcher(None), "not NoneType"),
+        (lambda _: Searcher("a/name", tiny_tokenizer()), "goes with a loaded model"),
+        (lambda _: Searcher(tiny_model().transformer, tiny_tokenizer()), "no output layer"),
+        (lambda _: Searcher(tiny_model().double(), tiny_tokenizer()), "is in float64"),
+        (lambda _: Searcher(tiny_model(), tiny_tokenizer(), dtype="float16"), "is loaded"),
+        (
+            lambda _: sweeper.reach(tiny_model(), "a", " b", tokenizer=tiny_tokenizer(), budgt=5),
+            "'budget'",
+        ),
+        (lambda s: s.reach(None, " a"), "x0 should be text"),
+        (lambda s: s.reach("a", 5), "y should be text"),
+        (lambda s: s.reach("a", [1.5]), "y should be text"),
+        (lambda s: s.reach("a", []), "is empty"),
+        (lambda s: s.reach("a", [" a", " b"], y_weights=3), "y_weights should be"),
+        (lambda s: s.reach("a", " b", model="other"), "has one model"),
+        (lambda s: s.sweep(5), "a list or a table"),
+        (lambda s: s.sweep([]), "has no rows"),
+        (lambda s: s.sweep(("a", " b")), "column x0"),
+        (lambda s: s.sweep([("a", " b"), ("a",)]), "Pair 2"),
+        (lambda s: s.sweep([("a", " b"), ("a", "")]), "row 2: the target y is empty"),
+        (lambda s: s.sweep({"x0": "a", "y": " b"}), "single pair"),
+        (lambda s: s.sweep([{"prompt": "a", "completion": " b"}]), "columns x0 and y"),
+        (lambda s: s.sweep(PAIRS, out=5), "'out'"),
+        (lambda s: s.sweep(os.devnull + ".csv"), "null.csv"),
+    ],
+)
+def test_a_wrong_argument_is_an_input_error_that_names_it(searcher, wrong, cause):
+    with pytest.raises(InputError, match=cause):
+        wrong(searcher)
