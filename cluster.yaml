@@ -1,7 +1,7 @@
 # A Ray cluster on AWS: a CPU head, and spot GPU workers that scale from zero.
 # docs/cluster.md says what to fill in. This file has never been tried on a real cloud.
 cluster_name: reachability-sweeper
-max_workers: 10
+max_workers: 11
 upscaling_speed: 8
 idle_timeout_minutes: 2
 auth_mode: token
@@ -37,6 +37,7 @@ available_node_types:
     min_workers: 0
     max_workers: 8
     resources: {CPU: 8, GPU: 1}
+    labels: {sweeper-least-gpus: "1"}  # keeps replicas that use no GPU off it
     node_config:
       InstanceType: g6e.2xlarge
       ImageId: *image
@@ -70,12 +71,23 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
       InstanceInitiatedShutdownBehavior: terminate
       UserData: *power_off_without_a_head
+  cpu:  # for jobs that ask for no GPU
+    min_workers: 0
+    max_workers: 1
+    resources: {CPU: 8}
+    node_config:
+      InstanceType: m6i.2xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceMarketOptions: {MarketType: spot}
+      InstanceInitiatedShutdownBehavior: terminate
+      UserData: *power_off_without_a_head
 
 initialization_commands:
   # The head has the workers' machine image, so a wrong one fails before any GPU is paid for.
   - >-
-    sudo docker info -f '{{.Runtimes}}' | grep -q nvidia-container-runtime ||
-    { echo "The machine image needs NVIDIA's container runtime, registered with Docker."; exit 1; }
+    docker info -f '{{.Runtimes}}' | grep -q nvidia-container-runtime ||
+    { echo "The machine image needs NVIDIA's container runtime, registered with Docker, and its user in the group docker."; exit 1; }
   - >-
     [ "$(sudo modinfo -F version nvidia | cut -d. -f1)" -ge 580 ] ||
     { echo "The machine image needs NVIDIA's driver 580 or newer."; exit 1; }

@@ -43,6 +43,11 @@ def warn_of_unused_nodes(used: int) -> None:
         )
 
 
+def warn_of_unused_gpus(used: int, offered: float) -> None:
+    if nodes() > 1 and 0 < used < offered:
+        log.warning("Slurm has allocated %d GPUs, and this run's replicas use %d.", offered, used)
+
+
 def _slurm(name: str) -> int:
     value = os.environ.get(f"SLURM_{name}", "")
     return int(value) if value.isdigit() else 0

@@ -1,17 +1,19 @@
 """What is asked of an autoscaler, and what it says. A cluster may have none."""
 
 import re
+import time
 from contextlib import suppress
-from pathlib import Path
+from typing import Any
 
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 
+from actors.cluster import log_tail
 from sweeper.model.hardware import LARGEST_GROUP
 
 LEAST_GPUS = "sweeper-least-gpus"
 """A node with this label takes only replicas of at least so many GPUs."""
-_LOG_TAIL_BYTES = 1 << 16
+_LOOK_SECONDS = 3
 
 
 def selector(gpus: int) -> dict[str, str]:
@@ -23,7 +25,7 @@ def selector(gpus: int) -> dict[str, str]:
 def report() -> str:
     """A sentence on why a replica has no node yet, or nothing."""
     with suppress(Exception):  # a courtesy, which must never end a run
-        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
+        status = _status()
         news = [
             *_last_refusal(),
             *(f"{one.ray_node_type_name} failed to launch" for one in status.failed_launches),
@@ -40,11 +42,36 @@ def report() -> str:
     return ""
 
 
+class Launches:
+    """Ray replaces a node whose set-up fails, without end, and each of them is paid for."""
+
+    def __init__(self) -> None:
+        self._joined: set[str] = set()
+        self._seen: set[str] = set()
+        self._excused: set[str] = set()
+        self._failed, self._look_at = 0, 0.0
+
+    def failed_in_a_row(self) -> int:
+        """The nodes that have come and gone since one last joined."""
+        if time.monotonic() < self._look_at:
+            return self._failed
+        self._look_at = time.monotonic() + _LOOK_SECONDS
+        with suppress(Exception):  # a cluster may have no autoscaler
+            starting = {node.instance_id for node in _status().pending_nodes}
+            nodes = {node["NodeID"] for node in ray.nodes()}
+            if nodes - self._joined:  # the autoscaler may still list the new node as starting
+                self._seen, self._excused = set(), starting
+            self._joined = nodes
+            self._seen |= starting - self._excused
+            self._failed = len(self._seen - starting)
+        return self._failed
+
+
+def _status() -> Any:
+    return get_cluster_status(ray.get_runtime_context().gcs_address, timeout=2)
+
+
 def _last_refusal() -> list[str]:
     """The cloud's own words are only in the autoscaler's log, which a driver on the head can read."""
-    path = Path(ray._private.worker._global_node.get_logs_dir_path(), "monitor.log")
-    with suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
-        text = file.read().decode(errors="replace")
-        return re.findall(r"Failed to launch \d+ nodes of type \S+: .*", text)[-1:]
-    return []
+    text = log_tail("monitor.log", 1 << 16)
+    return re.findall(r"Failed to launch \d+ nodes of type \S+: .*", text)[-1:]

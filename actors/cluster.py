@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -53,6 +53,16 @@ def has(cpus: int, gpus: int) -> bool:
 
 def node_count() -> int:
     return sum(node["Alive"] for node in ray.nodes())
+
+
+def log_tail(pattern: str, size: int) -> str:
+    """The end of one of Ray's logs on this node; empty if it is elsewhere."""
+    with suppress(OSError, StopIteration, AttributeError):  # a client has no node
+        folder = Path(ray._private.worker._global_node.get_logs_dir_path())
+        with (path := next(folder.glob(pattern))).open("rb") as file:
+            file.seek(max(0, path.stat().st_size - size))
+            return file.read().decode(errors="replace")
+    return ""
 
 
 def check_outlives_job(out: str) -> None:

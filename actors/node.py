@@ -35,7 +35,8 @@ def serve(address: str) -> int:
     options += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats", "--block"]
     options += [f"--num-cpus={allocation.cores()}", f"--memory={allocation.free_memory()}"]
     options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}"]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    for ending in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(ending, lambda *_: sys.exit(0))
     with cluster.undertaken() as environment:
         environment[cluster.ONLY_LOOPBACK] = "1"
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]

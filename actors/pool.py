@@ -4,7 +4,7 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import ray
 from ray import exceptions
 
 from actors import autoscaler
-from actors.cluster import Inheritance
+from actors.cluster import Inheritance, log_tail
 from sweeper.core.errors import Failure, InputError, RunError, first_line
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _LOADING_TRIES = 3
 _REMINDER_SECONDS = 30
+_FAILED_NODES = 3
+_PAUSE_SECONDS = 3600
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,7 @@ class Member:
     since: float
     """When it was asked for, last answered, or last got work after having none."""
     node: str | None = None
+    worker: str | None = None
     slots: int = 0
     """0 until its model is loaded."""
     tasks: dict[Hashable, Task] = field(default_factory=dict)
@@ -80,6 +83,7 @@ class Pool:
         )
         self._descriptions: set[str] = set()
         self._failed_loads, self._wanted, self._ask_at = 0, 1, 0.0
+        self._launches, self._paused_until = autoscaler.Launches(), 0.0
         self._all_wanted_at = 0.0  # a lull of a moment must not give back a node that is on its way
         self._remind_at = (
             time.monotonic() + min(_REMINDER_SECONDS, runtime.replica_wait_seconds) / 3
@@ -102,12 +106,13 @@ class Pool:
 
     def resize(self, useful: int) -> None:
         wanted, now = min(self._blueprint.replicas, useful), time.monotonic()
+        if now < self._paused_until:
+            wanted = min(wanted, max(1, len(self.members) - len(self.waiting)))
         self._wanted = max(1, wanted)
         while len(self.members) < wanted and now >= self._ask_at:
             inheritance = self._blueprint.inheritance
             actor = self._actors.remote(inheritance.environment, inheritance.path)
-            node = actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-            self.members.append(Member(actor, deque([node]), now))
+            self.members.append(Member(actor, deque([actor.__ray_call__.remote(_place())]), now))
         if len(self.members) <= wanted:
             self._all_wanted_at = now
         elif self._all_wanted_at < (rested := now - self._runtime.idle_seconds):
@@ -146,7 +151,7 @@ class Pool:
             return
         member.since = time.monotonic()
         if member.node is None:
-            member.node = answer
+            member.node, member.worker = answer
             sizes = (self._runtime.batch_tokens, self._runtime.least_batch_tokens)
             member.calls.append(member.actor.load.remote(self._blueprint.loader, *sizes))
         elif not member.slots:
@@ -167,23 +172,27 @@ class Pool:
     ) -> Loss:
         self._release(member)
         self.lost += 1
-        if not member.slots and not preempted:
-            self._note_failed_load(why, error)
-        log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
+        # What a crashed process printed would go with a private Ray's folder.
         raised = isinstance(error, exceptions.RayTaskError)
-        failure = Failure(why, re.sub("\x1b\\[[0-9;]*m", "", str(error)) if raised else None)
+        details = str(error) if raised else log_tail(f"worker-{member.worker}-*.err", 4000)
+        failure = Failure(
+            why, re.sub("\x1b\\[[0-9;]*m|(?m:^:\\w+:.*\n)", "", details).strip() or None
+        )
+        if not member.slots and not preempted:
+            self._note_failed_load(failure, error)
+        log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
         return Loss(list(member.tasks.values()), failure, preempted)
 
-    def _note_failed_load(self, why: str, error: Exception | None) -> None:
+    def _note_failed_load(self, failure: Failure, error: Exception | None) -> None:
         """An error is final if the model has never loaded. After that, it may be one node's."""
         never_loaded = not self._descriptions
         if never_loaded and isinstance(getattr(error, "cause", None), InputError):
-            raise InputError(why.partition(": ")[2])
+            raise InputError(failure.message.partition(": ")[2])
         self._failed_loads += 1
         rounds = self._failed_loads / self._wanted
         at_once = never_loaded and isinstance(error, exceptions.RayTaskError)
         if at_once or (rounds >= _LOADING_TRIES and not self.ready):
-            raise RunError(f"A replica could not load the model: {why}")
+            raise failure.as_error("A replica could not load the model")
         if not never_loaded:
             self._ask_at = time.monotonic() + min(60, 2 ** min(rounds, 6) - 1)
 
@@ -204,6 +213,7 @@ class Pool:
                 yield self._lose(member, why, preempted=False)
         if not (waiting := self.waiting):
             return
+        self._stop_paying_for_broken_nodes(now)
         shape = f"{self._blueprint.cpus} CPU(s) and {self._blueprint.gpus} GPU(s)"
         if len(waiting) < len(self.members):  # while others work, the deadline does not run
             for member in waiting:
@@ -224,9 +234,26 @@ class Pool:
             )
             self._remind_at = now + _REMINDER_SECONDS
 
+    def _stop_paying_for_broken_nodes(self, now: float) -> None:
+        if (failed := self._launches.failed_in_a_row()) < max(_FAILED_NODES, len(self.waiting)):
+            return
+        problem = (
+            f"{failed} nodes in a row were launched and never joined the cluster. "
+            "The head's monitor.log says where their set-up failed."
+        )
+        if len(self.waiting) == len(self.members):
+            raise RunError(problem)
+        log.warning("%s No more are asked for in the next hour.", problem)
+        self._launches, self._paused_until = autoscaler.Launches(), now + _PAUSE_SECONDS
+
     def _release(self, member: Member) -> None:
         self.members.remove(member)
         ray.kill(member.actor)
+
+
+def _place() -> Callable[[Any], tuple[str, str]]:
+    """A lambda travels by value, so a worker need not import this package."""
+    return lambda _: ((own := ray.get_runtime_context()).get_node_id(), own.get_worker_id())
 
 
 def _describe(error: Exception) -> str:

@@ -65,7 +65,7 @@ def cluster_size(setting: Setting) -> Size:
     job, resources = setting.job, ray.cluster_resources()
     on_gpus = job.device == "cuda" or (job.device == "auto" and bool(resources.get("GPU")))
     on_gpus = on_gpus if job.gpus is None else job.gpus > 0 and job.device != "cpu"
-    card = (job.runtime.gpu_memory_gib or ASSUMED_CARD_GIB) * GIB if on_gpus else None
+    card = _card_bytes(job.runtime.gpu_memory_gib) if on_gpus else None
     # A group that is larger than it must be is asked for only if a node is known to hold it.
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     most = int(max((node.get("GPU", 0) for node in nodes), default=0))
@@ -76,6 +76,7 @@ def cluster_size(setting: Setting) -> Size:
     group, cpus = choice.group, job.runtime.cpus or 1
     if on_gpus:
         fitting = sum(int(node.get("GPU", 0)) // group for node in nodes)
+        allocation.warn_of_unused_gpus((job.replicas or fitting) * group, resources.get("GPU", 0))
         return Size(job.replicas or max(1, fitting), cpus, group, group)
     sizes = [(int(node["CPU"]), int(node.get("memory", 0))) for node in nodes if node.get("CPU")]
     if sizes and not (job.runtime.cpus or job.replicas):
@@ -83,6 +84,12 @@ def cluster_size(setting: Setting) -> Size:
         shares = [cores / _fitting_on_cpus(setting, choice, cores, room) for cores, room in sizes]
         cpus = min(math.ceil(max(shares)), *(cores for cores, _ in sizes))
     return Size(job.replicas or max(1, sum(cores // cpus for cores, _ in sizes)), cpus, 0, group)
+
+
+def _card_bytes(stated_gib: float | None) -> float:
+    """The nodes of a Slurm job are taken to be like the driver's."""
+    local = local_card_bytes() if allocation.nodes() > 1 else None
+    return stated_gib * GIB if stated_gib else local or ASSUMED_CARD_GIB * GIB
 
 
 def _fitting_on_cpus(setting: Setting, choice: Choice, cores: int, memory: int) -> int:

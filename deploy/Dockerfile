@@ -12,7 +12,9 @@ COPY --chown=ray actors /tmp/project/actors
 COPY --chown=ray bounds /tmp/project/bounds
 COPY --chown=ray jobs /tmp/project/jobs
 COPY --chown=ray sweeper /tmp/project/sweeper
-RUN pip install --no-cache-dir --no-deps /tmp/project && rm -r /tmp/project && sweeper --help
+RUN pip install --no-cache-dir --no-deps /tmp/project && rm -r /tmp/project
+# The pins lie over the base image's packages, so a clash must show here and not on a node.
+RUN python -c "import actors.session, boto3, vllm" && sweeper --help
 
 # SWEEPER_CONTAINER refuses a run folder that is not on a mounted volume.
 # Ray's own limits would let each process keep 3 GB of logs.

@@ -19,6 +19,7 @@ spec:
           containers:
             - name: head
               image: &image REGISTRY/sweeper:TAG
+              env: [{name: AWS_REGION, value: us-west-2}]  # the bucket's
               volumeMounts: &mounts [{name: models, mountPath: /models}]
               resources: {limits: {cpu: 4, memory: 16Gi}}
           securityContext: &owner {fsGroup: 100}  # the group of the image's user

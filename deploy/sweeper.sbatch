@@ -21,7 +21,8 @@ child='' nodes='' is_out_of_time=''
 stop_child() { [ -z "$child" ] || kill -TERM "$child" 2>/dev/null; }
 trap 'is_out_of_time=1; stop_child' USR1
 trap stop_child TERM
-trap '[ -z "$nodes" ] || { kill -TERM "$nodes" 2>/dev/null; wait "$nodes"; }' EXIT
+# srun passes USR2 on, while at TERM it would kill the nodes before they can clean up.
+trap '[ -z "$nodes" ] || { kill -USR2 "$nodes" 2>/dev/null; wait "$nodes"; }' EXIT
 
 # In the background, since bash holds a signal back until a command in the foreground ends.
 run() {

@@ -162,6 +162,16 @@ def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "Request"
     return make_request(find_job(name) if name and not is_run else name, overrides(flags), kind)
 
 
+def make_requests(flags: Mapping[str, Any]) -> "list[Request]":
+    """One for a job or a run folder, and one for each run of a study."""
+    from sweeper.planning.request import Request, names_a_folder
+
+    if flags["job"] and names_a_folder(flags["job"]):
+        return [make_run_request(flags, "universal")]
+    made = make_job_or_study(flags)
+    return [Request(one.job) for one in made] if isinstance(made, list) else [Request(made)]
+
+
 def shipped_jobs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 

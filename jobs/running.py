@@ -79,12 +79,12 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
         raise InputError(f"{failed} of {len(job)} runs cannot start, and are not in the totals.")
 
 
-@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_job_or_study)
-def fetch(job: "Job | list[Variant]") -> None:
-    """Download all that a job or a study needs, for nodes that have no network."""
+@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_requests)
+def fetch(requests: "list[Request]") -> None:
+    """Download all that a job, a study or a run folder needs, for nodes that have no network."""
     from sweeper.work.fetching import fetch_all
 
-    for line in fetch_all([one.job for one in job] if isinstance(job, list) else [job]):
+    for line in fetch_all(requests):
         terminal.say(line)
 
 

@@ -32,6 +32,7 @@ class Poisoned(StandIn):
                 time.sleep(10)
             if self.harm == "raise":
                 raise RuntimeError("device-side assert")
+            os.write(2, b"its last words\n")
             os._exit(1)
         return super().replay(batch)
 

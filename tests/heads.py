@@ -5,6 +5,7 @@ import os
 import secrets
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
@@ -43,6 +44,18 @@ def start_head(family, home, *options, port=None, environment=None):
 class OutOfQuota(node_provider.FakeMultiNodeProvider):
     def create_node_with_resources_and_labels(self, *_, **__):
         raise RuntimeError("MaxSpotInstanceCountExceeded")
+
+
+class NeverJoining(node_provider.FakeMultiNodeProvider):
+    """Its machines start no Ray, and are gone a little later."""
+
+    def _create_node_with_resources_and_labels(self, _, tags, *__):
+        name = self._next_hex_node_id()
+        self._nodes[name] = {"tags": {**tags, "ray-node-status": "setting-up"}}
+        threading.Timer(8, self._nodes.pop, [name, None]).start()
+
+    def _terminate_node(self, node):
+        pass
 
 
 def start_autoscaling_head(

@@ -26,9 +26,9 @@ from tests.test_jobs import PANEL
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 PINS = dict(line.split("==") for line in (ROOT / "deploy/requirements.txt").read_text().split())
-LARGE_JOBS = [
-    *(job for job in map(load_job, shipped_jobs().values()) if job.model in PANEL),
-    *(variant.job for variant in load_study(shipped_studies()["paper-panel"], {})),
+JOBS = [
+    *map(load_job, shipped_jobs().values()),
+    *(variant.job for path in shipped_studies().values() for variant in load_study(path, {})),
 ]
 
 
@@ -58,17 +58,18 @@ def launched(size, selector):
     return counts
 
 
-@pytest.mark.parametrize("job", LARGE_JOBS, ids=lambda job: job.model)
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.model)
 def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
     monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
     monkeypatch.setattr(sizing.ray, "nodes", list)
     monkeypatch.setattr(sizing, "vllm_is_installed", lambda: True)
-    footprint = Footprint(PANEL[job.model], job.dtype)
+    footprint = Footprint(PANEL.get(job.model, PANEL["huggyllama/llama-7b"]), "bfloat16")
     size = sizing.cluster_size(SimpleNamespace(job=job, footprint=footprint, engine=job.engine))
     kind, gpus = ("gpu-40b", 4) if "40b" in job.model else ("gpu-7b", 1)
+    kind, gpus = (kind, gpus) if job.model in PANEL else ("cpu", 0)
     assert size.gpus == gpus
-    assert gpus == 1 or footprint.is_tensor_parallel(gpus)
-    assert launched(size, autoscaler.selector(size.gpus)) == {kind: job.replicas}
+    assert gpus <= 1 or footprint.is_tensor_parallel(gpus)
+    assert launched(size, autoscaler.selector(size.gpus)) == {kind: job.replicas or 1}
 
 
 def test_without_its_selector_a_small_replica_would_launch_the_large_nodes():

@@ -52,7 +52,7 @@ def test_a_pair_that_kills_replicas_fails_alone_and_can_be_retried(
     assert results["status"][7] == "failed"
     assert error in results["error"][7]
     traceback = open_run(tmp_path / "run").status()["failures"][0]["traceback"]
-    assert ("faulty.py" in (traceback or "")) == (harm == "raise")
+    assert ("faulty.py" if harm == "raise" else "its last words") in traceback
     assert results.remove(row=7).equals(undisturbed.remove(row=7))
     (tmp_path / "switch").unlink()
     assert run(job, tmp_path / "run", engine).status()["failures"][0]["row"] == 7

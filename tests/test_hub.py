@@ -36,6 +36,7 @@ def test_what_was_fetched_through_failures_runs_while_the_hub_hangs(hub, tmp_pat
     assert "The hub does not answer" in done.stderr
     assert set(hub.requests) == {"/"}
     assert open_run(tmp_path / "run").manifest["model"]["revision"] == mock_hub.COMMIT
+    assert mock_hub.COMMIT[:12] in family.run(*SWEEPER, "fetch", tmp_path / "run").stdout
 
 
 def test_a_silent_hub_and_an_empty_cache_name_the_remedy(hub, family):

@@ -99,6 +99,13 @@ def test_the_driver_gives_the_autoscalers_reason_for_waiting(job, tmp_path, fami
     assert "MaxSpotInstanceCountExceeded" in said.partition("No node offered")[2]
 
 
+def test_nodes_that_never_join_end_the_run_long_before_its_deadline(job, tmp_path, family):
+    address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.NeverJoining")
+    job |= {"address": address, "gpus": 2, "replicas": 2, "runtime": {"replica_wait_seconds": 200}}
+    said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
+    assert "were launched and never joined" in said
+
+
 def test_a_worker_powers_off_once_its_head_is_gone(tmp_path, family):
     config = YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())
     script = config["available_node_types"]["gpu-7b"]["node_config"]["UserData"]

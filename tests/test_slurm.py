@@ -1,14 +1,16 @@
 """The batch script on a real Slurm, and keeping to an allocation."""
 
+import logging
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from actors import allocation, sizing
-from sweeper import InputError, open_run
+from sweeper import InputError, Job, open_run
 from sweeper.model.hardware import GIB, Footprint
 from tests.heads import BIN
 from tests.support import ROOT, write_pairs
@@ -44,6 +46,7 @@ def test_a_job_on_two_nodes_meets_its_time_limit_and_finishes_after_a_requeue(
     family.environment["PATH"] = f"{BIN}:{family.environment['PATH']}"
     words = ("--nodes=2", "--cpus-per-task=1", "--mem=4G", "--time=90", "--signal=B:USR1@1800")
     slurm = (LOOPBACK, "env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", sys.executable, "-m")
+    slurm = (*slurm[:4], f"RAY_TMPDIR={family.scratch}", *slurm[4:])
     script = (ROOT / "deploy/sweeper.sbatch", "run", job)
     done = family.run(*slurm, "tests.slurm", family.scratch, *words, *script)
     assert done.returncode == 0, done.stderr
@@ -54,6 +57,7 @@ def test_a_job_on_two_nodes_meets_its_time_limit_and_finishes_after_a_requeue(
     assert "Stopped. What was finished is stored" in before
     assert "Slurm has allocated" not in said
     assert "8/8 pairs" in after
+    assert not list(Path(family.scratch).glob("sweeper-*"))
     run = open_run(tmp_path / "run")
     assert (run.status()["ended"], run.attempts().height) == ("done", 16)
     # With commits this rare, only the warning can have stored a part before the last.
@@ -69,8 +73,6 @@ def size(monkeypatch):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
 
     def sized(choose=sizing.local_size, **slurm):
-        from sweeper import Job
-
         for name, value in slurm.items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
         footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
@@ -94,3 +96,18 @@ def test_replicas_on_a_clusters_cores_keep_to_each_nodes_memory(size, monkeypatc
     monkeypatch.setattr(sizing.ray, "nodes", lambda: [node] * 3)
     monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
     assert size(sizing.cluster_size) == (6, 4)
+
+
+def test_several_nodes_are_sized_by_their_real_cards_and_idle_ones_are_named(monkeypatch, caplog):
+    node = {"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    monkeypatch.setattr(sizing.ray, "nodes", lambda: [node] * 2)
+    monkeypatch.setattr(sizing.ray, "cluster_resources", lambda: {"GPU": 8.0})
+    monkeypatch.setattr(sizing, "local_card_bytes", lambda: 15 * GIB)
+    monkeypatch.setattr(logging.getLogger("actors"), "propagate", True)
+    footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
+    found = sizing.cluster_size(
+        SimpleNamespace(job=Job(replicas=2), footprint=footprint, engine="torch")
+    )
+    assert found.gpus == 2
+    assert "allocated 8 GPUs, and this run's replicas use 4" in caplog.text

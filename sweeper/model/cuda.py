@@ -40,7 +40,7 @@ def _obstacle() -> str | None:
         absent = "" if _DRIVER.exists() else " No GPU is to be seen here either."
         return f"torch {torch.__version__} was built without CUDA.{absent}"
     if _are_hidden():
-        return "CUDA_VISIBLE_DEVICES hides every GPU. Under Slurm, ask for some with --gpus."
+        return "CUDA_VISIBLE_DEVICES hides every GPU. Under Slurm, give sbatch --gpus-per-node."
     if not _DRIVER.exists():
         return (
             f"there is no GPU here ({_DRIVER} is missing). A container sees GPUs only through "

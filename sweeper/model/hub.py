@@ -100,7 +100,7 @@ def retried(function: Callable[P, T]) -> Callable[P, T]:
         for pause in PAUSES:
             try:
                 return function(*arguments, **keywords)
-            except InputError as error:
+            except Exception as error:
                 if not is_passing(error):
                     raise
                 log.warning("Trying again in %g s. %s", pause, error)

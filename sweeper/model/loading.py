@@ -17,6 +17,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.engines.vllm_engine import VllmEngine
 from sweeper.model.cuda import local_card_bytes, wants_cuda
 from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
+from sweeper.model.hub import hub_or_cache, retried
 from sweeper.model.source import ModelFacts, load_model
 
 log = logging.getLogger(__name__)
@@ -78,21 +79,23 @@ class EngineLoader:
     def _footprint(self) -> Footprint:
         return Footprint(self.facts.shape, self.dtype, self.split)
 
+    @retried
     def _vllm(self, group: int, card: int | None) -> VllmEngine:
         source, cache = self.facts.source, self._footprint.cache(group, self.longest)
         taken = self._footprint.weights // group + cache + 2 * GIB
-        return VllmEngine(
-            partial(self._torch, group, None if card is None else card - taken),
-            on_gpu=card is not None,
-            model=source.name,
-            **source.options,
-            dtype=self.dtype,
-            tensor_parallel_size=group,
-            max_model_len=self.longest + 1,
-            kv_cache_memory_bytes=cache,
-            # With a fixed cache, this only says how much must be free when vLLM starts.
-            gpu_memory_utilization=0.05 if card is None else min(0.9, taken / card),
-        )
+        with hub_or_cache(source.name):
+            return VllmEngine(
+                partial(self._torch, group, None if card is None else card - taken),
+                on_gpu=card is not None,
+                model=source.name,
+                **source.options,
+                dtype=self.dtype,
+                tensor_parallel_size=group,
+                max_model_len=self.longest + 1,
+                kv_cache_memory_bytes=cache,
+                # With a fixed cache, this only says how much must be free when vLLM starts.
+                gpu_memory_utilization=0.05 if card is None else min(0.9, taken / card),
+            )
 
     def _torch(self, group: int, room: int | None) -> TorchEngine | RankedEngine:
         """`room` is the memory on each card that the weights may take; None for the CPU."""

@@ -15,7 +15,7 @@ import polars as pl
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.files import kind_of, read_text
 from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.model.hub import hub_or_cache
+from sweeper.model.hub import hub_or_cache, retried
 from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,7 @@ def _split(text: str) -> Lines:
     return lambda: chunks
 
 
+@retried
 def fetch_dataset(spec: Dataset) -> None:
     """Download it whole, as a stream leaves nothing in the cache."""
     with _loading(spec) as load:
