@@ -5,16 +5,16 @@ VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
 BIN := $(VENV)/bin
 CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: sweep test test-nodes lint models vllm-env test-vllm gpu-check image-pins
+.PHONY: sweep test test-slow lint models vllm-env test-vllm gpu-check image-pins
 
 sweep: $(VENV)/installed
 	$(BIN)/sweeper run --out $(OUT)
 
 test: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not nodes" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
-test-nodes: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m nodes $(ARGS)
+test-slow: $(VENV)/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

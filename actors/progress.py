@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from collections import deque
 from datetime import timedelta
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from actors.driver import Driver
+from actors.pace import Pace
 from sweeper.store.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Watch:
 
     def __init__(self, driver: Driver, unit: str, lease: Lease | None, run: str) -> None:
         self._driver, self._unit, self._lease = driver, unit, lease
-        self._samples: deque[tuple[float, int, int]] = deque()
+        self._pace = Pace()
         self._started = self._sample_at = time.monotonic()
         self._line_at = self._started + LINE_SECONDS
         self._gauges = {
@@ -76,23 +76,15 @@ class Watch:
             self._line_at = now + min(60, max(LINE_SECONDS, (now - self._started) / 20))
 
     def _figures(self, now: float) -> dict[str, Any]:
-        driver, samples = self._driver, self._samples
+        driver = self._driver
         done = driver.workload.total - driver.workload.remaining
-        if not driver.model_tokens:
-            samples.clear()
-        samples.append((now, done, driver.model_tokens))
-        # Easy pairs finish first and replicas come and go, so only the recent rate predicts well.
-        while now - samples[0][0] > max(20, (now - self._started) / 3):
-            samples.popleft()
-        seconds, pairs, tokens = (
-            new - old for new, old in zip(samples[-1], samples[0], strict=True)
-        )
+        self._pace.note(now, driver.workload.remaining, driver.model_tokens)
         return {
             "done": done,
             "total": driver.workload.total,
             "failed": driver.failed,
-            "tokens_per_second": tokens / seconds if seconds else None,
-            "seconds_left": driver.workload.remaining * seconds / pairs if pairs else None,
+            "tokens_per_second": self._pace.tokens_per_second,
+            "seconds_left": self._pace.seconds_left,
             "replicas": len(driver.pool.ready),
             "replicas_waiting": len(driver.pool.waiting),
             "replicas_lost": driver.pool.lost,

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -14,14 +16,31 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
     *(running.run, running.study, running.universal, running.audit, running.plan, running.pairs),
-    running.fetch,
+    *(running.fetch, running.keys),
     *(reading.status, reading.export, reading.report, reading.import_, reading.verify),
     *(probing.reach, probing.explore, probing.bounds),
 ):
     app.command(command.__name__.rstrip("_"))(command)
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        terminal.say(f"sweeper {version('reachability-sweeper')}")
+        raise typer.Exit
+
+
+_VERSION = typer.Option(
+    "--version", callback=_show_version, is_eager=True, help="Show the version."
+)
+
+
+@app.callback()
+def _options(_: Annotated[bool, _VERSION] = False) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,11 +1,15 @@
 """What the commands on a job or a run folder print."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from jobs.terminal import Result, harmless_lines, say, table
 from sweeper.core.text import visible
 from sweeper.results.untried import never_tried, untried_in_words
 from sweeper.store.budgets import in_words, with_units
+
+if TYPE_CHECKING:
+    from sweeper.results.run import Run
 
 _MISSES_SHOWN = 20
 
@@ -14,6 +18,9 @@ def _curve(result: Result) -> None:
     from sweeper.results.curves import telling
 
     points, untried = telling(result["curve"]), result["untried"]
+    longest = points[-1]["k"] if points else 0
+    while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
+        points.pop()
     rows = [
         [p["k"], "not tried", "", ""]
         if p["k"] in never_tried(untried)
@@ -26,6 +33,8 @@ def _curve(result: Result) -> None:
         for p in points
     ]
     table(["k", "ε(k)", "95% interval", "reached"], rows)
+    if points and points[-1]["k"] < longest and points[-1]["epsilon"]:
+        say(f"No more pairs were reached up to k = {longest}.")
     if untried:
         say(untried_in_words(untried))
 
@@ -83,6 +92,22 @@ def show_status(status: Result) -> None:
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if status["epsilon_1_lower_bound"]:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
+
+
+def show_witnesses(run: "Run") -> None:
+    from sweeper.results.compression import compression_in_words, measures_compression
+    from sweeper.results.examples import example_table
+    from sweeper.results.giving_away import giving_away_in_words
+    from sweeper.results.run import witnesses_of
+
+    lines = giving_away_in_words(found := witnesses_of(run))
+    if measures_compression(run):
+        lines += compression_in_words(run, run.results().filter("in_curve"))
+    for line in lines:
+        say(line)
+    if examples := example_table(run, found):
+        say("Some of the prompts that were found, with ␣ for a space:")
+        table(examples[0], examples[1:])
 
 
 def show_plan(plan: Result) -> None:

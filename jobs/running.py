@@ -1,5 +1,6 @@
 """The commands that take a job, or put replicas to work."""
 
+import json
 import logging
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -26,21 +27,19 @@ def run(request: "Request") -> None:
     """
     from sweeper.planning.request import out_of
 
-    out_of(request.job)  # before the slow imports
+    log.info(
+        "Sweeping %s into %s. Loading the libraries first.", request.job.model, out_of(request.job)
+    )
     from actors.session import Session
     from actors.sweep import sweep
     from sweeper.report.figures import curve_png
-    from sweeper.results.compression import compression_in_words
     from sweeper.results.export import write_file
-    from sweeper.results.giving_away import giving_away_in_words
 
     with Session() as session:
         finished = sweep(request, session)
     state, plot = finished.status(), f"{finished.location}/curve.png"
     run_views.show_status(state)
-    rows = finished.results().filter("in_curve")
-    for line in (*giving_away_in_words(rows), *compression_in_words(finished, rows)):
-        terminal.say(line)
+    run_views.show_witnesses(finished)
     try:
         write_file(plot, curve_png(finished))
     except InputError as error:
@@ -86,6 +85,18 @@ def fetch(requests: "list[Request]") -> None:
 
     for line in fetch_all(requests):
         terminal.say(line)
+
+
+def keys() -> None:
+    """List the keys that a job file and --set take."""
+    from sweeper.job.jobfile import key_fields
+
+    for key, field in key_fields().items():
+        default = None if field.is_required() else field.get_default(call_default_factory=True)
+        is_shown = default is not None and not hasattr(default, "model_dump")
+        terminal.say(
+            f"{key}: {json.dumps(default)}" if is_shown else key, f"    {field.description}"
+        )
 
 
 def audit(

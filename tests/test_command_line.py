@@ -155,3 +155,16 @@ def test_the_wheel_runs_the_default_job_anywhere_and_stays_on_loopback(tmp_path,
     )
     assert addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_help_the_version_and_the_keys(cli):
+    assert "--budget" in cli("run", "-h").out
+    assert cli("--version").out.startswith("sweeper 0.")
+    keys = cli("keys").out
+    assert "goal.temperature: 1.0\n    That of the sampling." in keys
+    assert "ladder.method\n" in keys and "None" not in keys.split()
+
+
+def test_only_a_close_word_is_suggested(cli):
+    assert "Did you mean 'budget'" in cli("plan", "--set", "budgte=5").err
+    assert "Did you mean" not in cli("plan", "--set", "speed_up=5").err

@@ -15,7 +15,7 @@ from tests.heads import RAY, start_autoscaling_head, start_head
 from tests.support import ROOT, free_port, stored_attempts, wait_for, write_pairs
 from tests.test_cluster import drive, status_of
 
-pytestmark = pytest.mark.nodes
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

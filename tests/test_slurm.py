@@ -32,7 +32,7 @@ def linger(context):
 """
 
 
-@pytest.mark.nodes
+@pytest.mark.slow
 def test_a_job_on_two_nodes_meets_its_time_limit_and_finishes_after_a_requeue(
     tiny, tmp_path, family
 ):

@@ -50,7 +50,7 @@ def _storable(text: str) -> str:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to a mistyped word, or else all of them."""
     options = list(choices)
-    nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.7)
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(options)}."
 
 

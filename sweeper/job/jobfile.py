@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from sweeper.core.errors import InputError, suggestion
 from sweeper.core.files import read_text
@@ -135,7 +136,7 @@ def _explain(error: Any) -> str:
     key = ".".join(path)
     if error["type"] in ("extra_forbidden", "invalid_key"):
         named = [part for part in path if not part.isdigit()]
-        known = _keys(Job)
+        known = key_fields()
         elsewhere = [name for name in known if name.split(".")[-1] == path[-1]]
         siblings = [name.split(".")[-1] for name in known if name.split(".")[:-1] == named[:-1]]
         hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(path[-1], siblings)
@@ -153,12 +154,12 @@ def _explain(error: Any) -> str:
     return f"The job key '{key}' {message}; got {repr(error['input'])[:60]}."
 
 
-def _keys(annotation: Any) -> list[str]:
+def key_fields(annotation: Any = Job, prefix: str = "") -> dict[str, FieldInfo]:
     """Every dotted key below a section."""
+    found: dict[str, FieldInfo] = {}
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [
-            key
-            for name, field in annotation.model_fields.items()
-            for key in (name, *(f"{name}.{inner}" for inner in _keys(field.annotation)))
-        ]
-    return [key for argument in get_args(annotation) for key in _keys(argument)]
+        for name, field in annotation.model_fields.items():
+            found |= {prefix + name: field, **key_fields(field.annotation, f"{prefix}{name}.")}
+    for argument in get_args(annotation):
+        found |= key_fields(argument, prefix)
+    return found

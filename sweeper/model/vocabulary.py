@@ -59,7 +59,7 @@ class Vocabulary:
         ids = encode([given])[0] if isinstance(given, str) else tuple(map(operator.index, given))
         if not ids:
             raise InputError(f"{what} is empty.")
-        if unknown := np.setdiff1d(ids, self.ids).tolist():
+        if unknown := np.extract(~np.isin(ids, self.ids), ids).tolist():
             raise InputError(f"{what} has the id {unknown[0]}, outside the model's vocabulary.")
         return ids
 

@@ -14,6 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from sweeper.report import sums
 from sweeper.report.style import label, panels, render, series
 from sweeper.results.run import Run
+from sweeper.results.untried import never_tried
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"
@@ -213,8 +214,15 @@ CHARTS = (
 
 def curve_of(run: Run) -> Figure:
     name = (run.manifest["model"] or {}).get("name") or run.location
-    subject = sums.Subject(name.rstrip("/").rpartition("/")[2], run)
-    return _overall(sums.stacked([subject], sums.epsilon))
+    status = run.status()  # the rows of a large run would take far more memory
+    proved = pl.lit(status["epsilon_1_lower_bound"] or None, pl.Float64)
+    points = run.curve().filter(~pl.col("k").is_in(never_tried(status["untried"])))
+    return _overall(
+        points.with_columns(
+            run=pl.lit(name.rstrip("/").rpartition("/")[2]),
+            proved_at_least=pl.when(pl.col("k") == 1).then(proved),
+        )
+    )
 
 
 def curve_png(run: Run) -> bytes:

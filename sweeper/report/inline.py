@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from sweeper.report.figures import curve_of
 from sweeper.report.style import render
 from sweeper.results.examples import example_table
-from sweeper.results.run import Run
+from sweeper.results.run import Run, witnesses_of
 from sweeper.results.untried import untried_in_words
 
 _HTML: Template = Template(
@@ -41,5 +41,5 @@ def run_as_html(run: Run) -> str:
         model=(run.manifest["model"] or {}).get("name") or "An imported table",
         note=untried_in_words(status["untried"]) if status["untried"] else "",
         png=base64.b64encode(png).decode(),
-        examples=example_table(run.results()),
+        examples=example_table(run, witnesses_of(run)),
     )

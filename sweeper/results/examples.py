@@ -3,14 +3,16 @@
 import polars as pl
 
 from sweeper.core.text import visible
+from sweeper.results.run import Run, stored_of
 
 _SHOWN = 5
 _CHARACTERS = 32
 
 
-def example_table(results: pl.DataFrame) -> list[list[str]]:
+def example_table(run: Run, witnesses: pl.DataFrame) -> list[list[str]]:
     """A header, and the first witness of each of the shortest lengths. Empty if there is none."""
-    found = results.filter(pl.col("k") > 0).unique("k", keep="first").sort("k").head(_SHOWN)
+    found = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
+    found = stored_of(run).pairs("row", "x0").join(found, on="row").sort("k")
     rows = [
         [
             str(row["k"]),

@@ -74,6 +74,15 @@ def pairs_of(run: "Run", rows: pl.Series) -> Iterator[Pair]:
     return pairs_in(run._stored.pairs("row", *MEANING).filter(pl.col("row").is_in(rows.implode())))
 
 
+def witnesses_of(run: "Run") -> pl.DataFrame:
+    """The curve's rows with k ≥ 1, in a few of the export's columns and far less memory."""
+    shown = run._progress.shown
+    found = outcomes.witnesses(run._snapshot, shown.extent.levels, ["prompt_ids", "prompt", "said"])
+    rows = run._rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids")
+    rows = rows.filter("in_curve", pl.col("k") > 0).join(found, on="order", maintain_order="left")
+    return rows.with_columns(contains_target=contains_target(), spells_target=spells_target(rows))
+
+
 def _live_status(live: dict[str, Any] | None) -> dict[str, Any]:
     names = ("replicas_waiting", "replicas_lost", "tokens_per_second", "seconds_left")
     figures = live or {}
@@ -184,7 +193,9 @@ class Run:
         used = (rows if shown is current else self._rows(shown, "state_id")).filter("in_curve")
         counts = dict.fromkeys(outcomes.STATUSES, 0) | dict(rows["status"].value_counts().rows())
         spent = int(current.by_pair["model_tokens"].sum()) + int(rows["setup_tokens"].sum())
-        makers = self._snapshot.frame(["engine", "search_version"]).unique()
+        makers = pl.concat(
+            map(pl.DataFrame.unique, self._snapshot.frames(["engine", "search_version"]))
+        )
         so_far = None
         if shown is not current:
             points = self._curve(current).to_dicts()
@@ -222,8 +233,8 @@ class Run:
         return tries or None
 
     def _has_long_targets(self) -> bool:
-        sizes = self._snapshot.frame(["target_tokens"])["target_tokens"]
-        return bool((sizes >= LONG_TARGET).any())
+        parts = self._snapshot.frames(["target_tokens"])
+        return any((part["target_tokens"] >= LONG_TARGET).any() for part in parts)
 
     @property
     def _is_sweep(self) -> bool:
@@ -273,10 +284,12 @@ class Run:
 
     def _untried(self, view: View, rows: pl.DataFrame) -> Untried:
         columns = ["order", "k", "reached", "model_tokens"]
-        attempts = self._snapshot.frame(columns, levels=view.extent.levels)
+        parts = self._snapshot.frames(columns, levels=view.extent.levels)
         lengths = self.manifest["lengths"] if self._is_sweep else ()
         skips = self.manifest["identity"]["strategy"] == "fast"
-        return untried(rows, attempts.filter(pl.col("model_tokens") > 0), lengths, skips)
+        return untried(
+            rows, (part.filter(pl.col("model_tokens") > 0) for part in parts), lengths, skips
+        )
 
     def _lengths(self, view: View) -> list[int]:
         return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})

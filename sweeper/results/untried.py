@@ -1,6 +1,6 @@
 """Lengths at which a budget ran out before any prompt was tried."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,17 +13,24 @@ Untried = Sequence[Mapping[str, Any]]
 
 
 def untried(
-    rows: "pl.DataFrame", attempts: "pl.DataFrame", lengths: Sequence[int], skips: bool
+    rows: "pl.DataFrame", attempts: "Iterable[pl.DataFrame]", lengths: Sequence[int], skips: bool
 ) -> Untried:
     """A ladder that `skips` lengths on purpose takes a miss for one at every shorter length too."""
-    found, misses = [], attempts.filter(reached=False).group_by("order").max()
-    for k in lengths:
-        tried = rows["order"].is_in(attempts.filter(k=k)["order"].implode())
-        if skips:
-            tried |= rows["order"].is_in(misses.filter(misses["k"] >= k)["order"].implode())
+    import numpy as np
+
+    orders = rows["order"].to_numpy()
+    was_tried = np.zeros((len(lengths), orders.max(initial=0) + 1), dtype=np.bool_)
+    for part in attempts:
+        part = part.filter(part["order"] < was_tried.shape[1])
+        for own, k in zip(was_tried, lengths, strict=True):
+            covers = (part["k"] == k) | ((part["k"] > k) & ~part["reached"] & skips)
+            own[part["order"].filter(covers).to_numpy()] = True
+    found = []
+    for own, k in zip(was_tried, lengths, strict=True):
+        tried = own[orders]
         missed = (rows["k"] > k).fill_null(True) & (rows["status"] != "failed")
-        if count := int((missed & ~tried).sum()):
-            found.append({"k": k, "pairs": count, "searched": tried.any()})
+        if count := int((missed.to_numpy() & ~tried).sum()):
+            found.append({"k": k, "pairs": count, "searched": bool(tried.any())})
     return found
 
 

@@ -1,28 +1,24 @@
 """From attempts to one outcome a pair."""
 
+from collections.abc import Iterable, Sequence
+
 import polars as pl
 
 from sweeper.store.snapshot import Snapshot
 
 STATUSES = ("reached", "not_reached", "pending", "failed")
+_NEAREST = ("prompt_ids", "margin", "matched")
 
 
 def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     """By `order`: status, k, model_tokens, error and proof, after the first so many budgets."""
     budget, searches = snapshot.run.manifest["budgets"][:levels][-1], len(snapshot.run.pair_ids)
     columns = ["order", "k", "witness_k", "model_tokens", "exhausted", "needs_budget", "error"]
-    tried = (
-        snapshot.frame(columns, levels=levels)
-        .with_columns(
-            none_at_0=pl.col("exhausted") & (pl.col("k") == 0),
-            none_at_1=pl.col("exhausted") & (pl.col("k") == 1),
-        )
-        .group_by("order")
-        .agg(
-            pl.col("witness_k").min().alias("k"),
-            pl.col("model_tokens").sum(),
-            pl.col("needs_budget", "error").last(),
-            pl.col("none_at_0", "none_at_1").any(),
+    none_at = {f"none_at_{k}": pl.col("exhausted") & (pl.col("k") == k) for k in (0, 1)}
+    tried = _by_pair(
+        pl.concat(
+            _by_pair(part.with_columns(**none_at, k="witness_k"))
+            for part in snapshot.frames(columns, levels=levels)
         )
     )
     needs = pl.col("needs_budget")
@@ -51,27 +47,47 @@ def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     )
 
 
+def _by_pair(rows: pl.DataFrame) -> pl.DataFrame:
+    """Takes its own results too."""
+    return rows.group_by("order").agg(
+        pl.col("k").min(),
+        pl.col("model_tokens").sum(),
+        pl.col("needs_budget", "error").last(),
+        pl.col("none_at_0", "none_at_1").any(),
+    )
+
+
+def witnesses(snapshot: Snapshot, levels: int, columns: Sequence[str]) -> pl.DataFrame:
+    """By `order`: the shortest."""
+    parts = snapshot.frames(["order", "witness_k", *columns], levels=levels)
+    best = _best((part.drop_nulls("witness_k") for part in parts), pl.col("witness_k"))
+    return best.select("order", *columns)
+
+
 def details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
     """By `order`: the unprompted pass, the shortest witness, and for a miss its best try."""
     shown = ["method", "prompt_ids", "prompt", "loss", "margin", "typeable"]
-    shown += ["probability", "said_ids", "said"]
-    columns = ["order", "k", "witness_k", "rank", "error", "matched", *shown]
-    attempts = snapshot.frame(columns, levels=levels)
-    base = attempts.filter((pl.col("k") == 0) & pl.col("error").is_null())
-    witnesses = (
-        attempts.filter(pl.col("witness_k").is_not_null())
-        .sort("witness_k", maintain_order=True)
-        .unique("order", keep="first")
+    found = witnesses(snapshot, levels, [*shown, "probability", "said_ids", "said"])
+    base = pl.concat(
+        part.filter(pl.col("k") == 0, pl.col("error").is_null())
+        for part in snapshot.frames(["order", "k", "error", "loss", "rank"], levels=levels)
     )
-    nearest = (
-        attempts.filter(
-            pl.col("margin").is_finite(), ~pl.col("order").is_in(witnesses["order"].implode())
-        )
-        .sort("margin", descending=True, maintain_order=True)
-        .unique("order", keep="first")
-    )
+    missed = pl.repeat(True, len(snapshot.run.pair_ids), eager=True).scatter(found["order"], False)
+    tries = snapshot.frames(["order", *_NEAREST], missed, levels)
+    nearest = _best((own.filter(pl.col("margin").is_finite()) for own in tries), -pl.col("margin"))
     return [
         base.select("order", base_loss="loss", base_rank="rank"),
-        witnesses.select("order", *shown),
-        nearest.select("order", pl.col("prompt_ids", "margin", "matched").name.prefix("nearest_")),
+        found,
+        nearest.select("order", pl.col(_NEAREST).name.prefix("nearest_")),
     ]
+
+
+def _best(parts: Iterable[pl.DataFrame], cost: pl.Expr) -> pl.DataFrame:
+    """Each pair's row of least cost; of equal ones, the first."""
+
+    def least(rows: pl.DataFrame) -> pl.DataFrame:
+        first = pl.col("order").is_first_distinct()
+        places = rows.select("order", cost=cost).with_row_index().sort("cost", maintain_order=True)
+        return rows[places.filter(first)["index"]]
+
+    return least(pl.concat(map(least, parts)))

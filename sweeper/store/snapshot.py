@@ -1,9 +1,10 @@
 """Reading the log of attempts: which parts are the run's own, and which of their rows count."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import polars as pl
 
 from sweeper.core.errors import RunError
@@ -18,6 +19,7 @@ _WITHDRAWN = -1
 """The level of an attempt that was made under a budget which has since been lowered."""
 _BROKEN = -2
 """The level of one that repeats another, or whose forerunner is missing."""
+_PLACE = pl.int_range(pl.len(), dtype=pl.UInt32).over("order")
 
 
 class Snapshot:
@@ -28,13 +30,11 @@ class Snapshot:
         foreign: set[Part] = set()
         while True:
             self._read(foreign)
-            keys = {part: self._keys(part) for part in self.contents}
             # Copies of one run share its id, but can each have grown by other pairs.
-            if not (more := {part for part, own in keys.items() if own is None}):
+            if not (more := {part for part in self.contents if self._has_other_pairs(part)}):
                 break
             foreign |= more
-        frames = [frame for frame in keys.values() if frame is not None]
-        self._levels = _levels(pl.concat(frames)) if frames else pl.Series(dtype=pl.Int16)
+        self._levels = self._find_levels()
 
     @property
     def is_whole(self) -> bool:
@@ -53,8 +53,14 @@ class Snapshot:
 
         `keep` says for each `order` whether it is wanted, and `levels` how many budgets are.
         """
+        return pl.concat(self.frames(columns, keep, levels))
+
+    def frames(
+        self, columns: Sequence[str] = (), keep: pl.Series | None = None, levels: int | None = None
+    ) -> Iterator[pl.DataFrame]:
+        """The same, a part at a time: whole, a large run's would fill the driver's memory."""
         levels = levels or len(self.run.manifest["budgets"])
-        return self._rows(columns, self._levels.is_between(0, levels - 1), keep)
+        return self._parts(columns, self._levels.is_between(0, levels - 1), keep)
 
     def withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
         return self._rows(columns, self._levels == _WITHDRAWN)
@@ -69,18 +75,20 @@ class Snapshot:
     def worth_keeping(self) -> pl.DataFrame:
         return self._rows((), self._levels != _BROKEN).drop("level")
 
-    def _rows(
+    def _rows(self, columns: Sequence[str], wanted: pl.Series) -> pl.DataFrame:
+        return pl.concat(self._parts(columns, wanted))
+
+    def _parts(
         self, columns: Sequence[str], wanted: pl.Series, keep: pl.Series | None = None
-    ) -> pl.DataFrame:
-        empty = pl.DataFrame(schema={**ATTEMPT_COLUMNS, "level": pl.Int16})
-        frames, start = [empty.select(*(columns or ATTEMPT_COLUMNS), "level")], 0
+    ) -> Iterator[pl.DataFrame]:
+        empty, start = pl.DataFrame(schema={**ATTEMPT_COLUMNS, "level": pl.Int16}), 0
+        yield empty.select(*(columns or ATTEMPT_COLUMNS), "level")
         for part, data in self.contents.items() if wanted.any() else ():
             frame = self.run.attempts_in(part, data, columns)
             own = slice(start, start := start + frame.height)
             frame = frame.with_columns(level=self._levels[own])
             chosen = wanted[own] if keep is None else wanted[own] & keep.gather(frame["order"])
-            frames.append(frame if chosen.all() else frame.filter(chosen))
-        return pl.concat(frames)
+            yield frame if chosen.all() else frame.filter(chosen)
 
     def _read(self, foreign: set[Part]) -> None:
         folder = self.run.folder
@@ -110,27 +118,36 @@ class Snapshot:
         }
         self.damaged = [part for part in current if part not in self.contents]
 
-    def _keys(self, part: Part) -> pl.DataFrame | None:
-        """Each row's order, attempt and level; None if any is of a pair that the run lacks."""
+    def _has_other_pairs(self, part: Part) -> bool:
         data, ids = self.contents[part], self.run.pair_ids
         if (self.run.attempts_in(part, data, ["order"])["order"] >= len(ids)).any():
-            return None
-        rows = self.run.attempts_in(part, data, ["order", "pair_id", "attempt", "budgets"])
-        if rows["pair_id"].ne_missing(ids.gather(rows["order"])).any():
-            return None
+            return True
+        rows = self.run.attempts_in(part, data, ["order", "pair_id"])
+        return bool(rows["pair_id"].ne_missing(ids.gather(rows["order"])).any())
+
+    def _find_levels(self) -> pl.Series:
+        """An attempt needs all those before it, and counts once."""
+        logged, levels = np.zeros(len(self.run.pair_ids), np.uint32), [pl.Series(dtype=pl.Int16)]
+        for keys in map(self._keys, self.contents):
+            rows = keys.filter(pl.col("level") != _WITHDRAWN)
+            orders, places = rows["order"].to_numpy(), rows.select(_PLACE).to_series().to_numpy()
+            if (rows["attempt"].to_numpy() != logged[orders] + places).any():
+                return _with_broken(pl.concat(map(self._keys, self.contents)))
+            np.add.at(logged, orders, np.uint32(1))
+            levels.append(keys["level"])
+        return pl.concat(levels, rechunk=True)
+
+    def _keys(self, part: Part) -> pl.DataFrame:
+        rows = self.run.attempts_in(part, self.contents[part], ["order", "attempt", "budgets"])
         known = {tag: level for level, tag in enumerate(tags(self.run.manifest["budgets"]))}
         level = pl.col("budgets").replace_strict(known, default=_WITHDRAWN, return_dtype=pl.Int16)
         return rows.select("order", "attempt", level=level)
 
 
-def _levels(keys: pl.DataFrame) -> pl.Series:
-    """An attempt needs all those before it, and counts once."""
-    place = pl.int_range(pl.len(), dtype=pl.UInt32).over("order")
+def _with_broken(keys: pl.DataFrame) -> pl.Series:
     rows = keys.with_row_index().filter(pl.col("level") != _WITHDRAWN)
-    if rows.select((pl.col("attempt") == place).all()).item():
-        return keys["level"].rechunk()
     distinct = rows.unique(["order", "attempt"], keep="first", maintain_order=True)
-    kept = distinct.filter((pl.col("attempt") != place).cum_sum().over("order") == 0)
+    kept = distinct.filter((pl.col("attempt") != _PLACE).cum_sum().over("order") == 0)
     return (
         keys["level"]
         .rechunk()

@@ -18,6 +18,7 @@ from sweeper.search.ladders import Step, decide
 from sweeper.store.budgets import Budgets, level_affording, tags
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.outcomes import outcomes
+from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
 
 _CHUNK = 4096  # pairs that become Python objects at a time
@@ -51,13 +52,11 @@ class Sweep:
         self._open: dict[Hashable, OpenPair] = {}
         self._ready: deque[Task] = deque()
         self._rows: list[dict[str, Any]] = []
-        rows = writer.run.pairs("order", "pair_id", "place", *MEANING)
-        distinct = rows.unique("order").sort("place").drop("place")
         status = outcomes(snapshot)["status"]
         to_do = status.is_in(["pending", "failed"] if setting.job.retry_failed else ["pending"])
-        self.total, self.remaining = distinct.height, int(to_do.sum())
+        self.total, self.remaining = len(to_do), int(to_do.sum())
         attempts = snapshot.frame(["order", "prompt_ids", "needs_budget", "error", *_FIELDS], to_do)
-        self._unopened = self._resumed(distinct.filter(to_do.gather(distinct["order"])), attempts)
+        self._unopened = self._resumed(_in_seeded_order(writer.run, to_do), attempts)
 
     @property
     def width(self) -> int:
@@ -152,3 +151,11 @@ class Sweep:
                     stored = {name: row[name] for name in _FIELDS}
                     pair.attempts.append(Attempt(prompt=tuple(row["prompt_ids"]), **stored))
             yield from opened.values()
+
+
+def _in_seeded_order(run: StoredRun, wanted: pl.Series) -> pl.DataFrame:
+    """The distinct pairs that are wanted, read a column at a time to spare memory."""
+    rows = run.pairs("order", "place").with_row_index()
+    first = pl.col("order").is_first_distinct() & wanted.gather(rows["order"])
+    places = rows.filter(first).sort("place")["index"]
+    return pl.DataFrame([run.pairs(name)[name][places] for name in ("order", "pair_id", *MEANING)])
