@@ -14,17 +14,24 @@ _INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
 
 def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
     """The plan with the targets that the run has ranked. It must hold all the run's rows."""
-    kept, wanted = run.pairs("row", "y_ids", *_INPUT), plan.rows
-    both = kept.join(wanted, on="row", how="left", suffix="_now", maintain_order="left")
-    same_target = pl.col("y_ids_now").is_null() | (pl.col("y_ids") == pl.col("y_ids_now"))
-    changes = (pl.col(name).ne_missing(pl.col(f"{name}_now")) for name in _INPUT)
-    lost = both.filter(pl.any_horizontal(changes) | ~same_target)
-    if lost.height:
-        raise DifferentJob(run.folder, _explained(plan, kept.height, lost))
+    wanted = plan.rows
+    kept = run.pairs("row").join(
+        wanted.select("row").with_row_index("now"), on="row", how="left", maintain_order="left"
+    )
+    is_lost = kept["now"].is_null()
+    for name in ("y_ids", *_INPUT):  # one at a time, to spare memory
+        now = wanted[name].gather(kept["now"])
+        changed = run.pairs(name)[name].ne_missing(now)
+        is_lost |= changed & now.is_not_null() if name == "y_ids" else changed
+    if is_lost.any():
+        raise DifferentJob(run.folder, _explained(plan, kept.height, kept.filter(is_lost)))
     if not plan.ranks_targets:
         return plan
     ranked = wanted.join(
-        kept.select("row", ranked="y_ids"), on="row", how="left", maintain_order="left"
+        run.pairs("row", "y_ids").rename({"y_ids": "ranked"}),
+        on="row",
+        how="left",
+        maintain_order="left",
     )
     return replace(
         plan, rows=ranked.with_columns(y_ids=pl.coalesce("ranked", "y_ids")).drop("ranked")
@@ -32,7 +39,7 @@ def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
 
 
 def _explained(plan: Plan, had: int, lost: pl.DataFrame) -> str:
-    sampled = lost["x0_ids_now"].has_nulls() and plan.pair_count == plan.setting.job.limit
+    sampled = lost["now"].has_nulls() and plan.pair_count == plan.setting.job.limit
     rule = (
         "With more to choose from, the limit draws another sample; raise it to keep every row"
         if sampled and plan.pair_count >= had

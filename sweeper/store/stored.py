@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import polars as pl
 
@@ -85,4 +85,10 @@ def _pairs_of(folder: Folder, manifest: Manifest) -> bytes | None:
         data = folder.read(PAIRS)
     except OSError as error:
         raise InputError(f"Cannot read {folder}/{PAIRS}: {reason(error)}.") from None
-    return data if digest(data) == manifest["pairs_digest"] else None
+    return _one_copy(data) if digest(data) == manifest["pairs_digest"] else None
+
+
+@lru_cache(1)
+def _one_copy(data: bytes) -> bytes:
+    """A driver opens its run several times, and a million pairs take 130 MB."""
+    return data

@@ -46,6 +46,7 @@ def sweep_opened(opening: Opening, workers: Workers) -> Run:
         del opening  # a million rows are worth giving back
         _climb(setting, writer, "pairs", workers)
         writer.save({"extends": None})
+    del writer
     run = Run(out_of(setting.job))
     if controls := controls_for(run, setting):
         sweep_inside(controls, "controls", workers)
