@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -95,21 +94,21 @@ def main() -> None:
         return command(options.command)
 
     def measure(name: str, *words: object) -> None:
-        started = time.monotonic()
         own = [sys.executable, "-m", "benchmarks.memory", "--command", *map(str, words)]
         peak = int(subprocess.check_output(own, text=True).split()[-1])
-        print_row(name, [peak / 1e9], f"{time.monotonic() - started:.0f}", form=".2f")
+        print_row(name, [peak / 1e9], form=".2f")
 
-    print_row("", (), "peak GB", "seconds")
-    print("|" + " --- |" * 3)
+    print_row("", (), "peak GB")
+    print("|" + " --- |" * 2)
     with tempfile.TemporaryDirectory() as scratch:
         pairs = write_random_pairs(Path(scratch), options.pairs)
         out = options.keep or Path(scratch) / "run"
-        measure("starting", "run", "--model", GPT2, "--pairs", pairs, "--out", out)
+        job = ("run", "--model", GPT2, "--pairs", pairs, "--out", out)
+        measure("starting", *job)
         fill(out, left=options.pairs // 2)
-        measure("resuming half way", "run", out)
+        measure("resuming half way, from the folder", "run", out)
         attempts = fill(out, left=100)
-        measure("resuming at the end, and finishing", "run", out)
+        measure("resuming with the same command, and finishing", *job)
         measure("status", "status", out)
         print(f"\n{attempts:,} attempts.")
 

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,8 +65,7 @@ def parse_ids(table: Table, name: str) -> pl.Series:
         return pl.repeat(None, table.frame.height, dtype=IDS, eager=True)
     column = table.frame[name]
     if isinstance(column.dtype, pl.List | pl.Array):
-        lists = column.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("null"))
-        column = "[" + lists.list.join(", ") + "]"
+        column = pl.concat(map(_written, _chunks(column)))
     elif column.dtype.is_nested():
         raise InputError(f"{table.path}: the column {name} should hold lists of token ids.")
     text = column.cast(pl.String).str.strip_chars().replace("", None)
@@ -80,7 +79,18 @@ def parse_ids(table: Table, name: str) -> pl.Series:
         text.str.contains(_THOUSANDS),
         lambda row: f"{name} {text[row]!r} may be one id or two; write it in brackets",
     )
-    return text.str.replace_all(".0", "", literal=True).str.extract_all("-?[0-9]+").cast(IDS)
+    whole = text.str.replace_all(".0", "", literal=True)
+    return pl.concat(own.str.extract_all("-?[0-9]+").cast(IDS) for own in _chunks(whole))
+
+
+def _written(lists: pl.Series) -> pl.Series:
+    items = lists.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("null"))
+    return "[" + items.list.join(", ") + "]"
+
+
+def _chunks(column: pl.Series) -> Iterator[pl.Series]:
+    """As separate texts, all of a large table's ids would fill the memory."""
+    return (column.slice(start, 20_000) for start in range(0, len(column), 20_000))
 
 
 def _side(
@@ -102,7 +112,7 @@ def _side(
         texts = frame[name].cast(pl.String).fill_null("").set(ids.is_not_null(), "")
         if name not in table.renamed and not given.any():
             _refuse_ids_as_text(table, name, texts)
-        chunks = [texts.slice(start, 20_000).to_list() for start in range(0, len(texts), 20_000)]
+        chunks = (own.to_list() for own in _chunks(texts))
         encoded = pl.concat([pl.Series(list(map(list, encode(c))), dtype=IDS) for c in chunks])
         ids = ids.zip_with(ids.is_not_null(), encoded)
     what = "the state x0" if name == "x0" else "the target y"
