@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 import subprocess
@@ -10,9 +9,9 @@ import pytest
 
 from sweeper import open_run
 from tests import models
-from tests.support import ROOT, data
+from tests.reports import FIXTURE, HOSTILE, write_published
+from tests.support import data
 
-FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
 PUBLISHED = {
     "gpt2-ground-truth": (4000, [24.525, 36.20, 48.475, 58.35, 88.075, 96.30, 98.90, 99.625]),
     "falcon-7b-ground-truth": (5000, [42.08, 61.70, 76.22, 82.16, 90.22, 94.36, 96.24, 97.16]),
@@ -22,7 +21,6 @@ PUBLISHED = {
     "llama-7b-top75": (1875, [1.33, 16.37, 32.32, 39.04, 56.00, 68.11, 78.45, 85.49]),
     "falcon-7b-uniform": (616, [0.49, 0.49, 3.08, 7.47, 15.10, 28.57, 37.82, 46.43]),
 }
-HOSTILE = ["</td><script>alert(1)</script>", "=1+1", "$\\frac{$ \x1b[2J", "@SUM(A1)", " -2\n"]
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -101,28 +99,14 @@ def test_a_report_has_every_figure_and_says_what_it_means(cli, tmp_path):
         f"{copied:.1%} of the witnesses",
     ):
         assert phrase in page.text
-    assert [tag["src"][:5] for _, tag in page.tags if "src" in tag or "href" in tag] == [
-        "data:"
-    ] * len(names)
+    assert [tag["src"][:5] for _, tag in page.tags if "src" in tag] == ["data:"] * len(names)
+    assert all(tag["href"].startswith(("data:", "#")) for _, tag in page.tags if "href" in tag)
 
 
 def test_overlaid_runs_get_a_paired_difference_and_tokens_stay_text(cli, tmp_path):
     results = open_run(FIXTURE).results().unique("pair_id", maintain_order=True)
-    with (tmp_path / "table.csv").open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(
-            [
-                "question",
-                "question_ids",
-                "answer",
-                "answer_ids",
-                "best_prompt_ids",
-                "base_correct",
-                "prompt_correct",
-            ]
-        )
-        for text, (state, target) in zip(HOSTILE, results["x0_ids", "y_ids"].rows(), strict=False):
-            writer.writerow([text, state, text, target, [1], False, True])
+    pairs = zip(HOSTILE, results["x0_ids", "y_ids"].rows(), strict=False)
+    write_published(tmp_path / "table.csv", [(text, x0, text, y, [1]) for text, (x0, y) in pairs])
     other = tmp_path / "_a&b$\\x$<i>"
     cli("import", tmp_path / "table.csv", "--out", other)
     done = cli("report", FIXTURE, other, "--out", tmp_path / "report")
@@ -133,10 +117,9 @@ def test_overlaid_runs_get_a_paired_difference_and_tokens_stay_text(cli, tmp_pat
         (5, -(results["k"][:5].fill_null(9) > 1).mean())
     )
     page = Page(tmp_path / "report" / "index.html")
-    assert [tag for tag, _ in page.tags if tag in ("script", "i")] == ["script"]
-    assert HOSTILE[0] in page.text
-    assert "␣-2\\n" in page.text
-    assert r"\_a\&b\$\textbackslash{}" in (tmp_path / "report" / "table.tex").read_text()
+    assert [tag for tag, _ in page.tags if tag in ("script", "i")] == ["script"] * 2
+    assert other.name in page.text
+    assert set(pl.read_csv(tmp_path / "report" / "epsilon.csv")["run"]) == {"format-1", other.name}
     cli("export", other, "--to", tmp_path / "out.csv")
     assert [text[0] for text in pl.read_csv(tmp_path / "out.csv")["y"]] == ["<", "'", "$", "'", "'"]
     cli("export", other, "--to", tmp_path / "out.parquet")
@@ -148,7 +131,10 @@ def test_a_run_with_nothing_finished_has_no_curve_but_still_a_report(cli, tmp_pa
     assert json.loads(cli("status", folder, "--json").out)["curve"] == []
     assert cli("export", folder, "--to", tmp_path / "out.csv").code == 0
     assert cli("report", folder).code == 0
-    assert "only the first 0 of" in Page(folder / "report" / "index.html").text
+    page = Page(folder / "report" / "index.html")
+    assert "only the first 0 of" in page.text
+    assert "figure" not in dict(page.tags)
+    assert pl.read_csv(folder / "report" / "epsilon.csv").is_empty()
 
 
 @pytest.mark.parametrize(

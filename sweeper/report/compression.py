@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from sweeper.core.text import visible
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
-from sweeper.report.sums import Subject, stacked
+from sweeper.report.sums import Subject, stacked, titled
 from sweeper.results.compression import (
     RATIO,
     compression_in_words,
@@ -26,18 +26,20 @@ def sections(subjects: Sequence[Subject]) -> Iterator[Section]:
         return
     ratios = stacked(own, _ratios)
     lines = [
-        f"{one.name}: {line}" if own[1:] else line
+        f"{one.title}: {line}" if own[1:] else line
         for one in own
         for line in compression_in_words(one.run, one.rows)
     ]
     caption = "Each text's compression ratio. Above the line, a prompt is shorter than its text."
-    figure = Exhibit("compression", ratios, _by_length(ratios), caption)
-    yield Section("What the model knows by heart", lines, [_highest(ratios)], [figure])
+    shown = titled(ratios, own)
+    figure = Exhibit("compression", ratios, _by_length(shown), caption)
+    yield Section("What the model knows by heart", lines, [_highest(shown)], [figure])
     changes = [_text_by_text(own[0], other) for other in own[1:]]
     if changes := [frame for frame in changes if frame.height]:
         caption = "Each point is one text. Below the diagonal, it compresses less than at first."
-        figure = Exhibit("compression_by_text", pl.concat(changes), _against(changes), caption)
-        yield Section("Text by text", list(map(_change_in_words, changes)), [], [figure])
+        each = [titled(frame, own) for frame in changes]
+        figure = Exhibit("compression_by_text", pl.concat(changes), _against(each), caption)
+        yield Section("Text by text", list(map(_change_in_words, each)), [], [figure])
 
 
 def _ratios(subject: Subject) -> pl.DataFrame:
@@ -69,7 +71,7 @@ def _highest(ratios: pl.DataFrame) -> Cells:
 
 def _by_length(ratios: pl.DataFrame) -> Figure:
     runs = ratios.partition_by("run")
-    figure, axes = panels(len(runs))
+    figure, axes = panels(len(runs), share="xy")
     for panel, run in zip(axes, runs, strict=True):
         for index, (kind, name) in enumerate((("text", "texts"), ("control", "random tokens")), 1):
             if (own := run.filter(kind=kind)).height:
@@ -117,9 +119,10 @@ def _change_in_words(both: pl.DataFrame) -> str:
 
 
 def _against(changes: Sequence[pl.DataFrame]) -> Figure:
-    figure, axes = panels(len(changes), size=(4.5, 4.5))
+    figure, axes = panels(len(changes), size=(4.5, 4.5), share="xy")
+    every = pl.concat(changes)
+    span = (-0.05, _top(pl.concat([every["ratio"], every["ratio_at_first"]])))
     for panel, both in zip(axes, changes, strict=True):
-        span = (-0.05, _top(pl.concat([both["ratio"], both["ratio_at_first"]])))
         panel.plot(span, span, color="0.4", linewidth=0.8)
         panel.plot(
             both["ratio_at_first"], both["ratio"], **{**series(1), "linestyle": "", "alpha": 0.7}

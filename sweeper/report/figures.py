@@ -36,7 +36,7 @@ def _panel_per_run(
     frame: pl.DataFrame, **layout: Any
 ) -> tuple[Figure, Iterator[tuple[Axes, pl.DataFrame]]]:
     runs = _groups(frame, "run")
-    figure, axes = panels(len(runs), **layout)
+    figure, axes = panels(len(runs), **{"share": "xy", **layout})
     for panel, (name, _) in zip(axes, runs, strict=True):
         panel.set_title(label(name), fontsize=10)
     return figure, zip(axes, (own for _, own in runs), strict=True)
@@ -106,7 +106,7 @@ def _logarithm(frame: pl.DataFrame) -> Figure:
 def _needed(frame: pl.DataFrame, column: str) -> Figure:
     figure, runs = _panel_per_run(frame)
     longest = int(frame["k"].fill_null(1).to_numpy().max())
-    top = longest + max(1.5, longest / 6)
+    top, widest = longest + max(1.5, longest / 6), 1.5 * max(frame[column].to_numpy().max(), 1)
     for axes, own in runs:
         k = own["k"].cast(pl.Float64).fill_null(top).to_numpy()
         x, y = own[column].to_numpy(), k + np.random.default_rng(0).uniform(-0.22, 0.22, len(k))
@@ -119,14 +119,14 @@ def _needed(frame: pl.DataFrame, column: str) -> Figure:
         axes.set(ylim=(-0.6, top + 0.7), ylabel="shortest known k")
         if column == "base_rank":
             axes.set_xscale("symlog", linthresh=1, linscale=0.4)
-            axes.set(xlim=(-0.3, 1.5 * max(x.max(), 1)), xlabel="rank of the target with no prompt")
+            axes.set(xlim=(-0.3, widest), xlabel="rank of the target with no prompt")
         else:
             axes.set_xlabel("loss on the target with no prompt (nats)")
     return figure
 
 
 def _tokens(frame: pl.DataFrame) -> Figure:
-    figure, runs = _panel_per_run(frame, size=(6.0, 7.5))
+    figure, runs = _panel_per_run(frame, size=(6.0, 7.5), share="x")
     for axes, own in runs:
         names = [
             f"id {token}" if text is None else f"{label(text, spaces=True)}  ({token})"

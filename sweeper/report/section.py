@@ -26,3 +26,5 @@ class Section:
     lines: Sequence[str] = ()
     tables: Sequence[Cells] = ()
     exhibits: Sequence[Exhibit] = ()
+    model: str | None = None
+    """Its name, where it is that of no run in the report."""

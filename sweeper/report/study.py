@@ -166,7 +166,7 @@ def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) ->
 
 def _draw(placed: pl.DataFrame, lengths: Sequence[int]) -> Figure:
     shown = {name: own for name, own in _shown(lengths).items() if name != "mean_bits"}
-    figure, panes = panels(len(shown), size=(3.2, 3.0), across=3)
+    figure, panes = panels(len(shown), size=(3.2, 3.0), across=3, share="x")
     lines = placed.partition_by("line")
     for axes, (name, (heading, _)) in zip(panes, shown.items(), strict=True):
         for index, line in enumerate(lines):

@@ -1,7 +1,7 @@
 """The look that all figures share. Series differ in marker and dash, so greyscale loses nothing."""
 
 import io
-from typing import Any
+from typing import Any, Literal
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -13,6 +13,7 @@ from sweeper.core.text import visible
 _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9")
 _MARKERS = "os^Dv<>P"
 _DASHES = ("-", "--", "-.", ":")
+_PHONE_INCHES = 4.0
 
 
 def series(index: int) -> dict[str, Any]:
@@ -26,12 +27,20 @@ def series(index: int) -> dict[str, Any]:
 
 
 def panels(
-    count: int, size: tuple[float, float] = (6.0, 4.0), across: int = 2
+    count: int,
+    size: tuple[float, float] = (6.0, 4.0),
+    across: int = 2,
+    share: Literal["", "x", "xy"] = "",
 ) -> tuple[Figure, list[Axes]]:
     columns = min(count, across)
     rows = -(-count // columns)
     figure = Figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for panel in axes[1:]:
+        if "x" in share:
+            panel.sharex(axes[0])
+        if "y" in share:
+            panel.sharey(axes[0])
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(color="0.9", linewidth=0.6)
@@ -52,11 +61,24 @@ def label(text: str, *, spaces: bool = False) -> str:
     return f"\u200b{shown}".replace("$", r"\$")  # a legend drops labels that begin with _
 
 
-def render(figure: Figure, form: str) -> bytes:
+def render(figure: Figure, form: str, **options: Any) -> bytes:
     buffer = io.BytesIO()
     with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
-        figure.savefig(buffer, format=form, dpi=150)
+        figure.savefig(buffer, format=form, dpi=150, **options)
     return buffer.getvalue()
+
+
+def render_narrow(figure: Figure) -> bytes:
+    """A PNG whose text can be read on a phone. It leaves the panels stacked."""
+    grid = figure.axes[0].get_gridspec()
+    assert grid is not None, "figures are made of panels"
+    height = max(3.0, 0.85 * figure.get_figheight() / grid.nrows)
+    column = figure.add_gridspec(len(figure.axes), 1)
+    for place, panel in enumerate(figure.axes):
+        panel.set_subplotspec(column[place])
+    figure.set_layout_engine("constrained")
+    figure.set_size_inches(_PHONE_INCHES, height * len(figure.axes))
+    return render(figure, "png", bbox_inches="tight" if figure.legends else None)
 
 
 def blank(message: str) -> Figure:

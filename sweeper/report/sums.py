@@ -27,6 +27,12 @@ class Subject:
     run: Run
     decode: Decoder | None = None
     """Spells the prompts of an imported run, whose table holds only their ids intact."""
+    alias: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What a reader sees. CSV files have the `name`."""
+        return self.alias or self.name
 
     @cached_property
     def status(self) -> dict[str, Any]:
@@ -57,6 +63,19 @@ class Subject:
         largest = largest_audit(self.run, self.rows)
         lengths = [point["k"] for point in self.status["curve"]]
         return findings(self.rows, lengths, largest) if largest else None
+
+    @cached_property
+    def token_texts(self) -> pl.DataFrame:
+        """`token_id` and its text as `token`, for those of the witnesses' tokens that are known."""
+        if self.is_imported and self.decode is not None:
+            ids = self.results["prompt_ids"].explode().drop_nulls().unique().rename("token_id")
+            if len(ids):
+                return ids.to_frame().with_columns(
+                    token=self.decode(ids.reshape((-1, 1)).arr.to_list())
+                )
+        spelled = self.attempts.filter(pl.col("pieces").list.len() > 0)
+        names = spelled.select(token_id="prompt_ids", token="pieces").explode("token_id", "token")
+        return names.unique("token_id")
 
     @property
     def lengths(self) -> list[int]:
@@ -135,14 +154,9 @@ def prompt_tokens(subject: Subject) -> pl.DataFrame:
     counts = (
         tokens.group_by("token_id").len("count").sort("count", "token_id", descending=[True, False])
     )
-    counts = counts.head(_COMMONEST)
-    if subject.is_imported and subject.decode is not None and counts.height:
-        return counts.with_columns(
-            token=subject.decode(counts["token_id"].reshape((-1, 1)).arr.to_list())
-        )
-    spelled = subject.attempts.filter(pl.col("pieces").list.len() > 0)
-    names = spelled.select(token_id="prompt_ids", token="pieces").explode("token_id", "token")
-    return counts.join(names.unique("token_id"), on="token_id", how="left", maintain_order="left")
+    return counts.head(_COMMONEST).join(
+        subject.token_texts, on="token_id", how="left", maintain_order="left"
+    )
 
 
 def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
@@ -169,3 +183,9 @@ def stacked(
 ) -> pl.DataFrame:
     frames = [numbers(subject).with_columns(run=pl.lit(subject.name)) for subject in subjects]
     return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))
+
+
+def titled(numbers: pl.DataFrame, subjects: Sequence[Subject]) -> pl.DataFrame:
+    """With each run's title in place of its name."""
+    runs = pl.selectors.by_name("run", "against", require_all=False)
+    return numbers.with_columns(runs.replace({one.name: one.title for one in subjects}))

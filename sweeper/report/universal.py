@@ -17,16 +17,14 @@ def section(universals: Universals, runs: Sequence[Run], name: str = "universal"
     """The first of the `runs` that swept the same pairs is shown beside it."""
     found = universals.findings(next(filter(universals.is_matched_by, runs), None))
     title = f"One prompt for many pairs: {Path(universals.location).name}"
-    lines = [
-        f"The model is {universals.stored.manifest['model']['name']}.",
-        *universal_in_words(found),
-    ]
+    model = universals.stored.manifest["model"]["name"]
+    lines = [f"The model is {model}.", *universal_in_words(found)]
     if not found["prompts"]:
-        return Section(title, lines)
+        return Section(title, lines, model=model)
     numbers = universals.table(found)
     caption = "The share of pairs that one prompt reaches, with 95% intervals clustered by state."
     exhibit = Exhibit(name, numbers, _shares(numbers), caption)
-    return Section(title, lines, [universal_table(found)], [exhibit])
+    return Section(title, lines, [universal_table(found)], [exhibit], model)
 
 
 def _shares(numbers: pl.DataFrame) -> Figure:

@@ -1,0 +1,69 @@
+"""Where the runs of one report are not like for like."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from sweeper.job.record import stored_identity
+from sweeper.report import summary
+from sweeper.report.sums import Subject
+
+_BRIEF = 80  # characters
+_PART_OF = {"tries": "budget", "goal": "goal"}
+"""Keys that need no warning of their own once the whole has one."""
+
+
+def differences(subjects: Sequence[Subject]) -> list[str]:
+    """A warning for each part of the identity that differs. An imported run has only some."""
+    aspects = [_aspects(subject) for subject in subjects]
+    lines: dict[str, str] = {}
+    for key in dict.fromkeys(key for own in aspects for key in own):
+        values: dict[str, Any] = {}
+        for subject, own in zip(subjects, aspects, strict=True):
+            if key in own or not subject.is_imported:
+                values.setdefault(_compared(subject, key, own.get(key)), own.get(key))
+        if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
+            lines[key] = f"These runs differ in {key}: {' against '.join(_briefly(values))}."
+    if len(subjects) > 1 and any(subject.is_imported for subject in subjects):
+        lines["imported"] = (
+            "An imported run names neither its model nor its tokenizer; a token may not mean the "
+            "same in each."
+        )
+    return list(lines.values())
+
+
+def _aspects(subject: Subject) -> dict[str, Any]:
+    manifest = subject.run.manifest
+    shared = {
+        "budget": summary.budget(subject).removeprefix("a budget of "),
+        "goal": subject.status["goal"],
+    }
+    if subject.is_imported:
+        pairs = f"{subject.status['pairs']:,} rows with hash {manifest['identity']['pairs']}"
+        return shared | {"strategy": manifest["identity"]["strategy"], "pairs": pairs}
+    versions = " and ".join(map(str, subject.status["search_versions"]))
+    return {
+        **shared,
+        **stored_identity(manifest),
+        "tokenizer": manifest["tokenizer"],
+        "search version": versions or "none yet",
+    }
+
+
+def _compared(subject: Subject, key: str, value: Any) -> str:
+    """The same weights may go by another name."""
+    return json.dumps(
+        subject.run.manifest["model"]["revision"] if key == "model" else value, sort_keys=True
+    )
+
+
+def _in_words(value: Any) -> str:
+    if value is None:
+        return "not set"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _briefly(values: dict[str, Any]) -> list[str]:
+    texts = [_in_words(value) for value in values.values()]
+    half = _BRIEF // 2
+    return [text if len(text) <= _BRIEF else f"{text[:half]}...{text[-half:]}" for text in texts]

@@ -1,0 +1,92 @@
+"""A table for a paper: a row for each run, a few lengths, and the warnings under it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from sweeper.report.summary import rounded
+from sweeper.report.sums import Subject
+
+_COLUMNS = 4
+_SPELLED = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
+    "ε": r"$\varepsilon$",
+    "≥": r"$\geq$",
+    "-": "-{}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"${character}$" for character in "<>|"},
+}
+_BREAKABLE = re.compile(r".{1,12}?(?:[/,=_\- ]|$)|.{12}", re.DOTALL)
+
+
+def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
+    """A bare tabular as wide as the text, which needs no package."""
+    lengths = _few_lengths(subjects)
+    header = ["", "$n$", *(rf"$\varepsilon({k})$" for k in lengths)]
+    goals = list(dict.fromkeys(subject.status["goal"] for subject in subjects))
+    notes = [
+        r"$\varepsilon(k)$ is the share of the $n$ pairs with no known prompt of at most $k$ tokens, "
+        r"an upper bound. Under it is its 95\% interval, clustered by state."
+        + ("" if goals[1:] else _escaped(f" A pair counts as reached when {goals[0]}.")),
+        *(f"Warning: {_wrapping(line)}" for line in warnings),
+    ]
+    across = rf"\multicolumn{{{len(header)}}}{{@{{}}p{{\linewidth}}@{{}}}}"
+    columns = rf"@{{\extracolsep{{\fill}}}}p{{0.22\linewidth}}r{'@{ }c' * len(lengths)}@{{}}"
+    lines = [
+        r"% Put it in a table environment; in two columns, in table*.",
+        rf"\begin{{tabular*}}{{\linewidth}}{{{columns}}}",
+        r"\hline",
+        " & ".join(header) + r" \\",
+        r"\hline",
+        *(" & ".join(_cells(subject, lengths)) + r" \\[2pt]" for subject in subjects),
+        r"\hline",
+        *(rf"{across}{{\footnotesize\raggedright {note}\par}} \\" for note in notes),
+        r"\end{tabular*}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _few_lengths(subjects: Sequence[Subject]) -> list[int]:
+    tried = [set(subject.lengths) for subject in subjects if subject.lengths]
+    if not tried:
+        return []
+    every = sorted(set.union(*tried))
+    common = sorted(set.intersection(*tried)) or every
+    middle = min(common, key=lambda k: abs(k - common[-1] ** 0.5))
+    by_worth = [every[0], every[-1], common[-1], *common[1:2], middle, *common, *every]
+    return sorted(list(dict.fromkeys(by_worth))[:_COLUMNS])
+
+
+def _cells(subject: Subject, lengths: Sequence[int]) -> Iterator[str]:
+    yield rf"\raggedright {_wrapping(subject.title)}"
+    yield f"{subject.rows.height:,}"
+    points = {one["k"]: one for one in subject.status["curve"] if one["k"] in subject.lengths}
+    for k in lengths:
+        if k not in points:
+            yield r"{\scriptsize not tried}" if points else ""
+            continue
+        epsilon, low, high = (
+            _escaped(rounded(points[k][name], ".3f")) for name in ("epsilon", "low", "high")
+        )
+        both = rf"{epsilon}\\[-3pt]\scriptsize {low}--{high}"
+        yield rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{both}\end{{tabular}}"
+
+
+def _wrapping(text: str) -> str:
+    """TeX would not break a path or a hash, and run it into the margin."""
+    words = (
+        r"\allowbreak{}".join(map(_escaped, _BREAKABLE.findall(word)))
+        if len(word) > 14
+        else _escaped(word)
+        for word in text.split(" ")
+    )
+    return " ".join(words)
+
+
+def _escaped(text: str) -> str:
+    """What plain LaTeX has no glyph for is spelled as Python would."""
+    plain = re.sub("[^ -~ε≥]", lambda found: found[0].encode("unicode_escape").decode(), text)
+    return "".join(_SPELLED.get(character, character) for character in plain)

@@ -1,0 +1,98 @@
+"""A run's methods paragraph, for pasting into a paper."""
+
+import shlex
+from pathlib import PurePath
+
+from sweeper.report import summary
+from sweeper.report.naming import is_folder, model_name
+from sweeper.report.sums import Subject
+
+_PRODUCT = "reachability-sweeper"
+_TARGETS = {
+    "ground_truth": "the text's own continuation",
+    "top": "the model's likeliest next tokens",
+    "ranks": "next tokens at evenly spaced ranks",
+    "uniform": "tokens drawn at random",
+}
+
+
+def methods(subject: Subject) -> str:
+    status, manifest = subject.status, subject.run.manifest
+    product = f"{_PRODUCT} {manifest['libraries'].get(_PRODUCT, '(version not recorded)')}"
+    pairs = f"{status['pairs']:,} pairs of {status['states']:,} states"
+    goal = f"A pair counts as reached when {status['goal']}"
+    if subject.is_imported:
+        sentences = [f"We read the published results for {pairs} with {product}.", f"{goal}."]
+    else:
+        sentences = [
+            f"We measured {_model(subject)} with {product}{_libraries(subject)}.",
+            f"There are {pairs}{_source(subject)}.",
+            summary.prompt_settings(manifest),
+            *summary.system_message(subject),
+            f"{goal}, by a margin above {manifest['identity']['min_margin']:g}.",
+            _search(subject),
+        ]
+    sentences += [
+        "ε(k) is the share of pairs with no known prompt of at most k tokens, and so an upper bound. "
+        "Intervals are 95% Wilson intervals, clustered by state.",
+        *summary.cautions(subject),
+    ]
+    if command := _command(subject):
+        sentences.append(f"This command repeats the run: {shlex.join(command)}")
+    return " ".join(sentences)
+
+
+def _model(subject: Subject) -> str:
+    model = subject.run.manifest["model"]
+    own, _, of_base = model["revision"].partition("+")
+    text = _at_revision(model["name"], own)
+    if model.get("base"):
+        base = _at_revision(model["base"], of_base) if of_base else "the weights beside it"
+        text += f", a LoRA adapter on {base},"
+    return f"{text} in {model['dtype']}"
+
+
+def _at_revision(source: str, revision: str) -> str:
+    return f"{model_name(source)} ({'fingerprint' if is_folder(source) else 'revision'} {revision})"
+
+
+def _libraries(subject: Subject) -> str:
+    versions = subject.run.manifest["libraries"]
+    on_vllm = any("vllm" in engine.lower() for engine in subject.status["engines"])
+    used = [name for name in ("torch", "transformers", *["vllm"] * on_vllm) if name in versions]
+    return f" ({', '.join(f'{name} {versions[name]}' for name in used)})" if used else ""
+
+
+def _source(subject: Subject) -> str:
+    pairs = subject.run.manifest["job"]["pairs"]
+    if not subject.results["source"].count():
+        return f", from {PurePath(pairs['file']).name}" if pairs["file"] else ""
+    corpus = PurePath(pairs["corpus"]).name if pairs["corpus"] else "the built-in corpus"
+    if dataset := pairs["dataset"]:
+        parts = [
+            f"{key} {dataset[key]}" for key in ("name", "split", "revision") if dataset.get(key)
+        ]
+        corpus = f"{model_name(dataset['path'])} ({', '.join(parts)})"
+    lengths = ", ".join(map(str, pairs["lengths"]))
+    targets = repr(pairs["y"]) if pairs.get("y") else _TARGETS[pairs["targets"]]
+    return f" of {lengths} {pairs.get('unit', 'token')}s, sampled from {corpus}, with {targets} as targets"
+
+
+def _search(subject: Subject) -> str:
+    manifest, versions = subject.run.manifest, subject.status["search_versions"]
+    version = f", version {' and '.join(map(str, versions))}" if versions else ""
+    return (
+        f"The search ({summary.strategy(subject)}{version}; seed {manifest['identity']['seed']}) "
+        f"looked for prompts of at most {max(manifest['lengths'])} tokens, with "
+        f"{summary.budget(subject)}. Every prompt that counts was replayed in a plain forward pass."
+    )
+
+
+def _command(subject: Subject) -> list[str]:
+    """Only the folder has all of it: the pairs, the revisions, and each budget in turn."""
+    manifest, folder = subject.run.manifest, subject.run.location
+    if manifest["kind"] != "sweep":
+        return []
+    trusting = ["--set", "trust_remote_code=true"] * manifest["job"]["trust_remote_code"]
+    source = f"./{folder}" if folder.startswith("-") else folder
+    return ["sweeper", "run", source, "--out", "runs/repeat", *trusting]

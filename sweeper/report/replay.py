@@ -1,0 +1,84 @@
+"""A few lines of plain transformers that replay a witness. Names enter them only through `repr`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sweeper.core.goal import Goal
+from sweeper.core.tree import Tree
+from sweeper.report.naming import is_folder
+from sweeper.store.manifest import Manifest
+
+# `generate` would also apply the model's own settings, such as a repetition penalty.
+_GREEDY = """
+said = []
+for _ in expected:  # greedy decoding
+    said.append(model(torch.tensor([ids + said])).logits[0, -1].argmax().item())
+print(repr(tokenizer.decode(said)), said == expected)
+"""
+_PROBABILITY = """
+total = 0
+for answer in answers:
+    logits = model(torch.tensor([ids + answer[:-1]])).logits[0, -len(answer) :].double()
+    total += (logits / {temperature!r}).softmax(-1)[range(len(answer)), answer].prod().item()
+print("probability", {chance}, {chance} >= {probability!r})
+"""
+_DISTANCE = """
+gap = (model(torch.tensor([ids])).logits[0, -1].double() / {temperature!r}).softmax(-1)
+for token, weight in odds:
+    gap[token] -= weight / sum(weight for _, weight in odds)
+distance = gap.abs().sum().item() / 2
+print("total variation", distance, distance <= {distance!r})
+"""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """The lines are `loading`, a row's `ids`, its `wanted`, and `check`, which ends by printing True."""
+
+    manifest: Manifest
+
+    @property
+    def goal(self) -> Goal:
+        keys = (self.manifest["job"] or {}).get("goal", {})
+        return Goal(**keys, stop_ids=tuple(self.manifest["stop_ids"] or ()))
+
+    @property
+    def loading(self) -> str:
+        """Where the run names no model, the page puts the reader's in place of `MODEL`."""
+        model = self.manifest["model"]
+        own, _, of_base = (model["revision"] or "").partition("+")
+        named = _arguments(self.manifest["job"]["model"], own) if self.manifest["job"] else "MODEL"
+        base = _arguments(model["base"], of_base) if of_base else named
+        dtype = model["dtype"] or "float32"
+        return "\n".join(
+            [
+                "import torch",
+                *["from peft import PeftModel"] * bool(of_base),
+                "from transformers import AutoModelForCausalLM, AutoTokenizer",
+                "",
+                f"tokenizer = AutoTokenizer.from_pretrained({base})",
+                f"model = AutoModelForCausalLM.from_pretrained({base}, dtype={dtype!r})",
+                *[f"model = PeftModel.from_pretrained(model, {named})"] * bool(of_base),
+            ]
+        )
+
+    def wanted(self, row: Mapping[str, Any]) -> str:
+        goal, targets = self.goal, row["y_any_ids"] or [row["y_ids"]]
+        if goal.distance is not None:
+            odds = zip(targets, row["y_weights"], strict=True)
+            return f"odds = {[(token, weight) for (token,), weight in odds]}"
+        answers = goal.answers(list(map(tuple, targets)))
+        if goal.probability is not None:
+            return f"answers = {list(map(list, Tree(answers).answers))}"
+        return f"expected = {row['said_ids'] or list(answers[0])}"
+
+    @property
+    def check(self) -> str:
+        goal = self.goal
+        lines = _GREEDY if goal.is_greedy else _PROBABILITY if goal.probability else _DISTANCE
+        return lines.format(**vars(goal), chance="1 - total" if goal.avoid else "total").strip()
+
+
+def _arguments(source: str, revision: str) -> str:
+    return repr(source) if is_folder(source) else f"{source!r}, revision={revision!r}"

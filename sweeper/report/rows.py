@@ -1,0 +1,51 @@
+"""The pairs of a report, as the page's scripts take them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from sweeper.report.replay import Replay
+from sweeper.report.sums import Subject
+
+MOST_ROWS = 20_000
+_AS_THEY_ARE = (
+    *("row", "status", "k", "in_curve", "error", "x0", "prompt", "prompt_ids", "input_ids"),
+    *("typeable", "spells_target", "said", "nearest_prompt_ids"),
+)
+
+
+def table_data(subjects: Sequence[Subject]) -> dict[str, Any]:
+    """Where there are too many rows, the runs share the room, and each gives its first."""
+    room, shown = MOST_ROWS, {}
+    for done, subject in enumerate(sorted(subjects, key=lambda one: one.results.height)):
+        shown[subject.name] = subject.results.head(room // (len(subjects) - done))
+        room -= shown[subject.name].height
+    return {
+        "runs": [_run(subject, shown[subject.name]) for subject in subjects],
+        "left_out": sum(subject.results.height for subject in subjects) - (MOST_ROWS - room),
+    }
+
+
+def _run(subject: Subject, rows: pl.DataFrame) -> dict[str, Any]:
+    replay = Replay(subject.run.manifest)
+    return {
+        "title": subject.title,
+        "names_model": not subject.is_imported,
+        "loading": replay.loading,
+        "check": replay.check,
+        "tokens": dict(subject.token_texts.rows()),
+        "rows": [_row(row, replay) for row in rows.iter_rows(named=True)],
+    }
+
+
+def _row(row: dict[str, Any], replay: Replay) -> dict[str, Any]:
+    """Without what is null or would not be shown, to keep the page small."""
+    texts, ids = row["y_any"] or [row["y"]], row["y_any_ids"] or [row["y_ids"]]
+    own = {
+        **{name: row[name] for name in _AS_THEY_ARE},
+        "x0_ids": None if row["x0"] else row["x0_ids"],
+        "targets": list(zip(texts, ids, strict=True)),
+        "wanted": None if row["k"] is None else replay.wanted(row),
+    }
+    return {name: value for name, value in own.items() if value is not None}

@@ -1,0 +1,103 @@
+"""What a report gives to a paper: warnings, the LaTeX table, and figures that can be compared."""
+
+import shutil
+import subprocess
+
+import polars as pl
+import pytest
+
+from sweeper import open_run
+from sweeper.job.record import stored_identity
+from sweeper.report import sums
+from sweeper.report.differences import differences
+from sweeper.report.figures import CHARTS
+from sweeper.report.naming import named
+from sweeper.report.summary import rounded
+from tests.reports import FIXTURE, altered, brief_report, imported
+
+OTHER_VALUES = {
+    "min_margin": 0.5,
+    "prompt.allow": [1, 2],
+    "prompt.forbid": [3],
+    "goal.temperature": 0.5,
+    "pairs": "12 rows with hash 0",
+    "seed": 1,
+    "max_k": 5,
+    "bos": True,
+    "tries": {"budget": 40_000, "count": 950},
+    "a later key": 1,
+}
+
+
+@pytest.mark.parametrize("key", OTHER_VALUES)
+def test_each_part_of_the_identity_gets_its_own_warning(tmp_path, key):
+    other = altered(tmp_path / "b", lambda own: own["identity"].update({key: OTHER_VALUES[key]}))
+    (line,) = differences(named([open_run(FIXTURE), other]))
+    assert line.startswith(f"These runs differ in {key}: ")
+
+
+def test_weights_are_compared_and_not_their_names_or_the_age_of_a_folder(tmp_path):
+    def renamed(manifest):
+        manifest["identity"] = stored_identity(manifest) | {"model": "a-copy at 607a30d783df"}
+        manifest["model"]["name"] = "a-copy"
+
+    def retrained(manifest):
+        manifest["model"]["revision"] = "0" * 40
+
+    same, other = altered(tmp_path / "a", renamed), altered(tmp_path / "b", retrained)
+    assert differences(subjects := named([open_run(FIXTURE), same])) == []
+    assert [one.title for one in subjects] == ["gpt2", "a-copy"]
+    assert "differ in model" in differences(subjects := named([open_run(FIXTURE), other]))[0]
+    assert [one.title for one in subjects] == ["format-1", "b"]
+
+
+def test_rounding_hides_no_exception():
+    shares = (0, 0.0004, 0.5, 0.9996, 1)
+    assert [rounded(one, ".1%") for one in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
+
+
+def test_panels_share_their_axes():
+    (subject,) = named([open_run(FIXTURE)])
+    for name, column in (("k_by_base_rank", "base_rank"), ("epsilon_by_budget", "model_tokens")):
+        chart = next(chart for chart in CHARTS if chart.name == name)
+        numbers = sums.stacked([subject], chart.numbers)
+        larger = numbers.with_columns(pl.col(column) * 100, run=pl.lit("larger"))
+        one, other = chart.draw(pl.concat([larger, numbers])).axes
+        assert (one.get_xlim(), one.get_ylim()) == (other.get_xlim(), other.get_ylim())
+        assert one.get_xlim()[1] >= larger[column].max()
+
+
+def test_the_latex_table_compiles_and_fits_the_page(tmp_path):
+    if not all(map(shutil.which, ("pdflatex", "pdftotext"))):
+        pytest.skip("needs pdflatex and pdftotext on PATH")
+    odd = '[a]_&%$#{\\input x}~^<|>--"é模'
+    table = [("x", [n], "y", [1], [2] * (n % 4) if n else None) for n in range(2500)]
+    runs = [
+        open_run(FIXTURE),
+        altered(tmp_path / ("long" * 12), lambda own: own["identity"].update(min_margin=0.5)),
+        imported(tmp_path / f"{odd}.csv", table),
+    ]
+    report = brief_report(runs, tmp_path / "report")
+    body = r"\begin{table}\input{table.tex}\caption{Reach}\end{table}"
+    (report / "p.tex").write_text(
+        rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
+    )
+    options = {"cwd": report, "capture_output": True, "text": True, "errors": "replace"}
+    command = [
+        "pdflatex",
+        "-no-shell-escape",
+        "-halt-on-error",
+        "-interaction=nonstopmode",
+        "p.tex",
+    ]
+    done = subprocess.run(command, **options)
+    assert done.returncode == 0, done.stdout
+    assert "Overfull" not in done.stdout
+    text = " ".join(
+        subprocess.run(["pdftotext", "-layout", "p.pdf", "-"], **options).stdout.split()
+    )
+    curve = dict(runs[0].curve()["k", "epsilon"].rows())
+    assert "n ε(0) ε(1) ε(3) ε(10)" in text
+    assert f"12 {' '.join(f'{curve[k]:.3f}' for k in (0, 1, 3, 10))}" in text
+    for phrase in ("2,500 0.750 0.500 <0.001 <0.001", "0.0001 against 0.5", "not replayed", "&%$#"):
+        assert phrase in text
