@@ -17,6 +17,7 @@ from sweeper.results.run import Run
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"
+_INSIDE = 6  # entries of a legend
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,21 @@ def _panel_per_run(
     return figure, zip(axes, (own for _, own in runs), strict=True)
 
 
+def _legend(axes: Axes, title: str | None = None) -> None:
+    """A long one would hide the curves, so it goes under them."""
+    entries, figure = len(axes.get_legend_handles_labels()[0]), axes.get_figure(root=True)
+    if entries <= _INSIDE or figure is None or figure.axes[1:]:
+        axes.legend(title=title, frameon=False, fontsize=9)
+    else:
+        figure.set_figheight(figure.get_figheight() + 0.19 * entries)
+        figure.legend(title=title, loc="outside lower center", frameon=False, fontsize=9)
+
+
 def _curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None = None) -> None:
     groups = _groups(frame, column)
+    step = min(0.06, 0.4 / len(groups))
     for index, (name, own) in enumerate(groups):
-        k = own["k"] + 0.06 * (index - (len(groups) - 1) / 2)  # so that the bars do not overlap
+        k = own["k"] + step * (index - (len(groups) - 1) / 2)  # so that the bars do not overlap
         bars = [own["epsilon"] - own["low"], own["high"] - own["epsilon"]]
         style = {**series(index), "elinewidth": 0.7, "capsize": 2}
         axes.errorbar(k, own["epsilon"], np.array(bars).clip(min=0), label=label(name), **style)
@@ -56,7 +68,7 @@ def _curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None = No
             )
     axes.set(xlabel=_K, ylabel=_EPSILON, ylim=(-0.02, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))
-    axes.legend(title=title, frameon=False, fontsize=9)
+    _legend(axes, title)
 
 
 def _overall(frame: pl.DataFrame) -> Figure:
@@ -99,7 +111,7 @@ def _logarithm(frame: pl.DataFrame) -> Figure:
             axes.plot(own["k"], own["fitted"], **{**style, "marker": ""})
     axes.set(xlabel=_K, ylabel="ln ε(k)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))
-    axes.legend(frameon=False, fontsize=9)
+    _legend(axes)
     return figure
 
 
@@ -127,6 +139,7 @@ def _needed(frame: pl.DataFrame, column: str) -> Figure:
 
 def _tokens(frame: pl.DataFrame) -> Figure:
     figure, runs = _panel_per_run(frame, size=(6.0, 7.5), share="x")
+    most = max(own.height for _, own in _groups(frame, "run"))
     for axes, own in runs:
         names = [
             f"id {token}" if text is None else f"{label(text, spaces=True)}  ({token})"
@@ -134,7 +147,7 @@ def _tokens(frame: pl.DataFrame) -> Figure:
         ]
         axes.barh(range(own.height), own["count"], color="0.35")
         axes.set_yticks(range(own.height), names, fontsize=8)
-        axes.set(xlabel="times in a witness", ylim=(own.height - 0.4, -0.6))
+        axes.set(xlabel="times in a witness", ylim=(most - 0.4, -0.6))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(False, axis="y")
     return figure

@@ -25,26 +25,31 @@ _BREAKABLE = re.compile(r".{1,12}?(?:[/,=_\- ]|$)|.{12}", re.DOTALL)
 def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
     """A bare tabular as wide as the text, which needs no package."""
     lengths = _few_lengths(subjects)
-    header = ["", "$n$", *(rf"$\varepsilon({k})$" for k in lengths)]
+    width = f"{0.64 / max(1, len(lengths)):.2f}"
+    header = [
+        "",
+        r"\makebox[0.11\linewidth][r]{$n$}",
+        *(rf"\makebox[{width}\linewidth]{{$\varepsilon({k})$}}" for k in lengths),
+    ]
     goals = list(dict.fromkeys(subject.status["goal"] for subject in subjects))
     notes = [
         r"$\varepsilon(k)$ is the share of the $n$ pairs with no known prompt of at most $k$ tokens, "
         r"an upper bound. Under it is its 95\% interval, clustered by state."
         + ("" if goals[1:] else _escaped(f" A pair counts as reached when {goals[0]}.")),
-        *(f"Warning: {_wrapping(line)}" for line in warnings),
+        *[r"\emph{Warnings.} " + "\n".join(map(_wrapping, warnings))] * bool(warnings),
     ]
     across = rf"\multicolumn{{{len(header)}}}{{@{{}}p{{\linewidth}}@{{}}}}"
-    columns = rf"@{{\extracolsep{{\fill}}}}p{{0.22\linewidth}}r{'@{ }c' * len(lengths)}@{{}}"
+    columns = r"@{}p{0.24\linewidth}@{}r@{}" + "c@{}" * len(lengths)
     lines = [
         r"% Put it in a table environment; in two columns, in table*.",
-        rf"\begin{{tabular*}}{{\linewidth}}{{{columns}}}",
+        rf"\begin{{tabular}}{{{columns}}}",
         r"\hline",
         " & ".join(header) + r" \\",
         r"\hline",
         *(" & ".join(_cells(subject, lengths)) + r" \\[2pt]" for subject in subjects),
         r"\hline",
-        *(rf"{across}{{\footnotesize\raggedright {note}\par}} \\" for note in notes),
-        r"\end{tabular*}",
+        *(rf"{across}{{\footnotesize\sloppy {note}}} \\" for note in notes),
+        r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
 

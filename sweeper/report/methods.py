@@ -45,7 +45,7 @@ def methods(subject: Subject) -> str:
 def _model(subject: Subject) -> str:
     model = subject.run.manifest["model"]
     own, _, of_base = model["revision"].partition("+")
-    text = _at_revision(model["name"], own)
+    text = _at_revision(subject.run.manifest["job"]["model"], own)
     if model.get("base"):
         base = _at_revision(model["base"], of_base) if of_base else "the weights beside it"
         text += f", a LoRA adapter on {base},"
@@ -73,9 +73,12 @@ def _source(subject: Subject) -> str:
             f"{key} {dataset[key]}" for key in ("name", "split", "revision") if dataset.get(key)
         ]
         corpus = f"{model_name(dataset['path'])} ({', '.join(parts)})"
-    lengths = ", ".join(map(str, pairs["lengths"]))
-    targets = repr(pairs["y"]) if pairs.get("y") else _TARGETS[pairs["targets"]]
-    return f" of {lengths} {pairs.get('unit', 'token')}s, sampled from {corpus}, with {targets} as targets"
+    lengths = " or ".join(map(str, pairs["lengths"]))
+    targets = f"all {pairs['y']!r}" if pairs.get("y") else _TARGETS[pairs["targets"]]
+    return (
+        f". The states were sampled from {corpus} and have {lengths} {pairs.get('unit', 'token')}s; "
+        f"the targets are {targets}"
+    )
 
 
 def _search(subject: Subject) -> str:

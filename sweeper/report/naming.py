@@ -19,7 +19,9 @@ def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
     titles = models = [_last_part(model_of(run)) for run in runs]
     if len(set(models)) < len(models):
         titles = [
-            name if len(set(models)) == 1 or model in name else f"{name} ({model})"
+            name
+            if len(set(models)) == 1 or model in name or name == Path(model).stem
+            else f"{name} ({model})"
             for name, model in zip(names, models, strict=True)
         ]
     titles = titles if len(set(titles)) == len(titles) else names

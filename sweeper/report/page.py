@@ -39,8 +39,8 @@ def write_report(
     curves = _write_curves(subjects, out) if subjects else {}
     write_file(f"{out}/table.md", tables.markdown(subjects, sections).encode())
     models = [
-        *(f"the model of {naming.model_of(one.run)}" for one in subjects if one.is_imported),
         *(naming.model_of(one.run) for one in subjects if not one.is_imported),
+        *(f"the model of {naming.model_of(one.run)}" for one in subjects if one.is_imported),
         *(naming.model_name(own.model) for own in sections if own.model),
     ]
     page = _template().render(models=list(dict.fromkeys(models)), sections=shown, **curves)

@@ -24,7 +24,7 @@ function targetOf(row) {
   const each = row.targets.flatMap(([text, ids]) => [
     note(" or "),
     textOrIds(text, ids),
-    ids.length > 1 && note(` ${ids.length} tokens`),
+    ids.length > 1 && note(` (${ids.length}\u00a0tokens)`),
   ]);
   return [...each.slice(1), ...(row.said === undefined ? [] : [note(" said "), visible(row.said)])];
 }
@@ -42,7 +42,7 @@ function part(heading, ...children) {
 
 function copyable(heading, words, text, shown = text, ...more) {
   const button = offer(element("button", "", words), text);
-  return part(heading, element("pre", "", shown), ...more, button);
+  return part(heading, button, element("pre", "", shown), ...more);
 }
 
 function textPart(row) {
@@ -64,7 +64,7 @@ function pythonPart(row) {
     made.querySelector("pre").textContent = python(row);
     offer(made.querySelector("button"), python(row));
   });
-  made.firstChild.after(element("label", "", "The table does not name its model. Its hub id or folder: ", field));
+  made.querySelector("pre").before(element("label", "", "The table does not name its model. Its hub id or folder: ", field));
   return made;
 }
 
