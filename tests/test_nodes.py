@@ -15,7 +15,7 @@ from tests.heads import RAY, start_autoscaling_head, start_head
 from tests.support import ROOT, free_port, stored_attempts, wait_for, write_pairs
 from tests.test_cluster import drive, status_of
 
-pytestmark = pytest.mark.nodes
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -97,6 +97,13 @@ def test_the_driver_gives_the_autoscalers_reason_for_waiting(job, tmp_path, fami
     job |= {"address": address, "gpus": 2, "runtime": {"replica_wait_seconds": 10}}
     said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
     assert "MaxSpotInstanceCountExceeded" in said.partition("No node offered")[2]
+
+
+def test_nodes_that_never_join_end_the_run_long_before_its_deadline(job, tmp_path, family):
+    address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.NeverJoining")
+    job |= {"address": address, "gpus": 2, "replicas": 2, "runtime": {"replica_wait_seconds": 200}}
+    said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
+    assert "were launched and never joined" in said
 
 
 def test_a_worker_powers_off_once_its_head_is_gone(tmp_path, family):
