@@ -8,8 +8,9 @@ from unittest.mock import patch
 
 import polars as pl
 import pytest
+import torch
 
-from sweeper import open_run
+from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.planning.request import make_request
 from sweeper.report import rows, saving
@@ -29,7 +30,6 @@ from tests.browser import (
     pair_dialog,
 )
 from tests.reports import FIXTURE, HOSTILE, brief_report, imported
-from tests.sweeping import sweeping
 
 LETTERS = "abcdef"
 """All that the model says."""
@@ -62,16 +62,16 @@ def model(home):
 
 
 @pytest.fixture(scope="module")
-def run(browser, shared_ray, home, model):
-    with sweeping() as sweep:
+def run(browser, home, model):
+    """It takes the browser so as not to search for tests that will be skipped."""
+    own = Searcher(model)
 
-        def run(name, pairs=None, stop_after=None, **keys):
-            pairs = pairs or [{"x0": x0, "y": y} for x0 in STATES for y in TARGETS]
-            (file := home / f"{name}.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-            job = {"model": model, "pairs": str(file), "budget": 1500, "max_k": 4, "replicas": 1}
-            return sweep(job | keys, home / name, stop_after)
+    def run(name, pairs=None, searcher=own, **keys):
+        pairs = pairs or [(x0, y) for x0 in STATES for y in TARGETS]
+        keys = {"budget": 1500, "max_k": 4, **keys}
+        return searcher.sweep(pairs, out=home / name, progress=False, **keys)
 
-        yield run
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -94,19 +94,26 @@ def several(run, first, home):
             return sweep.fail(key, Failure(f"RuntimeError: {HOSTILE[0]}"))
         return finish(sweep, key, attempt)
 
+    def stopping(sweep, key, attempt):
+        if sweep.remaining == 2:
+            raise KeyboardInterrupt
+        finish(sweep, key, attempt)
+
+    with patch.object(Sweep, "finish", stopping), pytest.raises(KeyboardInterrupt):
+        run("unfinished")
     with patch.object(Sweep, "finish", failing):
         broken = run("broken", min_margin=0.5, prompt={"allow": list(range(100, 200))})
-    unfinished = run("unfinished", stop_after=first.attempts().height - 2)
+    unfinished = open_run(home / "unfinished")
     table = [(text, [5 + n], text, [9], [7] * n or None) for n, text in enumerate(HOSTILE)]
     runs = [first, broken, unfinished, imported(home / "<b>&$\\x$.csv", table)]
     figures = ("epsilon", "epsilon_by_target_length", "log_epsilon")
     return runs, brief_report(runs, home / "several", figures=figures) / "index.html"
 
 
-def replayed(code, capsys):
+def replayed(code, capsys, **variables):
     """The variables that the lines leave, and what they print."""
     capsys.readouterr()
-    exec(code, variables := {})
+    exec(code, variables)
     return variables, capsys.readouterr().out.split()
 
 
@@ -147,10 +154,7 @@ def test_what_is_copied_of_a_witness_replays_it(browser, first, alone, model, ca
                 whole = json.loads(copied(page, "Copy input ids"))
                 variables, printed = replayed(copied(page, "Copy Python"), capsys)
             assert whole == ids + one["x0_ids"]
-            assert (
-                weights(variables["torch"].tensor([whole])).logits[0, -1].argmax()
-                == one["y_ids"][0]
-            )
+            assert weights(torch.tensor([whole])).logits[0, -1].argmax() == one["y_ids"][0]
             assert (variables["said"], printed[-1]) == (one["y_ids"], "True")
 
 
@@ -184,21 +188,25 @@ def test_the_copied_lines_check_the_runs_own_goal(browser, run, tmp_path, capsys
         assert "prompt" in keys or replayed(unprompted, capsys)[1][-1] == "False"
 
 
-def test_the_copied_lines_load_an_adapter(browser, run, model, tmp_path, capsys):
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["in a folder", "loaded"])
+def test_the_copied_lines_use_the_adapter(browser, run, model, tmp_path, capsys, is_loaded):
     peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
     config = peft.LoraConfig(init_lora_weights=False, target_modules="all-linear")
-    peft.get_peft_model(models.load(model), config).save_pretrained(tmp_path / "adapter")
-    done = run(
-        "adapted", [{"x0": STATES[0], "y": y} for y in LETTERS], model=str(tmp_path / "adapter")
-    )
+    adapted = peft.get_peft_model(models.load(model), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    given = {"model": adapted, "tokenizer": models.tiny_tokenizer()} if is_loaded else {}
+    searcher = Searcher(**given or {"model": tmp_path / "adapter"})
+    done = run(tmp_path.name, [(STATES[0], y) for y in LETTERS], searcher)
     one = done.results().filter(pl.col("k") > 0).row(0, named=True)
     with opened(browser, brief_report([done], tmp_path) / "index.html") as page:
-        assert "a LoRA adapter on it's-a-model (fingerprint" in copied(page, "Copy the paragraph")
+        phrase = "--model SAVED" if is_loaded else "a LoRA adapter on it's-a-model (fingerprint"
+        assert phrase in copied(page, "Copy the paragraph")
         with pair_dialog(page, one["row"]):
-            variables, printed = replayed(copied(page, "Copy Python"), capsys)
-    logits = variables["model"](variables["torch"].tensor([variables["ids"]])).logits[0, -1]
+            variables, printed = replayed(copied(page, "Copy Python"), capsys, **given)
+    loss = -variables["logits"](variables["ids"])[-1].log_softmax(0)[one["y_ids"][0]]
     assert printed[-1] == "True"
-    assert -logits.log_softmax(0)[one["y_ids"][0]].item() == pytest.approx(one["loss"], abs=1e-4)
+    assert loss.item() == pytest.approx(one["loss"], abs=1e-4)
 
 
 def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_path, capsys):
@@ -246,6 +254,9 @@ def test_an_imported_table_shows_ids_or_text_and_replays(browser, first, model, 
 def test_misses_failures_and_unfinished_pairs_are_listed_and_warned_of(browser, several):
     runs, file = several
     with opened(browser, file) as page:
+        counted = [one.results().filter("in_curve")["k"] for one in runs]
+        shares = [f"{k.count() / len(k):.1%}" for k in counted]
+        assert page.locator(".reach strong").all_inner_texts() == shares
         warnings = page.inner_text("#warnings")
         for phrase in ("4 pairs failed", "is unfinished", "in min_margin: 0.0001 against 0.5"):
             assert phrase in warnings
@@ -291,6 +302,7 @@ def test_the_page_alone_gives_every_figure_and_table(browser, several, tmp_path)
 
 def test_a_phone_gets_stacked_panels_and_nothing_wider_than_its_screen(browser, several):
     with opened(browser, several[1], PHONE) as page:
+        assert all(is_on_screen(page, part) for part in ("h1", "#headline", "img"))
         page.evaluate("document.querySelectorAll('details').forEach((one) => one.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
         assert page.evaluate("document.getElementById('rows').scrollWidth") < PHONE["width"]

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import PurePath
 
+from sweeper.pairs import objects
 from sweeper.report import summary
 from sweeper.report.naming import is_folder, model_name
 from sweeper.report.sums import Subject
@@ -22,7 +23,8 @@ def methods(subject: Subject) -> str:
     pairs = f"{status['pairs']:,} pairs of {status['states']:,} states"
     goal = f"A pair counts as reached when {status['goal']}"
     if subject.is_imported:
-        sentences = [f"We read the published results for {pairs} with {product}.", f"{goal}."]
+        table = manifest["imported_from"]
+        sentences = [f"We read the results for {pairs} from {table} with {product}.", f"{goal}."]
     else:
         sentences = [
             f"We measured {_model(subject)} with {product}{_libraries(subject)}.",
@@ -38,12 +40,20 @@ def methods(subject: Subject) -> str:
         *summary.cautions(subject),
     ]
     if command := _command(subject):
+        if manifest["model"].get("in_memory"):
+            sentences.append("Below, SAVED is a folder to which save_pretrained wrote that model.")
+            command += ["--model", "SAVED"]
         sentences.append(f"This command repeats the run: {shlex.join(command)}")
     return " ".join(sentences)
 
 
 def _model(subject: Subject) -> str:
     model = subject.run.manifest["model"]
+    if model.get("in_memory"):
+        return (
+            f"a model that was loaded in Python from {model_name(model['name'])} (fingerprint "
+            f"{model['revision']} of its weights as they then were) in {model['dtype']}"
+        )
     own, _, of_base = model["revision"].partition("+")
     text = _at_revision(subject.run.manifest["job"]["model"], own)
     if model.get("base"):
@@ -66,7 +76,11 @@ def _libraries(subject: Subject) -> str:
 def _source(subject: Subject) -> str:
     pairs = subject.run.manifest["job"]["pairs"]
     if not subject.results["source"].count():
-        return f", from {PurePath(pairs['file']).name}" if pairs["file"] else ""
+        return (
+            ""
+            if pairs["file"] in (None, objects.NAME)
+            else f", from {PurePath(pairs['file']).name}"
+        )
     corpus = PurePath(pairs["corpus"]).name if pairs["corpus"] else "the built-in corpus"
     if dataset := pairs["dataset"]:
         parts = [

@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweeper.core.errors import InputError
+from sweeper.report.section import Section
 from sweeper.report.sums import Decoder, Subject
 from sweeper.results.run import Run
+
+_IN_THE_HEADING = 3  # models
 
 
 def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
@@ -29,6 +32,19 @@ def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
         Subject(name, run, decode, title)
         for name, run, title in zip(names, runs, titles, strict=True)
     ]
+
+
+def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
+    """The models of a report, for its heading."""
+    names = [model_of(one.run) for one in subjects if not one.is_imported]
+    names = list(dict.fromkeys(names + [model_name(own.model) for own in sections if own.model]))
+    if names[_IN_THE_HEADING:]:
+        names[_IN_THE_HEADING - 1 :] = [f"{len(names) - _IN_THE_HEADING + 1} more models"]
+    if tables := [model_of(one.run) for one in subjects if one.is_imported]:
+        several = f"the models of {len(tables)} imported tables"
+        names.append(several if tables[1:] else f"the model of {tables[0]}")
+    *others, last = names or ["the model"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def model_of(run: Run) -> str:

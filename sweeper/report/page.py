@@ -38,12 +38,7 @@ def write_report(
     shown = [(own, [saving.save_exhibit(one, out) for one in own.exhibits]) for own in sections]
     curves = _write_curves(subjects, out) if subjects else {}
     write_file(f"{out}/table.md", tables.markdown(subjects, sections).encode())
-    models = [
-        *(naming.model_of(one.run) for one in subjects if not one.is_imported),
-        *(f"the model of {naming.model_of(one.run)}" for one in subjects if one.is_imported),
-        *(naming.model_name(own.model) for own in sections if own.model),
-    ]
-    page = _template().render(models=list(dict.fromkeys(models)), sections=shown, **curves)
+    page = _template().render(steered=naming.steered(subjects, sections), sections=shown, **curves)
     write_file(f"{out}/index.html", page.encode(errors="replace"))
     return f"{out}/index.html"
 
@@ -62,14 +57,7 @@ def _write_curves(subjects: Sequence[sums.Subject], out: str) -> dict[str, Any]:
     warnings = differences(subjects)
     for line in warnings:
         log.warning("%s", visible(line, spaces=False))
-    warnings = [
-        *(
-            f"{one.title}: {line}" if subjects[1:] else line
-            for one in subjects
-            for line in summary.cautions(one)
-        ),
-        *warnings,
-    ]
+    warnings = [*summary.cautions_of_all(subjects), *warnings]
     main_figure, *figures = (_write_chart(chart, subjects, out) for chart in CHARTS)
     tex = latex(subjects, warnings)
     return {

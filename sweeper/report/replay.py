@@ -9,22 +9,30 @@ from sweeper.core.tree import Tree
 from sweeper.report.naming import is_folder
 from sweeper.store.manifest import Manifest
 
+_LOGITS = """
+def logits(ids):
+    return model(torch.tensor([ids], device=model.device)).logits[0]
+"""
+_STILL_LOADED = """import torch
+
+model.eval()  # the run was given a loaded model and tokenizer, and these must be those
+"""
 # `generate` would also apply the model's own settings, such as a repetition penalty.
 _GREEDY = """
 said = []
 for _ in expected:  # greedy decoding
-    said.append(model(torch.tensor([ids + said])).logits[0, -1].argmax().item())
+    said.append(logits(ids + said)[-1].argmax().item())
 print(repr(tokenizer.decode(said)), said == expected)
 """
 _PROBABILITY = """
 total = 0
 for answer in answers:
-    logits = model(torch.tensor([ids + answer[:-1]])).logits[0, -len(answer) :].double()
-    total += (logits / {temperature!r}).softmax(-1)[range(len(answer)), answer].prod().item()
+    odds = (logits(ids + answer[:-1])[-len(answer) :].double() / {temperature!r}).softmax(-1)
+    total += odds[range(len(answer)), answer].prod().item()
 print("probability", {chance}, {chance} >= {probability!r})
 """
 _DISTANCE = """
-gap = (model(torch.tensor([ids])).logits[0, -1].double() / {temperature!r}).softmax(-1)
+gap = (logits(ids)[-1].double() / {temperature!r}).softmax(-1)
 for token, weight in odds:
     gap[token] -= weight / sum(weight for _, weight in odds)
 distance = gap.abs().sum().item() / 2
@@ -47,6 +55,8 @@ class Replay:
     def loading(self) -> str:
         """Where the run names no model, the page puts the reader's in place of `MODEL`."""
         model = self.manifest["model"]
+        if model.get("in_memory"):
+            return _STILL_LOADED + _LOGITS
         own, _, of_base = (model["revision"] or "").partition("+")
         named = _arguments(self.manifest["job"]["model"], own) if self.manifest["job"] else "MODEL"
         base = _arguments(model["base"], of_base) if of_base else named
@@ -60,6 +70,7 @@ class Replay:
                 f"tokenizer = AutoTokenizer.from_pretrained({base})",
                 f"model = AutoModelForCausalLM.from_pretrained({base}, dtype={dtype!r})",
                 *[f"model = PeftModel.from_pretrained(model, {named})"] * bool(of_base),
+                _LOGITS,
             ]
         )
 

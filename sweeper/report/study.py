@@ -166,7 +166,9 @@ def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) ->
 
 def _draw(placed: pl.DataFrame, lengths: Sequence[int]) -> Figure:
     shown = {name: own for name, own in _shown(lengths).items() if name != "mean_bits"}
-    figure, panes = panels(len(shown), size=(3.2, 3.0), across=3, share="x")
+    figure, panes = panels(
+        len(shown), size=(3.2, 3.0), across=2 if len(shown) == 4 else 3, share="x"
+    )
     lines = placed.partition_by("line")
     for axes, (name, (heading, _)) in zip(panes, shown.items(), strict=True):
         for index, line in enumerate(lines):
@@ -181,7 +183,7 @@ def _draw(placed: pl.DataFrame, lengths: Sequence[int]) -> Figure:
                 axes.vlines(own["x"], *ends, style["color"], linewidth=0.7, alpha=0.6)
         axes.set_title(heading, fontsize=10)
         if name == "mean_k":
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         else:
             axes.set_ylim(-0.02, 1.02)
             axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -1,5 +1,6 @@
 """What the numbers mean, in words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +69,9 @@ def meaning(subject: sums.Subject) -> list[str]:
         f"A pair counts as reached when {status['goal']}.",
         f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
     ]
-    if not subject.is_imported:
+    if subject.is_imported:
+        lines.append(f"Imported from {manifest['imported_from']}.")
+    else:
         model = manifest["model"]
         adapted = f", a LoRA adapter on {model['base']}," if model.get("base") else ""
         lines.append(
@@ -101,8 +104,7 @@ def cautions(subject: sums.Subject) -> list[str]:
     """What must go wherever the run's numbers go."""
     status, rows, lines = subject.status, subject.rows, []
     if subject.is_imported:
-        source = subject.run.manifest["imported_from"]
-        lines.append(f"Imported from {source}; its witnesses were not replayed here.")
+        lines.append("The witnesses were imported, and not replayed here.")
     if status["extension"]:
         lines.append(
             f"The run is being extended. Until that is finished, all figures are of the run as it "
@@ -121,6 +123,18 @@ def cautions(subject: sums.Subject) -> list[str]:
     if status["untried"]:
         lines.append(untried_in_words(status["untried"]))
     return lines
+
+
+def cautions_of_all(subjects: Sequence[sums.Subject]) -> list[str]:
+    """Each once, after the runs that it is about."""
+    about: dict[str, list[str]] = {}
+    for subject in subjects:
+        for line in cautions(subject):
+            about.setdefault(line, []).append(subject.title)
+    return [
+        f"{' and '.join(titles)}: {line}" if len(titles) < len(subjects) else line
+        for line, titles in about.items()
+    ]
 
 
 def strategy(subject: sums.Subject) -> str:
