@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from unittest.mock import patch
 
 from sweeper import open_run
@@ -38,8 +39,12 @@ def altered(folder, change):
     return open_run(folder)
 
 
-def brief_report(runs, out, decode=None, figures=("epsilon",)):
-    """With few figures, as drawing takes most of a report's time."""
-    with patch.object(page, "CHARTS", [one for one in page.CHARTS if one.name in figures]):
+def brief_report(runs, out, decode=None, figures=()):
+    """With only these figures, as drawing takes most of a report's time."""
+    charts = [
+        chart if chart.name in figures else replace(chart, is_wanted=lambda numbers: False)
+        for chart in page.CHARTS
+    ]
+    with patch.object(page, "CHARTS", charts):
         page.write_report(runs, str(out), decode)
     return out

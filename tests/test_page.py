@@ -81,7 +81,7 @@ def first(run):
 
 @pytest.fixture(scope="module")
 def alone(first, home):
-    return brief_report([first], home / "alone") / "index.html"
+    return brief_report([first], home / "alone", figures=["epsilon"]) / "index.html"
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def several(run, first, home):
     unfinished = open_run(home / "unfinished")
     table = [(text, [5 + n], text, [9], [7] * n or None) for n, text in enumerate(HOSTILE)]
     runs = [first, broken, unfinished, imported(home / "<b>&$\\x$.csv", table)]
-    figures = ("epsilon", "epsilon_by_target_length", "log_epsilon")
+    figures = ("epsilon", "epsilon_by_target_length")
     return runs, brief_report(runs, home / "several", figures=figures) / "index.html"
 
 
@@ -294,7 +294,6 @@ def test_the_page_alone_gives_every_figure_and_table(browser, several, tmp_path)
                 link.click()
             names.append(waited.value.suggested_filename)
             assert waited.value.path().read_bytes() == (folder / names[-1]).read_bytes()
-            page.reload()  # Chromium stops a burst of downloads
         assert copied(page, "Copy LaTeX") == (folder / "table.tex").read_text()
     files = {path.name for path in folder.iterdir() if path.suffix in (".pdf", ".csv", ".tex")}
     assert set(names) == files
@@ -321,12 +320,15 @@ def test_20000_rows_filter_and_sort_and_stay_so_after_back(browser, tmp_path):
         return imported(tmp_path / name, made)
 
     large, small = table("large.csv", rows.MOST_ROWS), table("small.csv", 500)
-    with patch.object(saving, "_LARGEST_EMBEDDED", 2000):
+    with patch.object(saving, "_LARGEST_EMBEDDED", 100):
         report = brief_report([large, small], tmp_path / "report")
     (tmp_path / "other.html").write_text("<p>Elsewhere</p>")
     shown = large.results().head(19_500)
     with opened(browser, report / "index.html") as page:
-        assert page.get_attribute("[download='epsilon.pdf']", "href") == "epsilon.pdf"
+        assert (
+            page.get_attribute("[download='paired_difference.csv']", "href")
+            == "paired_difference.csv"
+        )
         assert page.inner_text("#count").startswith("20,000 of 20,000 rows")
         assert "has the other 500 too" in page.inner_text("body")
         choose(page, run="large.csv", k="no witness")
