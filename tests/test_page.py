@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -227,7 +228,12 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
             code = copied(page, "Copy Python")
     assert f"revision='{revision}'" in code
     assert replayed(code, capsys)[1][-1] == "True"
-    for fact in ("sweeper 0.1.0", revision, "greedy decoding", "300, then 900 model tokens"):
+    for fact in (
+        f"sweeper {version('reachability-sweeper')}",
+        revision,
+        "greedy decoding",
+        "300, then 900 model tokens",
+    ):
         assert fact in paragraph
     command = shlex.split(paragraph.rpartition("repeats the run: ")[2])
     assert command[:2] + command[3:4] == ["sweeper", "run", "--out"]
