@@ -5,7 +5,6 @@ are copied to the others with new numbers and tokens, and `sweeper run` finishes
 """
 
 import argparse
-import resource
 import subprocess
 import sys
 import tempfile
@@ -47,7 +46,8 @@ def command(words: list[str]) -> None:
         suppress(SystemExit),
     ):
         cli.main()
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    # getrusage would give the parent's peak, if that is the higher.
+    print(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024)
 
 
 def fill(out: Path, left: int) -> int:
