@@ -1,5 +1,6 @@
 """Searching from Python: loaded models, pairs as objects, and runs in a notebook."""
 
+import copy
 import gc
 import os
 import subprocess
@@ -16,6 +17,8 @@ import torch
 
 import sweeper
 from sweeper import InputError, Searcher, open_run
+from sweeper.report.differences import differences
+from sweeper.report.naming import named
 from sweeper.work.sweep import Sweep
 from tests.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
 from tests.support import write_pairs
@@ -112,9 +115,40 @@ def test_an_adapter_counts_and_one_that_would_be_dropped_is_refused(tmp_path):
     assert_witnesses_hold(model.eval(), searcher.sweep(pairs, out=tmp_path / "run").results())
     with model.disable_adapter(), pytest.raises(InputError, match="model was"):
         searcher.sweep(pairs, out=tmp_path / "run")
+    model.add_adapter("other", model.peft_config["default"])
+    assert searcher.sweep(pairs, out=tmp_path / "run").status()["ended"] == "done"
+    model.set_adapter("other")
+    with pytest.raises(InputError, match="model was"):
+        searcher.sweep(pairs, out=tmp_path / "run")
     prompted = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(InputError, match="not plain LoRA"):
         Searcher(peft.get_peft_model(tiny_model(), prompted), tiny_tokenizer())
+
+
+def test_a_hook_or_another_chat_template_makes_another_run(tmp_path):
+    model, tokenizer = tiny_model(), copy.deepcopy(tiny_tokenizer())
+    searcher = Searcher(model, tokenizer, budget=200)
+    plain = searcher.sweep(PAIRS, out=tmp_path)
+    with model.transformer.ln_f.register_forward_hook(lambda _, __, output: 2 * output):
+        with pytest.raises(InputError, match="other hooks"):
+            searcher.sweep(PAIRS, out=tmp_path)
+        assert "hooks" in "".join(differences(named([plain, searcher.sweep(PAIRS)])))
+    runs, chat = [], {"prompt": {"placement": "chat_user"}, "goal": {"avoid": True}}
+    for lead in ("Q", "Question"):
+        tokenizer.chat_template = f"{lead}\n{{{{ messages[0].content }}}}\nA\n"
+        assert tokenizer.decode(searcher.reach("a", "b", **chat).input_ids).startswith(f"{lead}\n")
+        runs.append(searcher.sweep([("a", "b")], **chat))
+    assert "template" in "".join(differences(named(runs)))
+
+
+def test_a_run_that_goes_on_names_the_later_libraries_too(searcher, tmp_path, monkeypatch):
+    first = searcher.sweep(PAIRS, out=tmp_path, budget=200).manifest["libraries"]["torch"]
+    monkeypatch.setattr("sweeper.store.manifest._library_versions", lambda: {"torch": "9"})
+    for budget, versions in ((200, first), (3000, f"{first}, then 9")):
+        assert (
+            searcher.sweep(PAIRS, out=tmp_path, budget=budget).manifest["libraries"]["torch"]
+            == versions
+        )
 
 
 def test_a_calls_settings_add_to_the_searchers_own(tiny):
@@ -180,6 +214,10 @@ def test_a_run_shows_itself_and_a_temporary_one_goes_with_its_object(searcher, t
     ("wrong", "cause"),
     [
         (lambda _: Searcher(tiny_model()), "needs its tokenizer"),
+        (
+            lambda _: Searcher(torch.inference_mode()(tiny_model)(), tiny_tokenizer()),
+            "inference_mode",
+        ),
         (lambda _: Searcher(None), "not NoneType"),
         (lambda _: Searcher("a/name", tiny_tokenizer()), "goes with a loaded model"),
         (lambda _: Searcher(tiny_model().transformer, tiny_tokenizer()), "no output layer"),
@@ -197,7 +235,7 @@ def test_a_run_shows_itself_and_a_temporary_one_goes_with_its_object(searcher, t
         (lambda s: s.reach("a", " b", model="other"), "has one model"),
         (lambda s: s.sweep(5), "a list or a table"),
         (lambda s: s.sweep([]), "has no rows"),
-        (lambda s: s.sweep(("a", " b")), "column x0"),
+        (lambda s: s.sweep(("a", " b")), "single pair"),
         (lambda s: s.sweep([("a", " b"), ("a",)]), "Pair 2"),
         (lambda s: s.sweep([("a", " b"), ("a", "")]), "row 2: the target y is empty"),
         (lambda s: s.sweep({"x0": "a", "y": " b"}), "single pair"),

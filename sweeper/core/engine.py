@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
+ROUNDING = {"float32": 2e-3, "float16": 0.25, "bfloat16": 2.0}
+"""The most that another batch or device is taken to move a logit."""
+
 T = TypeVar("T")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.engine import ROUNDING, Later, OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.continuing import continued, steps_of
 from sweeper.engines.devices import Lanes, download, upload
@@ -26,7 +26,6 @@ from sweeper.engines.replays import last_logits, replayed
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
-ROUNDING = {"float32": 2e-3, "float16": 0.25, "bfloat16": 2.0}
 
 P = ParamSpec("P")
 T = TypeVar("T")

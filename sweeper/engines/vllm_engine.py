@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.core.engine import OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.engine import ROUNDING, OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.ranks import RankedEngine
 from sweeper.engines.torch_engine import (
     BATCH_TOKENS,
     LEAST_BATCH_TOKENS,
-    ROUNDING,
     TorchEngine,
     is_out_of_memory,
 )

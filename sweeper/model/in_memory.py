@@ -4,15 +4,16 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from sweeper.core.engine import ROUNDING
 from sweeper.core.errors import InputError
 from sweeper.engines.families import family_of
-from sweeper.engines.torch_engine import ROUNDING, TorchEngine
+from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.adapters import check_settings
 from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal
 from sweeper.model.files import ModelSource
@@ -40,6 +41,11 @@ class Borrowed:
             raise not_causal(self._source, "it has no output layer; use AutoModelForCausalLM")
         if own.device.type == "meta":
             raise InputError("The model's weights are not loaded: it is on the device 'meta'.")
+        if any(weight.is_inference() for weight in own.parameters()):
+            raise InputError(
+                "The model was made under torch.inference_mode, so it can give no gradients. "
+                "Load it outside that block."
+            )
         if family_of(own) is None:
             with self._frozen():
                 check_attention(self._source, own)
@@ -57,8 +63,10 @@ class Borrowed:
         model = self._model
         settings = getattr(model, "generation_config", None)
         decoding = Decoding.of(settings.to_diff_dict() if settings else {}, model.config)
-        digest = _fingerprint(model, self._tokenizer) if for_a_run else ""
-        facts = ModelFacts(self._source, digest, shape_of(model), decoding, in_memory=True)
+        facts = ModelFacts(self._source, "", shape_of(model), decoding)
+        if for_a_run:
+            with self._frozen():
+                facts = _identified(facts, model, self._tokenizer)
         return Loaded(facts, self._tokenizer)
 
     @contextmanager
@@ -98,19 +106,32 @@ class Borrowed:
             torch.backends.cuda.enable_cudnn_sdp(cudnn)
 
 
-def fingerprint_once_loaded(source: ModelSource, dtype: str) -> str:
-    """What a model's files would have as a model in memory."""
-    return _fingerprint(load_model(source, dtype), load_tokenizer(source))
+def as_if_in_memory(facts: ModelFacts, dtype: str) -> ModelFacts:
+    """The facts that a model's files have once they are loaded."""
+    return _identified(facts, load_model(facts.source, dtype), load_tokenizer(facts.source))
+
+
+def _identified(facts: ModelFacts, model: Any, tokenizer: Any) -> ModelFacts:
+    return replace(facts, fingerprint=_fingerprint(model, tokenizer), probe=_probe(model))
 
 
 def _fingerprint(model: Any, tokenizer: Any) -> str:
-    """Of every weight: fine-tuning may have changed only a few."""
-    adapters = [
-        (layer.disable_adapters, [layer.scaling.get(name) for name in layer.active_adapters])
-        for layer in model.modules()
-        if hasattr(layer, "lora_A")
-    ]
-    digest = hashlib.sha256(json.dumps([sorted(tokenizer.get_vocab().items()), adapters]).encode())
-    for weight in model.parameters():
+    """Of every weight that is in use: fine-tuning may have changed only a few."""
+    scales, idle = [], set()
+    for layer in (own for own in model.modules() if hasattr(own, "lora_A")):
+        active = [] if layer.disable_adapters else layer.active_adapters
+        scales.append([layer.scaling.get(name) for name in active])
+        for part in (layer.lora_A, layer.lora_B):
+            idle |= {id(own.weight) for name, own in part.items() if name not in active}
+    digest = hashlib.sha256(json.dumps([sorted(tokenizer.get_vocab().items()), scales]).encode())
+    for weight in (own for own in model.parameters() if id(own) not in idle):
         digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return digest.hexdigest()[:40]
+
+
+@torch.no_grad()
+def _probe(model: Any) -> tuple[float, ...]:
+    """Hooks and the configuration change a model too, and show only in what it says."""
+    ids = torch.arange(1, 17, device=model.device) % len(model.get_input_embeddings().weight)
+    odds = model(input_ids=ids[None]).logits[0].float().log_softmax(-1)
+    return tuple(round(value, 4) for value in odds[:, :4].nan_to_num().flatten().tolist())

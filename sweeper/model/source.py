@@ -44,8 +44,10 @@ class ModelFacts:
     """The hub's commit, or a hash of a folder's files."""
     shape: Shape
     decoding: Decoding = field(default_factory=Decoding)
-    in_memory: bool = False
-    """Whether the fingerprint is of the loaded weights instead."""
+    with_images: bool = False
+    """Whether it loads only as an image-text model."""
+    probe: tuple[float, ...] | None = None
+    """For a model in memory, whose fingerprint is of its weights: its answer to a fixed input."""
 
     def dtype(self, wanted: str) -> str:
         """`auto` depends on the model alone, so that a run can resume on other hardware."""
@@ -99,7 +101,8 @@ def inspect_model(source: ModelSource) -> ModelFacts:
         if source.adapter is not None:
             adapters.check_adapter(source.adapter)
             shape = replace(shape, cut_parameters=0)  # no plan knows an adapter's layers
-        return ModelFacts(source, fingerprint, shape, decoding_of(source, config))
+        with_images = _auto_class(config) is AutoModelForImageTextToText
+        return ModelFacts(source, fingerprint, shape, decoding_of(source, config), with_images)
 
 
 def _auto_class(config: Any) -> Any:

@@ -19,6 +19,8 @@ def records_of(pairs: Any) -> list[Any]:
         pairs = pairs.astype(object).where(pairs.notna(), None).to_dict("records")
     elif isinstance(pairs, Mapping):
         pairs = _by_row(plain(pairs))
+    elif isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
+        raise InputError("Put a single pair in a list, and give texts as a list too.")
     elif not isinstance(pairs, Iterable):
         raise InputError(f"The pairs should be a list or a table, not {type(pairs).__name__}.")
     return [_record(plain(pair), row) for row, pair in enumerate(pairs, 1)]

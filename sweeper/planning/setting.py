@@ -18,7 +18,7 @@ from sweeper.job.record import job_identity, record_of, stored_identity
 from sweeper.model.alphabet import make_rules
 from sweeper.model.files import ModelSource, brief
 from sweeper.model.hardware import Footprint
-from sweeper.model.in_memory import Loaded, fingerprint_once_loaded
+from sweeper.model.in_memory import Loaded, as_if_in_memory
 from sweeper.model.loading import EngineLoader
 from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
 from sweeper.model.template import Template
@@ -27,7 +27,7 @@ from sweeper.search import ladders
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
-from sweeper.store.manifest import check_identity
+from sweeper.store.manifest import DifferentJob, behaves_as, check_identity
 from sweeper.store.stored import StoredRun
 
 
@@ -106,6 +106,8 @@ class Setting:
             stored = stored_identity(run.manifest)
             stored.pop("pairs", None)
             check_identity(run.folder, stored, self.identity(run.manifest) | own)
+            if not behaves_as(run.manifest["model"], self.facts.probe):
+                raise DifferentJob(run.folder, "its model had other hooks or another configuration")
 
     def description(self) -> dict[str, Any]:
         """The part of a manifest that every kind of run has."""
@@ -119,7 +121,9 @@ class Setting:
                 "dtype": self.dtype,
                 "base": source.name if source.adapter else None,
                 "parameters": self.facts.shape.parameters,
-                "in_memory": self.facts.in_memory,
+                "in_memory": self.facts.probe is not None,
+                "with_images": self.facts.with_images,
+                "probe": self.facts.probe,
             },
             "alphabet": len(self.rules.alphabet.ids),
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
@@ -172,15 +176,15 @@ def _from_files(job: Job, stored: Mapping[str, Any] | None) -> Loaded:
 
 def _as_in_memory(source: ModelSource, model: Mapping[str, Any]) -> ModelFacts:
     try:
-        facts = inspect_model(source)
-        if fingerprint_once_loaded(facts.source, model["dtype"]) != model["revision"]:
+        facts = as_if_in_memory(inspect_model(source), model["dtype"])
+        if facts.fingerprint != model["revision"]:
             raise InputError(f"The model '{source.name}' has other weights or tokens.")
     except InputError as error:
         raise InputError(
             "This run began with a model that was loaded in Python. Save that model and its "
             f"tokenizer with save_pretrained, and add --model FOLDER. {error}"
         ) from None
-    return replace(facts, fingerprint=model["revision"], in_memory=True)
+    return facts
 
 
 def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:

@@ -2,15 +2,21 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import combinations
 from typing import Any
 
+from sweeper.core.rules import Layout
 from sweeper.job.record import stored_identity
 from sweeper.report import summary
 from sweeper.report.sums import Subject
+from sweeper.store.manifest import behaves_as
 
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
 """Keys that need no warning of their own once the whole has one."""
+_FOLLOWING = ("the template's tokens", "the tokens that end a reply")
+_THEIR_CAUSES = ("tokenizer", "bos", "prompt.", "goal")
 
 
 def differences(subjects: Sequence[Subject]) -> list[str]:
@@ -18,12 +24,20 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
     aspects = [_aspects(subject) for subject in subjects]
     lines: dict[str, str] = {}
     for key in dict.fromkeys(key for own in aspects for key in own):
+        if key in _FOLLOWING and any(name.startswith(_THEIR_CAUSES) for name in lines):
+            continue
         values: dict[str, Any] = {}
         for subject, own in zip(subjects, aspects, strict=True):
             if key in own or not subject.is_imported:
                 values.setdefault(_compared(subject, key, own.get(key)), own.get(key))
         if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
             lines[key] = f"These runs differ in {key}: {' against '.join(_briefly(values))}."
+    if "model" not in lines and not all(
+        behaves_as(one.run.manifest["model"], other.run.manifest["model"].get("probe"))
+        for one, other in combinations(subjects, 2)
+        if "dtype" not in lines
+    ):
+        lines["probe"] = "These runs differ in their model's hooks or configuration."
     if len(subjects) > 1 and any(subject.is_imported for subject in subjects):
         lines["imported"] = (
             "An imported run names neither its model nor its tokenizer; a token may not mean the "
@@ -41,12 +55,15 @@ def _aspects(subject: Subject) -> dict[str, Any]:
     if subject.is_imported:
         pairs = f"{subject.status['pairs']:,} rows with hash {manifest['identity']['pairs']}"
         return shared | {"strategy": manifest["identity"]["strategy"], "pairs": pairs}
+    stops = any(manifest["identity"].get(f"goal.{key}") for key in ("then_stop", "within"))
     versions = " and ".join(map(str, subject.status["search_versions"]))
     return {
         **shared,
         **stored_identity(manifest),
         "tokenizer": manifest["tokenizer"],
         "search version": versions or "none yet",
+        "the template's tokens": asdict(Layout.from_json(manifest["layout"])),
+        "the tokens that end a reply": manifest["stop_ids"] if stops else None,
     }
 
 

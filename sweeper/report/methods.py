@@ -52,7 +52,7 @@ def _model(subject: Subject) -> str:
     if model.get("in_memory"):
         return (
             f"a model that was loaded in Python from {model_name(model['name'])} (fingerprint "
-            f"{model['revision']} of its weights as they then were) in {model['dtype']}"
+            f"{model['revision']} of its weights as they then were, with any adapter's) in {model['dtype']}"
         )
     own, _, of_base = model["revision"].partition("+")
     text = _at_revision(subject.run.manifest["job"]["model"], own)
@@ -87,10 +87,18 @@ def _source(subject: Subject) -> str:
             f"{key} {dataset[key]}" for key in ("name", "split", "revision") if dataset.get(key)
         ]
         corpus = f"{model_name(dataset['path'])} ({', '.join(parts)})"
+    unit, of = pairs.get("unit", "token"), subject.run.manifest["job"]
     lengths = " or ".join(map(str, pairs["lengths"]))
     targets = f"all {pairs['y']!r}" if pairs.get("y") else _TARGETS[pairs["targets"]]
+    if pairs["per_state"] > 1:
+        targets += f", {pairs['per_state']} for each state"
+    elif pairs["targets"] == "ground_truth" and not pairs.get("y"):
+        targets += f", of {' and '.join(map(str, pairs['target_lengths']))} {unit}(s)"
+    states = "The states"
+    if of["limit"] == subject.status["pairs"]:
+        states = f"They are a random part of those of {pairs['states']:,} states, which"
     return (
-        f". The states were sampled from {corpus} and have {lengths} {pairs.get('unit', 'token')}s; "
+        f". {states} were sampled from {corpus} at lengths of {lengths} {unit}s; "
         f"the targets are {targets}"
     )
 
@@ -98,10 +106,14 @@ def _source(subject: Subject) -> str:
 def _search(subject: Subject) -> str:
     manifest, versions = subject.run.manifest, subject.status["search_versions"]
     version = f", version {' and '.join(map(str, versions))}" if versions else ""
+    tries = ""
+    if subject.status["tries"]:
+        tries = " (a try is the model tokens of one pass with a ten-token prompt)"
     return (
         f"The search ({summary.strategy(subject)}{version}; seed {manifest['identity']['seed']}) "
         f"looked for prompts of at most {max(manifest['lengths'])} tokens, with "
-        f"{summary.budget(subject)}. Every prompt that counts was replayed in a plain forward pass."
+        f"{summary.budget(subject)}{tries}. Every prompt that counts was replayed in a plain "
+        "forward pass."
     )
 
 

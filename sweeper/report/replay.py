@@ -61,14 +61,15 @@ class Replay:
         named = _arguments(self.manifest["job"]["model"], own) if self.manifest["job"] else "MODEL"
         base = _arguments(model["base"], of_base) if of_base else named
         dtype = model["dtype"] or "float32"
+        kind = "AutoModelForImageTextToText" if model.get("with_images") else "AutoModelForCausalLM"
         return "\n".join(
             [
                 "import torch",
                 *["from peft import PeftModel"] * bool(of_base),
-                "from transformers import AutoModelForCausalLM, AutoTokenizer",
+                f"from transformers import {kind}, AutoTokenizer",
                 "",
                 f"tokenizer = AutoTokenizer.from_pretrained({base})",
-                f"model = AutoModelForCausalLM.from_pretrained({base}, dtype={dtype!r})",
+                f"model = {kind}.from_pretrained({base}, dtype={dtype!r})",
                 *[f"model = PeftModel.from_pretrained(model, {named})"] * bool(of_base),
                 _LOGITS,
             ]

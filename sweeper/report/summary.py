@@ -141,14 +141,17 @@ def strategy(subject: sums.Subject) -> str:
     ladder = subject.run.manifest["identity"]["strategy"]
     if isinstance(ladder, str):
         return ladder
-    return ", ".join(f"{rung['method']} at k = {rung['k']}" for rung in ladder)
+    return ", ".join(
+        f"{rung['method']} at k = {rung['k']}" + f" with {rung['params']}" * bool(rung["params"])
+        for rung in ladder
+    )
 
 
 def budget(subject: sums.Subject) -> str:
     budgets, tries = subject.status["curve_budgets"], subject.status["tries"]
-    return (
-        f"a budget of {with_units(budgets, tries)} a pair" if budgets[-1] else "no budget on record"
-    )
+    if not budgets[-1]:
+        return "no budget on record" if subject.is_imported else "no cap on a pair's cost"
+    return f"a budget of {with_units(budgets, tries)} a pair"
 
 
 def prompt_settings(manifest: dict[str, Any]) -> str:

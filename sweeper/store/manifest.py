@@ -2,11 +2,12 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
+from sweeper.core.engine import ROUNDING
 from sweeper.core.errors import InputError
 from sweeper.store.folder import Folder, reason
 
@@ -80,6 +81,25 @@ def check_identity(folder: Folder, stored: Mapping[str, Any], wanted: Mapping[st
     ]
     if differences:
         raise DifferentJob(folder, "; ".join(differences))
+
+
+def behaves_as(model: Mapping[str, Any], probe: Sequence[float] | None) -> bool:
+    """Whether a manifest's model gave this answer to the probe, as far as both are known."""
+    both = zip(model.get("probe") or (), probe or (), strict=False)
+    return all(abs(one - other) <= ROUNDING[model["dtype"]] for one, other in both)
+
+
+def with_todays_libraries(manifest: Manifest) -> Manifest:
+    """A run that goes on under other versions names those too."""
+    had = manifest["libraries"]
+    known = {name: own.split(", then ") for name, own in had.items()}
+    return manifest | {
+        "libraries": had
+        | {
+            name: ", then ".join(dict.fromkeys([*known.get(name, ()), version]))
+            for name, version in _library_versions().items()
+        }
+    }
 
 
 class DifferentJob(InputError):

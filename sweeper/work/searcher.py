@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
@@ -21,11 +21,11 @@ from sweeper.planning import advice
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.request import Request, out_of
 from sweeper.planning.setting import Setting, make_setting
-from sweeper.results.run import Run
 from sweeper.work.in_process import InProcess
-from sweeper.work.opening import Opening
 from sweeper.work.reach import Reach, reach_with
-from sweeper.work.sweeping import sweep_opened
+
+if TYPE_CHECKING:
+    from sweeper.results.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -78,12 +78,16 @@ class Searcher:
         out: str | os.PathLike[str] | None = None,
         progress: bool = True,
         **job: Any,
-    ) -> Run:
+    ) -> "Run":
         """Search many pairs: (x0, y) tuples, dicts, a table or a file. With none, those of the job.
 
         `out` is a run folder, which the same call or `sweeper run` resumes. Without it, the run
         lasts as long as the object that is returned.
         """
+        # Imported here, so that a single `reach` need not wait for them.
+        from sweeper.work.opening import Opening
+        from sweeper.work.sweeping import sweep_opened
+
         records, own = None, {} if out is None else {"out": out}
         if isinstance(pairs, str | os.PathLike):
             own["pairs.file"] = pairs
@@ -95,8 +99,13 @@ class Searcher:
                 stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             loaded = self._borrowed.loaded(for_a_run=True) if self._borrowed else None
             request = Request(self._job(job | own), loaded=loaded, records=records)
-            workers = InProcess(self._engine, progress)
-            run = sweep_opened(Opening(request, out_of(request.job)), workers)
+            workers, folder = InProcess(self._engine, progress), out_of(request.job)
+            try:
+                run = sweep_opened(Opening(request, folder), workers)
+            except KeyboardInterrupt:
+                stack.pop_all()
+                log.warning("What was finished is stored. To go on, give out=%r.", folder)
+                raise
             weakref.finalize(run, stack.pop_all().close)
         if failed := (status := run.status())["failed"]:
             log.warning("%d pair(s) failed. The first: %s", failed, status["failures"][0]["error"])
@@ -130,7 +139,8 @@ class Searcher:
         """The last one is kept: making it reads the whole vocabulary."""
         job = self._job(overrides)
         loaded = self._borrowed.loaded(for_a_run=False) if self._borrowed else None
-        key = (job, loaded and loaded.facts)
+        own: Any = loaded.tokenizer if loaded else None
+        key = (job, loaded and (loaded.facts, len(own), own.chat_template, own.special_tokens_map))
         if self._settings is None or self._settings[0] != key:
             self._settings = key, make_setting(job, None, loaded)
         return self._settings[1]

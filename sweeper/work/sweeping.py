@@ -11,6 +11,7 @@ from sweeper.planning.setting import Setting
 from sweeper.results.run import Run
 from sweeper.search.shared_scan import starts_with_a_scan
 from sweeper.store.lease import Lease
+from sweeper.store.manifest import with_todays_libraries
 from sweeper.store.writer import Writer
 from sweeper.work.controls import controls_for
 from sweeper.work.inner import InnerSweep
@@ -64,6 +65,8 @@ def sweep_inside(inner: InnerSweep, unit: str, workers: Workers) -> None:
 def _climb(setting: Setting, writer: Writer, unit: str, workers: Workers) -> None:
     most_slots = 2 if setting.ladder.has_long_rungs else None  # a kill loses all open rungs
     pairs = Sweep(setting, writer)
+    if pairs.remaining:
+        writer.save(with_todays_libraries(writer.run.manifest))
     if starts_with_a_scan(setting.ladder, setting.rules, setting.budget):
         workers.run(Scans(pairs), "states scanned", writer.lease, most_slots)
     workers.run(pairs, unit, writer.lease, most_slots)

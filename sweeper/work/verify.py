@@ -14,13 +14,14 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Problem, Tokens
 from sweeper.job.config import DEFAULT_MARGINS
 from sweeper.job.jobfile import load_job
-from sweeper.model.in_memory import fingerprint_once_loaded
+from sweeper.model.in_memory import as_if_in_memory
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.curves import curve
 from sweeper.results.run import Run, pairs_of
 from sweeper.search.verdict import replayed
+from sweeper.store.manifest import behaves_as
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +84,10 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
     setting = make_setting(load_job(keys, overrides))
     if stored is None:
         return setting
-    fingerprint = setting.facts.fingerprint
+    facts = setting.facts
     if model.get("in_memory"):
-        fingerprint = fingerprint_once_loaded(setting.facts.source, model["dtype"])
-    if fingerprint != model["revision"]:
+        facts = as_if_in_memory(facts, model["dtype"])
+    if facts.fingerprint != model["revision"] or not behaves_as(model, facts.probe):
         log.warning("These are not the weights that the run was made with.")
     return setting
 
