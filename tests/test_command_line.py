@@ -47,7 +47,8 @@ def test_bad_input_exits_2_with_one_message_before_ray_starts(
     lines = [json.dumps({"x0_ids": [1] * length, "y_ids": [2]}) for length in (54, 55)]
     (tmp_path / "long.jsonl").write_text("\n".join(lines))
     done = cli("run", "--model", tiny, "--out", "run", *arguments)
-    assert (done.code, done.out, len(done.err.splitlines())) == (2, "", 1)
+    said = [line for line in done.err.splitlines() if not line.startswith("Sweeping ")]
+    assert (done.code, done.out, len(said)) == (2, "", 1)
     assert message in done.err
     assert not (tmp_path / "run").exists()
 
@@ -118,6 +119,7 @@ def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, cli):
     assert done.returncode == 0, done.stderr
     assert not family.alive()
     assert "ε(k)" in done.stdout
+    assert logs.startswith(f"Sweeping {tiny} into {out}.")
     assert "Traceback" not in logs
     attempts = open_run(out).attempts()
     assert kept < set(map(repr, attempts.rows()))
@@ -139,7 +141,7 @@ def test_the_wheel_runs_the_default_job_anywhere_and_stays_on_loopback(tmp_path,
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert {"jobs/gpt2-top75.yaml", "sweeper/report/page.html"} <= set(wheel.namelist())
+        assert {"jobs/gpt2-top75.yaml", "sweeper/report/web/page.html"} <= set(wheel.namelist())
     models.load(models.GPT2)  # so that there is nothing left to download
     family.environment |= {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", "trace"]
