@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import suppress
 
 import psutil
+import pytest
 
 from sweeper import InputError, open_run
 from tests.heads import RAY, start_autoscaling_head, start_head
@@ -87,6 +88,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     )
 
 
+@pytest.mark.slow
 def test_nodes_come_from_zero_one_is_killed_and_all_go_again(tiny, tmp_path, family):
     address, out = start_autoscaling_head(family, tmp_path / "home"), tmp_path / "run"
 
@@ -118,6 +120,7 @@ def test_nodes_come_from_zero_one_is_killed_and_all_go_again(tiny, tmp_path, fam
     wait_for(lambda: not nodes())
 
 
+@pytest.mark.slow
 def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
     address = start_head(family, tmp_path / "home", "--num-cpus=4", "--include-dashboard=false")
     job = {

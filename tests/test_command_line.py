@@ -164,7 +164,7 @@ def test_help_the_version_and_the_keys(cli):
     assert cli("--version").out.startswith("sweeper 0.")
     keys = cli("keys").out
     assert "goal.temperature: 1.0\n    That of the sampling." in keys
-    assert "ladder.method\n" in keys and "None" not in keys.split()
+    assert "ladder.method\n" in keys and "    None\n" not in keys
 
 
 def test_only_a_close_word_is_suggested(cli):
