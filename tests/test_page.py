@@ -3,7 +3,6 @@
 import json
 import shlex
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -229,7 +228,7 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
     assert f"revision='{revision}'" in code
     assert replayed(code, capsys)[1][-1] == "True"
     for fact in (
-        f"sweeper {version('reachability-sweeper')}",
+        "sweeper 0.1.0",
         revision,
         "greedy decoding",
         "300, then 900 model tokens",
