@@ -24,7 +24,8 @@ def _marked(home: str) -> list[psutil.Process]:
 
 
 def main(home: str) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm sends it to every process of a job
+    for ending in (signal.SIGTERM, signal.SIGUSR2):  # Slurm sends them to every process of a step
+        signal.signal(ending, signal.SIG_IGN)
     sys.stdin.read()  # returns when the driver's end of the pipe closes
     for _ in range(50):
         if not (processes := _marked(home)):

@@ -22,7 +22,8 @@ stop_child() { [ -z "$child" ] || kill -TERM "$child" 2>/dev/null; }
 trap 'is_out_of_time=1; stop_child' USR1
 trap stop_child TERM
 # srun passes USR2 on, while at TERM it would kill the nodes before they can clean up.
-trap '[ -z "$nodes" ] || { kill -USR2 "$nodes" 2>/dev/null; wait "$nodes"; }' EXIT
+stop_nodes() { [ -z "$nodes" ] || { kill -USR2 "$nodes" 2>/dev/null; wait "$nodes"; }; nodes=''; }
+trap stop_nodes EXIT
 
 # In the background, since bash holds a signal back until a command in the foreground ends.
 run() {
@@ -39,6 +40,7 @@ run() {
   # A time limit that is too short to get anything done must not go round for ever.
   if [ -n "$is_out_of_time" ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MOST_REQUEUES:-50}" ]; then
     echo "The time limit is near: requeuing job $SLURM_JOB_ID." >&2
+    stop_nodes
     scontrol requeue "$SLURM_JOB_ID"
   fi
   exit "$status"
