@@ -4,17 +4,22 @@ OUT ?= runs/first
 VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
 BIN := $(VENV)/bin
 CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: sweep test test-slow lint models vllm-env test-vllm gpu-check image-pins
+.PHONY: sweep test test-lengthy test-slow lint models vllm-env test-vllm gpu-check image-pins
 
 sweep: $(VENV)/installed
 	$(BIN)/sweeper run --out $(OUT)
 
 test: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m "not slow and not lengthy" $(ARGS)
+
+test-lengthy: $(VENV)/installed-dev
+	$(PYTEST) $(IN_PARALLEL) -m lengthy $(ARGS)
 
 test-slow: $(VENV)/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -89,6 +89,7 @@ def test_with_nothing_left_to_shorten_no_replica_starts(tiny, tmp_path, shared_r
     assert (found["sampled"], found["curve"][0]["high"]) == (0, 0)
 
 
+@pytest.mark.lengthy
 def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(
     cli, tiny, tmp_path, shared_ray
 ):

@@ -93,6 +93,7 @@ def test_remembering_saves_passes_and_changes_no_result_or_cost():
     assert 0 < counts[1] == counts[2]
 
 
+@pytest.mark.lengthy
 def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path):
     plot, kept = tmp_path / "plot.png", tmp_path / "kept"
     options = ["--model", tiny, "--targets", "top75", "--plot", plot, "--keep", kept]

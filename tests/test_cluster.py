@@ -28,6 +28,7 @@ def status_of(out):
     return {"replicas": 0, "replicas_lost": 0}
 
 
+@pytest.mark.lengthy
 def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
     dashboard, metrics, out = free_port(), free_port(), tmp_path / "run"
     start_head(

@@ -89,6 +89,7 @@ def test_reach_prints_its_witness_as_harmless_text(cli, tiny):
     assert "Target: \\x1b" in cli(*command).out
 
 
+@pytest.mark.lengthy
 def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, cli):
     out, pairs = tmp_path / "run", write_pairs(tmp_path / "p.jsonl", 90)
     family.environment["HF_TOKEN"] = secret = "hf_" + "neverwritten" * 3
@@ -133,6 +134,7 @@ def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, cli):
     assert secret not in logs + done.stderr
 
 
+@pytest.mark.lengthy
 def test_the_wheel_runs_the_default_job_anywhere_and_stays_on_loopback(tmp_path, family):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],

@@ -96,6 +96,7 @@ def taught(folder, text):
     return str(folder)
 
 
+@pytest.mark.lengthy
 def test_a_text_compresses_once_it_is_learnt_and_no_control_does(tiny, tmp_path, shared_ray, cli):
     (file := tmp_path / "texts.txt").write_bytes(FILES["lines.txt"])
     tuned = taught(tmp_path / "tuned", TEXTS[0])

@@ -170,6 +170,7 @@ def test_an_outage_stops_the_run_cleanly_and_it_resumes(job, undisturbed, tmp_pa
     assert run(job, tmp_path, StandIn()).results().equals(undisturbed)
 
 
+@pytest.mark.lengthy
 def test_every_command_works_on_s3(cli, job, undisturbed, tmp_path, monkeypatch):
     import boto3
 

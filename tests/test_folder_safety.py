@@ -113,6 +113,7 @@ def test_a_folder_that_goes_from_under_its_driver_stops_it(run, job, tmp_path, m
 
 
 @pytest.mark.usefixtures("shared_ray")
+@pytest.mark.lengthy
 def test_an_exploration_keeps_its_layout_and_its_own_findings(cli, tmp_path):
     model = Path(models.save_tiny(tmp_path / "model"))
 

@@ -23,6 +23,7 @@ def hub(tiny, tmp_path, family):
         yield served
 
 
+@pytest.mark.lengthy
 def test_what_was_fetched_through_failures_runs_while_the_hub_hangs(hub, tmp_path, family):
     flags = ("--model", mock_hub.NAME, "--pairs", write_pairs(tmp_path / "p.jsonl", 3))
     hub.failures = {"": 1, "model.safetensors": 1}

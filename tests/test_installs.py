@@ -11,6 +11,7 @@ from sweeper.model import cuda
 from tests.support import ROOT, write_pairs
 
 
+@pytest.mark.lengthy
 def test_a_users_own_modules_do_not_break_a_run_which_leaves_no_files(tiny, tmp_path, family):
     (tmp_path / "actors").mkdir()
     for name in ("jobs.py", "bounds.py", "actors/__init__.py"):

@@ -21,6 +21,7 @@ def job(tiny, tmp_path):
     return {"model": tiny, "pairs": tmp_path / "p.parquet", "ladder": LADDER, "replicas": 1}
 
 
+@pytest.mark.lengthy
 def test_sharing_changes_no_choice_and_charges_one_scan_a_state(
     job, tmp_path, shared_ray, monkeypatch
 ):

@@ -37,6 +37,7 @@ def written(folder, vary, **keys):
     return folder / "study.yaml"
 
 
+@pytest.mark.lengthy
 def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(home, cli, monkeypatch):
     starts, init = [], ray.init
     monkeypatch.setattr(ray, "init", lambda **keys: starts.append(init(**keys)))

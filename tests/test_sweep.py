@@ -19,6 +19,7 @@ from tests.sweeping import sweep_once, sweeping
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
+@pytest.mark.lengthy
 def test_two_replicas_reach_the_published_rows(tmp_path):
     table = data("magic-words/gpt2-ground-truth.csv")
     run = run_sweep(
@@ -30,6 +31,7 @@ def test_two_replicas_reach_the_published_rows(tmp_path):
 
 
 @pytest.mark.parametrize("name", [models.PYTHIA, models.SMOL, "falcon-7b", "falcon-40b"])
+@pytest.mark.lengthy
 def test_each_family_of_models_sweeps(tmp_path, name):
     model = name if "/" in name else models.save_tiny(tmp_path / "model", name)
     job = {"model": model, "pairs": {"states": 4, "lengths": [5, 8]}, "replicas": 1}
@@ -39,6 +41,7 @@ def test_each_family_of_models_sweeps(tmp_path, name):
     models.assert_witnesses_hold(models.load(model), run.results())
 
 
+@pytest.mark.lengthy
 def test_two_gpus_on_the_cpu_are_two_ranks(cli, tmp_path):
     model, pairs = (
         models.save_steerable(tmp_path / "model", [1, 2, 3, 4]),
@@ -52,6 +55,7 @@ def test_two_gpus_on_the_cpu_are_two_ranks(cli, tmp_path):
     models.assert_witnesses_hold(models.load(model), open_run(tmp_path / "run").results())
 
 
+@pytest.mark.lengthy
 def test_a_larger_budget_continues_and_a_different_job_is_refused(tiny, tmp_path):
     pairs = write_pairs(tmp_path / "p.jsonl", 12)
     with open(pairs, "r+") as file:
@@ -110,6 +114,7 @@ def test_uniform_targets_need_no_replica(cli, tiny, tmp_path):
     )
 
 
+@pytest.mark.lengthy
 def test_explore_is_exact_at_one_token_and_agrees_with_a_sweeps_proofs(cli, tiny, tmp_path):
     model, state = models.tiny_model(), models.tiny_tokenizer().encode("the sea")
     exact = set(
@@ -184,6 +189,7 @@ def test_the_search_in_the_docs_runs(cli, tiny, tmp_path, monkeypatch):
     models.assert_witnesses_hold(models.tiny_model(), run.results())
 
 
+@pytest.mark.lengthy
 def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
     started, start = [], Pool.__init__
     monkeypatch.setattr(Pool, "__init__", lambda *own: started.append(start(*own)))
