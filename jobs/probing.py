@@ -1,5 +1,8 @@
 """The commands that look at a single state."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -11,6 +14,17 @@ from jobs import probe_views, terminal
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
+
+
+@contextmanager
+def _importing_quickly() -> Iterator[None]:
+    """The collector would spend seconds on what torch and transformers define, now and at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @flags.takes_job("model", "seed", "strategy", "budget", "forbid_target", *flags.ENGINE_FLAGS)
@@ -28,7 +42,8 @@ def reach(
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
-    from sweeper.work.searcher import reach as search
+    with _importing_quickly():
+        from sweeper.work.searcher import reach as search
 
     with terminal.stdout_to_stderr():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
