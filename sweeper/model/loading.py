@@ -35,6 +35,8 @@ class EngineLoader:
     longest: int
     """The longest sequence that the engine will see."""
     split: str = "auto"
+    prepares: bool = True
+    """Whether to spend time at the start that only many searches repay."""
 
     def covers(self, other: "EngineLoader") -> bool:
         """Whether the engine that this loads will do for the other's work too."""
@@ -105,6 +107,6 @@ class EngineLoader:
         if room is not None and group > 1:
             placement = {"device_map": "balanced", "max_memory": dict.fromkeys(range(group), room)}
         model = load_model(self.facts.source, self.dtype, **placement)
-        if room is None:
+        if room is None and self.prepares:
             store_by_output(model)
-        return TorchEngine(model, longest=self.longest)
+        return TorchEngine(model, longest=self.longest, prepares=self.prepares)

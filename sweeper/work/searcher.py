@@ -151,7 +151,7 @@ class Searcher:
             with self._borrowed.engine(setting.longest_input(fixed)) as engine:
                 yield engine
             return
-        loader = setting.loader(fixed, setting.job.gpus)
+        loader = replace(setting.loader(fixed, setting.job.gpus), prepares=False)
         if loader.engine == "auto":  # vLLM would start afresh for each longer pair
             loader = replace(loader, engine="torch")
         if self._kept is None or not self._kept[0].covers(loader):
