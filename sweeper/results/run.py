@@ -9,16 +9,15 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
-from sweeper.core.rules import Layout, Pair
-from sweeper.job.record import asks_for_texts
+from sweeper.core.rules import Pair
 from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
 from sweeper.results.curves import curve
+from sweeper.results.derived import with_derived_columns
 from sweeper.results.giving_away import contains_target, spells_target
 from sweeper.results.progress import Progress, View
 from sweeper.results.untried import Untried, untried
 from sweeper.search.effort import LONG_TARGET
 from sweeper.store import lease, outcomes
-from sweeper.store.columns import IDS
 from sweeper.store.folder import Folder, open_folder, reason
 from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.snapshot import Snapshot
@@ -140,20 +139,10 @@ class Run:
         for more in outcomes.details(self._snapshot, shown.extent.levels):
             rows = rows.join(more, on="order", how="left", maintain_order="left")
         now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
-        # Before there were goals, only the loss was stored.
-        by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
+        rows = with_derived_columns(rows, self.manifest)
         return rows.with_columns(
             status=pl.when(now == "pending").then(now).otherwise("status"),
             verified=pl.col("k").is_not_null() & self._is_sweep,
-            contains_target=contains_target(),
-            spells_target=spells_target(rows),
-            input_ids=self._input_ids(rows),
-            probability=pl.coalesce("probability", by_loss),
-            base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
-            compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(self.manifest)).then(
-                pl.col("y_ids").list.len() / pl.col("k").clip(1)
-            ),
-            prompt_bits=pl.col("k") * pl.lit(self.manifest["alphabet"], pl.Float64).log(2),
         ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS)
 
     def attempts(self) -> pl.DataFrame:
@@ -244,24 +233,6 @@ class Run:
         keys = (self.manifest["job"] or {}).get("goal", {})
         return Goal(**keys).in_words(
             several=self._stored.pairs("y_any_ids")["y_any_ids"].count() > 0
-        )
-
-    def _input_ids(self, rows: pl.DataFrame) -> pl.Series:
-        layout = Layout.from_json(self.manifest["layout"]) if self.manifest["layout"] else Layout()
-        fixed = {
-            name: pl.lit(list(getattr(layout, name)), IDS) for name in ("lead", "middle", "end")
-        }
-        slots = ("prompt_ids", "middle", "x0_ids")
-        plain = pl.concat_list("lead", *(slots if layout.prompt_first else slots[::-1]), "end")
-        prompted = pl.concat_list("before_ids", "prompt_ids", "after_ids")
-        framed = pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted)
-        whole = pl.when(pl.col("unprompted_ids").list.len() > 0).then(framed).otherwise(plain)
-        # Polars panics on joining a list to a column that is all null.
-        filled = pl.col("prompt_ids", *FRAME_COLUMNS).fill_null([])
-        return (
-            rows.with_columns(filled, **fixed)
-            .select(pl.when(pl.col("k") >= 0).then(whole))
-            .to_series()
         )
 
     def _ended(self, counts: dict[str, int]) -> str | None:

@@ -1,0 +1,41 @@
+"""The export's columns that are worked out from what a run stores."""
+
+import polars as pl
+
+from sweeper.core.rules import Layout
+from sweeper.job.record import asks_for_texts
+from sweeper.pairs.frame import FRAME_COLUMNS
+from sweeper.results.giving_away import contains_target, spells_target
+from sweeper.store.columns import IDS
+from sweeper.store.manifest import Manifest
+
+
+def with_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
+    # Before there were goals, only the loss was stored.
+    by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
+    return rows.with_columns(
+        contains_target=contains_target(),
+        spells_target=spells_target(rows),
+        input_ids=_input_ids(rows, manifest),
+        probability=pl.coalesce("probability", by_loss),
+        base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
+        compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(manifest)).then(
+            pl.col("y_ids").list.len() / pl.col("k").clip(1)
+        ),
+        prompt_bits=pl.col("k") * pl.lit(manifest["alphabet"], pl.Float64).log(2),
+    )
+
+
+def _input_ids(rows: pl.DataFrame, manifest: Manifest) -> pl.Series:
+    layout = Layout.from_json(manifest["layout"]) if manifest["layout"] else Layout()
+    fixed = {name: pl.lit(list(getattr(layout, name)), IDS) for name in ("lead", "middle", "end")}
+    slots = ("prompt_ids", "middle", "x0_ids")
+    plain = pl.concat_list("lead", *(slots if layout.prompt_first else slots[::-1]), "end")
+    prompted = pl.concat_list("before_ids", "prompt_ids", "after_ids")
+    framed = pl.when(pl.col("k") == 0).then("unprompted_ids").otherwise(prompted)
+    whole = pl.when(pl.col("unprompted_ids").list.len() > 0).then(framed).otherwise(plain)
+    # Polars panics on joining a list to a column that is all null.
+    filled = pl.col("prompt_ids", *FRAME_COLUMNS).fill_null([])
+    return (
+        rows.with_columns(filled, **fixed).select(pl.when(pl.col("k") >= 0).then(whole)).to_series()
+    )
