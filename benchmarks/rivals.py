@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +39,26 @@ def timed_sweep(checkout: Path, job: dict[str, Any], out: Path) -> float:
     return float(seconds.read_text())
 
 
-def tropt(
-    python: str, method: str, width: int, k: int, model: str, pairs: pl.DataFrame, tokens: float
-) -> Result:
-    """`tokens` is the mean that a pair may have."""
-    count = pairs.height
-    request = {"method": method, "width": width, "k": k, "model": model, "pairs": pairs.rows()}
-    command = [python, str(Path(__file__).with_name("tropt_rival.py"))]
-    given = json.dumps({**request, "tokens": tokens * count})
-    answer = json.loads(subprocess.check_output(command, input=given, text=True).splitlines()[-1])
-    spent, seconds = answer["tokens"] / count, answer["seconds"] / count
-    return Result(method, f"k = {k}, width {width}", answer["k"], spent, seconds, only_k=k)
+@dataclass(frozen=True)
+class Tropt:
+    """TROPT's optimisers on some pairs. An answer that is kept is not computed again."""
+
+    python: str
+    model: str
+    pairs: pl.DataFrame
+    tokens: float
+    """The mean that a pair may have."""
+    folder: Path
+
+    def run(self, method: str, width: int, k: int) -> Result:
+        count = self.pairs.height
+        request = {"method": method, "width": width, "k": k, "model": self.model}
+        given = json.dumps({**request, "pairs": self.pairs.rows(), "tokens": self.tokens * count})
+        kept = self.folder / f"tropt-{sha256(given.encode()).hexdigest()[:16]}.json"
+        if not kept.exists():
+            command = [self.python, str(Path(__file__).with_name("tropt_rival.py"))]
+            printed = subprocess.check_output(command, input=given, text=True)
+            kept.write_text(printed.splitlines()[-1])
+        answer = json.loads(kept.read_text())
+        spent, seconds = answer["tokens"] / count, answer["seconds"] / count
+        return Result(method, f"k = {k}, width {width}", answer["k"], spent, seconds, only_k=k)

@@ -39,6 +39,9 @@ def main() -> None:
     parser.add_argument("--release", type=Path, metavar="CHECKOUT", help="of another commit")
     parser.add_argument("--tropt", metavar="PYTHON", help="a Python that has tropt")
     parser.add_argument("--tropt-k", type=int, nargs="+", default=[2, 4, 10], choices=LENGTHS[1:])
+    parser.add_argument(
+        "--methods", nargs="+", default=rivals.TROPT_METHODS, choices=rivals.TROPT_METHODS
+    )
     parser.add_argument("--widths", type=int, nargs="+", default=[4, 8, 16], help="TROPT's")
     parser.add_argument("--plot", type=Path, help="where to draw reach against cost")
     parser.add_argument("--keep", type=Path, help="where the runs stay, and are taken from")
@@ -87,9 +90,10 @@ def _results(options: argparse.Namespace, folder: Path) -> Iterator[Result]:
     for budget in options.budgets:
         own = {**job, "budget": budget}
         yield _sweep("fast", f"budget {budget:,}", rivals.HERE, own, folder / f"budget-{budget}")
-    methods = rivals.TROPT_METHODS if options.tropt else ()
-    for method, k, width in product(methods, options.tropt_k, options.widths):
-        yield rivals.tropt(options.tropt, method, width, k, options.model, pairs, default.tokens)
+    if options.tropt:
+        tropt = rivals.Tropt(options.tropt, options.model, pairs, default.tokens, folder)
+        for method, k, width in product(options.methods, options.tropt_k, options.widths):
+            yield tropt.run(method, width, k)
 
 
 def _pairs(options: argparse.Namespace, rows: pl.DataFrame) -> pl.DataFrame:
