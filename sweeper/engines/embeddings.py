@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 from sweeper.engines.devices import upload
 from sweeper.engines.group import Group
+from sweeper.engines.products import linear
 
 _CHUNK = 4096  # rows of the table at a time, which bounds their float32 copy
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1
@@ -76,7 +77,7 @@ class Embeddings:
         return likeness
 
     def _products(self, vectors: Tensor) -> Tensor:
-        return self._group.gather(vectors @ self._table.T, self._tokens).float()
+        return self._group.gather(linear(vectors, self._table), self._tokens).float()
 
     def _barred(self, rows: Sequence[tuple[Alphabet, Tokens]]) -> Tensor:
         """[rows, vocabulary] What lies outside each row's alphabet, or among its banned tokens."""

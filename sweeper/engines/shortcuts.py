@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sweeper.engines.families import Family, attention_projection, decoder_layers, text_decoder
 from sweeper.engines.fusing import fused
+from sweeper.engines.products import linear, suits_onednn
 
 Replacement = tuple[Any, str, Any]
 """An object, the name of one of its attributes, and the value to give it."""
@@ -51,7 +52,7 @@ def faster_layers(model: Any, family: Family) -> list[Replacement]:
     """Fused forms of the steps that transformers spells out one by one."""
     decoder = text_decoder(model)
     replacements: list[Replacement] = []
-    for module in decoder.modules():
+    for module in (*decoder.modules(), model.get_output_embeddings()):
         if forward := _faster_forward(module, family):
             # Where the model is split by layers, accelerate wraps `forward` to move its input.
             name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
@@ -64,6 +65,8 @@ def faster_layers(model: Any, family: Family) -> list[Replacement]:
 
 def _faster_forward(module: Any, family: Family) -> Callable[[Any, Tensor], Tensor] | None:
     name = type(module).__name__
+    if type(module) in (nn.Linear, Conv1D) or name == "FalconLinear":
+        return _linear if suits_onednn(module.weight) else None
     if name == "NewGELUActivation":
         return _tanh_gelu
     if name.endswith("RMSNorm"):
@@ -71,6 +74,10 @@ def _faster_forward(module: Any, family: Family) -> Callable[[Any, Tensor], Tens
     if name.endswith("MLP") and hasattr(module, "act_fn") and hasattr(module, "gate_proj"):
         return _gated_mlp
     return _packed_gated_mlp if name == "Phi3MLP" else None
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    return linear(x, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
 def _tanh_gelu(_: nn.Module, x: Tensor) -> Tensor:

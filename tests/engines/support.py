@@ -9,7 +9,7 @@ import transformers
 from packaging.version import Version
 
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.engines import fusing
+from sweeper.engines import fusing, products
 from sweeper.engines.ranks import RankedEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
@@ -47,6 +47,14 @@ def fuse(patch):
     patch.setattr(fusing.log, "warning", lambda *why: pytest.fail(str(why)))
     if DEVICE == "cpu":
         patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+
+
+def use_onednn(patch):
+    """On any maker's processor, and for tiny weights too."""
+    if DEVICE != "cpu" or not torch.backends.mkldnn.is_available():
+        pytest.skip("it needs a run on the CPU, and a torch with oneDNN")
+    patch.setattr(products, "USES_ONEDNN", True)
+    patch.setattr(products, "LEAST_WEIGHTS", 0)
 
 
 def mixed_batch():

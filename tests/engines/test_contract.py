@@ -21,12 +21,14 @@ from tests.engines.support import (
     plainly,
     skip_if_older,
     two_ranks,
+    use_onednn,
 )
 
 CASES = [
     *(("fast", name) for name in models.WITH_FAST_PATH),
     *(("general", name) for name in models.ARCHITECTURES),
     *(("fused", name) for name in ("llama", "gemma2")),
+    *(("onednn", name) for name in ("gpt2", "llama", "falcon-40b")),
     *(("ranks", name) for name in ("llama", "qwen2", "falcon-40b")),
     pytest.param(("vllm", "llama"), marks=pytest.mark.vllm),
 ]
@@ -36,10 +38,12 @@ CASES = [
 def subject(request, tmp_path_factory):
     path, name = request.param
     reference, tolerance = models.tiny_model(name), 1e-4 if DEVICE == "cpu" else 1e-3
+    request.addfinalizer((patch := pytest.MonkeyPatch()).undo)
     if path == "fused":
-        request.addfinalizer((patch := pytest.MonkeyPatch()).undo)
         fuse(patch)
-    if path in ("fast", "fused", "general"):
+    if path == "onednn":
+        use_onednn(patch)
+    if path in ("fast", "fused", "onednn", "general"):
         engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
         if (
             path != "general"
