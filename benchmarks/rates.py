@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from sweeper.engines.products import linear
+
 
 def seconds(action: Callable[[], object]) -> float:
     started = time.perf_counter()
@@ -23,12 +25,13 @@ def race(actions: Mapping[str, Callable[[], object]], rounds: int = 5) -> dict[s
 
 
 def matrix_rate(device: str, dtype: torch.dtype) -> float:
-    """The best operations a second that a large matrix product reaches, in torch or NumPy."""
+    """The best operations a second that a large matrix product reaches, in torch, oneDNN or NumPy."""
     size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device, dtype=dtype)
     products: list[Callable[[], object]] = [lambda: matrix @ matrix]
     if device == "cpu" and dtype == torch.float32:
         products.append(lambda: matrix.numpy() @ matrix.numpy())
+        products.append(lambda: linear(matrix, matrix))
     return 2 * size**3 / min(seconds(product) for product in products for _ in range(8))
 
 

@@ -34,6 +34,7 @@ def suits_onednn(weight: Tensor) -> bool:
         and weight.is_cpu
         and weight.dtype == torch.float32
         and weight.numel() >= LEAST_WEIGHTS
+        and (weight.is_contiguous() or weight.T.is_contiguous())  # a slice is far slower
     )
 
 
@@ -41,7 +42,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's `linear`, but only `x` is sure to get a gradient."""
     if not suits_onednn(weight):
         return functional.linear(x, weight, bias)
-    product: Tensor = _OneDnnLinear.apply(x, weight, bias)
+    try:
+        product: Tensor = _OneDnnLinear.apply(x, weight, bias)
+    except RuntimeError:  # oneDNN's errors do not say when memory ran out, and torch's do
+        return functional.linear(x, weight, bias)
     return product
 
 

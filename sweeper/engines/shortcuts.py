@@ -53,9 +53,11 @@ def faster_layers(model: Any, family: Family) -> list[Replacement]:
     decoder = text_decoder(model)
     replacements: list[Replacement] = []
     for module in (*decoder.modules(), model.get_output_embeddings()):
-        if forward := _faster_forward(module, family):
-            # Where the model is split by layers, accelerate wraps `forward` to move its input.
-            name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        # Where the model is split by layers, accelerate wraps `forward` to move its input.
+        name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        # A user who steers a model may have given one layer a `forward` of their own.
+        is_unchanged = getattr(getattr(module, name), "__func__", None) is type(module).forward
+        if is_unchanged and (forward := _faster_forward(module, family)):
             replacements.append((module, name, partial(forward, module)))
     source = sys.modules[type(decoder).__module__]
     if rotate := getattr(source, "apply_rotary_pos_emb", None):

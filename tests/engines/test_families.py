@@ -11,7 +11,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model, load_model
 from tests import models
-from tests.engines.support import ALPHABET, DEVICE, mixed_batch, plainly
+from tests.engines.support import ALPHABET, DEVICE, mixed_batch, plainly, use_onednn
 
 LONG_ROPE = {
     "rope_type": "longrope",
@@ -69,6 +69,21 @@ def test_a_saved_checkpoint_loads_onto_the_packed_path(name, tmp_path):
     engine = TorchEngine(load_model(facts.source, "float32").to(DEVICE))
     assert engine.uses_fast_path
     assert_scores_plainly(engine, models.tiny_model(name))
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "model.layers.0.mlp", "model.norm"])
+def test_a_forward_that_the_user_gave_a_layer_is_kept(layer, monkeypatch):
+    def steered():
+        model = models.tiny_model("llama")
+        own = model.get_submodule(layer).forward
+        model.get_submodule(layer).forward = lambda x: -3 * own(x)
+        return model
+
+    if DEVICE == "cpu":
+        use_onednn(monkeypatch)
+    engine = TorchEngine(steered().to(DEVICE))
+    assert engine.uses_fast_path
+    assert_scores_plainly(engine, steered())
 
 
 def test_shared_keys_never_meet_a_mask(monkeypatch):
