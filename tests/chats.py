@@ -15,6 +15,20 @@ NO_SYSTEM = (
     "{% elif m.role == 'user' %}[ask] {{ m.content }} [end]{% else %} {{ m.content }}{% endif %}"
     "{% endfor %}"
 )
+SPACED = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}[sys] {{ m.content }}\n"
+    "{% elif m.role == 'user' %}[ask] {{ m.content | trim }} [end]"
+    "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
+)
+MARKERS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
+MARKED = (
+    "{% for m in messages %}{{ '<|' + m.role + '|>' }}\n{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>\n{% endif %}"
+)
+WITH_A_HEADER = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ '<|channel|>final' if m.role == 'assistant' }}"
+    "<|message|>{{ m.content }}<|end|>{% endfor %}{{ '<|assistant|>' if add_generation_prompt }}"
+)
 DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
 
 

@@ -1,6 +1,5 @@
 """Where a model's files are, and which version of them a run keeps to."""
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError
+from sweeper.model.fingerprint import hash_folder
 from sweeper.model.hub import is_passing
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -19,7 +19,6 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_FINGERPRINT_SAMPLES = 256
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def _pin_one(source: ModelSource) -> tuple[ModelSource, str]:
     if folder.is_dir():
         if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
             raise InputError(f"The folder '{source.name}' holds no model: it has no {CONFIG}.")
-        return replace(source, name=str(folder.resolve()), revision=None), _fingerprint(folder)
+        return replace(source, name=str(folder.resolve()), revision=None), hash_folder(folder)
     if source.name.startswith(("/", ".", "~")):
         raise InputError(f"There is no model folder '{source.name}'.")
     try:
@@ -93,16 +92,3 @@ def _pin_one(source: ModelSource) -> tuple[ModelSource, str]:
             raise
         path = of_adapter
     return replace(source, revision=path.parent.name), path.parent.name
-
-
-def _fingerprint(folder: Path) -> str:
-    """Hashes evenly spaced blocks of each file: reading a 40B model whole would take minutes."""
-    digest, named = hashlib.sha256(), (CONFIG, ADAPTER_CONFIG, "tokenizer.json")
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin") or path.name in named:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for start in range(0, size, max(1 << 16, size // _FINGERPRINT_SAMPLES)):
-                    file.seek(start)
-                    digest.update(file.read(1 << 16))
-    return digest.hexdigest()[:40]

@@ -1,0 +1,31 @@
+"""Keeps a machine's paths and names out of what is made to be published."""
+
+import getpass
+import re
+import socket
+from contextlib import suppress
+from pathlib import PurePath
+
+_FOLDERS = re.compile(r"(?<![\w./:<~+*)\]}-])(?:file://|~|\.\.)?/(?:[^\s/'\"`]+/)+(?=[^\s/])")
+_QUOTED_FOLDERS = re.compile(r"(?<=['\"])/[^'\"\n]+/(?=[^'\"\n/]+/?['\"])")  # may hold spaces
+_ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
+
+
+def public_path(path: str) -> str:
+    """A local path cut down to its last name. The `./` in front tells it from a hub id."""
+    return f"./{PurePath(path).name}"
+
+
+def redact(message: str) -> str:
+    """An error's text with paths cut to their last name, and no host's or user's name.
+
+    It is not for a user's own text, such as a state, which must stay as it is.
+    """
+    message = _FOLDERS.sub("./", _QUOTED_FOLDERS.sub("./", message))
+    host = socket.gethostname()
+    names = dict.fromkeys((host, host.partition(".")[0]), "[host]")
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        names[getpass.getuser()] = "[user]"
+    for name, mark in names.items():
+        message = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, message)
+    return _ADDRESS.sub("[host]", message)
