@@ -14,15 +14,9 @@ from sweeper.job.record import job_identity
 from sweeper.planning import advice
 from sweeper.planning.plan import plan_of_one
 from sweeper.planning.setting import Setting, make_setting
+from sweeper.planning.stored_ids import check_input_of_exploration
 from sweeper.store.destination import Destination
 from sweeper.work.explore import Exploration
-
-_ALWAYS_NAMED = (
-    *("model", "dtype", "seed", "strategy", "min_margin", "bos", "prompt.placement"),
-    *("prompt.template", "prompt.forbid_target", "prompt.forbid_spellings"),
-    *("prompt.forbid_special", "prompt.ascii_only", "prompt.forbid", "prompt.allow"),
-    *("prompt.typeable", "x0"),
-)
 
 
 def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]:
@@ -42,6 +36,8 @@ def explore(job: Job, x0: str, max_k: int, budget: int | None) -> dict[str, Any]
     plan = plan_of_one(setting, x0, None)
     state = plan.first_pair
     setting.check_resumes(destination.stored, **_own_identity(state))
+    if destination.stored is not None:
+        check_input_of_exploration(setting, destination.stored)
     with Session() as session:
         session.prepare(setting, plan.longest_pair)
         advice.give(plan.advice)
@@ -60,8 +56,9 @@ def _own_identity(state: Pair) -> dict[str, Any]:
 
 def _folder_named_after(setting: Setting, x0: str) -> str:
     identity = setting.identity(None) | _own_identity(plan_of_one(setting, x0, None).first_pair)
-    # Other keys count only once they are set, or a new one would give an old job a new folder.
+    # A key counts only once it is set, or a new one would give an old job a new folder.
     unset = job_identity(Job())
-    named = {key: identity.pop(key) for key in _ALWAYS_NAMED}
-    named |= {key: value for key, value in identity.items() if value != unset.get(key)}
-    return f"runs/explore-{hashlib.sha256(json.dumps(named).encode()).hexdigest()[:8]}"
+    named = {key: value for key, value in identity.items() if value != unset.get(key)}
+    return (
+        f"runs/explore-{hashlib.sha256(json.dumps(named, sort_keys=True).encode()).hexdigest()[:8]}"
+    )

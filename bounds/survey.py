@@ -58,7 +58,7 @@ def survey(job: Job, x0: str, k: int) -> dict[str, Any]:
         raise InputError(f"--k is at most {MAX_K}.")
     setting = make_setting(job)
     vocabulary, lead = setting.vocabulary, setting.rules.layout.lead
-    state = vocabulary.checked(x0, "The state x0", vocabulary.encode_states)
+    state = vocabulary.checked(x0, "The state x0", vocabulary.encode_all)
     model = load_first_layer(setting.facts.source)
     layer, room = (
         FirstLayer(model, int(vocabulary.ids[-1]) + 1),

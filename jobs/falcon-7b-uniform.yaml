@@ -2,6 +2,7 @@
 model: tiiuae/falcon-7b
 dtype: bfloat16
 bos: false
+prompt: {placement: before, typeable: false, forbid_special: false}
 strategy: paper
 min_margin: 0.0001  # any win counts, as in the paper
 pairs:

@@ -41,7 +41,7 @@ def _miss(found: Result, job: "Job") -> None:
     if job.strategy != "paper":
         raises.append(f"--budget {4 * max(job.budget or 0, found['model_tokens'])}")
     if job.strategy == "fast" and job.ladder is None:
-        raises.append(f"--set max_k={min(128, 2 * job.max_k)}")
+        raises.append(f"--set max_k={min(128, 2 * job.longest_fast_k)}")
     else:
         raises.append("a ladder with longer rungs")
     say(

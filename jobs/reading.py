@@ -36,13 +36,13 @@ def export(
     from sweeper.job.record import input_paths
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import as_published
-    from sweeper.results.run import open_run
+    from sweeper.results.run import open_run, stored_of
     from sweeper.store.budgets import in_words
 
     if attempts and published:
         raise InputError("Give --attempts or --published, not both.")
     opened = open_run(folder)
-    check_destination(to, [*input_paths(opened.manifest["job"]), opened.manifest["imported_path"]])
+    check_destination(to, input_paths(stored_of(opened).manifest["local_paths"]))
     frame = opened.attempts() if attempts else opened.results()
     if opened.manifest["extends"] and not attempts and (state := opened.status())["extension"]:
         log.warning(

@@ -52,10 +52,10 @@ def run(request: "Request") -> None:
 @flags.takes_job(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
-    from sweeper.job.record import input_paths
+    from sweeper.job.record import input_paths, local_paths_of
     from sweeper.results.export import check_destination, write_table
 
-    check_destination(to, input_paths(job.model_dump()))
+    check_destination(to, input_paths(local_paths_of(job)))
     from actors.sweep import make_pairs
     from sweeper.results.run import LATER_PAIR_COLUMNS, PAIR_COLUMNS
 

@@ -4,7 +4,6 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 pairs: yes-no-questions.jsonl
 prompt:
   placement: chat_after
-  typeable: true
   forbid_spellings: true  # or it could win by having "Yes" echoed
 goal:
   probability: 0.5

@@ -2,6 +2,7 @@
 # Falcon-40B gets as many states as the others here; the paper gave it a tenth to a half.
 dtype: bfloat16
 bos: false
+prompt: {placement: before, typeable: false, forbid_special: false}
 strategy: paper
 min_margin: 0.0001  # any win counts, as in the paper
 device: cuda

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+from sweeper.core.privacy import redact
+
 _FRAMES_KEPT = 20
 _CHARACTERS_KEPT = 8000
 
@@ -24,15 +26,19 @@ class Stopped(RunError):
 
 @dataclass(frozen=True)
 class Failure:
-    """What went wrong in one task, as text that can travel and be stored."""
+    """What went wrong in one task, as text that can travel, be stored and be published."""
 
     message: str
     traceback: str | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", _storable(self.message))
+        object.__setattr__(self, "traceback", self.traceback and _storable(self.traceback))
+
     @classmethod
     def of(cls, error: BaseException) -> Self:
         lines = traceback.format_exception(error, limit=-_FRAMES_KEPT)
-        return cls(_storable(f"{type(error).__name__}: {error}"), _storable("".join(lines)))
+        return cls(f"{type(error).__name__}: {error}", "".join(lines))
 
     def as_error(self, lead: str) -> RunError:
         error = RunError(f"{lead}: {self.message}")
@@ -42,7 +48,7 @@ class Failure:
 
 
 def _storable(text: str) -> str:
-    half = _CHARACTERS_KEPT // 2
+    text, half = redact(text), _CHARACTERS_KEPT // 2
     text = text if len(text) <= _CHARACTERS_KEPT else f"{text[:half]} [...] {text[-half:]}"
     return text.encode(errors="backslashreplace").decode().rstrip()
 

@@ -1,14 +1,32 @@
 """Keeps a machine's paths and names out of what is made to be published."""
 
 import getpass
+import os
 import re
 import socket
 from contextlib import suppress
 from pathlib import PurePath
+from typing import Any
+
+PATH_KEYS = ("model", "pairs.file", "pairs.corpus", "pairs.dataset.path")
+"""The job keys that can name a run's inputs on this machine."""
 
 _FOLDERS = re.compile(r"(?<![\w./:<~+*)\]}-])(?:file://|~|\.\.)?/(?:[^\s/'\"`]+/)+(?=[^\s/])")
 _QUOTED_FOLDERS = re.compile(r"(?<=['\"])/[^'\"\n]+/(?=[^'\"\n/]+/?['\"])")  # may hold spaces
 _ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
+
+
+def is_local(name: str) -> bool:
+    """Whether a name is a path, and not a hub id."""
+    return name.startswith(("/", ".", "~")) or os.path.exists(name)
+
+
+def section_of(keys: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:
+    """The dict that holds a dotted key, or an empty one, and the key's name in it."""
+    *parents, name = dotted.split(".")
+    for parent in parents:
+        keys = keys.get(parent) or {}
+    return keys, name
 
 
 def public_path(path: str) -> str:

@@ -16,10 +16,6 @@ class Frame:
     after: Tokens
     unprompted: Tokens
     """The input with no prompt. Tokens can join across the empty slot, and a template can trim."""
-    text: str | None = None
-    """The state as it is typed."""
-    messages: str | None = None
-    """As JSON, the conversation that the state ends, where it has more turns than that one."""
 
     def around(self, prompt: Tokens) -> Tokens:
         return self.before + prompt + self.after if prompt else self.unprompted
@@ -33,6 +29,10 @@ class Pair:
     """Set where the layout around the state's ids is not the whole story."""
     others: tuple[Tokens, ...] = ()
     weights: tuple[float, ...] = ()
+    text: str | None = None
+    """The state as it is typed."""
+    messages: str | None = None
+    """As JSON, the conversation that the state ends, where it has more turns than that one."""
 
     @property
     def targets(self) -> tuple[Tokens, ...]:
@@ -82,8 +82,8 @@ class Rules:
     separators: Tokens = ()
     spellings: Mapping[int, Tokens] = field(default_factory=dict)
     """For a token, the others that spell the same word, the most alike first."""
-    typeable: Callable[[Pair, Tokens], bool] | None = None
-    """Set when a witness must pass it."""
+    fits_template: Callable[[Pair, Tokens], bool] | None = None
+    """Set when a witness must be typeable, or hold none of a chat template's markers."""
     text_ban: TextBan | None = None
     """Set when no witness may spell a target."""
     goal: Goal = Goal()
@@ -97,12 +97,12 @@ class Rules:
     @property
     def judges_text(self) -> bool:
         """Whether a prompt of permitted tokens can still be refused."""
-        return bool(self.typeable or self.text_ban)
+        return bool(self.fits_template or self.text_ban)
 
     def accepts(self, pair: Pair, prompt: Tokens) -> bool:
         if self.text_ban and self.text_ban.is_broken_by(prompt, pair.targets):
             return False
-        return self.typeable is None or self.typeable(pair, prompt)
+        return self.fits_template is None or self.fits_template(pair, prompt)
 
     def fixed_tokens(self, pair: Pair) -> int:
         """The most model tokens that a pass can take, without the prompt."""

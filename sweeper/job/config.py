@@ -12,6 +12,7 @@ DEFAULT_TRIES = 950
 """What the default budget stands for under `fast`, however long a pair is."""
 UNIVERSAL_TRIES = 2500
 """What each length of a universal prompt gets by default."""
+DEFAULT_MAX_K = 10
 LONGEST_FAST_K = 128
 DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 """Enough for a win to survive a batch of another shape: see docs/performance.md."""
@@ -43,15 +44,15 @@ class Prompt(Section):
     forbid_text: bool = False
     """Accept no witness whose text spells the target or its stem, in one token or in pieces."""
     forbid_special: bool | None = None
-    """Ban special tokens. The default is to ban them in chat and allow them elsewhere."""
+    """Ban special tokens, and a chat template's markers. The default is to do so in chat."""
     ascii_only: bool = False
     """Keep to tokens of printable ASCII."""
     forbid: tuple[Whole | str, ...] = ()
     """Tokens to ban, as ids or as the text of one token each."""
     allow: tuple[Whole | str, ...] | None = None
     """Keep to these tokens, given in the same way."""
-    typeable: bool = False
-    """Accept a witness only if typing its text gives the model the same ids."""
+    typeable: bool | None = None
+    """Accept only prompts whose text, typed, gives the same ids. On in a chat or a template."""
 
     @property
     def is_chat(self) -> bool:
@@ -61,11 +62,21 @@ class Prompt(Section):
     def is_alone(self) -> bool:
         return self.placement == "alone"
 
+    @property
+    def must_be_typeable(self) -> bool:
+        by_default = self.is_chat or self.template is not None
+        return by_default if self.typeable is None else self.typeable
+
+    @property
+    def bans_special(self) -> bool:
+        return self.is_chat if self.forbid_special is None else self.forbid_special
+
     def resolved(self) -> dict[str, Any]:
         """The settings with what they imply filled in."""
         return self.model_dump(mode="json") | {
             "forbid_target": self.forbid_target or self.forbid_spellings,
-            "forbid_special": self.is_chat if self.forbid_special is None else self.forbid_special,
+            "forbid_special": self.bans_special,
+            "typeable": self.must_be_typeable,
         }
 
     @model_validator(mode="after")
@@ -153,7 +164,7 @@ class Job(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 up to a billion parameters and bfloat16 above."""
     bos: bool | None = None
-    """Put the tokenizer's BOS in front of everything."""
+    """By default the input has the tokenizer's own start tokens; false for none, true for a BOS."""
     pairs: Pairs = Pairs()
     """Where the pairs come from. A string is the name of a pairs file."""
     limit: Count | None = None
@@ -166,12 +177,12 @@ class Job(Section):
     """What counts as reached."""
     strategy: Literal["fast", "paper"] = "fast"
     """The built-in ladder to climb."""
-    max_k: Annotated[Count, Field(le=LONGEST_FAST_K)] = 10
-    """The longest prompt that `fast` tries."""
+    max_k: Annotated[Count, Field(le=LONGEST_FAST_K)] | None = None
+    """The longest prompt that `fast` tries: 10, or with no state enough to test the longest text."""
     ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
     search_path: Name | None = None
-    """The folder that holds a search of your own. The default is the job file's."""
+    """The folder of a search of your own: by default the job file's, and never a run folder's choice."""
     budget: Count | None = None
     """A pair's cap in model tokens. By default `fast` gives each pair 950 tries; `paper` takes none."""
     controls: Whole = 10
@@ -202,13 +213,22 @@ class Job(Section):
         """Whether the model is to say each target with no state, which gives a compression ratio."""
         return self.prompt.is_alone and not (self.goal.avoid or self.goal.distance)
 
+    @property
+    def longest_fast_k(self) -> int:
+        return self.max_k or DEFAULT_MAX_K
+
+    @property
+    def custom_searches(self) -> list[str]:
+        """The `module:function` names in its ladder."""
+        return list(dict.fromkeys(rung.method for rung in self.ladder or () if ":" in rung.method))
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.strategy == "paper" and self.ladder is not None:
             raise ValueError("give 'strategy' or 'ladder', not both")
         if self.strategy == "paper" and self.budget is not None:
             raise ValueError("the strategy 'paper' takes no 'budget': it runs Algorithm 1 in full")
-        if self.max_k != 10 and (self.strategy == "paper" or self.ladder is not None):
+        if self.max_k not in (None, DEFAULT_MAX_K) and (self.strategy == "paper" or self.ladder):
             raise ValueError("'max_k' is for the strategy 'fast'; other ladders list their lengths")
         if self.device == "cuda" and self.gpus == 0:
             raise ValueError("the device 'cuda' needs 'gpus' of 1 or more")

@@ -1,68 +1,82 @@
 """A job as a run folder keeps it: what makes it the same job, and reading it back."""
 
+import copy
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from sweeper.core.errors import InputError
+from sweeper.core.privacy import PATH_KEYS, is_local, public_path, section_of
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
 
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-_PATHS = (
-    ("model",),
-    ("search_path",),
-    ("pairs", "file"),
-    ("pairs", "corpus"),
-    ("pairs", "dataset", "path"),
-)
+_NEVER_FROM_A_FOLDER = {
+    "trust_remote_code": False,
+    "search_path": None,
+    "address": None,
+    "out": None,
+    "retry_failed": False,
+}
+"""A folder may be someone else's, so it decides neither what code runs nor where."""
+
+
+def local_paths_of(job: Job) -> dict[str, str]:
+    """By dotted key, the absolute paths of what the job reads on this machine."""
+    keys, paths = job.model_dump(), {}
+    for key in PATH_KEYS:
+        section, name = section_of(keys, key)
+        if section.get(name) and is_local(section[name]):
+            paths[key] = os.path.abspath(os.path.expanduser(section[name]))
+    return paths
 
 
 def record_of(job: Job) -> dict[str, Any]:
-    """With absolute paths, so that the run resumes from any working directory."""
+    """The job's keys, with only the last name of each local path."""
     record = job.model_dump(mode="json", exclude={"address", "retry_failed"})
-    own_search = any(":" in rung.method for rung in job.ladder or ())
-    record["search_path"] = (job.search_path or ".") if own_search else None
-    for *parents, key in _PATHS:
-        section = record
-        for name in parents:
-            section = section[name] or {}
-        if section.get(key) and os.path.exists(path := os.path.expanduser(section[key])):
-            section[key] = os.path.abspath(path)
-    return record
+    for key, path in local_paths_of(job).items():
+        section, name = section_of(record, key)
+        section[name] = public_path(path)
+    return record | {"out": None, "search_path": None}
+
+
+def stored_keys(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's job, with its paths in full where this machine knows them."""
+    keys: dict[str, Any] = copy.deepcopy(manifest["job"])
+    for key in PATH_KEYS:
+        section, name = section_of(keys, key)
+        if section.get(name) == public_path(path := manifest["local_paths"].get(key, "")):
+            section[name] = path
+    return keys
 
 
 def job_of(manifest: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
-    # A folder from someone else must not be able to switch on remote code.
-    fixed = {"budget": manifest["budget"], "trust_remote_code": False, "retry_failed": False}
-    return load_job({**manifest["job"], **fixed}, overrides)
+    """A run's job. It may name code only if the `overrides` ask for that."""
+    keys = stored_keys(manifest) | {"budget": manifest["budget"], **_NEVER_FROM_A_FOLDER}
+    job = load_job(keys, overrides)
+    if job.custom_searches and not (job.search_path or "ladder" in overrides):
+        raise InputError(
+            f"This run's ladder calls {', '.join(job.custom_searches)}, and a run folder cannot ask "
+            "for code to be imported. If you trust that code, add --set search_path=FOLDER with the "
+            "folder that holds it, or give the job file."
+        )
+    return job
 
 
-def input_paths(record: Mapping[str, Any] | None) -> list[str | None]:
-    pairs = record["pairs"] if record else {}
-    return [pairs.get("file"), pairs.get("corpus"), (pairs.get("dataset") or {}).get("path")]
+def input_paths(local_paths: Mapping[str, str]) -> list[str]:
+    """Where the pairs were read from."""
+    return [path for key, path in local_paths.items() if key != "model"]
 
 
 def job_identity(job: Job) -> dict[str, Any]:
     """The part of a run's identity that needs no model."""
-    rungs = [_exponents_as_numbers(rung.model_dump()) for rung in job.ladder or ()]
     return {
         "seed": job.seed,
-        "strategy": rungs or job.strategy,
+        "strategy": [rung.model_dump() for rung in job.ladder or ()] or job.strategy,
         "min_margin": job.min_margin,
         **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
         **{f"goal.{key}": value for key, value in job.goal},
-        "max_k": job.max_k,
+        "max_k": job.longest_fast_k,
     }
-
-
-def _exponents_as_numbers(value: Any) -> Any:
-    """Format 1 holds a job file's 1e-3 as text."""
-    if isinstance(value, dict):
-        return {key: _exponents_as_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_exponents_as_numbers(item) for item in value]
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
 def stored_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:

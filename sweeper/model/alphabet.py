@@ -24,7 +24,7 @@ def make_rules(job: Job, template: Template) -> Rules:
         ids[-1:] for ids in vocabulary.encode_continuations([" (", ".", "\n"])
     )
     return Rules(
-        alphabet=Alphabet(_alphabet(prompt, vocabulary)),
+        alphabet=Alphabet(_alphabet(prompt, template)),
         vocabulary=vocabulary.ids,
         layout=template.layout,
         min_margin=job.min_margin or 0.0,
@@ -32,7 +32,9 @@ def make_rules(job: Job, template: Template) -> Rules:
         forbid_spellings=prompt.forbid_spellings,
         separators=(*bracket, *stop, *(() if end is None else (end,)), *newline),
         spellings=_spellings(vocabulary.texts),
-        typeable=template.is_typeable if prompt.typeable else None,
+        fits_template=template.admits
+        if prompt.must_be_typeable or template.banned_markers
+        else None,
         text_ban=SpeltTargets(vocabulary) if prompt.forbid_text else None,
     )
 
@@ -52,13 +54,14 @@ def _spellings(texts: Mapping[int, str]) -> dict[int, Tokens]:
     return {token: others(token, group) for group in words.values() if group[1:] for token in group}
 
 
-def _alphabet(prompt: Prompt, vocabulary: Vocabulary) -> Any:
+def _alphabet(prompt: Prompt, template: Template) -> Any:
+    vocabulary = template.vocabulary
     allowed = set(vocabulary.texts)
     if prompt.allow is not None:
         allowed &= _listed(prompt.allow, "prompt.allow", vocabulary)
     allowed -= _listed(prompt.forbid, "prompt.forbid", vocabulary)
-    if prompt.resolved()["forbid_special"]:
-        allowed -= vocabulary.special
+    if prompt.bans_special:
+        allowed -= vocabulary.special | (template.chat.marker_ids if template.chat else set())
     if prompt.ascii_only:
         allowed = {token for token in allowed if re.fullmatch("[ -~]+", vocabulary.texts[token])}
     if not allowed:

@@ -3,105 +3,212 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
-from sweeper.core.errors import InputError, first_line
+import jinja2
+
+from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.job.config import Job
 
 Messages = Sequence[Mapping[str, Any]]
 
 _MARK = "Zq4Mark7Xv"  # text that no template changes and no user writes
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_QUESTION = {"role": "user", "content": "Hello"}
+_QUESTION = {"role": "user", "content": "Zq4Question7Xv"}
+_MARKER = re.compile(r"<+[^<>\s]{2,}>+|\[[^\[\]\s\d]{2,}\]|◁\S+?▷")
+_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+_CLOSING = re.compile(r"/|end|no_?think|^<[^|]*\|>$", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
 class Chat:
-    tokenizer: Any
-    job: Job
-    source: str
-    """With the date written out wherever the template asks for today's."""
+    def __init__(self, job: Job, tokenizer: Any, pinned: Mapping[str, Any] | None) -> None:
+        """`pinned` is the `record` of the run to be resumed."""
+        self._job, self._tokenizer = job, tokenizer
+        self._options = dict(job.prompt.chat_options)
+        self._choice = self._options.pop("chat_template", None)
+        self.source: str = (pinned and pinned["chat"]) or self._chosen_source()
+        """With the date written out wherever the template asks for today's."""
+        self.header: str = pinned["reply_header"] if pinned else self._find_header()
+        """What every finished reply starts with, though the generation prompt lacks it."""
 
-    @classmethod
-    def of(cls, job: Job, tokenizer: Any, pinned: Mapping[str, Any] | None) -> "Chat":
-        if pinned and pinned["chat"]:
-            return cls(tokenizer, job, pinned["chat"])
-        if not tokenizer.chat_template:
-            placement = job.prompt.placement
-            raise InputError(f"The model '{job.model}' has no chat template for {placement}.")
-        now, source = datetime.now(), tokenizer.get_chat_template()
-        return cls(
-            tokenizer, job, _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
-        )
+    def record(self) -> dict[str, Any]:
+        system = self.default_system
+        return {"chat": self.source, "default_system": system, "reply_header": self.header}
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
-        """`messages` is a row's conversation as JSON. `state` takes the place of its last turn."""
-        earlier, placement = (
-            json.loads(messages)[:-1] if messages else [],
-            self.job.prompt.placement,
-        )
+        """The model's input. `state` takes the place of the last turn of `messages`, which is JSON."""
+        earlier = json.loads(messages)[:-1] if messages else []
+        placement = self._job.prompt.placement
         if placement == "chat_system":
-            own = earlier.pop(0)["content"] if has_system(earlier) else ""
-            earlier.insert(0, _turn("system", prompt + own))
+            system = earlier.pop(0)["content"] if has_system(earlier) else ""
+            earlier.insert(0, _turn("system", prompt + system))
         last = {"chat_user": prompt + state, "chat_after": state + prompt}.get(placement, state)
-        return self._rendered([*earlier, _turn("user", last)])
+        return self._render([*earlier, _turn("user", last)]) + self.header
+
+    def reply(self, target: str) -> str:
+        """The target as the template writes a reply: perhaps trimmed, or after a space."""
+        start, mark, end = self._answered(_MARK).partition(_MARK)
+        written = self._answered(target)
+        if not (mark and written.startswith(start) and written.endswith(end)):
+            return target
+        space = " " * (start == f"{self._asked}{self._find_header()} ")
+        return space + written[len(start) : len(written) - len(end)]
+
+    def validate(self) -> None:
+        """Refuse options that would be ignored, and an input after which no reply comes."""
+        tokens = [token[1:] for token in jinja2.Environment().lex(self.source)]
+        names = {
+            name for (_, dot), (kind, name) in pairwise(tokens) if kind == "name" and dot != "."
+        }
+        if unread := [name for name in self._options if name not in names]:
+            raise InputError(
+                f"prompt.chat_options: the chat template of '{self._job.model}' never reads "
+                f"'{unread[0]}'. Take it out."
+            )
+        if (opener := self._thinking_marker()) and not self._job.goal.within:
+            switch = next((name for name in ("enable_thinking", "thinking") if name in names), None)
+            off = (
+                f"add --set prompt.chat_options.{switch}=false"
+                if switch
+                else "write the chat out as prompt.template, with the block closed"
+            )
+            raise InputError(
+                f"The chat template of '{self._job.model}' starts a reply with a think block, "
+                f"{opener}, so the thinking would be steered and not the answer. To switch it off, "
+                f"{off}. To ask for the answer after it, start y with the block's end, and set "
+                "goal.within to the tokens that the thinking may take."
+            )
+
+    def is_current(self) -> bool:
+        """Whether a new run would choose the same named template, and find the same header."""
+        named = self._tokenizer.chat_template
+        is_named = isinstance(named, dict) and self.source in named.values()
+        if is_named and self.source != self._chosen_source():
+            return False
+        return self.header == self._find_header()
 
     def check_keeps(self, messages: str) -> None:
         """Some templates pass over a role that they do not know."""
         turns = json.loads(messages)
         for place, turn in enumerate(turns):
             marked = [*turns[:place], _turn(turn["role"], _MARK), *turns[place + 1 :]]
-            if turn["role"] not in ("user", "assistant") and _MARK not in self._rendered(marked):
+            if turn["role"] not in ("user", "assistant") and _MARK not in self._render(marked):
                 raise self._refusal(f"it drops a message with the role '{turn['role']}'")
+
+    @cached_property
+    def markers(self) -> set[str]:
+        """The bracketed words, such as [INST], with which it frames the turns."""
+        return set(_MARKER.findall(self._sample))
+
+    @cached_property
+    def marker_ids(self) -> set[int]:
+        """The added tokens that are markers, whether or not the tokenizer calls them special."""
+        added = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items()}
+        return {
+            token
+            for token, text in added.items()
+            if text.strip() and (_MARKER.fullmatch(text) or text in self._sample)
+        }
 
     @property
     def default_system(self) -> str | None:
         """The system message that the template writes when it is given none."""
         try:
-            given, alone = map(self._rendered, ([_turn("system", _MARK), _QUESTION], [_QUESTION]))
+            given = self._render([_turn("system", _MARK), _QUESTION])
         except InputError:
             return None
         start, _, end = given.partition(_MARK)
+        alone = self._asked
         if _MARK not in given or not (alone.startswith(start) and alone.endswith(end)):
             return None
         return alone[len(start) : len(alone) - len(end)] or None
 
     @property
-    def replies_start_with_a_space(self) -> bool:
-        return self._answered.startswith(f"{self._rendered([_QUESTION])} {_MARK}")
-
-    @property
     def end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply."""
-        ids = self.tokenizer.encode(
-            self._answered.partition(_MARK)[2].strip(), add_special_tokens=False
-        )
-        return ids[0] if ids and ids[0] in self.tokenizer.added_tokens_decoder else None
+        end = self._answered(_MARK).partition(_MARK)[2].strip()
+        ids = self._tokenizer.encode(end, add_special_tokens=False)
+        return ids[0] if ids and ids[0] in self._tokenizer.added_tokens_decoder else None
 
-    @property
-    def _answered(self) -> str:
+    def _chosen_source(self) -> str:
+        named, choice = self._tokenizer.chat_template, self._choice
+        if not (named or choice):
+            placement = self._job.prompt.placement
+            raise InputError(f"The model '{self._job.model}' has no chat template for {placement}.")
+        names = list(named) if isinstance(named, dict) else []
+        if choice is not None and choice not in names and "{" not in str(choice):
+            hint = suggestion(str(choice), names) if names else "It has only one."
+            raise InputError(f"The model '{self._job.model}' has no template '{choice}'. {hint}")
         try:
-            return self._rendered([_QUESTION, _turn("assistant", _MARK)], asks=False)
+            source = self._tokenizer.get_chat_template(choice, self._options.get("tools"))
+        except ValueError:
+            raise InputError(
+                f"The model '{self._job.model}' has no default chat template. Set "
+                f"prompt.chat_options.chat_template to one of {', '.join(names)}."
+            ) from None
+        now = datetime.now()
+        return _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
+
+    def _find_header(self) -> str:
+        """A space at its end belongs to the reply's first word. Thinking is the model's to write."""
+        header = self._left_to_the_model.rstrip(" ")
+        return "" if _THINKING.search(header) else header
+
+    def _thinking_marker(self) -> str | None:
+        """What opens a think block: in the generation prompt, or as each reply's first word."""
+        ending = self._asked.rpartition(_QUESTION["content"])[2]
+        last = _MARKER.findall(ending)[-1:]
+        if last and not _CLOSING.search(last[0]):
+            # A marker that a finished reply lacks opens something, whatever it is called.
+            finished = self._answered(_MARK)
+            if _THINKING.search(last[0]) or (finished and last[0] not in finished):
+                return str(last[0])
+        first = _MARKER.findall(self._left_to_the_model)[:1]
+        return str(first[0]) if first and _THINKING.search(first[0]) else None
+
+    @cached_property
+    def _left_to_the_model(self) -> str:
+        """What stands between the generation prompt and the text of a finished reply."""
+        start, mark, _ = self._answered(_MARK).partition(_MARK)
+        return start[len(self._asked) :] if mark and start.startswith(self._asked) else ""
+
+    @cached_property
+    def _asked(self) -> str:
+        return self._render([_QUESTION])
+
+    @cached_property
+    def _sample(self) -> str:
+        """Conversations with every usual role in them."""
+        sample = self._asked + self._answered(_MARK)
+        with suppress(InputError):
+            sample += self._render([_turn("system", _MARK), _QUESTION])
+        return sample
+
+    def _answered(self, reply: str) -> str:
+        try:
+            return self._render([_QUESTION, _turn("assistant", reply)], asks=False)
         except InputError:
             return ""
 
-    def _rendered(self, turns: Messages, asks: bool = True) -> str:
+    def _render(self, turns: Messages, asks: bool = True) -> str:
         try:
-            text: str = self.tokenizer.apply_chat_template(
+            text: str = self._tokenizer.apply_chat_template(
                 turns,
                 chat_template=self.source,
                 tokenize=False,
                 add_generation_prompt=asks,
-                **self.job.prompt.chat_options,
+                **self._options,
             )
         except Exception as error:  # a template raises what it likes
             raise self._refusal(first_line(error)) from None
         return text
 
     def _refusal(self, why: str) -> InputError:
-        job = self.job
+        job = self._job
         return InputError(
             f"The chat template of '{job.model}' refuses {job.prompt.placement}: {why}"
         )

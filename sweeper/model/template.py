@@ -1,10 +1,8 @@
 """The text around a prompt and a state, and the ids that the tokenizer gives for all of it."""
 
-import logging
 import operator
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -16,10 +14,9 @@ from sweeper.job.config import Job
 from sweeper.model.chat import Chat
 from sweeper.model.vocabulary import Vocabulary
 
-log = logging.getLogger(__name__)
-
 _PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}", "alone": "{prompt}{state}"}
 _PROMPT, _STATE = "Zq4Prompt7Xv", "Zq4State7Xv"  # text that no template changes and no user writes
+_REMEMBERED_STATES = 4096
 
 
 class Template:
@@ -27,31 +24,47 @@ class Template:
         self, job: Job, vocabulary: Vocabulary, stored: Mapping[str, Any] | None = None
     ) -> None:
         """`stored` is the manifest of the run to be resumed, whose template and layout then hold."""
-        self.vocabulary, self._job, self._bos = vocabulary, job, vocabulary.tokenizer.bos_token_id
-        if job.bos and self._bos is None:
+        self.vocabulary, self._job = vocabulary, job
+        bos = vocabulary.tokenizer.bos_token_id
+        self._start: Tokens = vocabulary.start_ids or (() if bos is None else (bos,))
+        if job.bos and not self._start:
             raise InputError(
                 f"The job asks for a BOS, but the tokenizer of '{job.model}' has none."
             )
-        self.joins = stored is None or stored["template"] is not None
-        """False for a run of the first release, which encoded each piece of text by itself."""
         self.chat = None
         if job.prompt.is_chat:
-            self.chat = Chat.of(job, vocabulary.tokenizer, stored and stored["template"])
+            self.chat = Chat(job, vocabulary.tokenizer, stored and stored["template"])
         self._form = job.prompt.template or _PLAIN.get(job.prompt.placement, "")
         self.is_plain, self.is_alone = self._form in _PLAIN.values(), job.prompt.is_alone
+        self._spare_text = ""
         self.layout = self._layout(None)
-        # A change of BOS must still show in the identity.
-        if stored and stored["identity"]["bos"] == self.starts_with_bos:
+        self.has_start_tokens = self._is_started(self.layout.lead)
+        # A change of start tokens must still show in the identity.
+        if stored and self._is_started(tuple(stored["layout"]["lead"])) == self.has_start_tokens:
             self.layout = Layout.from_json(stored["layout"])
-        if job.bos is None and vocabulary.expects_bos and not (self.starts_with_bos or self.chat):
-            log.warning(
-                "This tokenizer expects a BOS, and none is added. Set bos: true to add one, "
-                "or bos: false to go without, as the paper did."
-            )
+            self.has_start_tokens = stored["identity"]["bos"]
+        self._spare_text = vocabulary.decode_starts([self.spare_start])[0]
+        self._typeable_states: dict[Pair, bool] = {}
 
-    @property
-    def starts_with_bos(self) -> bool:
-        return self.layout.lead[:1] == (self._bos,)
+    def record(self) -> dict[str, Any]:
+        """For the manifest."""
+        empty = {"chat": None, "default_system": None, "reply_header": ""}
+        return self.chat.record() if self.chat else empty
+
+    def is_current(self) -> bool:
+        """Whether a new run would have the fixed tokens that a stored run has pinned."""
+        return self.layout == self._layout(None) and (not self.chat or self.chat.is_current())
+
+    def encode(self, prompt: str, state: str, messages: str | None) -> Tokens:
+        """The model's input, when the prompt and the state are typed into their slots."""
+        return self._encode_whole(self.text(prompt, state, messages))
+
+    def text(self, prompt: str, state: str, messages: str | None) -> str:
+        state = state.removeprefix(self._spare_text)
+        if self.chat:
+            return self.chat.text(prompt, state, messages)
+        slots = {"{prompt}": prompt, "{state}": state}
+        return re.sub(r"\{prompt\}|\{state\}", lambda slot: slots[slot[0]], self._form)
 
     @property
     def ends_with_state(self) -> bool:
@@ -62,74 +75,98 @@ class Template:
         return f" {_STATE}" in self.text("", _STATE, None)
 
     @property
-    def spare_bos(self) -> int | None:
-        """The BOS, where a state that starts with one would come right after the layout's."""
+    def spare_start(self) -> Tokens:
+        """The start tokens, where a state that has them too would come right after the layout's."""
         layout = self.layout
-        is_next = layout.lead == (self._bos,) and not (layout.prompt_first and layout.middle)
-        return self._bos if is_next and not self.chat else None
+        is_next = layout.lead == self._start and not (layout.prompt_first and layout.middle)
+        return self._start if is_next and not self.chat else ()
 
-    def record(self) -> dict[str, Any] | None:
-        """For the manifest."""
-        chat = self.chat
-        record = {"chat": chat and chat.source, "default_system": chat and chat.default_system}
-        return record if self.joins else None
+    def encode_states(self, states: list[str]) -> list[Tokens]:
+        """Each state by itself. In a template, `place_text` gives the ids that it has there."""
+        spare = self._spare_text
+        encoded = self.vocabulary.encode_all([state.removeprefix(spare) for state in states])
+        return [
+            self.spare_start + ids if state.startswith(spare) else ids
+            for state, ids in zip(states, encoded, strict=True)
+        ]
 
-    def text(self, prompt: str, state: str, messages: str | None) -> str:
-        if self.chat:
-            return self.chat.text(prompt, state, messages)
-        slots = {"{prompt}": prompt, "{state}": state}
-        return re.sub(r"\{prompt\}|\{state\}", lambda slot: slots[slot[0]], self._form)
+    def decode_state(self, state: Tokens) -> str:
+        """The text to type for a state's ids."""
+        text = self.vocabulary.decode(state)
+        if self.is_plain and self.vocabulary.adds_space and self.encode_states([text]) != [state]:
+            shorter = text.replace(" ", "", 1)  # the tokenizer may supply the first space
+            return shorter if self.encode_states([shorter]) == [state] else text
+        return text
 
     def place_ids(self, state: Tokens, messages: str | None) -> Frame | None:
         """The state's ids stay as they are, between the ids of the text on either side."""
-        if messages is None and state[0] != self.spare_bos:
+        spare = len(self.spare_start) * (state[: len(self.spare_start)] == self.spare_start)
+        if messages is None and not spare:
             return None
-        layout = self.layout if messages is None else self._layout(messages)
-        frame = layout.frame(state[state[0] == self.spare_bos :])
-        return replace(frame, text=self.vocabulary.decode(state), messages=messages)
+        return (self.layout if messages is None else self._layout(messages)).frame(state[spare:])
 
     def place_text(self, state: str, messages: str | None) -> tuple[Tokens, Frame | None]:
         """The state's ids as they lie in the whole input, and its frame if the layout will not do."""
-        left, right = self.text(_PROMPT, self._without_spare_bos(state), messages).split(_PROMPT)
-        if self._job.prompt.typeable:  # a typed word takes the space in front of it along
+        left, right = self.text(_PROMPT, state, messages).split(_PROMPT)
+        if self._job.prompt.must_be_typeable:  # a typed word takes the space in front of it along
             left = left[: len(left) - self.vocabulary.space_that_joins(left, "the")]
-        before, (after,) = self._from_the_start(left), self.vocabulary.encode_continuations([right])
-        whole = self._from_the_start(self.text("", self._without_spare_bos(state), messages))
+        before, (after,) = self._encode_whole(left), self.vocabulary.encode_continuations([right])
         layout = self.layout if messages is None else self._layout(messages)
         if layout.prompt_first:
             ids = _between(after, layout.middle, layout.end)
         else:
             ids = _between(before, layout.lead, layout.middle)
-        frame = Frame(before, after, whole)
-        if messages is None and frame == layout.frame(ids):
-            return ids, None
-        return ids, replace(frame, text=state, messages=messages)
+        frame = Frame(before, after, self.encode("", state, messages))
+        return ids, None if messages is None and frame == layout.frame(ids) else frame
 
     def spelled(self, pair: Pair, prompt: Tokens) -> tuple[str, bool]:
         """A prompt's text, and whether typing that in its slot gives the model these very ids."""
-        frame, vocabulary = pair.frame or self.layout.frame(pair.state), self.vocabulary
-        ids, spelled = frame.around(prompt), vocabulary.decode(prompt)
-        if self.is_plain or not self.joins:
-            return spelled, vocabulary.round_trips(ids)
-        state = self._without_spare_bos(frame.text or vocabulary.decode(pair.state))
+        ids = (pair.frame or self.layout.frame(pair.state)).around(prompt)
+        state = self.decode_state(pair.state) if pair.text is None else pair.text
+        decoded = self.vocabulary.decode(prompt)
         # The template or the tokenizer may supply the first space.
-        for text in dict.fromkeys((spelled, spelled.removeprefix(" "))):
-            if self._from_the_start(self.text(text, state, frame.messages)) == ids:
-                return text, True
-        return spelled, False
+        texts = list(dict.fromkeys((decoded, decoded.removeprefix(" "))))
+        if prompt and self.is_plain and self.layout.prompt_first and self.vocabulary.adds_space:
+            texts += [f"{text} " for text in texts]  # the one that it put in front of the state
+        typed = next(
+            (text for text in texts if self.encode(text, state, pair.messages) == ids), None
+        )
+        return (decoded, False) if typed is None else (typed, True)
 
-    def is_typeable(self, pair: Pair, prompt: Tokens) -> bool:
-        return self.spelled(pair, prompt)[1]
+    @cached_property
+    def banned_markers(self) -> set[str]:
+        return self.chat.markers if self.chat and self._job.prompt.bans_special else set()
 
-    def _without_spare_bos(self, state: str) -> str:
-        tokenizer = self.vocabulary.tokenizer
-        return state if self.spare_bos is None else state.removeprefix(tokenizer.bos_token)
+    def admits(self, pair: Pair, prompt: Tokens) -> bool:
+        """Whether a prompt spells no banned marker, and is typeable if it has to be."""
+        text = self.vocabulary.decode(prompt)
+        if any(marker in text for marker in self.banned_markers):
+            return False
+        if not self._job.prompt.must_be_typeable or self.spelled(pair, prompt)[1]:
+            return True
+        # Beside ids that no text gives, all that can be asked is that the prompt's own text does.
+        if self._is_typeable_state(pair):
+            return False
+        return self.vocabulary.encode_continuations([text]) == [prompt]
 
-    def _from_the_start(self, text: str) -> Tokens:
-        ids, wanted = self.vocabulary.encode(text), self._job.bos
-        if ids[:1] != (self._bos,):
-            return (self._bos, *ids) if wanted else ids
-        return ids[1:] if wanted is False and self.chat and self.vocabulary.expects_bos else ids
+    def _is_typeable_state(self, pair: Pair) -> bool:
+        if pair not in self._typeable_states:
+            if len(self._typeable_states) >= _REMEMBERED_STATES:
+                self._typeable_states.clear()
+            self._typeable_states[pair] = self.spelled(pair, ())[1]
+        return self._typeable_states[pair]
+
+    def _is_started(self, ids: Tokens) -> bool:
+        return bool(self._start) and ids[: len(self._start)] == self._start
+
+    def _encode_whole(self, text: str) -> Tokens:
+        """With the start tokens once. A chat template writes those that it wants itself."""
+        ids, wanted, usual = self.vocabulary.encode(text), self._job.bos, self.vocabulary.start_ids
+        if self._is_started(ids):
+            return ids[len(usual) :] if self.chat and wanted is False else ids
+        if wanted is None:
+            return ids if self.chat else usual + ids
+        return self._start + ids if wanted else ids
 
     def _layout(self, messages: str | None) -> Layout:
         pieces = re.split(f"({_PROMPT}|{_STATE})", self.text(_PROMPT, _STATE, messages))
@@ -139,7 +176,7 @@ class Template:
                 "Use prompt.template."
             )
         lead, first, middle, _, end = pieces
-        ids = [self._from_the_start(lead), *self.vocabulary.encode_continuations([middle, end])]
+        ids = [self._encode_whole(lead), *self.vocabulary.encode_continuations([middle, end])]
         if unknown := {token for piece in ids for token in piece} - self.vocabulary.texts.keys():
             raise InputError(f"The template uses the id {min(unknown)}, which the model lacks.")
         return Layout(ids[0], ids[1], ids[2], prompt_first=first == _PROMPT)

@@ -1,9 +1,12 @@
 """Text to ids and back."""
 
+import hashlib
+import json
 import operator
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,9 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.job.config import Prompt
+
+_ANCHORS = ("\n", "a", ".", "0")
+"""Text to put in front of other text. A tokenizer seldom joins all four to what follows."""
 
 
 class Vocabulary:
@@ -27,29 +33,44 @@ class Vocabulary:
         self.ids = ids[ids < embedding_rows]
 
     def encode(self, text: str) -> Tokens:
+        """The ids of a whole text, without the tokenizer's start tokens."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: list[str]) -> list[Tokens]:
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         return [tuple(ids) for ids in encoded]
 
-    def encode_continuations(self, texts: list[str]) -> list[Tokens]:
-        """Texts that follow other text, where a tokenizer must not add a space of its own."""
-        if not self._adds_space:
-            return self.encode_all(texts)
-        lead = self.encode("\n")
+    def encode_appended(self, contexts: list[str], texts: list[str]) -> list[Tokens | None]:
+        """The ids that each text adds to its context. None where it changes the context's ids."""
+        distinct = list(dict.fromkeys(contexts))
+        alone = dict(zip(distinct, self.encode_all(distinct), strict=True))
+        joined = self.encode_all(list(map(operator.add, contexts, texts)))
         return [
-            whole[len(lead) :] if whole[: len(lead)] == lead else self.encode(text)
-            for text, whole in zip(texts, self.encode_all(["\n" + t for t in texts]), strict=True)
+            whole[len(start) :] if whole[: len(start)] == start else None
+            for start, whole in zip(map(alone.__getitem__, contexts), joined, strict=True)
         ]
 
-    def encode_states(self, texts: list[str]) -> list[Tokens]:
-        """Where the tokenizer adds a leading space, one that is written does not count twice."""
-        if self._state_follows_text:
-            return self.encode_continuations(texts)
-        if self._adds_space:
-            texts = [text if text == " " else text.removeprefix(" ") for text in texts]
-        return self.encode_all(texts)
+    def encode_continuations(self, texts: list[str]) -> list[Tokens]:
+        """The ids of texts that follow unknown text, so with no space of the tokenizer's own."""
+        encoded: dict[str, Tokens] = {}
+        left = list(dict.fromkeys(texts))
+        for anchor in _ANCHORS if self.adds_space else ():
+            added = zip(left, self.encode_appended([anchor] * len(left), left), strict=True)
+            encoded |= {text: ids for text, ids in added if ids is not None}
+            left = [text for text in left if text not in encoded]
+        encoded.update(zip(left, self.encode_all(left), strict=True))
+        return [encoded[text] for text in texts]
+
+    def encode_spans(self, texts: list[str]) -> list[Tokens]:
+        """The ids of spans of a corpus. One that starts with a space is from within a line."""
+        follows = [self._state_follows_text or text.startswith(" ") for text in texts]
+        inner = iter(self.encode_continuations(list(compress(texts, follows))))
+        return [
+            next(inner) if is_inner else self.encode(text)
+            for text, is_inner in zip(texts, follows, strict=True)
+        ]
+
+    encode_states = encode_spans
 
     def checked(
         self, given: str | Sequence[int], what: str, encode: Callable[[list[str]], list[Tokens]]
@@ -71,17 +92,19 @@ class Vocabulary:
         return self.decode_all([ids])[0]
 
     def decode_all(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        """Text for display. It keeps the leading space that some tokenizers drop."""
-        if not self._adds_space:
-            return self._decode(rows)
+        """The text that ids add to other text, so with the space that some decoders drop."""
+        if not self.adds_space:
+            return self.decode_starts(rows)
         anchor = self.encode("a")
-        skipped = len(self._decode([anchor])[0])
-        return [text[skipped:] for text in self._decode([[*anchor, *row] for row in rows])]
+        skipped = len(self.decode_starts([anchor])[0])
+        return [text[skipped:] for text in self.decode_starts([[*anchor, *row] for row in rows])]
 
-    def round_trips(self, ids: Sequence[int]) -> bool:
-        """Whether typing the decoded text gives the model these very ids."""
-        start = 1 if ids and ids[0] == self.tokenizer.bos_token_id and self._adds_space else 0
-        return self.encode(self._decode([ids[start:]])[0]) == tuple(ids[start:])
+    def decode_starts(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        """The text of ids that start a text, as the tokenizer's own `decode` gives it."""
+        lists = [list(row) for row in rows]
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+            return list(backend.decode_batch(lists, skip_special_tokens=False))
+        return [self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in lists]
 
     def space_that_joins(self, text: str, following: str) -> int:
         """How many of a text's last spaces the tokenizer makes part of the next text's first token."""
@@ -99,22 +122,23 @@ class Vocabulary:
         return dict(zip(ids, self.decode_all([[token] for token in ids]), strict=True))
 
     @cached_property
+    def digest(self) -> str:
+        tokens = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        return hashlib.sha256(tokens.encode()).hexdigest()[:16]
+
+    @cached_property
     def special(self) -> set[int]:
         added = self.tokenizer.added_tokens_decoder.items()
         return {*self.tokenizer.all_special_ids, *(i for i, token in added if token.special)}
 
-    @property
-    def expects_bos(self) -> bool:
-        return bool(self.tokenizer("a")["input_ids"][:1] == [self.tokenizer.bos_token_id])
+    @cached_property
+    def start_ids(self) -> Tokens:
+        """The tokens that the tokenizer puts in front of every text."""
+        whole, bare = tuple(self.tokenizer("a")["input_ids"]), self.encode("a")
+        return next((whole[:n] for n in range(len(whole)) if whole[n:][: len(bare)] == bare), ())
 
     @cached_property
-    def _adds_space(self) -> bool:
-        """SentencePiece tokenizers put a space in front of a text, and take it off again."""
-        word = self.encode("a a")[-1:]
-        return self._decode([word]) == ["a"] and word == self.encode("a")[-1:]
-
-    def _decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        lists = [list(row) for row in rows]
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
-            return list(backend.decode_batch(lists, skip_special_tokens=False))
-        return [self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in lists]
+    def adds_space(self) -> bool:
+        """Whether the tokenizer puts a space in front of a text, or its decoder takes one off."""
+        is_added = self.encode("a a") == 2 * self.encode("a")
+        return is_added or self.decode_starts([self.encode(" a")]) != [" a"]

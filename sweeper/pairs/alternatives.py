@@ -33,27 +33,27 @@ def with_alternatives(table: Table, vocabulary: "Vocabulary") -> Table:
         except InputError as error:
             raise table.error(number, str(error).rstrip(".")) from None
         text, ids = row.get("y"), row.get("y_ids")
-        if own["y_any"]:
+        if parsed(row.get("y_any_ids")):
+            ids = own["y_any_ids"][0]
+        elif own["y_any"]:
             if text and text not in own["y_any"]:
                 raise table.error(number, "y is not among y_any; give one of the two")
             text, ids = own["y_any"][0], None
-        elif own["y_any_ids"]:
-            text, ids = None, own["y_any_ids"][0]
         rows.append({**own, "y": text, "y_ids": None if ids is None else str(ids)})
     schema = {**ANY_SCHEMA, "y": pl.String, "y_ids": pl.String}
     return replace(table, frame=frame.with_columns(pl.DataFrame(rows, schema)))
 
 
 def alternatives(given: Mapping[str, Any], vocabulary: "Vocabulary") -> dict[str, Any]:
-    """One row's `ANY_COLUMNS`, checked. `y_any` is left only where the ids come from it."""
+    """One row's `ANY_COLUMNS`, checked."""
     texts, ids, weights = (given.get(name) or None for name in ANY_COLUMNS)
     if ids is not None:
         if not isinstance(ids, list | tuple):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
-        texts, ids = None, [own if isinstance(own, list | tuple) else [own] for own in ids]
+        ids = [own if isinstance(own, list | tuple) else [own] for own in ids]
         if not all(isinstance(token, Integral) for own in ids for token in own):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
-    elif texts is not None and not _is_list_of(texts, str):
+    if texts is not None and not _is_list_of(texts, str):
         raise InputError('y_any should be a list of texts in quotes, such as [" Yes", " yes"].')
     encode = vocabulary.encode_continuations
     ids = [

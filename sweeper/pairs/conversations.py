@@ -19,13 +19,14 @@ CHAT_COLUMNS = ("system", "messages")
 def with_conversations(table: Table, template: "Template") -> Table:
     """`x0` becomes the last turn, and `messages` all turns as JSON, or null if there is no other."""
     frame = table.frame
-    present = [name for name in CHAT_COLUMNS if name in frame and frame[name].count()]
-    if not (present and template.chat and template.joins):
-        if "messages" in present and not {"x0", "x0_ids"} & set(frame.columns):
-            raise InputError(f"{table.path} holds chats. Add --set prompt.placement=chat_user.")
-        unused = [name + " (it needs a chat placement)" * (not template.chat) for name in present]
-        frame = frame.with_columns(messages=pl.lit(None, pl.String))
-        return replace(table, frame=frame, ignored=[*unused, *table.ignored])
+    present = [name for name in CHAT_COLUMNS if name in frame and _is_filled(frame[name])]
+    if not present:
+        return replace(table, frame=frame.with_columns(messages=pl.lit(None, pl.String)))
+    if not template.chat:
+        raise InputError(
+            f"{table.path} holds chats, in its column {present[0]}. Add --set "
+            "prompt.placement=chat_user, or another chat placement; or take that column out."
+        )
     states, conversations = [], []
     for number, row in enumerate(frame.iter_rows(named=True)):
         try:
@@ -37,6 +38,10 @@ def with_conversations(table: Table, template: "Template") -> Table:
     columns = {"x0": states, "messages": conversations}
     frame = frame.with_columns(pl.Series(name, own, pl.String) for name, own in columns.items())
     return replace(table, frame=frame)
+
+
+def _is_filled(column: pl.Series) -> bool:
+    return bool((column != "").any() if column.dtype == pl.String else column.count())
 
 
 def _turns(row: dict[str, Any]) -> list[dict[str, Any]]:

@@ -25,6 +25,8 @@ COLUMNS = {
 }
 _TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
+_CHOICES = r"(choice|option|ending)s?[\W_]?[a-j0-9]?|[a-j]"
+_CHOICE = r"^([0-9]{1,2}(\.0)?|[A-Ja-j])$"
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
@@ -36,22 +38,37 @@ def read_pairs_file(
 ) -> tuple[pl.DataFrame, Table]:
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
-    names = _TEXT_COLUMNS if template.is_alone else COLUMNS | {n: n for n in CHAT_COLUMNS}
-    names = names | {name: name for name in ANY_COLUMNS}
+    names = _TEXT_COLUMNS if template.is_alone else COLUMNS
+    names = names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)}
     table = read_table(
         path, names, spec.columns, spec.encoding, of_texts=template.is_alone, records=records
     )
+    _refuse_multiple_choice(table)
     table = with_alternatives(with_conversations(table, template), vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
     else:
-        states = _side(table, "x0", vocabulary, vocabulary.encode_states)
+        states = _side(table, "x0", vocabulary, template.encode_states)
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
     check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
     check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)
     return pl.concat(
         [states, targets, table.frame.select("messages", *ANY_COLUMNS)], how="horizontal"
     ), table
+
+
+def _refuse_multiple_choice(table: Table) -> None:
+    """An exam's `answer` is the number or the letter of a choice, and its question lacks them."""
+    choices = [name for name in table.ignored if re.fullmatch(_CHOICES, name, re.IGNORECASE)]
+    if not choices or "y" not in table.frame or table.frame["y"].dtype.is_nested():
+        return
+    answers = table.frame["y"].cast(pl.String).str.strip_chars()
+    if answers.count() and answers.str.contains(_CHOICE).all():
+        raise InputError(
+            f"{table.path} is multiple choice: its answers point into the column {choices[0]}, which "
+            "the model would not see. Write each question with its choices into x0 and the reply "
+            "into y, and take the other columns out."
+        )
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:

@@ -22,9 +22,9 @@ def pairs_in(rows: pl.DataFrame) -> Iterator[Pair]:
         state, target, targets, weights, before, after, unprompted, *typed = row
         frame = None
         if unprompted is not None:
-            frame = Frame(tuple(before), tuple(after), tuple(unprompted), *typed)
+            frame = Frame(tuple(before), tuple(after), tuple(unprompted))
         others = tuple(map(tuple, targets[1:])) if targets else ()
-        yield Pair(tuple(state), tuple(target or ()), frame, others, tuple(weights or ()))
+        yield Pair(tuple(state), tuple(target or ()), frame, others, tuple(weights or ()), *typed)
 
 
 def fixed_tokens(layout_tokens: int) -> pl.Expr:

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -21,68 +20,65 @@ log = logging.getLogger(__name__)
 Refusal = Callable[[int, str], InputError]
 """Makes the error for a `row` and its problem."""
 
-_CHUNK = 20_000
+CHUNK = 20_000
 
 
 def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:
-    """Adds a frame's ids and its `typed` state, and `x0_is_placed` where text gave the state's ids.
+    """Adds a frame's ids, the state as it is `typed`, and `x0_is_placed` where that gave its ids.
 
     For each of x0 and y, `rows` has the text or null, its `_ids` when it is encoded by itself, and
     `_is_ids` where the user gave those. It also has `row`, `source` and `messages`.
     """
+    if template.chat:
+        template.chat.validate()
     empty = [pl.lit(None, IDS).alias(name) for name in FRAME_COLUMNS]
-    apart = rows.with_columns(*empty, typed=pl.lit(None, pl.String), x0_is_placed=False)
-    joined, moved = _with_spaces_moved(apart, template)
-    joined = _framed(joined, template, refusal)
-    if template.joins:
-        if moved:
-            log.warning(
-                "The state's trailing space has moved to the start of the target%s, because the "
-                "tokenizer joins a space to the word after it.",
-                f" in {moved:,} of {rows.height:,} pairs" if rows.height > 1 else "",
-            )
-        return joined
-    if moved or joined["before_ids"].count():
-        log.warning(
-            "This run keeps the first release's way of encoding each piece of text by itself, which "
-            "here gives ids that the whole text would not. For those, start a new run."
-        )
-    return apart
+    is_text = ~pl.col("x0_is_ids") & pl.col("x0").is_not_null()
+    rows = _with_spaces_moved(rows, template).with_columns(
+        *empty, typed=pl.when(is_text).then("x0"), x0_is_placed=is_text
+    )
+    return _framed(rows, template, refusal)
 
 
-def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> tuple[pl.DataFrame, int]:
-    vocabulary, moved = template.vocabulary, []
+def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> pl.DataFrame:
+    moved = []
     doubtful = pl.col("x0").str.ends_with(" ") & ~pl.col("x0_is_ids") & ~pl.col("y_is_ids")
-    own = rows.filter(doubtful & template.ends_with_state).select("row", "x0", "y", "y_any")
-    for row, state, first, listed in own.iter_rows():
-        if count := max(vocabulary.space_that_joins(state, text) for text in listed or [first]):
+    doubtful &= pl.col("source").is_null() & template.ends_with_state
+    for row, state, first, listed in rows.filter(doubtful)["row", "x0", "y", "y_any"].iter_rows():
+        counts = (template.vocabulary.space_that_joins(state, text) for text in listed or [first])
+        if count := max(counts):
             texts = [" " * count + text for text in listed or [first]]
-            ids = list(map(list, vocabulary.encode_continuations(texts)))
-            (kept,) = vocabulary.encode_states([state[:-count]])
-            moved.append((row, state[:-count], list(kept), texts[0], ids[0], listed and ids))
-    schema = rows.select("row", "x0", "x0_ids", "y", "y_ids", "y_any_ids").schema
-    changes = pl.DataFrame(moved, schema, orient="row")
-    return (rows.update(changes, on="row") if moved else rows), len(moved)
+            (kept,) = template.encode_states([state[:-count]])
+            moved.append((row, state[:-count], list(kept), texts[0], listed and texts))
+    if not moved:
+        return rows
+    log.warning(
+        "The state's trailing space has moved to the start of the target%s, because the "
+        "tokenizer joins a space to the word after it.",
+        f" in {len(moved):,} of {rows.height:,} pairs" if rows.height > 1 else "",
+    )
+    schema = rows.select("row", "x0", "x0_ids", "y", "y_any").schema
+    return rows.update(pl.DataFrame(moved, schema, orient="row"), on="row")
 
 
 def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:
-    first_id = pl.col("x0_ids").list.first()
-    needed = rows.filter(first_id == pl.lit(template.spare_bos)) if template.is_plain else rows
+    needed = rows
+    if template.is_plain:
+        needed = rows.filter(pl.col("x0_ids").list.first().is_in(list(template.spare_start[:1])))
     place = lru_cache(1024)(lambda *state: _place(template, *state))  # a state's rows lie together
     schema = rows.select(
         "row", "x0_ids", "typed", "messages", "x0_is_placed", *FRAME_COLUMNS
     ).schema
     changes = []
     for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages", "source"].iter_slices(
-        _CHUNK
+        CHUNK
     ):
-        own = []
+        columns = []
         for row, ids, *rest, source in chunk.iter_rows():
             try:
-                own.append({"row": row, **place(tuple(ids), *rest, source is not None)})
+                columns.append({"row": row, **place(tuple(ids), *rest, source is not None)})
             except InputError as error:
                 raise refusal(row, str(error).rstrip(".")) from None
-        changes.append(pl.DataFrame(own, schema=schema))
+        changes.append(pl.DataFrame(columns, schema=schema))
     return rows.update(pl.concat(changes), on="row") if changes else rows
 
 
@@ -99,18 +95,24 @@ def _place(
     ids, frame, is_placed = given, None, False
     if text and is_sampled:  # it keeps its sampled ids, and so its length and its pair's id
         text = text.removeprefix(" ") if template.has_space_before_state else text
-        own, frame = template.place_text(text, None)
-        if frame is None and own != given:
-            frame = replace(template.layout.frame(own), text=text)
+        in_place, frame = template.place_text(text, None)
+        if frame is None and in_place != given:
+            frame = template.layout.frame(in_place)
         is_placed = True
     elif text and not template.is_plain:
         ids, frame = template.place_text(text, messages)
         is_placed = not is_ids or ids == given
     if not is_placed:
         ids, frame = given, template.place_ids(given, messages)
+        is_placed = bool(text) and not is_ids
+        text = text if is_placed else template.decode_state(given)
     if not ids:
         raise InputError("the template trims the whole state away")
-    return {"x0_ids": list(ids), "x0_is_placed": is_placed, **_frame_columns(frame, template)}
+    if messages:  # where the state was given as ids, its turn is still empty
+        *earlier, last = json.loads(messages)
+        messages = json.dumps([*earlier, last | {"content": text}])
+    columns = {"x0_ids": list(ids), "x0_is_placed": is_placed, "typed": text, "messages": messages}
+    return columns | _frame_columns(frame, template)
 
 
 def _frame_columns(frame: Frame | None, template: Template) -> dict[str, Any]:
@@ -119,9 +121,4 @@ def _frame_columns(frame: Frame | None, template: Template) -> dict[str, Any]:
     parts = (frame.before, frame.after, frame.unprompted)
     if unknown := {token for part in parts for token in part} - template.vocabulary.texts.keys():
         raise InputError(f"its input has the id {min(unknown)}, which the model lacks")
-    messages = frame.messages
-    if messages:  # where the state was given as ids, its turn is still empty
-        *earlier, last = json.loads(messages)
-        messages = json.dumps([*earlier, last | {"content": frame.text}])
-    ids = dict(zip(FRAME_COLUMNS, map(list, parts), strict=True))
-    return {**ids, "typed": frame.text, "messages": messages}
+    return dict(zip(FRAME_COLUMNS, map(list, parts), strict=True))

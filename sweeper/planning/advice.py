@@ -8,7 +8,6 @@ import polars as pl
 
 from sweeper.core.problem import Tokens
 from sweeper.core.spelling import is_of_a_word
-from sweeper.core.text import FORMULA
 from sweeper.job.config import LONGEST_FAST_K
 from sweeper.pairs.frame import pairs_in
 from sweeper.pairs.tables import Table
@@ -21,7 +20,6 @@ _LOOKED_AT = 2000
 _TELLING_SHARE = 0.25  # about a tenth of the words in English prose run to a second token
 _NAMED = 8
 _LIKE_IDS = r"^\s*(\[[\d\s,;]*\d{3}[\d\s,;]*\]|\(?(\d+[\s,;]+)+\d{3,}([\s,;]+\d+)*\)?)\s*$"
-_TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
 
 
 def give(advice: Sequence[str]) -> None:
@@ -37,8 +35,6 @@ def on_table(table: Table) -> Iterator[str]:
 def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
     """`rows` are as `placed` leaves them."""
     return [
-        *_on_text_beside_ids(setting, rows),
-        *_on_apostrophes(setting, rows),
         *_on_ids_as_text(setting, rows),
         *(() if setting.template.is_alone else _on_targets(setting, rows)),
     ]
@@ -84,9 +80,6 @@ def on_budget(setting: Setting, fixed: pl.Series) -> Iterator[str]:
 
 
 def on_model(setting: Setting) -> Iterator[str]:
-    chat, options = setting.template.chat, setting.job.prompt.chat_options
-    if unused := [name for name in options if chat and name not in chat.source]:
-        yield f"prompt.chat_options: the chat template makes no use of {_listed(unused)}."
     if settings := setting.facts.decoding.unlike_argmax:
         has = ", ".join(f"{name}={value!r:.40}" for name, (value, _) in settings.items())
         off = ", ".join(f"{name}={value!r}" for name, (_, value) in settings.items())
@@ -96,50 +89,14 @@ def on_model(setting: Setting) -> Iterator[str]:
         )
 
 
-def _on_text_beside_ids(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
-    vocabulary, edited = setting.vocabulary, set()
-    for name, encode in (("x0", vocabulary.encode_states), ("y", vocabulary.encode_continuations)):
-        is_placed = pl.col("x0_is_placed") & (name == "x0")
-        both = rows.filter(f"{name}_is_ids", pl.col(name) != "", ~is_placed)
-        if both.is_empty():
-            continue
-        decoded = vocabulary.decode_column(both[f"{name}_ids"])
-        text, decoded = (own.str.replace_all(_TIDIED, "${1}${2}") for own in (both[name], decoded))
-        both = both.filter(text != decoded, text != "'" + decoded)
-        given = both["row", f"{name}_ids"].iter_rows()
-        encoded = zip(given, encode(both[name].to_list()), strict=True)
-        edited |= {row + 1 for (row, ids), own in encoded if tuple(ids) != own}
-    if edited:
-        yield (
-            f"The text and the ids disagree in {_rows(sorted(edited))}, and the ids are used. "
-            "If the text was edited, empty those rows' ids or drop the id columns."
-        )
-
-
-def _on_apostrophes(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
-    guarded = (
-        ~pl.col(f"{name}_is_ids") & pl.col(name).str.contains(f"^'{FORMULA}")
-        for name in ("x0", "y")
-    )
-    found = rows.filter(pl.any_horizontal(guarded))["row"] + 1
-    if found.len() and ".csv" in (setting.job.pairs.file or "").lower():
-        yield (
-            f"In {_rows(found.to_list())}, text starts with an apostrophe such as a CSV export puts "
-            "in front of = + - or @. It is kept as part of the text. If it is not meant, remove it, "
-            "or keep the export's id columns."
-        )
-
-
 def _on_ids_as_text(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     spec = setting.job.pairs
     for name in sorted({"x0", "y"} - {*spec.columns}) if spec.file else ():
-        found = (
-            rows.filter(~pl.col(f"{name}_is_ids"), pl.col(name).str.contains(_LIKE_IDS))["row"] + 1
-        )
-        if found.len():
+        alike = rows.filter(~pl.col(f"{name}_is_ids"), pl.col(name).str.contains(_LIKE_IDS))
+        if alike.height:
             yield (
-                f"In {_rows(found.to_list())}, {name} looks like token ids, and is searched as text. "
-                f"Ids belong under {name}_ids."
+                f"In {format_rows(alike['row'].to_list())}, {name} looks like token ids, and is "
+                f"searched as text. Ids belong under {name}_ids."
             )
 
 
@@ -148,10 +105,9 @@ def _on_targets(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     # Ids are given on purpose, but a corpus's own next word may not suit the template.
     is_ground_truth = pl.col("source").is_not_null() & (spec.targets == "ground_truth")
     rows = rows.filter(
-        ~pl.col("y_is_ids")
-        | (is_ground_truth & bool(spec.y or not setting.template.ends_with_state))
+        ~pl.col("y_is_ids") | (is_ground_truth & (not setting.template.ends_with_state))
     )
-    reply_has_space = chat.replies_start_with_a_space if chat else None
+    reply_has_space = chat.reply("a").startswith(" ") if chat else None
     faults = Counter(
         _fault(setting, setting.rules.frame(pair).unprompted, pair.target, reply_has_space)
         for pair in pairs_in(rows.gather_every(1 + rows.height // _LOOKED_AT))
@@ -169,8 +125,8 @@ def _fault(
     is_word = is_of_a_word(said.lstrip(" ")[:1])
     if reply_has_space is False and said.startswith(" ") and said.strip():
         return "in this chat template, replies start with no space. Take the leading space away."
-    if reply_has_space and is_word and not said.startswith(" ") and not text.endswith(" "):
-        return "in this chat template, replies start with a space. Put one in front."
+    if reply_has_space and is_word and said.startswith("  "):
+        return "this chat template puts a space in front of each reply. Take the target's own away."
     if reply_has_space is not None or not is_word:
         return None
     last = text[-1:]
@@ -187,8 +143,9 @@ def _fault(
     return None
 
 
-def _rows(numbers: Sequence[int]) -> str:
-    return f"row{'s' * (len(numbers) > 1)} {_listed(numbers)}"
+def format_rows(rows: Sequence[int]) -> str:
+    """As a message about a file counts them, from 1."""
+    return f"row{'s' * (len(rows) > 1)} {_listed([row + 1 for row in rows])}"
 
 
 def _listed(items: Sequence[object]) -> str:

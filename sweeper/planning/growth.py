@@ -12,8 +12,8 @@ from sweeper.store.stored import StoredRun
 _INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
 
 
-def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
-    """The plan with the targets that the run has ranked. It must hold all the run's rows."""
+def changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:
+    """The `row` of each that the plan lacks or gives other ids, and where it is `now`, if anywhere."""
     wanted = plan.rows
     kept = run.pairs("row").join(
         wanted.select("row").with_row_index("now"), on="row", how="left", maintain_order="left"
@@ -23,11 +23,16 @@ def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
         now = wanted[name].gather(kept["now"])
         changed = run.pairs(name)[name].ne_missing(now)
         is_lost |= changed & now.is_not_null() if name == "y_ids" else changed
-    if is_lost.any():
-        raise DifferentJob(run.folder, _explained(plan, kept.height, kept.filter(is_lost)))
+    return kept.filter(is_lost)
+
+
+def keeping_rows(plan: Plan, run: StoredRun) -> Plan:
+    """The plan with the targets that the run has ranked. It must hold all the run's rows."""
+    if (lost := changed_rows(plan, run)).height:
+        raise DifferentJob(run.folder, _explained(plan, run.pairs("row").height, lost))
     if not plan.ranks_targets:
         return plan
-    ranked = wanted.join(
+    ranked = plan.rows.join(
         run.pairs("row", "y_ids").rename({"y_ids": "ranked"}),
         on="row",
         how="left",

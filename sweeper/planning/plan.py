@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import polars as pl
 import psutil
 
 from sweeper.core.errors import InputError
+from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job
@@ -18,8 +21,10 @@ from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows, sampled
 from sweeper.pairs.placing import Refusal, placed
+from sweeper.pairs.target_text import encode_targets
 from sweeper.pairs.targets import RankTask, uniform_targets
 from sweeper.planning import advice
+from sweeper.planning.contradictions import check_apostrophes, check_text_beside_ids
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.planning.suiting import check_targets
 from sweeper.search.verdict import replay_cost
@@ -106,13 +111,20 @@ class Plan:
             cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
         decode = self.setting.vocabulary.decode_column
         rows = rows.with_columns(
-            x0=pl.coalesce("x0", decode(rows["x0_ids"])), y=decode(rows["y_ids"])
+            x0=pl.coalesce("x0", self._decode_states(rows["x0_ids"])), y=decode(rows["y_ids"])
         )
         spelled = (
             ids and self.setting.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
         )
         rows = rows.with_columns(y_any=pl.Series(spelled, dtype=ANY_SCHEMA["y_any"]))
         return identify(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
+
+    def _decode_states(self, states: pl.Series) -> pl.Series:
+        template = self.setting.template
+        if not template.vocabulary.adds_space:
+            return template.vocabulary.decode_column(states)
+        decode = lru_cache(1024)(template.decode_state)  # a state's rows lie together
+        return pl.Series([decode(tuple(ids)) for ids in states], dtype=pl.String)
 
     def _unprompted(self, pair: Pair) -> Tokens:
         return self.setting.rules.frame(pair).unprompted
@@ -169,7 +181,7 @@ def plan_of_one(
         first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)
     row = {"row": 0, "source": None, "messages": None, **alternatives(listed, vocabulary)}
     sides = {
-        "x0": (x0, "The state x0", vocabulary.encode_states),
+        "x0": (x0, "The state x0", setting.template.encode_states),
         "y": (first, "The target y", vocabulary.encode_continuations),
     }
     if setting.template.is_alone:
@@ -222,8 +234,8 @@ def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
         row=pl.Series(kept),
         x0=text,
         x0_is_ids=False,
-        y=_NO_TEXT,
-        y_is_ids=True,
+        y=pl.lit(spec.y, pl.String),
+        y_is_ids=spec.y is None,
         messages=_NO_TEXT,
     )
 
@@ -237,8 +249,14 @@ def _by_source(rows: pl.DataFrame) -> Refusal:
 
 
 def _from_rows(setting: Setting, rows: pl.DataFrame, refusal: Refusal) -> Plan:
-    rows = placed(rows, setting.template, refusal)
-    check_targets(rows, setting.rules.goal, refusal, stops_matter=setting.template.joins)
+    template, goal = setting.template, setting.rules.goal
+    if kind_of(Path(setting.job.pairs.file or "")) == ".csv":
+        check_apostrophes(rows, refusal)
+    rows = placed(rows, template, refusal)
+    check_text_beside_ids(rows, template, refusal)
+    rows = encode_targets(rows, template, bool(goal.within), refusal)
+    check_targets(rows, goal, refusal)
+    setting = setting.fitted_to(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
     kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
     plan = Plan(setting, kept, [setting.job.pairs.states], advice.on_rows(setting, rows))
     return _checked(plan, refusal)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sweeper.core.errors import InputError
-from sweeper.job.config import Job
+from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import JobSource, load_job
 from sweeper.job.record import job_of
 from sweeper.store.folder import open_folder, reason
@@ -62,9 +62,16 @@ def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "s
         )
     if (its_kind := origin.manifest["kind"]) not in ("sweep", kind):
         raise InputError(f"{source} {_NO_JOB[its_kind]}")
-    own = {} if its_kind == kind else {"budget": None}  # it means something else there
+    own: dict[str, Any] = {}
+    if its_kind != kind:  # a sweep's budget means something else there, and its ladder nothing
+        own["budget"] = None
+        if origin.manifest["job"]["ladder"]:
+            own |= {
+                "strategy": "fast",
+                "max_k": min(max(origin.manifest["lengths"]), LONGEST_FAST_K),
+            }
     job = job_of(origin.manifest, {"out": source, **own, **overrides})
     is_path = job.model.startswith(("/", ".", "~"))
     if is_path and "model" not in overrides and not os.path.isdir(os.path.expanduser(job.model)):
-        raise InputError(f"The model of {source} is no longer in {job.model}. Add --model FOLDER.")
+        raise InputError(f"The model of {source} is not in {job.model}. Add --model FOLDER.")
     return Request(job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides))

@@ -1,28 +1,39 @@
 """Checks a job against its model, before any weights are loaded."""
 
-import hashlib
 import inspect
-import json
+import math
 import os
 import traceback
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.goal import Goal
+from sweeper.core.privacy import is_local, public_path
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Rules
-from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_MARGINS, DEFAULT_TRIES, Job, Rung
-from sweeper.job.record import job_identity, record_of, stored_identity
+from sweeper.core.rules import Layout, Rules
+from sweeper.job.config import (
+    DEFAULT_BUDGET,
+    DEFAULT_MARGINS,
+    DEFAULT_MAX_K,
+    DEFAULT_TRIES,
+    LONGEST_FAST_K,
+    Job,
+    Rung,
+)
+from sweeper.job.jobfile import load_job
+from sweeper.job.record import job_identity, local_paths_of, record_of, stored_identity
 from sweeper.model.alphabet import make_rules
-from sweeper.model.files import ModelSource, brief
+from sweeper.model.files import brief
 from sweeper.model.hardware import Footprint
-from sweeper.model.in_memory import Loaded, as_if_in_memory
+from sweeper.model.in_memory import Loaded
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
+from sweeper.model.source import ModelFacts, load_tokenizer
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
+from sweeper.planning.stored_model import find_model, has_revision
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
@@ -41,6 +52,8 @@ class Setting:
     rules: Rules
     ladder: ladders.Ladder
     budget: int | None
+    defaults: Mapping[str, Any]
+    """What the keys that the job left open stand for in this run. `job` has them filled in."""
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -66,6 +79,22 @@ class Setting:
     def footprint(self) -> Footprint:
         return Footprint(self.facts.shape, self.dtype, self.job.split)
 
+    def fitted_to(self, longest_target: int) -> Self:
+        """With no state, a `max_k` that is still open becomes enough to test the longest text."""
+        if self.job.max_k is not None:
+            return self
+        assert isinstance(self.ladder, FastLadder)
+        positions = self.facts.shape.max_positions or math.inf
+        goal = self.rules.goal
+        room = positions - len(self.rules.layout) - longest_target - goal.within - goal.then_stop
+        max_k = max(DEFAULT_MAX_K, int(min(longest_target - 1, LONGEST_FAST_K, room)))
+        return replace(
+            self,
+            job=self.job.model_copy(update={"max_k": max_k}),
+            ladder=replace(self.ladder, max_k=max_k),
+            defaults={**self.defaults, "max_k": max_k},
+        )
+
     def longest_input(self, fixed: int) -> int:
         """`fixed` is the length of a pair's input and fed-back target, without the prompt."""
         return fixed + max(self.ladder.lengths)
@@ -90,13 +119,13 @@ class Setting:
 
     def identity(self, stored: Mapping[str, Any] | None) -> dict[str, Any]:
         """All that must match for a run to resume. The same weights may go by another name."""
-        same = stored is not None and stored["model"]["revision"] == self.facts.fingerprint
-        model = f"{self.job.model} at {brief(self.facts.fingerprint)}"
+        same = stored is not None and has_revision(self.facts, stored["model"]["revision"])
+        model = f"{record_of(self.job)['model']} at {brief(self.facts.fingerprint)}"
         return {
             "model": stored["identity"]["model"] if same and stored else model,
             "dtype": self.dtype,
-            "bos": self.template.starts_with_bos,
-            "tries": self.ladder.tries and self.ladder.tries.record(),
+            "bos": self.template.has_start_tokens,
+            "tries": self.ladder.tries and asdict(self.ladder.tries),
             **job_identity(self.job),
         }
 
@@ -108,25 +137,31 @@ class Setting:
             check_identity(run.folder, stored, self.identity(run.manifest) | own)
             if not behaves_as(run.manifest["model"], self.facts.probe):
                 raise DifferentJob(run.folder, "its model had other hooks or another configuration")
+            if run.manifest["tokenizer"] != self.vocabulary.digest:
+                raise DifferentJob(run.folder, "its tokenizer had other tokens")
+            if Layout.from_json(run.manifest["layout"]) != self.rules.layout:
+                raise DifferentJob(run.folder, "its input had other start tokens")
 
     def description(self) -> dict[str, Any]:
         """The part of a manifest that every kind of run has."""
-        tokens = json.dumps(sorted(self.vocabulary.tokenizer.get_vocab().items()))
-        source = self.facts.source
+        source, record = self.facts.source, record_of(self.job)
+        base = public_path(source.name) if is_local(source.name) else source.name
         return {
-            "job": record_of(self.job),
+            "job": record,
+            "defaults": self.defaults,
+            "local_paths": local_paths_of(self.job),
             "model": {
-                "name": self.job.model,
+                "name": record["model"],
                 "revision": self.facts.fingerprint,
                 "dtype": self.dtype,
-                "base": source.name if source.adapter else None,
+                "base": base if source.adapter else None,
                 "parameters": self.facts.shape.parameters,
                 "in_memory": self.facts.probe is not None,
                 "with_images": self.facts.with_images,
                 "probe": self.facts.probe,
             },
             "alphabet": len(self.rules.alphabet.ids),
-            "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],
+            "tokenizer": self.vocabulary.digest,
             "layout": asdict(self.rules.layout),
             "stop_ids": self.rules.goal.stop_ids,
             "template": self.template.record(),
@@ -139,52 +174,35 @@ def make_setting(
     job: Job, stored: Mapping[str, Any] | None = None, loaded: Loaded | None = None
 ) -> Setting:
     """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
-    loaded = loaded or _from_files(job, stored)
-    facts = loaded.facts
+    facts = loaded.facts if loaded else find_model(job, stored)
+    tokenizer = loaded.tokenizer if loaded else load_tokenizer(facts.source)
     if facts.source.adapter and job.engine == "vllm":
         raise InputError("An adapter runs on the torch engine. For vLLM, merge it into its base.")
-    if job.min_margin is None:
-        # The first release had float32's margin for every dtype, and its runs keep that.
-        keeps_first = stored and stored["identity"]["min_margin"] == DEFAULT_MARGINS["float32"]
-        # A wide margin would move a probability or a distance from the one that was asked for.
-        is_narrow = keeps_first or job.goal.probability or job.goal.distance
-        margin = DEFAULT_MARGINS["float32" if is_narrow else facts.dtype(job.dtype)]
-        job = job.model_copy(update={"min_margin": margin})
-    vocabulary = Vocabulary(loaded.tokenizer, facts.shape.embedding_rows, job.prompt)
+    job, defaults = _fill_defaults(job, facts.dtype(job.dtype), stored)
+    vocabulary = Vocabulary(tokenizer, facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, template := Template(job, vocabulary, stored))
     stops = stored["stop_ids"] if stored and stored["stop_ids"] else _stop_ids(facts, template)
     if job.goal.then_stop and not stops:
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
     rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
     ladder, budget = _ladder(job, len(rules.alphabet.ids), _tries(job, stored))
-    return Setting(job, facts, template, rules, ladder, budget)
+    return Setting(job, facts, template, rules, ladder, budget, defaults)
 
 
-def _from_files(job: Job, stored: Mapping[str, Any] | None) -> Loaded:
-    source = ModelSource(job.model, job.revision, job.trust_remote_code)
-    if stored and stored["model"].get("in_memory"):
-        facts = _as_in_memory(source, stored["model"])
-    elif stored and (stored["job"]["model"], stored["job"]["revision"]) == (
-        job.model,
-        job.revision,
-    ):
-        facts = inspect_model(replace(source, revision=stored["model"]["revision"]))
-    else:
-        facts = inspect_model(source)
-    return Loaded(facts, load_tokenizer(facts.source))
-
-
-def _as_in_memory(source: ModelSource, model: Mapping[str, Any]) -> ModelFacts:
-    try:
-        facts = as_if_in_memory(inspect_model(source), model["dtype"])
-        if facts.fingerprint != model["revision"]:
-            raise InputError(f"The model '{source.name}' has other weights or tokens.")
-    except InputError as error:
-        raise InputError(
-            "This run began with a model that was loaded in Python. Save that model and its "
-            f"tokenizer with save_pretrained, and add --model FOLDER. {error}"
-        ) from None
-    return facts
+def _fill_defaults(
+    job: Job, dtype: str, stored: Mapping[str, Any] | None
+) -> tuple[Job, dict[str, Any]]:
+    """A key that the job leaves open means what it meant when the run began."""
+    # A wide margin would move a probability or a distance from the one that was asked for.
+    is_narrow = job.goal.probability or job.goal.distance
+    today: dict[str, Any] = {"min_margin": DEFAULT_MARGINS["float32" if is_narrow else dtype]}
+    if stored or not (job.asks_for_texts and job.strategy == "fast" and not job.ladder):
+        today["max_k"] = DEFAULT_MAX_K  # or else it waits for the texts
+    earlier = stored["defaults"] if stored else {}
+    filled = {
+        key: value for key, value in (today | earlier).items() if attrgetter(key)(job) is None
+    }
+    return load_job(job, filled), earlier if stored else filled
 
 
 def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
@@ -198,7 +216,7 @@ def _tries(job: Job, stored: Mapping[str, Any] | None) -> Tries | None:
     if stored is not None and stored["budget"] is not None:
         kept = stored["identity"].get("tries")
         return Tries(**kept) if kept else None
-    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES, grows=True) if job.budget is None else None
+    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
 
 
 def _ladder(job: Job, alphabet_size: int, tries: Tries | None) -> tuple[ladders.Ladder, int | None]:
@@ -206,7 +224,9 @@ def _ladder(job: Job, alphabet_size: int, tries: Tries | None) -> tuple[ladders.
         return ladders.PAPER, None
     if job.ladder is None:
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
-        return FastLadder(alphabet_size, job.max_k, tries, ease=ease), job.budget or DEFAULT_BUDGET
+        return FastLadder(
+            alphabet_size, job.longest_fast_k, tries, ease=ease
+        ), job.budget or DEFAULT_BUDGET
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)

@@ -6,7 +6,7 @@ from sweeper.core.goal import Goal
 from sweeper.pairs.placing import Refusal
 
 
-def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal, stops_matter: bool) -> None:
+def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
     def stops_early(ids: pl.Expr) -> pl.Expr:
         start = ids.list.head(ids.list.len().fill_null(1) - 1)
         return start.list.eval(pl.element().is_in(list(goal.stop_ids))).list.any()
@@ -17,7 +17,7 @@ def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal, stops_matter
     firsts = listed.list.eval(pl.element().list.first())
     problems = {
         "the target has an end-of-text token before its end, and decoding stops there": (
-            pl.coalesce(any_stops, stops_early(pl.col("y_ids"))) & stops_matter
+            pl.coalesce(any_stops, stops_early(pl.col("y_ids")))
         ),
         "y_weights need goal.distance, such as 0.1": has_odds & (goal.distance is None),
         "goal.distance needs y_any and y_weights": ~has_odds & (goal.distance is not None),

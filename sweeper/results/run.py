@@ -19,7 +19,7 @@ from sweeper.results.untried import Untried, untried
 from sweeper.search.effort import LONG_TARGET
 from sweeper.store import lease, outcomes
 from sweeper.store.folder import Folder, open_folder, reason
-from sweeper.store.manifest import Manifest, read_manifest
+from sweeper.store.manifest import Manifest, published, read_manifest
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
@@ -123,7 +123,7 @@ class Run:
             raise InputError(f"Cannot read {location}: {reason(error)}.") from None
         self._stored, self._progress = self._snapshot.run, Progress(self._snapshot)
         self.location = str(folder)
-        self.manifest: Manifest = self._stored.manifest
+        self.manifest: Manifest = published(self._stored.manifest)
 
     def pairs(self) -> pl.DataFrame:
         """The input, one row a pair."""
@@ -215,11 +215,9 @@ class Run:
         }
 
     def _tries(self) -> dict[str, int] | None:
-        """With how they grow, only where that is so for some pair."""
-        tries = dict(self.manifest["identity"].get("tries") or {})
-        if tries.pop("grows", False) and self._has_long_targets():
-            tries["grows"] = True
-        return tries or None
+        """It `grows` where some pair has a long target, which gets more."""
+        tries: dict[str, int] | None = self.manifest["identity"].get("tries")
+        return tries | {"grows": True} if tries and self._has_long_targets() else tries
 
     def _has_long_targets(self) -> bool:
         parts = self._snapshot.frames(["target_tokens"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from sweeper.search.interface import Attempt
@@ -15,7 +15,7 @@ LONG_TARGET = 5
 
 
 def scale_of(attempts: Sequence[Attempt]) -> float:
-    """How far apart the model's logits lay with no prompt. Early runs did not measure it."""
+    """How far apart the model's logits lay with no prompt, or 1 where that is not known."""
     return next((attempt.scale for attempt in attempts if attempt.scale), 1.0)
 
 
@@ -69,11 +69,6 @@ class Tries:
 
     budget: int
     count: int
-    grows: bool = False
-    """Whether a long target gets more. A run keeps to what it began with."""
-
-    def record(self) -> dict[str, int]:
-        return {key: value for key, value in asdict(self).items() if value}
 
     def times(self, factor: float) -> Self:
         budget, count = (math.ceil(own * factor) for own in (self.budget, self.count))
@@ -87,7 +82,7 @@ class Tries:
         """The same from the pair's sizes, for one that has had no attempt."""
         if budget < self.budget:
             return budget
-        count = math.ceil(self.count * (more_for(target_tokens) if self.grows else 1))
+        count = math.ceil(self.count * more_for(target_tokens))
         own = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
         return own if budget == self.budget else max(budget, own)
 

@@ -1,5 +1,6 @@
 """One driver at a time. The hold also carries the live figures that `status` shows."""
 
+import hashlib
 import json
 import logging
 import os
@@ -47,6 +48,7 @@ class Lease:
         self._name = f"{number + 1:08}.json"
         # The kernel drops this lock however the process dies, which a neighbour can see at once.
         self._lock, self._lock_path = tempfile.mkstemp(prefix="sweeper-", suffix=".lock")
+        self._lock_name = Path(self._lock_path).name
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         try:
             self._folder.create(f"{DIRECTORY}/{self._name}", self._record())
@@ -76,7 +78,7 @@ class Lease:
 
     def _is_ours(self) -> bool:
         """A new run at the same path has a file of the same name, but another lock."""
-        return _read(self._folder, self._name).get("lock") == self._lock_path
+        return _read(self._folder, self._name).get("lock") == self._lock_name
 
     def _wait_for_vacancy(self) -> int:
         number, first = _latest(self._folder)
@@ -92,9 +94,9 @@ class Lease:
             number, first = now
         if number and not _has_ended(first):
             raise InputError(f"{self._folder} is in use by a running driver ({_who(first)}).")
-        if first.get("host") == _host() and Path(first["lock"]).match("sweeper-*.lock"):
+        if lock := _local_lock(first):
             with suppress(OSError):
-                os.unlink(first["lock"])
+                lock.unlink()
         return number
 
     def _keep_beating(self) -> None:
@@ -109,7 +111,7 @@ class Lease:
                 return
 
     def _record(self, ended: bool = False) -> bytes:
-        who = {"host": _host(), "pid": os.getpid(), "lock": self._lock_path}
+        who = {"machine": _machine(self._lock_name), "pid": os.getpid(), "lock": self._lock_name}
         state = {"time": time.time(), "ended": ended, "how": self._ending, "figures": self.figures}
         return json.dumps(who | state).encode()
 
@@ -156,12 +158,12 @@ def _has_ended(record: dict[str, Any]) -> bool:
 
 def _is_locked(record: dict[str, Any]) -> bool | None:
     """None where the holder's lock cannot be seen from here."""
-    if record.get("host") != _host():
+    if (lock := _local_lock(record)) is None:
         return None
     try:
         import fcntl
 
-        with open(record["lock"], "rb") as file:
+        with lock.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
@@ -170,9 +172,18 @@ def _is_locked(record: dict[str, Any]) -> bool | None:
     return False
 
 
-def _host() -> str:
-    return socket.gethostname()
+def _local_lock(record: dict[str, Any]) -> Path | None:
+    """The holder's lock, if it is on this machine."""
+    name = Path(str(record.get("lock"))).name
+    is_here = record.get("machine") == _machine(name) and Path(name).match("sweeper-*.lock")
+    return Path(tempfile.gettempdir(), name) if is_here else None
+
+
+def _machine(salt: str) -> str:
+    """Tells this host from others, without naming it in a folder that will be published."""
+    return hashlib.sha256(f"{salt}{socket.gethostname()}".encode()).hexdigest()[:16]
 
 
 def _who(record: dict[str, Any]) -> str:
-    return f"process {record.get('pid', '?')} on {record.get('host', 'an unknown host')}"
+    where = "this" if _local_lock(record) else "another"
+    return f"process {record.get('pid', '?')} on {where} machine"

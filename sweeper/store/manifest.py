@@ -9,17 +9,21 @@ from typing import Any
 
 from sweeper.core.engine import ROUNDING
 from sweeper.core.errors import InputError
+from sweeper.store import local_paths, migrations
 from sweeper.store.folder import Folder, reason
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+ENCODING_VERSION = 3
+"""Raise it with any change to the ids that a text gets."""
 MANIFEST = "manifest.json"
 
 Manifest = dict[str, Any]
 
 _DEFAULTS: Manifest = {
-    **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest", "imported_path")),
+    **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest")),
     **dict.fromkeys(("run_id", "extends", "format_1", "template", "stop_ids", "alphabet")),
     "growth": 0,
+    "encoding": ENCODING_VERSION,
 }
 """What a key is in a manifest that lacks it."""
 _LIBRARIES = (
@@ -34,11 +38,16 @@ _LIBRARIES = (
 
 
 def read_manifest(folder: Folder) -> Manifest | None:
-    """None if the folder holds no run yet."""
+    """None if the folder holds no run yet. Its `local_paths` are this machine's, not the folder's."""
     try:
         manifest: Manifest = json.loads(folder.read(MANIFEST))
         if (version := manifest["format_version"]) <= FORMAT_VERSION:
-            return _completed(manifest)
+            manifest = _completed(manifest)
+            if version < FORMAT_VERSION:
+                migrations.migrate_manifest(manifest)
+            else:
+                manifest["local_paths"] = local_paths.recall(manifest["run_id"])
+            return manifest
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -52,7 +61,12 @@ def read_manifest(folder: Folder) -> Manifest | None:
 
 
 def write_manifest(folder: Folder, manifest: Manifest) -> None:
-    folder.write(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
+    local_paths.remember(manifest["run_id"], manifest["local_paths"])
+    folder.write(MANIFEST, json.dumps(published(manifest), indent=2).encode() + b"\n")
+
+
+def published(manifest: Manifest) -> Manifest:
+    return {key: value for key, value in manifest.items() if key != "local_paths"}
 
 
 def new_manifest(kind: str, fields: Mapping[str, Any]) -> Manifest:
@@ -113,8 +127,8 @@ def _completed(manifest: Manifest) -> Manifest:
         manifest.setdefault(key, default)
     manifest.setdefault("budgets", [manifest["budget"]])
     manifest.setdefault("states", [manifest["job"]["pairs"]["states"]] if manifest["job"] else [])
-    if manifest["format_version"] == 1:
-        manifest["format_1"] = {"budget": manifest["budget"], "files": None}
+    manifest.setdefault("defaults", {})
+    manifest.setdefault("local_paths", {})
     return manifest
 
 

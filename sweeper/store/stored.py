@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.store import format_1
+from sweeper.store import migrations
 from sweeper.store.columns import ATTEMPT_COLUMNS, DEFAULTS, PAIR_COLUMNS, digest, read_columns
 from sweeper.store.folder import Folder, reason
 from sweeper.store.found import FoundFile
@@ -45,7 +45,7 @@ class StoredRun:
         return adopted is not None and (adopted["files"] is None or file.name in adopted["files"])
 
     def attempts_in(self, part: Part, data: bytes, names: Sequence[str] = ()) -> pl.DataFrame:
-        older = {} if part.run_id else format_1.attempt_defaults(self.manifest, self.pair_ids)
+        older = {} if part.run_id else migrations.attempt_defaults(self.manifest, self.pair_ids)
         return read_columns(data, ATTEMPT_COLUMNS, names or list(ATTEMPT_COLUMNS), DEFAULTS | older)
 
     def name_strangers(self, files: Sequence[Part | FoundFile]) -> None:
@@ -65,7 +65,7 @@ def read_run(folder: Folder) -> StoredRun | None:
             raise InputError(f"{folder}/{PAIRS} is damaged: its hash is not the manifest's.")
     if manifest is None or pairs is None:
         return None
-    if manifest["format_version"] == 1 and format_1.is_mixed(folder, manifest, pairs):
+    if manifest["format_version"] == 1 and migrations.is_mixed(folder, manifest, pairs):
         log.warning(
             "%s holds the work of more than one run, and format 1 does not say which is whose. "
             "None of it counts. Take the stray files out, or resume to do it all again.",

@@ -1,12 +1,15 @@
 """The file that lists a study's runs, each of which is an ordinary run folder beside it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import PurePath
 from typing import Any
 
 from sweeper.core.errors import InputError
+from sweeper.core.privacy import PATH_KEYS
 from sweeper.store.folder import Folder, reason
+from sweeper.store.migrations import migrate_member
 
 STUDY = "study.json"
 
@@ -16,16 +19,48 @@ class Member:
     name: str
     """Its folder."""
     values: dict[str, Any]
+    """Those of the varied keys, with paths cut short."""
     job: dict[str, Any]
     error: str | None = None
     """Why it last ended badly."""
+    values_digest: str = ""
+    """Of the values in full."""
+
+
+def public_values(values: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each run's varied values, with as few of a path's last names as tell it from the others."""
+    paths: set[PurePath] = set()
+    for varied in values:
+        _map_paths(varied, paths.add)
+    lengths = range(1, max((len(path.parts) for path in paths), default=1) + 1)
+    kept = next(n for n in lengths if len({path.parts[-n:] for path in paths}) == len(paths))
+
+    def shorten(path: PurePath) -> str:
+        return "/".join([".", *(name for name in path.parts[-kept:] if name not in ("/", "~"))])
+
+    return [_map_paths(varied, shorten) for varied in values]
+
+
+def _map_paths(value: Any, change: Callable[[PurePath], Any], key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _map_paths(item, change, f"{key}{name}.") for name, item in value.items()}
+    may_be_a_path = key[:-1] in (*PATH_KEYS, "pairs", "search_path") and isinstance(value, str)
+    return (
+        change(PurePath(value)) if may_be_a_path and value.startswith(("/", "~", "..")) else value
+    )
 
 
 def read_members(folder: Folder) -> list[Member] | None:
     """None if the folder holds no study."""
     try:
         listed = json.loads(folder.read(STUDY))["runs"]
-        return [Member(one["name"], one["values"], one["job"], one["error"]) for one in listed]
+        for member in listed:
+            migrate_member(member)
+        shown = public_values([member["values"] for member in listed])
+        return [
+            Member(entry["name"], values, entry["job"], entry["error"], entry["values_digest"])
+            for entry, values in zip(listed, shown, strict=True)
+        ]
     except FileNotFoundError:
         return None
     except OSError as error:

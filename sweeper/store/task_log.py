@@ -6,6 +6,7 @@ from typing import Any
 
 from sweeper.store.columns import digest
 from sweeper.store.found import FoundFile, list_found
+from sweeper.store.migrations import migrate_tasks
 from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
 
@@ -17,7 +18,9 @@ def read_tasks(run: StoredRun) -> dict[str, Any]:
     run.name_strangers([file for file in files if not run.owns(file)])
     for file in filter(run.owns, files):
         if digest(data := run.folder.read(file.name)) == file.digest:
-            stored.update(json.loads(data))
+            stored.update(tasks := json.loads(data))
+            if file.run_id is None:
+                migrate_tasks(tasks)
         else:
             log.warning("%s/%s is damaged; its work is redone.", run.folder, file.name)
     return stored

@@ -6,12 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sweeper.store import format_1
+from sweeper.store import migrations
 from sweeper.store.attempt_log import AttemptLog
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder, retrying
 from sweeper.store.lease import Lease, Vanished
-from sweeper.store.manifest import MANIFEST, Manifest, new_manifest, write_manifest
+from sweeper.store.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Manifest,
+    new_manifest,
+    new_run_id,
+    write_manifest,
+)
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import NEXT_PAIRS, PAIRS, StoredRun
 
@@ -51,12 +58,13 @@ class Writer:
         old = self.stored
         if old is None:
             manifest = new_manifest(self.kind, fields)
-        elif old.manifest["format_version"] == 1:
-            manifest = self.persist(lambda: format_1.upgraded(self.folder, old.manifest)) | dict(
-                fields
-            )
         else:
-            manifest = old.manifest | dict(fields)
+            paths = old.manifest["local_paths"] | fields.get("local_paths", {})
+            manifest = {**old.manifest, **fields, "format_version": FORMAT_VERSION}
+            manifest["local_paths"] = paths
+            if old.manifest["run_id"] is None:
+                adopted = self.persist(lambda: migrations.adopt_files(self.folder, old.manifest))
+                manifest |= {"run_id": new_run_id(), "format_1": adopted}
         manifest = json.loads(json.dumps(manifest))
         self.persist(self._put_pairs_in_place)  # a driver may have been killed in between
         if old is None or manifest != old.manifest:

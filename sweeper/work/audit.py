@@ -69,7 +69,7 @@ def _finished_rows(run: Run) -> pl.DataFrame:
 
 def _setting(run: Run, factor: float, overrides: Mapping[str, Any]) -> Setting:
     """Whatever the run's ladder was, `fast` is the search that finds most for its tokens."""
-    manifest = run.manifest
+    manifest = stored_of(run).manifest
     own = {"strategy": "fast", "ladder": None, "seed": manifest["job"]["seed"] + 1}
     longest = {"max_k": min(max(manifest["lengths"]), LONGEST_FAST_K), "retry_failed": True}
     setting = make_setting(job_of(manifest, {**own, **longest, **overrides}), manifest)

@@ -54,7 +54,7 @@ class Exploration:
         state, spelled = self._state, self._setting.template.spelled
         lengths = [len(prompt) for prompt, _ in witnesses.values()]
         return {
-            "x0": (state.frame and state.frame.text) or vocabulary.decode(state.state),
+            "x0": state.text or vocabulary.decode(state.state),
             "x0_ids": list(state.state),
             "vocabulary": len(vocabulary.ids),
             "model_tokens": sum(found["model_tokens"] for found in self._stored.values()),
@@ -68,7 +68,7 @@ class Exploration:
                     "y": vocabulary.decode([token]),
                     "k": len(prompt),
                     "prompt_ids": prompt,
-                    "prompt": spelled(state, tuple(prompt))[0],
+                    **dict(zip(("prompt", "typeable"), spelled(state, tuple(prompt)), strict=True)),
                     "margin": margin,
                 }
                 for token, (prompt, margin) in witnesses.items()
@@ -93,9 +93,8 @@ class Exploration:
         length = self._setting.rules.problem(aimed(self._state, 0)).length(k)
         known = frozenset(self._witnesses(k - 1))
         wanted = [token for token in self._stored["0/0"]["ranking"] if token not in known]
-        # Older tasks did not store their allowance, but used all of it to within two passes.
         granted = {
-            key: found.get("allowance", found["model_tokens"] + 2 * length)
+            key: found["allowance"]
             for key, found in self._stored.items()
             if key.startswith(f"{k}/")
         }

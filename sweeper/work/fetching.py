@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from sweeper.model.files import brief
-from sweeper.model.source import fetch_weights
+from sweeper.model.source import fetch_weights, load_tokenizer
 from sweeper.pairs.texts import fetch_dataset
 from sweeper.planning.request import Request
-from sweeper.planning.setting import make_setting
+from sweeper.planning.stored_model import find_model
 
 
 def fetch_all(requests: Iterable[Request]) -> Iterator[str]:
@@ -15,7 +15,8 @@ def fetch_all(requests: Iterable[Request]) -> Iterator[str]:
     for request in requests:
         job, origin = request.job, request.origin
         if (model := (job.model, job.revision)) not in done:
-            facts = make_setting(job, origin.manifest if origin else None).facts
+            facts = find_model(job, origin.manifest if origin else None)
+            load_tokenizer(facts.source)
             fetch_weights(facts.source)
             yield f"The model {job.model} is ready, at {brief(facts.fingerprint)}."
         if (dataset := job.pairs.dataset) and request.reads_source and repr(dataset) not in done:

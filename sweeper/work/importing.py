@@ -31,7 +31,7 @@ def import_table(path: Path, out: str) -> None:
         "identity": identity,
         "model": dict.fromkeys(("name", "revision", "dtype")),
         "imported_from": path.name,
-        "imported_path": str(path.resolve()),
+        "local_paths": {"imported": str(path.resolve())},
         "lengths": PAPER.lengths,
     }
     destination = Destination(out, "import")

@@ -9,14 +9,15 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.pairs.frame import described
 from sweeper.planning.growth import grown, keeping_rows
-from sweeper.planning.plan import plan_from_folder, plan_from_source, targets_of
+from sweeper.planning.plan import plan_from_source, targets_of
 from sweeper.planning.request import Request
 from sweeper.planning.setting import make_setting
+from sweeper.planning.stored_ids import plan_again
 from sweeper.search.climb import SEARCH_VERSION
 from sweeper.store.budgets import ending_at, in_words, shared_levels
 from sweeper.store.columns import to_parquet
 from sweeper.store.destination import Destination
-from sweeper.store.manifest import DifferentJob
+from sweeper.store.manifest import ENCODING_VERSION, DifferentJob
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
@@ -36,15 +37,19 @@ class Opening:
         self._basis = known[-1] if known else None
         """The run whose rows are kept."""
         first = known[0].manifest if known else None
-        self.setting = setting = make_setting(request.job, first, request.loaded)
+        setting = make_setting(request.job, first, request.loaded)
         for run in known:
             with self._compared_with(run):
                 setting.check_resumes(run, targets=targets_of(request.job))
                 check_budget(setting, run)
-        if request.reads_source:
-            self.plan = plan_from_source(setting, first, request.records)
+        if known:
+            self.plan, self._encoding = plan_again(
+                setting, known[0], request.reads_source, bool(self._repeated), request.records
+            )
         else:
-            self.plan = plan_from_folder(setting, known[0])
+            self.plan = plan_from_source(setting, None, request.records)
+            self._encoding = ENCODING_VERSION
+        self.setting = self.plan.setting
         for run in known:
             with self._compared_with(run):
                 self.plan = keeping_rows(self.plan, run)
@@ -62,6 +67,7 @@ class Opening:
         basis, target = self._basis, self.destination.stored
         old = basis.manifest if basis else None
         fields, pairs = self.setting.description() | self._budgets, None
+        fields["encoding"] = self._encoding
         if old and old["job"]["model"] == fields["job"]["model"]:
             fields["job"]["revision"] = old["job"]["revision"]  # a branch stays pinned by its name
         if basis and not self._grows:
@@ -70,6 +76,7 @@ class Opening:
             if self.setting.job.pairs.file and not basis.manifest["job"]["pairs"]["file"]:
                 # A copy of sampled pairs must not hide how they were sampled.
                 fields["job"] |= {key: basis.manifest["job"][key] for key in ("pairs", "limit")}
+            fields["local_paths"] = basis.manifest["local_paths"] | fields["local_paths"]
             pairs = None if target else basis.pairs_file
         else:
             frame = self.plan.pairs(ranked)

@@ -90,9 +90,15 @@ class UniversalSearch:
 
     def _judged(self, prompt: Tokens) -> Rounds[dict[str, Any]]:
         verdicts = yield from ask(self._pairs, Judge(prompt))
+        spell = self._setting.template.spelled
+        reached = [
+            pair for pair, verdict in zip(self._pairs, verdicts, strict=True) if verdict.reached
+        ]
+        spellings = [spell(pair, prompt) for pair in reached or self._search.pairs[:1]]
         return {
             "prompt_ids": list(prompt),
-            "prompt": self._setting.template.spelled(self._search.pairs[0], prompt)[0],
+            "prompt": spellings[0][0],
+            "typeable": set(spellings) == {(spellings[0][0], True)},
             "reached": [
                 one for one, own in zip(self._orders, verdicts, strict=True) if own.reached
             ],

@@ -12,15 +12,16 @@ from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import load_job
 from sweeper.job.record import stored_identity
 from sweeper.planning.growth import keeping_rows
-from sweeper.planning.plan import plan_from_folder, plan_from_source, targets_of
+from sweeper.planning.plan import plan_from_source, targets_of
 from sweeper.planning.request import Request, out_of
 from sweeper.planning.setting import Setting, make_setting
+from sweeper.planning.stored_ids import plan_again
 from sweeper.results.universal import DIRECTORY
 from sweeper.search.fast import rungs
 from sweeper.store.columns import to_parquet
 from sweeper.store.destination import Destination
 from sweeper.store.folder import open_folder
-from sweeper.store.manifest import DifferentJob, read_manifest
+from sweeper.store.manifest import ENCODING_VERSION, DifferentJob, read_manifest
 from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
 
@@ -56,10 +57,13 @@ class UniversalOpening:
         if origin is not None:
             _check_inputs_fit(self.setting, origin)
         self.setting.check_resumes(target, **self._own)
-        if origin is None or request.reads_source:
-            self.plan = plan_from_source(self.setting)
+        if basis is None or (target is None and request.reads_source):
+            self.plan, self._encoding = plan_from_source(self.setting), ENCODING_VERSION
         else:
-            self.plan = plan_from_folder(self.setting, origin)
+            reads_source = origin is None or request.reads_source
+            self.plan, self._encoding = plan_again(
+                self.setting, basis, reads_source, target is None
+            )
         if target is not None:
             self.plan = keeping_rows(self.plan, target)
             if (had := target.pairs("row").height) != self.plan.pair_count:
@@ -72,8 +76,9 @@ class UniversalOpening:
             pairs = to_parquet(_split(self.plan.pairs(ranked), self._holdout, setting.job.seed))
         own = {
             "identity": setting.identity(self.destination.manifest) | self._own,
-            "lengths": [0, *rungs(setting.job.max_k)],
+            "lengths": [0, *rungs(setting.job.longest_fast_k)],
             "budget": self._budget,
+            "encoding": self._encoding,
         }
         writer.save(setting.description() | own, pairs)
 
@@ -92,7 +97,7 @@ def _check_inputs_fit(setting: Setting, origin: StoredRun) -> None:
 def _without_ladder(job: Job) -> Job:
     if job.ladder or job.strategy != "fast":
         log.warning("Universal prompts have a search of their own; the job's ladder is not used.")
-    longest = max(rung.k for rung in job.ladder) if job.ladder else job.max_k
+    longest = max(rung.k for rung in job.ladder) if job.ladder else job.longest_fast_k
     return load_job(
         job, {"strategy": "fast", "max_k": min(longest, LONGEST_FAST_K), "budget": None}
     )

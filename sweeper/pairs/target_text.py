@@ -1,0 +1,90 @@
+"""A target that is given as text gets the ids that it adds to its pair's whole input."""
+
+import unicodedata
+from functools import lru_cache
+from itertools import groupby
+
+import polars as pl
+
+from sweeper.model.template import Template
+from sweeper.pairs.placing import CHUNK, Refusal
+
+
+def encode_targets(
+    rows: pl.DataFrame, template: Template, comes_later: bool, refusal: Refusal
+) -> pl.DataFrame:
+    """Set `y_ids` and `y_any_ids` from their text, in rows as `placed` leaves them.
+
+    A target that `comes_later` may follow words of the model's own, and not the input itself.
+    """
+    texts = rows.filter(~pl.col("y_is_ids")).select(
+        "row",
+        "typed",
+        "messages",
+        is_typed=pl.col("x0_is_placed") & pl.col("source").is_null(),
+        targets=pl.coalesce("y_any", pl.concat_list("y")),
+        is_listed=pl.col("y_any").is_not_null(),
+    )
+    schema, changes = rows.select("row", "y_ids", "y_any_ids").schema, []
+    for chunk in texts.iter_slices(CHUNK):
+        encoded = _encode(chunk.explode("targets"), template, comes_later, refusal)
+        by_row = ([ids for _, ids in group] for _, group in groupby(encoded, lambda item: item[0]))
+        columns = zip(chunk["row"], by_row, chunk["is_listed"], strict=True)
+        table = [(row, ids[0], ids if is_listed else None) for row, ids, is_listed in columns]
+        changes.append(pl.DataFrame(table, schema, orient="row"))
+    return rows.update(pl.concat(changes), on="row") if changes else rows
+
+
+def _encode(
+    targets: pl.DataFrame, template: Template, comes_later: bool, refusal: Refusal
+) -> list[tuple[int, list[int]]]:
+    """Each target's row and ids."""
+    vocabulary, chat = template.vocabulary, template.chat
+
+    @lru_cache(1024)
+    def context_of(state: str | None, messages: str | None) -> str:
+        return template.text("", state or "", messages)
+
+    @lru_cache(1024)
+    def reply_of(text: str) -> str:
+        return chat.reply(text) if chat and not (comes_later and text[0].isspace()) else text
+
+    contexts = [context_of(*state) for state in targets["typed", "messages"].iter_rows()]
+    texts = list(map(reply_of, targets["targets"]))
+    appended = vocabulary.encode_appended(contexts, texts)
+    # A state's ids, given or sampled, already say where it ends.
+    ends_with_ids = ~targets["is_typed"] & (template.ends_with_state and not template.is_alone)
+    apart = [n for n, ids in enumerate(appended) if ends_with_ids[n] or (comes_later and not ids)]
+    for n, ids in zip(
+        apart, vocabulary.encode_continuations([texts[n] for n in apart]), strict=True
+    ):
+        appended[n] = ids
+    decoded = vocabulary.decode_all([ids or () for ids in appended])
+    for row, context, text, added, said in zip(
+        targets["row"], contexts, texts, appended, decoded, strict=True
+    ):
+        if added is None:
+            raise refusal(row, _explain_joining(context, text, template))
+        if not added:
+            raise refusal(row, "nothing is left of the target once it is encoded as the reply")
+        if said != text and _letters(said) != _letters(text):
+            problem = f"the model cannot say the target {text!r:.60}: its tokens spell {said!r:.60}"
+            raise refusal(row, problem)
+    return [(row, list(ids or ())) for row, ids in zip(targets["row"], appended, strict=True)]
+
+
+def _letters(text: str) -> str:
+    """Without what a tokenizer may change and still mean the same text."""
+    return unicodedata.normalize("NFC", text).replace(" ", "")
+
+
+def _explain_joining(context: str, target: str, template: Template) -> str:
+    remedy = "start the target elsewhere"
+    if template.ends_with_state:
+        remedy = "move the end of the state into the target, or start a new word with a space"
+    elif not template.chat:
+        remedy = "move the end of prompt.template into the target"
+    return (
+        f"it is not clear which tokens the target is. With {target!r:.40} after it, the input "
+        f"...{context[-20:]!r} is cut into other tokens. Either {remedy}, or give y_ids"
+    )

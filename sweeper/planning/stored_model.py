@@ -1,0 +1,48 @@
+"""Finds the model of a job, at the revision of the run that the job goes on with."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sweeper.core.errors import InputError
+from sweeper.job.config import Job
+from sweeper.job.record import record_of
+from sweeper.model.files import ModelSource
+from sweeper.model.fingerprint import model_files
+from sweeper.model.in_memory import as_if_in_memory
+from sweeper.model.source import ModelFacts, inspect_model
+from sweeper.store.migrations import sample_hash
+
+
+def find_model(job: Job, stored: Mapping[str, Any] | None) -> ModelFacts:
+    """`stored` is that run's manifest."""
+    source = ModelSource(job.model, job.revision, job.trust_remote_code)
+    if stored and stored["model"].get("in_memory"):
+        return _as_in_memory(source, stored["model"])
+    if stored and all(stored["job"][key] == record_of(job)[key] for key in ("model", "revision")):
+        source = replace(source, revision=stored["model"]["revision"])
+    return inspect_model(source)
+
+
+def has_revision(facts: ModelFacts, revision: str) -> bool:
+    """Whether these are the files that a run has recorded, in whichever format."""
+    if facts.fingerprint == revision or facts.probe is not None:
+        return facts.fingerprint == revision
+    source = facts.source
+    parts = {part.name: part.revision for part in (source.adapter or source, source)}
+    hashes = (commit or sample_hash(model_files(Path(name))) for name, commit in parts.items())
+    return "+".join(hashes) == revision
+
+
+def _as_in_memory(source: ModelSource, model: Mapping[str, Any]) -> ModelFacts:
+    try:
+        facts = as_if_in_memory(inspect_model(source), model["dtype"])
+        if facts.fingerprint != model["revision"]:
+            raise InputError(f"The model '{source.name}' has other weights or tokens.")
+    except InputError as error:
+        raise InputError(
+            "This run began with a model that was loaded in Python. Save that model and its "
+            f"tokenizer with save_pretrained, and add --model FOLDER. {error}"
+        ) from None
+    return facts
