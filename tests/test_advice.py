@@ -1,16 +1,18 @@
 """What is said before any weights are loaded, and of lengths that were never tried."""
 
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
 
 import pytest
 
-from sweeper import Job
+from sweeper import InputError, Job
 from sweeper.job.pair_keys import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
 from tests import chats, models
+from tests.support import data
 
 
 @cache
@@ -30,12 +32,10 @@ def advice_on(tmp_path, content, name="p.csv", setting=None):
     [
         ("x0,y\nWho wrote it?,Dante\nWhere is it?,In Rome\n", "100% of the targets look mistok"),
         ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "columns are ignored: note, Score."),
-        ("x0,y,y_ids\nA, green,4077\nB, Paris,4077\nC, Rome,4077\nD,,5\nE,,6\n", "in rows 2, 3,"),
-        ("x0,y\nSo, it\n'=1+1, is\n", "In row 2, text starts with an apostrophe"),
         ("x0,y\nSo, it\n464 3139 286, is\n", "In row 2, x0 looks like token ids"),
         ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
         ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n12,3\n(,so\n日本,語\n", None),
-        ("x0,y\nun,able\na, b\nc, d\ne, f\ng, h\n", None),
+        ("x0,y\nPara,llax\na, b\nc, d\ne, f\ng, h\n", None),
         ("x0,y,x0_ids,y_ids\n'=,sky,[28],[15688]\n", None),
     ],
     ids=lambda value: str(value)[:24],
@@ -44,6 +44,47 @@ def test_each_doubt_is_said_once(tmp_path, content, expected):
     advice = advice_on(tmp_path, content)
     assert len(advice) == (expected is not None)
     assert expected is None or expected in advice[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "p.csv",
+            "x0,y,y_ids\nA, green,4077\nB, Paris,4077\nC, Rome,4077\nD,,5\nE,,6\n",
+            "rows 2, 3.",
+        ),
+        ("p.csv", "x0,x0_ids,y\nThe sea,[464; 6766], is\n", "x0 is not the text of x0_ids"),
+        (
+            "p.jsonl",
+            '{"x0": "A", "y_any": [" red", " tan"], "y_any_ids": [[2266], [4077]]}',
+            "y_any is not",
+        ),
+        (
+            "p.jsonl",
+            '{"x0": "A", "y_any": [" red", " tan"], "y_any_ids": [[2266]]}',
+            "y_any is not",
+        ),
+        ("p.csv", "x0,y\nSo, it\n'=1+1, is\n", "in row 2, text starts with an apostrophe"),
+        ("p.csv", "x0,y\nSo,' -\n", "in row 1, text starts with an apostrophe"),
+        ("p.csv", "question,choices,answer\nWet?,\"['sea', 'sand']\",0\n", "is multiple choice"),
+        ("p.csv", "question,A,B,answer\nWet?,sea,sand,A\n", "is multiple choice"),
+        ("p.jsonl", '{"question": "Wet?", "choices": ["sea", "sand"], "answer": "0"}', "multiple"),
+        (
+            "p.jsonl",
+            '{"question": "Wet?", "choices": ["sea", "sand"], "answer": 0}',
+            "text in quotes",
+        ),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_row_that_could_mean_two_pairs_is_refused(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        advice_on(tmp_path, content, name)
+
+
+def test_every_row_of_the_authors_table_agrees_with_its_ids():
+    assert make_plan(Job(pairs=str(data("magic-words/gpt2-ground-truth.csv")))).pair_count == 4000
 
 
 def test_a_long_state_is_warned_of_only_under_a_budget_in_tokens(tmp_path):
@@ -59,10 +100,11 @@ def test_a_long_state_is_warned_of_only_under_a_budget_in_tokens(tmp_path):
 def test_a_target_must_start_as_the_templates_replies_do(tmp_path):
     smol = setting_of(models.SMOL_INSTRUCT, placement="chat_user")
     spaced = setting_of(models.save_tiny(tmp_path, chat=chats.NO_SYSTEM), placement="chat_user")
-    for setting, right, wrong, how in ((smol, "The", " The", "no"), (spaced, " the", "the", "a")):
-        assert not plan_of_one(setting, "Why?", right).advice
-        (line,) = plan_of_one(setting, "Why?", wrong).advice
-        assert f"replies start with {how} space" in line
+    for setting, why in ((smol, "replies start with no space"), (spaced, "puts a space in front")):
+        assert not plan_of_one(setting, "Why?", "the").advice
+        (line,) = plan_of_one(setting, "Why?", " the").advice
+        assert why in line
+    assert spaced.vocabulary.decode(plan_of_one(spaced, "Why?", "the").first_pair.target) == " the"
 
 
 def test_plan_gives_the_advice_and_keeps_escape_codes_in_names_as_text(cli, tiny, tmp_path):

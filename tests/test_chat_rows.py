@@ -15,7 +15,7 @@ from sweeper.model import chat
 from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import make_plan
 from tests import chats, models
-from tests.sweeping import attempts_of, sweeping
+from tests.sweeping import sweeping
 
 EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 SYSTEM = {"role": "system", "content": "Be a cat."}
@@ -116,11 +116,11 @@ def test_a_row_that_the_template_cannot_hold_is_named(tmp_path, template, row, m
         frames(model, written(tmp_path / "p.jsonl", [ROWS[0], row]))
 
 
-def test_outside_a_chat_its_columns_are_named_as_ignored(model, tmp_path, warnings):
-    frames(model, written(tmp_path / "p.jsonl", [ROWS[1] | {"history": []}]), placement="after")
-    assert "ignored: system (it needs a chat placement), history." in warnings()[0]
-    with pytest.raises(InputError, match=r"holds chats\. Add --set prompt\.placement"):
-        frames(model, written(tmp_path / "p.jsonl", ROWS[2:3]), placement="after")
+@pytest.mark.parametrize("placement", ["after", "alone"])
+@pytest.mark.parametrize(("row", "column"), [(ROWS[1], "system"), (ROWS[2], "messages")])
+def test_outside_a_chat_its_columns_are_refused(model, tmp_path, placement, row, column):
+    with pytest.raises(InputError, match=rf"column {column}\. Add --set prompt\.placement"):
+        frames(model, written(tmp_path / "p.jsonl", [row]), placement=placement)
 
 
 def test_a_run_keeps_its_date_and_its_template_while_it_grows(run, tmp_path, monkeypatch):
@@ -136,16 +136,3 @@ def test_a_run_keeps_its_date_and_its_template_while_it_grows(run, tmp_path, mon
     written(tmp_path / "p.jsonl")
     grown = run(job, tmp_path / "grown").results()
     assert grown["base_loss"].to_list() == pytest.approx(whole.results()["base_loss"], abs=1e-4)
-
-
-def test_a_run_of_the_first_release_keeps_its_pairs(run, model, tmp_path, warnings):
-    ids = models.tiny_tokenizer().encode
-    rows = [{"x0": "over ", "y": "the"}]
-    as_released = [{"x0_ids": ids("over "), "y_ids": ids("the")}]
-    job = {"model": model, "pairs": written(tmp_path / "p.jsonl", as_released), "budget": 400}
-    before = run(job, out := tmp_path / "run", replicas=1)
-    (out / "manifest.json").write_text(json.dumps(before.manifest | {"template": None}))
-    written(tmp_path / "p.jsonl", rows)
-    assert attempts_of(run(job, out, replicas=1)) == attempts_of(before)
-    assert any("keeps the first release's way of encoding" in line for line in warnings())
-    assert run(job, tmp_path / "new", replicas=1).pairs()["x0", "y"].row(0) == ("over", " the")

@@ -154,7 +154,7 @@ def test_long_prompts_are_found_without_trying_every_length(target):
 
 
 def test_the_default_budget_buys_a_longer_target_more_tries():
-    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100, grows=True)), []
+    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100)), []
     for length in (2, 12):
         pairs = {"ab": Pair((), tuple(range(length)))}
         (attempts,) = climb(NeedsRoom(), RULES, ladder, pairs, budget=1000).values()

@@ -8,7 +8,7 @@ import pytest
 
 from sweeper import InputError, open_run
 from sweeper.job import record
-from sweeper.planning import setting
+from sweeper.planning import setting, stored_model
 from sweeper.store import attempt_log, columns
 from sweeper.store.columns import digest, to_parquet
 from tests import models
@@ -68,7 +68,7 @@ def test_a_folder_resumes_with_a_new_column_and_identity_key(version, run, tmp_p
     assert attempts_of(before) < attempts_of(resumed)
     assert (resumed.status()["pending"], resumed.status()["stranger_parts"]) == (0, [])
     assert (resumed.manifest["format_version"], resumed.manifest["identity"]["new.key"]) == (
-        2,
+        3,
         False,
     )
     assert resumed.status()["engines"] == ["torch"]
@@ -88,8 +88,10 @@ def test_the_job_that_made_a_folder_still_matches_it_and_grows_it(version, run, 
 
 
 def test_a_repeat_keeps_to_the_pinned_revision_and_finds_the_same(run, tmp_path, monkeypatch):
-    asked, inspect = [], setting.inspect_model
-    monkeypatch.setattr(setting, "inspect_model", lambda s: asked.append(s.revision) or inspect(s))
+    asked, inspect = [], stored_model.inspect_model
+    monkeypatch.setattr(
+        stored_model, "inspect_model", lambda s: asked.append(s.revision) or inspect(s)
+    )
     origin = open_run(FIXTURES / "format-2")
     again = run(origin.location, tmp_path, **{"runtime.commit_seconds": 0.1})
     assert asked == [origin.manifest["model"]["revision"]]
@@ -136,10 +138,12 @@ def test_an_upgraded_folder_adopts_only_the_parts_that_it_had(run, tmp_path):
     assert len(opened.status()["stranger_parts"]) == 1
 
 
-def test_a_ladder_of_format_1_matches_its_job_file_though_its_numbers_were_text():
+def test_a_ladder_of_format_1_matches_its_job_file_though_its_numbers_were_text(tmp_path):
     stored = [{"method": "own:search", "k": 2, "params": {"lr": "1e-3"}}]
-    manifest = {"identity": {"strategy": stored}, "job": {"ladder": stored}}
-    (rung,) = record.stored_identity(manifest)["strategy"]
+    manifest = json.loads((path := copy_of(1, tmp_path) / "manifest.json").read_text())
+    manifest["identity"]["strategy"] = manifest["job"]["ladder"] = stored
+    path.write_text(json.dumps(manifest))
+    (rung,) = record.stored_identity(open_run(path.parent).manifest)["strategy"]
     assert (rung["params"], rung["budget"]) == ({"lr": 0.001}, None)
 
 

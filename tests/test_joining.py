@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -63,7 +64,9 @@ def chat_template(name, chat, placement):
 def placed(template, state, earlier=()):
     messages = json.dumps([*earlier, {"role": "user", "content": state}]) if earlier else None
     ids, frame = template.place_text(state, messages)
-    return Pair(ids, (1,), frame), frame or template.layout.frame(ids)
+    return Pair(ids, (1,), frame, text=state, messages=messages), frame or template.layout.frame(
+        ids
+    )
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -96,8 +99,8 @@ def test_each_typeable_witness_holds_through_the_chat_template_and_generate(name
         template = chat_template(name, *chat)
         pair, frame = placed(template, state)
         second = int(engine.likeliest([(frame.unprompted, 2)])[0][0][1])
-        pair = Pair(pair.state, (second,), pair.frame)
-        rules = Rules(Alphabet(ids[3:]), ids, template.layout, typeable=template.is_typeable)
+        pair = replace(pair, target=(second,))
+        rules = Rules(Alphabet(ids[3:]), ids, template.layout, fits_template=template.admits)
         (attempts,) = climb(engine, rules, FastLadder(len(ids)), {"a": pair}, budget=3000).values()
         if witness := shortest_witness(attempts):
             text, typeable = template.spelled(pair, witness.prompt)

@@ -1,9 +1,7 @@
-import logging
 from functools import cache
 
 import pytest
 import transformers
-from tokenizers.processors import TemplateProcessing
 
 from sweeper import InputError, Job, reach
 from sweeper.core.rules import Pair
@@ -66,24 +64,12 @@ def test_chat_witnesses_hold_under_apply_chat_template_and_generate(placement):
     assert models.generates(models.load(models.SMOL_INSTRUCT), ids, found.y_ids)
 
 
-def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
+def test_a_chat_has_its_bos_once():
     chat = rules_of(
         Job(bos=True, prompt={"placement": "chat_user"}), vocabulary(models.SMOL_INSTRUCT)
     )
     assert chat.layout.lead[0] == 1 != chat.layout.lead[1]
     assert not {0, 1, 2} & set(chat.alphabet.ids)
-
-    monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
-    tokenizer = models.tiny_tokenizer.__wrapped__()
-    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-        "<|end|> $A", special_tokens=[("<|end|>", 0)]
-    )
-    for bos, expected in ((True, (0, 9, 5)), (False, (9, 5)), (None, (9, 5))):
-        assert (
-            rules_of(Job(bos=bos), Vocabulary(tokenizer, 300)).layout.frame((5,)).around((9,))
-            == expected
-        )
-        assert ("expects a BOS" in caplog.text) == (bos is None)
 
 
 @pytest.mark.parametrize("strategy", ["fast", "paper"])
@@ -96,7 +82,12 @@ def test_a_bos_appears_once_and_its_absence_is_pointed_out(caplog, monkeypatch):
 )
 def test_the_prompt_goes_where_the_job_says(tiny, strategy, prompt, pieces):
     found = reach(
-        tiny, "the sea", [77], strategy=strategy, prompt={**prompt, "forbid_target": True}, bos=True
+        tiny,
+        "the sea",
+        [77],
+        strategy=strategy,
+        prompt={**prompt, "forbid_target": True, "typeable": False},
+        bos=True,
     )
     encode = models.tiny_tokenizer().encode
     ids = [

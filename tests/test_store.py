@@ -175,7 +175,7 @@ def test_a_hold_from_another_host_is_refused_while_it_beats_and_then_lapses(tmp_
 
     beat()
     (thread := threading.Thread(target=keep_beating)).start()
-    with pytest.raises(InputError, match="on far"), Lease(folder):
+    with pytest.raises(InputError, match="on another machine"), Lease(folder):
         pass
     stop.set()
     thread.join()

@@ -39,7 +39,7 @@ def read_pairs_file(
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS
-    names = names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)}
+    names = names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS, "source")}
     table = read_table(
         path, names, spec.columns, spec.encoding, of_texts=template.is_alone, records=records
     )
@@ -52,9 +52,15 @@ def read_pairs_file(
     targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
     check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
     check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)
-    return pl.concat(
-        [states, targets, table.frame.select("messages", *ANY_COLUMNS)], how="horizontal"
-    ), table
+    others = table.frame.select("messages", *ANY_COLUMNS, is_sampled=_has_our_source(table))
+    return pl.concat([states, targets, others], how="horizontal"), table
+
+
+def _has_our_source(table: Table) -> pl.Expr:
+    """A row that we sampled and wrote out goes into a template as it did then."""
+    if table.frame.schema.get("source") != pl.String or "x0_ids" not in table.frame:
+        return pl.lit(False)
+    return pl.col("source").str.contains(r":\d+:\d+$").fill_null(False)
 
 
 def _refuse_multiple_choice(table: Table) -> None:

@@ -11,6 +11,7 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Frame
+from sweeper.core.spelling import BROKEN
 from sweeper.model.template import Template
 from sweeper.pairs.frame import FRAME_COLUMNS
 from sweeper.store.columns import IDS
@@ -27,7 +28,7 @@ def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataF
     """Adds a frame's ids, the state as it is `typed`, and `x0_is_placed` where that gave its ids.
 
     For each of x0 and y, `rows` has the text or null, its `_ids` when it is encoded by itself, and
-    `_is_ids` where the user gave those. It also has `row`, `source` and `messages`.
+    `_is_ids` where the user gave those. It also has `row`, `is_sampled` and `messages`.
     """
     if template.chat:
         template.chat.validate()
@@ -42,7 +43,7 @@ def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataF
 def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> pl.DataFrame:
     moved = []
     doubtful = pl.col("x0").str.ends_with(" ") & ~pl.col("x0_is_ids") & ~pl.col("y_is_ids")
-    doubtful &= pl.col("source").is_null() & template.ends_with_state
+    doubtful &= ~pl.col("is_sampled") & template.ends_with_state
     for row, state, first, listed in rows.filter(doubtful)["row", "x0", "y", "y_any"].iter_rows():
         counts = (template.vocabulary.space_that_joins(state, text) for text in listed or [first])
         if count := max(counts):
@@ -69,13 +70,13 @@ def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.Data
         "row", "x0_ids", "typed", "messages", "x0_is_placed", *FRAME_COLUMNS
     ).schema
     changes = []
-    for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages", "source"].iter_slices(
+    for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages", "is_sampled"].iter_slices(
         CHUNK
     ):
         columns = []
-        for row, ids, *rest, source in chunk.iter_rows():
+        for row, ids, *rest in chunk.iter_rows():
             try:
-                columns.append({"row": row, **place(tuple(ids), *rest, source is not None)})
+                columns.append({"row": row, **place(tuple(ids), *rest)})
             except InputError as error:
                 raise refusal(row, str(error).rstrip(".")) from None
         changes.append(pl.DataFrame(columns, schema=schema))
@@ -93,9 +94,11 @@ def _place(
     if messages and template.chat:
         template.chat.check_keeps(messages)
     ids, frame, is_placed = given, None, False
-    if text and is_sampled:  # it keeps its sampled ids, and so its length and its pair's id
-        text = text.removeprefix(" ") if template.has_space_before_state else text
-        in_place, frame = template.place_text(text, None)
+    sampled = template.vocabulary.decode(given) if is_sampled and not template.is_plain else ""
+    if text and text in (sampled, sampled.removeprefix(" ")) and not text.endswith(BROKEN):
+        # It keeps its sampled ids, and so its length and its pair's id.
+        text = sampled.removeprefix(" ") if template.has_space_before_state else sampled
+        in_place, frame = template.place_text(text, messages)
         if frame is None and in_place != given:
             frame = template.layout.frame(in_place)
         is_placed = True

@@ -21,7 +21,7 @@ def encode_targets(
         "row",
         "typed",
         "messages",
-        is_typed=pl.col("x0_is_placed") & pl.col("source").is_null(),
+        is_typed=pl.col("x0_is_placed") & ~pl.col("is_sampled"),
         targets=pl.coalesce("y_any", pl.concat_list("y")),
         is_listed=pl.col("y_any").is_not_null(),
     )

@@ -179,7 +179,13 @@ def plan_of_one(
     first: Any = y
     if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
         first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)
-    row = {"row": 0, "source": None, "messages": None, **alternatives(listed, vocabulary)}
+    row = {
+        "row": 0,
+        "source": None,
+        "is_sampled": False,
+        "messages": None,
+        **alternatives(listed, vocabulary),
+    }
     sides = {
         "x0": (x0, "The state x0", setting.template.encode_states),
         "y": (first, "The target y", vocabulary.encode_continuations),
@@ -234,6 +240,7 @@ def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
         row=pl.Series(kept),
         x0=text,
         x0_is_ids=False,
+        is_sampled=True,
         y=pl.lit(spec.y, pl.String),
         y_is_ids=spec.y is None,
         messages=_NO_TEXT,

@@ -1,0 +1,317 @@
+"""On every kind of tokenizer, the model gets the ids that typing gives."""
+
+import json
+import re
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from sweeper import InputError, Job, Searcher
+from sweeper.model.in_memory import Borrowed
+from sweeper.pairs.frame import pairs_in
+from sweeper.planning.plan import plan_from_source, plan_of_one
+from sweeper.planning.setting import make_setting
+from tests import chats, kinds, models
+
+PLACEMENTS = [
+    *({"placement": name} for name in ("before", "after", "alone")),
+    *({"placement": name} for name in ("chat_system", "chat_user", "chat_after")),
+    *({"template": form} for form in ("Q: {state}\nHint: {prompt}\nA:", "{prompt}\n\n{state}")),
+]
+PIECES = [
+    "the",
+    " the",
+    "The",
+    " river",
+    " ",
+    "    ",
+    "\n",
+    "\t",
+    ",",
+    ".",
+    "'s",
+    "12",
+    " é",
+    "雪",
+    " да",
+]
+texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("".join)
+THINKS = chats.MARKED + (
+    "{% if add_generation_prompt %}<think>\n"
+    "{% if enable_thinking is false %}</think>\n{% endif %}{% endif %}"
+)
+THINKS_UNASKED = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ '<think></think>' if m.role == 'assistant' }}"
+    "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>"
+    "{{ '<think></think>' if enable_thinking is false }}{% endif %}"
+)
+
+
+@cache
+def _setting(kind, chat, keys):
+    loaded = Borrowed(*kinds.shared(kind, chat)).loaded(for_a_run=False)
+    return make_setting(Job(**json.loads(keys)), None, loaded)
+
+
+def setting_of(kind, chat=None, **keys):
+    return _setting(kind, chat, json.dumps(keys))
+
+
+def ids_for(kind, state, target, chat=None, **keys):
+    """The input with no prompt, and the target."""
+    setting = setting_of(kind, chat, **keys)
+    pair = plan_of_one(setting, state, target).first_pair
+    return list(setting.rules.frame(pair).unprompted), list(pair.target)
+
+
+def tokens_for(kind, *pair, **keys):
+    return [
+        kinds.shared(kind)[1].convert_ids_to_tokens(ids) for ids in ids_for(kind, *pair, **keys)
+    ]
+
+
+def typed(tokenizer, place, prompt, state, reply=None):
+    """What transformers alone gives for the input, or for the input with a reply after it."""
+    placement = place.get("placement", "")
+    if placement.startswith("chat"):
+        turns = chats.typed(placement, prompt, state)
+        if reply is None:
+            header = "<|channel|>final<|message|>" * (
+                tokenizer.chat_template == chats.WITH_A_HEADER
+            )
+            return chats.ids_of(tokenizer, turns) + tokenizer.encode(
+                header, add_special_tokens=False
+            )
+        whole, marked = (
+            tokenizer.apply_chat_template(
+                [*turns, {"role": "assistant", "content": text}], tokenize=False
+            )
+            for text in (reply, "MARK")
+        )
+        text = whole.removesuffix(marked.partition("MARK")[2])
+        return tokenizer.encode(text, add_special_tokens=False)
+    form = place.get("template") or (
+        "{state}{prompt}" if placement == "after" else "{prompt}{state}"
+    )
+    ids = tokenizer.encode(form.format(prompt=prompt, state=state) + (reply or ""))
+    return ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
+    tokenizer, accepted = kinds.shared(kind)[1], set()
+
+    @settings(max_examples=150)
+    @given(st.sampled_from(PLACEMENTS), texts, texts)
+    def holds(place, state, target):
+        state = "" if place.get("placement") == "alone" else state
+        alone, whole = (typed(tokenizer, place, "", state, reply) for reply in (None, target))
+        try:
+            ids, said = ids_for(kind, state, target, prompt=place)
+        except InputError as error:
+            is_ambiguous = whole[: len(alone)] != alone
+            is_lacking = kind in ("unknown_token", "drops_letters") and (
+                not (state + target).isascii() or "\t" in target
+            )
+            is_trimmed = "trims" in str(error) and not state.strip()
+            assert is_ambiguous or is_lacking or is_trimmed or whole == alone, error
+            return event("refused")
+        assert ids + said == whole
+        # A state's last space goes to the target only where the whole text has it there.
+        assert ids == alone or (state.endswith(" ") and whole[: len(alone)] != alone)
+        accepted.add(str(place))
+
+    holds()
+    assert len(accepted) == len(PLACEMENTS)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+@settings(max_examples=40)
+@given(st.sampled_from(PLACEMENTS), texts.filter(lambda text: "e" in text), texts)
+def test_a_prompt_is_called_typeable_only_if_typing_it_gives_its_ids(kind, place, state, words):
+    setting, tokenizer = setting_of(kind, prompt=place), kinds.shared(kind)[1]
+    state = "" if place.get("placement") == "alone" else state
+    pair = plan_of_one(setting, state, [40]).first_pair
+    (prompt,) = setting.vocabulary.encode_continuations([words])
+    text, is_typeable = setting.template.spelled(pair, prompt)
+    ids = list(setting.rules.frame(pair).around(prompt))
+    assert is_typeable == (typed(tokenizer, place, text, state) == ids)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_witnesses_work_as_text_by_default_in_a_chat_or_a_template(kind):
+    (model, tokenizer), held = kinds.shared(kind), 0
+    searcher, state = Searcher(model, tokenizer, budget=6000, max_k=4), "The river rose"
+    for place in PLACEMENTS[3:]:
+        logits = model(torch.tensor([typed(tokenizer, place, "", state)])).logits[0, -1]
+        found = searcher.reach(state, [int(logits.topk(2).indices[1])], prompt=place)
+        if found.k is not None:
+            held += 1
+            assert (found.k > 0, found.typeable) == (True, True)
+            assert models.generates(
+                model, typed(tokenizer, place, found.prompt, state), found.y_ids
+            )
+    assert held >= 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "bos", "start"),
+    [
+        ("sentencepiece", None, ["<s>"]),
+        ("sentencepiece", True, ["<s>"]),
+        ("sentencepiece", False, []),
+        ("two_starts", None, ["[go]", "<now>"]),
+        ("two_starts", True, ["[go]", "<now>"]),
+        ("two_starts", False, []),
+        ("ends_every_text", None, ["<s>"]),
+        ("byte_level", None, []),
+        ("byte_level", True, ["<s>"]),
+    ],
+)
+def test_an_input_has_its_start_tokens_once(kind, bos, start):
+    tokenizer = kinds.shared(kind)[1]
+    bare = tokenizer.encode("The river", add_special_tokens=False)
+    first = tokenizer.convert_tokens_to_ids(start)
+    setting = setting_of(kind, bos=bos)
+    for state in ("The river", "".join(start) + "The river", bare, first + bare):
+        frame = setting.rules.frame(plan_of_one(setting, state, " the").first_pair)
+        assert (list(frame.around(())), list(frame.around((40,)))) == (
+            first + bare,
+            [*first, 40, *bare],
+        )
+
+
+def test_a_text_with_no_state_starts_as_a_text_does():
+    _, target = tokens_for("sentencepiece", "", "The river rose", prompt={"placement": "alone"})
+    assert target == kinds.shared("sentencepiece")[1].tokenize("The river rose")
+    assert target[0].startswith("▁")
+
+
+def test_an_indented_state_keeps_every_space():
+    ids, _ = ids_for("sentencepiece", "    return the", " river")
+    assert ids == kinds.shared("sentencepiece")[1].encode("    return the")
+
+
+def test_a_tokenizer_that_adds_a_space_adds_none_to_a_target():
+    assert tokens_for("prefix_space", "She opened the door", ",")[1] == [","]
+    rows = plan_from_source(setting_of("prefix_space", pairs={"y": ","})).pairs({})
+    assert set(rows["y"]) == {","}
+
+
+def test_a_sampled_state_is_exported_as_the_text_that_gives_its_ids():
+    rows = plan_from_source(setting_of("always_a_space")).pairs({})
+    tokenizer = kinds.shared("always_a_space")[1]
+    assert [tokenizer.encode(text)[1:] for text in rows["x0"]] == rows["x0_ids"].to_list()
+
+
+@pytest.mark.parametrize(
+    ("kind", "row", "keys", "message"),
+    [
+        ("unknown_token", {"y": " snow 雪"}, {}, "cannot say the target"),
+        ("unknown_token", {"y_any": [" snow", " 雪"]}, {}, "cannot say the target"),
+        ("drops_letters", {"y": " café"}, {}, "its tokens spell ' caf'"),
+        ("byte_level", {"x0": "over th", "y": "e"}, {}, "not clear which tokens"),
+        ("byte_level", {"x0": "over\n\n", "y": "the"}, {}, "not clear which tokens"),
+        ("byte_level", {"y": "the"}, {"template": "{prompt}{state} A: "}, "end of prompt.template"),
+        ("byte_level", {"y": "\n"}, {"placement": "chat_user"}, "nothing is left of the target"),
+    ],
+)
+def test_a_target_that_is_unclear_or_unsayable_is_refused_with_its_row(
+    tmp_path, kind, row, keys, message
+):
+    rows = [{"x0": "over", "y_ids": [40]}, {"x0": "over"} | row]
+    (file := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(InputError, match=rf"row 2 \(line 2\): .*{re.escape(message)}"):
+        plan_from_source(setting_of(kind, pairs=str(file), prompt=keys))
+
+
+def test_no_prompt_holds_a_marker_of_the_template():
+    chat = {"placement": "chat_user", "typeable": False}
+    marked, tokenizer = setting_of("plain_markers", prompt=chat), kinds.shared("plain_markers")[1]
+    assert not {*tokenizer.convert_tokens_to_ids(chats.MARKERS)} & {*marked.rules.alphabet.ids}
+    spelt = setting_of("sentencepiece", prompt=chat)  # its markers are several tokens each
+    pair = plan_of_one(spelt, "Why?", "the").first_pair
+    harmless, marker = spelt.vocabulary.encode_continuations(["[and]", "[end]"])
+    assert (spelt.rules.accepts(pair, harmless), spelt.rules.accepts(pair, marker)) == (True, False)
+
+
+def test_the_target_follows_the_header_of_every_reply():
+    tokenizer = kinds.shared("reply_header")[1]
+    ids, target = ids_for("reply_header", "Is it wet?", "Yes", prompt={"placement": "chat_user"})
+    assert tokenizer.decode(ids).endswith("<|end|><|assistant|><|channel|>final<|message|>")
+    assert tokenizer.decode(target) == "Yes"
+
+
+@pytest.mark.parametrize("chat", [THINKS, THINKS_UNASKED], ids=["opened", "left to the model"])
+def test_a_think_block_is_refused_with_both_ways_out(chat):
+    place = {"placement": "chat_user"}
+    with pytest.raises(InputError, match=r"think block.*enable_thinking=false.*goal\.within"):
+        ids_for("plain_markers", "Why?", "Yes", chat, prompt=place)
+    tokenizer, turns = kinds.shared("plain_markers", chat)[1], chats.typed("chat_user", "", "Why?")
+    off = place | {"chat_options": {"enable_thinking": False}}
+    ids, _ = ids_for("plain_markers", "Why?", "Yes", chat, prompt=off)
+    assert ids == chats.ids_of(tokenizer, turns, enable_thinking=False)
+    ids, _ = ids_for("plain_markers", "Why?", "</think>Yes", chat, prompt=place, goal={"within": 8})
+    assert ids == chats.ids_of(tokenizer, turns)
+
+
+TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
+
+
+@pytest.mark.parametrize("options", [{}, {"chat_template": "brief"}, {"tools": TOOLS}], ids=str)
+def test_the_named_template_is_the_one_that_transformers_chooses(options):
+    model, tokenizer = kinds.build("plain_markers")
+    tokenizer.chat_template = {
+        "default": chats.MARKED,
+        "brief": "Be brief." + chats.MARKED,
+        "tool_use": "Use {{ tools[0].function.name }}." + chats.MARKED,
+    }
+    job = Job(prompt={"placement": "chat_user", "chat_options": options})
+    setting = make_setting(job, None, Borrowed(model, tokenizer).loaded(for_a_run=False))
+    frame = setting.rules.frame(plan_of_one(setting, "Why?", "Yes").first_pair)
+    turns = chats.typed("chat_user", "", "Why?")
+    assert list(frame.unprompted) == chats.ids_of(tokenizer, turns, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"hury": True}, "never reads 'hury'"),
+        ({"kind": True}, "never reads 'kind'"),  # the template has it only in its text
+        ({"content": "a"}, "never reads 'content'"),
+        ({"tools": TOOLS}, "never reads 'tools'"),
+        ({"chat_template": "brief"}, "has no template 'brief'"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        ids_for(
+            "byte_level", "Why?", "Yes", prompt={"placement": "chat_user", "chat_options": options}
+        )
+
+
+def test_a_state_that_no_text_gives_can_still_be_searched_in_a_template():
+    setting = setting_of("byte_level", prompt={"template": "Q:{state}{prompt}"})
+    letters = [setting.vocabulary.encode(letter)[0] for letter in " the"]
+    pair = plan_of_one(setting, letters, [40]).first_pair
+    word = setting.vocabulary.encode(" the")
+    assert setting.template.spelled(pair, word) == (" the", False)
+    assert setting.rules.accepts(pair, word)
+    assert not setting.rules.accepts(pair, tuple(letters))
+
+
+def test_a_table_of_pairs_reads_back_as_the_same_input(tmp_path):
+    for number, place in enumerate(PLACEMENTS[:1] + PLACEMENTS[3:]):
+        first = plan_from_source(setting_of("sentencepiece", prompt=place, limit=8))
+        first.pairs({})["x0", "y", "x0_ids", "y_ids", "source"].write_ndjson(
+            file := tmp_path / f"{number}.jsonl"
+        )
+        again = plan_from_source(setting_of("sentencepiece", prompt=place, pairs=str(file)))
+        inputs = [
+            [(plan.setting.rules.frame(pair), pair.target) for pair in pairs_in(plan.rows)]
+            for plan in (first, again)
+        ]
+        assert inputs[0] == inputs[1], place
