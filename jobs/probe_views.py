@@ -23,6 +23,8 @@ def show_reach(found: Result, job: "Job") -> None:
         say("Reached with k = 0: the model does it with no prompt.")
     else:
         say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
+        if not found["typeable"]:
+            say("Give the model these ids: typing the text gives other tokens, and may not work.")
         holds = "spells" if found["spells_target"] else "does not spell"
         sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
         say(f"{sizes}. The prompt {holds} the target.")
@@ -35,7 +37,8 @@ def show_reach(found: Result, job: "Job") -> None:
 
 def _miss(found: Result, job: "Job") -> None:
     ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
-    best = f"{visible(found['nearest_prompt'])} {ids}" if ids else "no prompt"
+    mark = "" if found["nearest_typeable"] else " (ids only)"
+    best = f"{visible(found['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
     got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
     raises = []
     if job.strategy != "paper":
@@ -60,9 +63,11 @@ def show_exploration(result: Result) -> None:
         ),
     )
     shown = result["reachable"][:_ROWS_SHOWN]
-    table(
-        ["token", "k", "witness"], ([visible(m["y"]), m["k"], visible(m["prompt"])] for m in shown)
+    rows = (
+        [visible(m["y"]), m["k"], visible(m["prompt"]), "" if m["typeable"] else m["prompt_ids"]]
+        for m in shown
     )
+    table(["token", "k", "witness", "ids only: typing gives others"], rows)
     say(f"{result['model_tokens']:,} model tokens")
     say(f"All witnesses: {result['out']}/reachable.csv", f"Plot: {result['out']}/reachable.png")
 

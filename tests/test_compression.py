@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.stand_in import StandIn
-from sweeper import InputError, Job, reach
+from sweeper import InputError, Job, Searcher, reach
 from sweeper.core.rules import Pair
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
@@ -54,12 +54,20 @@ def test_a_state_or_too_short_a_prompt_is_pointed_out(tiny, tmp_path, warnings):
     with pytest.raises(InputError, match="there is no state"):
         reach(tiny, "a", "b", prompt=ALONE)
     (file := tmp_path / "texts.txt").write_bytes(FILES["lines.txt"])
-    make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE))
+    make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=10))
     enough = int(re.search(r"max_k=(\d+)", warnings()[0])[1])
     make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=enough))
     assert not warnings()
     with pytest.raises(InputError, match="the text is too long"):
         make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=128))
+
+
+@pytest.mark.parametrize(("tokens", "max_k"), [(4, 10), (30, 29), (40, 24)])
+def test_the_default_max_k_follows_the_longest_text_as_far_as_positions_go(tiny, tokens, max_k):
+    texts = [{"y_ids": list(range(40, 40 + length))} for length in (3, tokens)]
+    run = Searcher(tiny).sweep(texts, prompt=ALONE, budget=20_000, controls=0, progress=False)
+    assert (run.manifest["identity"]["max_k"], run.curve()["k"].max()) == (max_k, max_k)
+    assert run.attempts().filter(row=1)["k"].max() == max_k
 
 
 def test_plan_counts_the_tries_of_a_long_target(tiny, tmp_path):

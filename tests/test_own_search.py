@@ -68,8 +68,29 @@ def test_each_job_file_finds_the_search_beside_it_also_on_resuming(run, job_file
     for token in (7, 8):
         file = job_file("method: 'own:constant', params: {lr: 1e-3}", token)
         run(file, tmp_path / str(token), stop_after=2)
-        tried = run(tmp_path / str(token)).attempts().filter(k=2)
+        tried = run(tmp_path / str(token), search_path=file.parent).attempts().filter(k=2)
         assert tried["prompt_ids"].to_list() == [[token, token]] * 3
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_folder_cannot_have_its_code_imported(
+    run, job_file, tiny, tmp_path, cli, monkeypatch, version
+):
+    file, out = job_file("method: 'own:thorough'"), tmp_path / "run"
+    manifest = run(file, out).manifest
+    manifest["job"] |= {"search_path": str(out), "model": tiny}
+    manifest["job"]["ladder"][0]["method"] = "planted:thorough"
+    (out / "manifest.json").write_text(json.dumps(manifest | {"format_version": version}))
+    (out / "planted.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{SEARCHES}")
+    monkeypatch.chdir(out)  # where Python would find it with no search_path at all
+    for flags in ([], ["--out", tmp_path / "again"], ["--set", "trust_remote_code=true"]):
+        refused = cli("run", out, *flags)
+        assert (refused.code, "--set search_path=FOLDER" in refused.err) == (2, True)
+    for command in ("fetch", "status", "verify"):
+        assert cli(command, out).code == 0
+    assert not (tmp_path / "ran").exists()
+    run(out, tmp_path / "again", search_path=out)
+    assert (tmp_path / "ran").exists()
 
 
 def test_a_traceback_is_stored_and_shown_once(run, job_file, tmp_path, cli):

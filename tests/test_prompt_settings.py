@@ -81,14 +81,8 @@ def test_a_chat_has_its_bos_once():
     ],
 )
 def test_the_prompt_goes_where_the_job_says(tiny, strategy, prompt, pieces):
-    found = reach(
-        tiny,
-        "the sea",
-        [77],
-        strategy=strategy,
-        prompt={**prompt, "forbid_target": True, "typeable": False},
-        bos=True,
-    )
+    prompt = prompt | {"forbid_target": True, "typeable": False}
+    found = reach(tiny, "the sea", [77], strategy=strategy, prompt=prompt, bos=True)
     encode = models.tiny_tokenizer().encode
     ids = [
         0,

@@ -11,6 +11,8 @@ from actors.study import study
 from jobs.options import shipped_studies
 from sweeper import InputError, Job, RunError, open_run
 from sweeper.job.study import load_study
+from sweeper.model import source
+from sweeper.model.files import ModelSource
 from sweeper.planning.plan import make_plan
 from sweeper.report.pairing import paired_difference
 from sweeper.report.sums import Subject
@@ -95,6 +97,24 @@ def test_a_stopped_study_starts_no_more_runs_and_resumes(home, tmp_path, monkeyp
         session.stop.clear()
         runs = study(variants, session).status()["runs"]
     assert [run["status"]["ended"] for run in runs] == ["done", "done"]
+
+
+def test_a_study_has_one_dtype_and_one_margin(home, tmp_path, cli, shared_ray, monkeypatch):
+    monkeypatch.setattr(source, "_FULL_PRECISION_UP_TO", 320_000)
+    sizes = [source.inspect_model(ModelSource(str(home / name))) for name in ("small", "large")]
+    assert {facts.dtype("auto") for facts in sizes} == {"float32", "bfloat16"}
+    names = [facts.source.name for facts in sorted(sizes, key=lambda facts: facts.shape.parameters)]
+
+    def settings(out, *models):
+        assert (
+            cli("study", written(tmp_path, {"model": models}, budget=200), "--out", out).code == 0
+        )
+        identities = (open_run(path).manifest["identity"] for path in out.glob("model=*"))
+        return [(identity["dtype"], identity["min_margin"]) for identity in identities]
+
+    assert settings(tmp_path / "both", *names) == [("bfloat16", 0.25)] * 2
+    settings(tmp_path / "grown", names[0])
+    assert settings(tmp_path / "grown", *names) == [("float32", 0.0001)] * 2
 
 
 def test_plan_adds_up_a_study(home, cli):

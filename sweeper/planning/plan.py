@@ -179,13 +179,8 @@ def plan_of_one(
     first: Any = y
     if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
         first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)
-    row = {
-        "row": 0,
-        "source": None,
-        "is_sampled": False,
-        "messages": None,
-        **alternatives(listed, vocabulary),
-    }
+    row: dict[str, Any] = {"row": 0, "source": None, "is_sampled": False, "messages": None}
+    row |= alternatives(listed, vocabulary)
     sides = {
         "x0": (x0, "The state x0", setting.template.encode_states),
         "y": (first, "The target y", vocabulary.encode_continuations),

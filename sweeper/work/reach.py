@@ -48,6 +48,7 @@ class Reach:
     """What counted as reached, in words."""
     spells_target: bool | None = None
     compression: float | None = None
+    nearest_typeable: bool | None = None
 
 
 def reach_with(engine: Engine, plan: Plan) -> Reach:
@@ -96,9 +97,11 @@ def _of_witness(setting: Setting, pair: Pair, witness: Attempt) -> dict[str, Any
 
 def _of_miss(setting: Setting, pair: Pair, attempts: Sequence[Attempt]) -> dict[str, Any]:
     nearest = max(attempts, key=lambda attempt: attempt.margin)
+    text, typeable = setting.template.spelled(pair, nearest.prompt)
     return {
         "nearest_prompt_ids": list(nearest.prompt),
-        "nearest_prompt": setting.template.spelled(pair, nearest.prompt)[0],
+        "nearest_prompt": text,
+        "nearest_typeable": typeable,
         "nearest_margin": nearest.margin,
         "nearest_matched": nearest.matched,
     }

@@ -1,0 +1,96 @@
+"""A run folder is made to be published, so it says nothing of the machine that made it."""
+
+import getpass
+import json
+import shutil
+import socket
+
+import polars as pl
+import pytest
+
+from sweeper import Searcher, open_run
+from sweeper.core.privacy import redact
+from sweeper.store.study import public_values
+from tests.support import ROOT, write_pairs
+
+FAILS = """
+import getpass, socket
+
+def fails(context):
+    raise OSError(f"{getpass.getuser()} on {socket.gethostname()} cannot read {__file__}")
+    yield
+"""
+
+
+@pytest.fixture
+def home(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "heron-3.example.org")
+    monkeypatch.setattr(getpass, "getuser", lambda: "mudlark")
+    shutil.copytree(tiny, (home := tmp_path / "mudlark") / "model")
+    write_pairs(home / "p.jsonl", 3)
+    return home
+
+
+def assert_tells_nothing(folder, home):
+    for path in (path for path in folder.rglob("*") if path.suffix in (".json", ".parquet")):
+        text = path.read_text() if path.suffix == ".json" else pl.read_parquet(path).write_json()
+        for secret in ("mudlark", "heron", str(home.parent), str(ROOT), '"/'):
+            assert secret not in f"{path.relative_to(folder)} {text}", path
+
+
+def test_a_run_with_failures_names_no_path_host_or_user(home, monkeypatch):
+    (home / "faulty_search.py").write_text(FAILS)
+    monkeypatch.syspath_prepend(home)
+    keys = {"ladder": [{"method": "faulty_search:fails", "k": 2}], "search_path": home}
+    run = Searcher(home / "model").sweep(home / "p.jsonl", out=home / "run", **keys)
+    failure = run.status()["failures"][0]
+    assert failure["error"] == "OSError: [user] on [host] cannot read ./faulty_search.py"
+    assert 'faulty_search.py", line 5' in failure["traceback"]
+    assert_tells_nothing(home / "run", home)
+
+
+def test_a_folder_finds_its_model_here_and_asks_for_it_elsewhere(
+    home, shared_ray, cli, monkeypatch
+):
+    Searcher(home / "model").sweep(home / "p.jsonl", out=home / "run", budget=300, limit=2)
+    moved = (home / "run").rename(home.parent / "moved")
+    assert cli("run", moved, "--limit", 3, "--replicas", 1).code == 0
+    assert cli("audit", moved, "--sample", 1, "--factor", 1, "--replicas", 1).code == 0
+    assert open_run(moved).status()["pairs"] == 3
+    assert_tells_nothing(moved, home)
+    monkeypatch.setenv("XDG_STATE_HOME", str(home / "elsewhere"))
+    assert "Add --model FOLDER" in cli("run", moved).err
+    assert cli("run", moved, "--model", home / "model", "--replicas", 1).code == 0
+
+
+def test_a_study_tells_its_models_apart_without_their_paths(home, shared_ray, cli):
+    copies = [str(shutil.copytree(home / "model", home / name / "last")) for name in "ab"]
+    vary = {"model": [*copies, str(home / "c" / "absent")]}
+    job = {"pairs": str(home / "p.jsonl"), "budget": 200, "replicas": 1, "vary": vary}
+    (home / "study.yaml").write_text(json.dumps(job))
+    assert cli("study", home / "study.yaml", "--out", home / "out").code == 1
+    runs = json.loads(cli("status", home / "out", "--json").out)["runs"]
+    assert [run["values"]["model"] for run in runs] == ["./a/last", "./b/last", "./c/absent"]
+    assert "no model folder './absent'" in runs[2]["error"]
+    assert_tells_nothing(home / "out", home)
+
+
+def test_only_paths_are_cut_from_a_studys_values():
+    values = [{"model": "org/name", "pairs": {"file": "/a/b/p.csv", "y": "/"}}]
+    assert public_values(values) == [{"model": "org/name", "pairs": {"file": "./p.csv", "y": "/"}}]
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('File "/a/my files/b.py", line 2', 'File "./b.py", line 2'),
+        ("Cannot read ~/a/b.csv: gone.", "Cannot read ./b.csv: gone."),
+        ("actor died (ip=10.0.3.7, pid=4)", "actor died (ip=[host], pid=4)"),
+        (
+            "org/name is 1/2 of s3://bucket/a/b in 2.13.0",
+            "org/name is 1/2 of s3://bucket/a/b in 2.13.0",
+        ),
+    ],
+)
+def test_an_error_loses_only_what_is_private(message, expected):
+    assert redact(message) == expected
