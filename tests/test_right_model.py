@@ -11,7 +11,7 @@ import transformers
 from sweeper import InputError, Job, reach
 from sweeper.model import decoding
 from sweeper.model.files import ModelSource
-from sweeper.model.source import load_model
+from sweeper.model.source import inspect_model, load_model
 from sweeper.planning.setting import make_setting
 from tests import models
 
@@ -53,6 +53,99 @@ def test_an_adapter_is_applied_once(base, tmp_path, beside, options):
     second = model(torch.tensor([STATE])).logits[0, -1].topk(2).indices[1:].tolist()
     found = reach(str(folder), STATE, second)
     assert models.generates(model.get_base_model(), found.prompt_ids + STATE, second)
+
+
+NEW_TOKENS = ["<tool>", "<done>"]
+NEW_IDS = [models.TOKENS, models.TOKENS + 1]
+
+
+def with_new_tokens(folder, tied, rows, options, **saving):
+    """Saves a base, and an adapter that was trained with its embeddings resized."""
+    peft = pytest.importorskip("peft")
+    base = models.save_tiny(folder / "base", "llama", tie_word_embeddings=tied)
+    model, tokenizer = models.load(base), transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(NEW_TOKENS[: max(0, rows - models.TOKENS)])
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    config = peft.LoraConfig(init_lora_weights=False, **{"target_modules": ["q_proj"], **options})
+    model = peft.get_peft_model(model, config).eval()
+    with torch.no_grad():
+        for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+            weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder / "adapter", **saving)
+    tokenizer.save_pretrained(folder / "adapter")
+    return model, str(folder / "adapter")
+
+
+ONLY_NEW = {"trainable_token_indices": NEW_IDS}
+NO_TABLES = {"save_embedding_layers": False}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("tied", "more", "options", "saving"),
+    [
+        (False, 2, {}, {}),
+        (True, 20, {}, {"safe_serialization": False}),
+        (False, -4, {}, {}),
+        (False, 2, {"modules_to_save": ["embed_tokens", "lm_head"]}, NO_TABLES),
+        (False, 2, {"target_modules": ["embed_tokens", "lm_head"]}, {}),
+        (True, 2, ONLY_NEW, NO_TABLES),
+        (False, 2, ONLY_NEW, {}),
+        (
+            False,
+            2,
+            {"trainable_token_indices": {"embed_tokens": NEW_IDS, "lm_head": NEW_IDS}},
+            NO_TABLES,
+        ),
+    ],
+    ids=[
+        "saved",
+        "padded",
+        "cut",
+        "trained whole",
+        "targeted",
+        "only new",
+        "new and saved",
+        "new in both",
+    ],
+)
+def test_an_adapter_with_resized_embeddings_is_what_peft_trained(
+    tmp_path, tied, more, options, saving
+):
+    model, folder = with_new_tokens(tmp_path, tied, models.TOKENS + more, options, **saving)
+    facts = inspect_model(ModelSource(folder))
+    assert facts.shape.embedding_rows == models.TOKENS + more
+    state, target = ([*STATE, NEW_IDS[0]], NEW_IDS[1:]) if more > 0 else (STATE, TARGET)
+    logits = model(torch.tensor([state])).logits
+    torch.testing.assert_close(
+        load_model(facts.source, "float32")(torch.tensor([state])).logits, logits
+    )
+    result = reach(folder, state, NEW_TOKENS[1] if more > 0 else target, budget=10)
+    assert result.base_loss == pytest.approx(
+        -logits[0, -1].log_softmax(0)[target[0]].item(), abs=1e-4
+    )
+    second = logits[0, -1].topk(2).indices[1:].tolist()
+    assert models.generates(
+        model.get_base_model(), reach(folder, state, second).prompt_ids + state, second
+    )
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (False, {}),
+        (False, ONLY_NEW),
+        (True, {"trainable_token_indices": NEW_IDS[1:]}),
+        (True, {"modules_to_save": ["embed_tokens"]}),
+        (False, {"target_modules": ["embed_tokens", "lm_head"]}),
+    ],
+    ids=["none", "no output rows", "one of two", "a copy that is not tied", "only their updates"],
+)
+def test_new_rows_that_are_in_no_file_are_refused(tmp_path, tied, options):
+    _, folder = with_new_tokens(tmp_path, tied, models.TOKENS + 2, options, **NO_TABLES)
+    with pytest.raises(InputError, match=r"lack their rows.*save_embedding_layers=True"):
+        reach(folder, STATE, TARGET)
 
 
 def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):

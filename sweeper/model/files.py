@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError
 from sweeper.model.fingerprint import hash_folder
-from sweeper.model.hub import is_passing
+from sweeper.model.hub import disk_problem, hub_or_cache, is_passing
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = (
@@ -36,11 +36,11 @@ class ModelSource:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def find(self, name: str) -> Path | None:
-        """One of its files, downloaded if need be; None if it cannot be had."""
+        """One of its files, downloaded if need be; None if it is not to be had."""
         try:
             return self.fetch(name)
         except OSError as error:
-            if is_passing(error):
+            if is_passing(error) or disk_problem(error):
                 raise
             return None
 
@@ -48,29 +48,35 @@ class ModelSource:
         path = cached_file(self.name, name, revision=self.revision)
         if path is None:
             raise FileNotFoundError(f"it has no {name}")
-        return Path(path)
+        with open(path, "rb"):  # safetensors calls a file that it may not read missing
+            return Path(path)
 
 
 def pin(source: ModelSource) -> tuple[ModelSource, str]:
     """The source at its commit, and its fingerprint. That of an adapter is `its own+its base's`."""
     both = re.fullmatch(r"([0-9a-f]{40})\+([0-9a-f]{40})", source.revision or "")
-    own, fingerprint = _pin_one(replace(source, revision=both[1]) if both else source)
-    if (path := own.find(ADAPTER_CONFIG)) is None:
-        return own, fingerprint
-    if own.revision is None and any(map(own.find, WEIGHT_FILES)):  # a folder with the base too
-        return replace(own, adapter=own), fingerprint
-    config = json.loads(path.read_text())
+    pinned, fingerprint = _pin_one(replace(source, revision=both[1]) if both else source)
+    if (path := pinned.find(ADAPTER_CONFIG)) is None:
+        return pinned, fingerprint
+    if pinned.revision is None and any(map(pinned.find, WEIGHT_FILES)):  # the base lies beside it
+        return replace(pinned, adapter=pinned), fingerprint
+    config = json.loads(path.read_bytes())
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     try:
         if not name:
             raise FileNotFoundError
-        base, of_base = _pin_one(replace(source, name=name, revision=both[2] if both else revision))
-    except (InputError, OSError):
+        with hub_or_cache(name):
+            base, of_base = _pin_one(
+                replace(source, name=name, revision=both[2] if both else revision)
+            )
+    except (InputError, OSError) as error:
+        if disk_problem(error):
+            raise
         raise InputError(
             f"The adapter '{source.name}' names the base model {name!r}, which cannot be found. "
             f"Set base_model_name_or_path in its {ADAPTER_CONFIG}."
         ) from None
-    return replace(base, adapter=own), f"{fingerprint}+{of_base}"
+    return replace(base, adapter=pinned), f"{fingerprint}+{of_base}"
 
 
 def brief(fingerprint: str) -> str:

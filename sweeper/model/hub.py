@@ -3,17 +3,21 @@
 import errno
 import logging
 import math
+import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
-from unittest.mock import patch
+from urllib.parse import quote
 
 from huggingface_hub import constants, errors, get_session
+from huggingface_hub.utils import build_hf_headers
 
 from sweeper.core.errors import InputError, first_line
+from sweeper.engines.shortcuts import replaced
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,8 @@ _FIRST_WAIT_SECONDS = 4
 _LATER_WAIT_SECONDS = 10  # once the cache has not been enough
 _ASK_AGAIN_SECONDS = 300
 _MOUNT_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.EHOSTUNREACH)
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+_BAD_DISK = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EIO)
 _BUSY = (408, 429, 500, 502, 503, 504)
 
 
@@ -36,9 +42,10 @@ class _Hub:
         self._fault: Exception | None = None
         self._asked_at, self._wait = -math.inf, _FIRST_WAIT_SECONDS
 
-    def fault(self) -> Exception | None:
+    def fault(self, file: str) -> Exception | None:
+        """Why the hub is no use just now, if so, as a request for this file shows."""
         if time.monotonic() > self._asked_at + _ASK_AGAIN_SECONDS:
-            was_well, self._fault = self._fault is None, self._ask()
+            was_well, self._fault = self._fault is None, self._ask(file)
             self._asked_at = time.monotonic()
             if self._fault and was_well:
                 log.warning("%s Using the files in the cache.", self.in_words())
@@ -50,48 +57,85 @@ class _Hub:
     def in_words(self) -> str:
         return f"The hub does not answer ({first_line(self._fault or Exception())})."
 
-    def _ask(self) -> Exception | None:
+    def _ask(self, file: str) -> Exception | None:
+        url = f"{constants.ENDPOINT}/{quote(file)}"
         try:
-            status = get_session().head(constants.ENDPOINT, timeout=self._wait).status_code
+            answer = get_session().head(url, headers=build_hf_headers(), timeout=self._wait)
         except Exception as error:  # each version of the client has its own kinds
             return error
+        status = answer.status_code
         return ConnectionError(f"status {status}") if status in _BUSY else None
 
 
 HUB = _Hub()
 
 
+def is_local(name: str) -> bool:
+    """Whether it is a folder's path, and not an id on the hub."""
+    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
+
+
 @contextmanager
-def hub_or_cache(name: str) -> Iterator[bool]:
+def hub_or_cache(name: str, is_dataset: bool = False) -> Iterator[bool]:
     """Keeps to the cache if `name` is on a hub that does not answer. Gives whether that is so."""
-    is_local = name.startswith(("/", ".", "~")) or Path(name).is_dir()
-    if is_local or constants.HF_HUB_OFFLINE or not HUB.fault():
+    # Files have a far higher rate limit than pages and the API. Any answer will do, a 404 too.
+    file = (
+        f"datasets/{name}/resolve/main/README.md"
+        if is_dataset
+        else f"{name}/resolve/main/config.json"
+    )
+    if is_local(name) or constants.HF_HUB_OFFLINE or not (fault := HUB.fault(file)):
         yield False
         return
     try:
-        with patch.object(constants, "HF_HUB_OFFLINE", True):
+        with replaced([(constants, "HF_HUB_OFFLINE", True)]):
             yield True
     except InputError as error:
         raise InputError(
             f"{HUB.in_words()} {error} On a machine with a network and the same cache, "
             "'sweeper fetch' downloads all that a job needs."
-        ) from HUB.fault()
+        ) from fault
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_passing(error: BaseException) -> bool:
     """Whether it, or what led to it, may be gone in a moment."""
-    while error is not None and not isinstance(error, errors.OfflineModeIsEnabled):
-        if isinstance(error, errors.HfHubHTTPError):
-            return error.response.status_code in _BUSY
-        kinds = {kind.__name__ for kind in type(error).__mro__}
+    for cause in _causes(error):
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            return False
+        if isinstance(cause, errors.HfHubHTTPError):
+            return cause.response.status_code in _BUSY
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
         if kinds & {"TransportError", "ConnectionError", "TimeoutError"}:
             return True
-        # safetensors gives the number in its text alone.
-        numbers = (f"(os error {number})" in str(error) for number in _MOUNT_ERRORS)
-        if getattr(error, "errno", None) in _MOUNT_ERRORS or any(numbers):
+        if _error_number(cause) in _MOUNT_ERRORS:
             return True
-        error = error.__cause__ or error.__context__
     return False
+
+
+def disk_problem(error: BaseException) -> str | None:
+    """Say so if a full or unreadable disk led to the error, whatever the libraries made of it."""
+    for cause in _causes(error):
+        if (number := _error_number(cause)) in (*_FULL_DISK, *_BAD_DISK):
+            why = getattr(cause, "strerror", None) or os.strerror(number)
+            where = f" at {path}" if (path := getattr(cause, "filename", None)) else ""
+            if number in _FULL_DISK:
+                return (
+                    f"the disk is full{where} ({why}). Free some space, or set HF_HOME to another."
+                )
+            return f"the disk cannot be read or written{where} ({why})."
+    return None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _error_number(error: BaseException) -> int:
+    # safetensors and the hub's Rust client give the number in their text alone.
+    in_text = re.search(r"\(os error (\d+)\)", str(error))
+    return getattr(error, "errno", None) or (int(in_text[1]) if in_text else 0)
 
 
 def retried(function: Callable[P, T]) -> Callable[P, T]:

@@ -30,10 +30,11 @@ from sweeper.model.decoding import (
     not_causal,
 )
 from sweeper.model.files import WEIGHT_FILES, ModelSource, pin
-from sweeper.model.hub import hub_or_cache, retried
+from sweeper.model.hub import disk_problem, hub_or_cache, retried
 from sweeper.model.shape import Shape, shape_of
 
 _FULL_PRECISION_UP_TO = 10**9  # parameters
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def quiet_transformers() -> None:
 @contextmanager
 def _explained(source: ModelSource, part: str) -> Iterator[None]:
     quiet_transformers()
+    # Or transformers would post the id of a model with no safetensors to a conversion service.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     with hub_or_cache(source.name), _as_input_error(source, part):
         yield
 
@@ -82,8 +85,9 @@ def _as_input_error(source: ModelSource, part: str) -> Iterator[None]:
                 "set trust_remote_code: true in the job."
             ) from None
         at = f" at revision '{source.revision}'" if source.revision else ""
+        why = disk_problem(error) or first_line(error)
         raise InputError(
-            f"Cannot load the {part} of the model '{source.name}'{at}: {first_line(error)}"
+            f"Cannot load the {part} of the model '{source.name}'{at}: {why}"
         ) from None
 
 
@@ -97,12 +101,27 @@ def inspect_model(source: ModelSource) -> ModelFacts:
             model = _auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )
-        shape = shape_of(model)
-        if source.adapter is not None:
+        if source.adapter is None:
+            shape = shape_of(model)
+        else:
             adapters.check_adapter(source.adapter)
-            shape = replace(shape, cut_parameters=0)  # no plan knows an adapter's layers
+            adapters.resize_embeddings(model, source.adapter)
+            shape = replace(shape_of(model), cut_parameters=0)  # no plan knows an adapter's layers
+            _check_added_tokens(source, source.adapter, shape.embedding_rows)
         with_images = _auto_class(config) is AutoModelForImageTextToText
         return ModelFacts(source, fingerprint, shape, decoding_of(source, config), with_images)
+
+
+def _check_added_tokens(source: ModelSource, adapter: ModelSource, rows: int) -> None:
+    """Refuse an adapter whose tokenizer has gained tokens that have no row."""
+    if not adapter.find(_TOKENIZER_CONFIG):
+        return
+    beyond = {text for text, token in load_tokenizer(source).get_vocab().items() if token >= rows}
+    if beyond and any(map(source.find, (_TOKENIZER_CONFIG, "tokenizer.json"))):
+        # Some bases have such tokens themselves, and never use them.
+        beyond -= load_tokenizer(replace(source, adapter=None)).get_vocab().keys()
+    if beyond:
+        raise adapters.missing_rows(adapter, f"tokens such as {min(beyond)!r}")
 
 
 def _auto_class(config: Any) -> Any:
@@ -115,7 +134,7 @@ def _auto_class(config: Any) -> Any:
 @retried
 def load_tokenizer(source: ModelSource) -> Any:
     with _explained(source, "tokenizer"):
-        if source.adapter and source.adapter.find("tokenizer_config.json"):
+        if source.adapter and source.adapter.find(_TOKENIZER_CONFIG):
             source = source.adapter  # training may have given it a chat template
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
@@ -127,10 +146,8 @@ def load_tokenizer(source: ModelSource) -> Any:
 def fetch_weights(source: ModelSource) -> None:
     """Download the weights once, so that replicas neither race for them nor wait on a paid GPU."""
     with _explained(source, "weights"):
-        if source.adapter and not any(map(source.adapter.find, adapters.WEIGHT_FILES)):
-            raise InputError(
-                f"The adapter '{source.adapter.name}' has no weights that can be found."
-            )
+        if source.adapter:
+            adapters.fetch_adapter(source.adapter)
         if (path := next(filter(None, map(source.find, WEIGHT_FILES)), None)) is None:
             raise InputError(f"The model '{source.name}' has no weights that can be found.")
         if path.suffix == ".json":
