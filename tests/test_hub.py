@@ -1,16 +1,24 @@
 """Fetching ahead, and a hub or a mount that stalls or fails."""
 
 import errno
+import os
 import sys
+import threading
 
+import datasets
 import pytest
+import torch
 import transformers
+from huggingface_hub import HfFileSystem, constants, file_download, hf_api
 
 from sweeper import InputError, open_run
+from sweeper.job.pair_keys import Dataset, Pairs
 from sweeper.model import hub as hubs
 from sweeper.model.files import ModelSource
-from sweeper.model.source import load_model
-from tests import mock_hub
+from sweeper.model.source import fetch_weights, load_model
+from sweeper.pairs.texts import fetch_dataset, open_corpus, resolve_dataset
+from sweeper.store.folder import open_folder
+from tests import mock_hub, models
 from tests.support import SWEEPER, write_pairs
 
 
@@ -23,10 +31,36 @@ def hub(tiny, tmp_path, family):
         yield served
 
 
+@pytest.fixture
+def hub_here(tiny, tmp_path, monkeypatch):
+    """The mock, as the hub of this very process, with empty caches."""
+    with mock_hub.serving(tiny) as served:
+        files = served.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for owner, name, value in [
+            (constants, "ENDPOINT", served.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", files),
+            (constants, "HF_HUB_CACHE", str(tmp_path / "hub")),
+            (constants, "HF_HUB_OFFLINE", False),
+            (hf_api.api, "endpoint", served.url),
+            (datasets.config, "HF_ENDPOINT", served.url),
+            (datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets"),
+            (datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "datasets" / "downloads"),
+            (datasets.config, "HF_HUB_OFFLINE", False),
+            (datasets.config, "S3_DATASETS_BUCKET_PREFIX", served.url + "/counted"),
+            (datasets.config, "USE_PARQUET_EXPORT", False),
+            (hubs, "HUB", type(hubs.HUB)()),
+            (hubs, "PAUSES", ()),
+        ]:
+            monkeypatch.setattr(owner, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield served
+    HfFileSystem.clear_instance_cache()
+
+
 @pytest.mark.lengthy
 def test_what_was_fetched_through_failures_runs_while_the_hub_hangs(hub, tmp_path, family):
     flags = ("--model", mock_hub.NAME, "--pairs", write_pairs(tmp_path / "p.jsonl", 3))
-    hub.failures = {"": 1, "model.safetensors": 1}
+    hub.failures = {"config.json": 1, "model.safetensors": 1}
     fetched = family.run(*SWEEPER, "fetch", *flags)
     assert (fetched.returncode, any(hub.failures.values())) == (0, False), fetched.stderr
     assert f"{mock_hub.NAME} is ready, at {mock_hub.COMMIT[:12]}" in fetched.stdout
@@ -35,7 +69,7 @@ def test_what_was_fetched_through_failures_runs_while_the_hub_hangs(hub, tmp_pat
     done = family.run(*SWEEPER, "run", *flags, "--budget", 200, "--out", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert "The hub does not answer" in done.stderr
-    assert set(hub.requests) == {"/"}
+    assert set(hub.requests) == {f"/{mock_hub.NAME}/resolve/main/config.json"}
     assert open_run(tmp_path / "run").manifest["model"]["revision"] == mock_hub.COMMIT
     assert mock_hub.COMMIT[:12] in family.run(*SWEEPER, "fetch", tmp_path / "run").stdout
 
@@ -75,3 +109,114 @@ def test_only_a_passing_error_of_the_mount_is_retried(tiny, monkeypatch, number,
         assert len(calls) == 1
     else:
         assert load_model(ModelSource(tiny), "float32").config.model_type == "gpt2"
+
+
+OLD, NEW = "1" * 40, "2" * 40
+TWO_CONFIGURATIONS = b"""---
+configs:
+- {config_name: prose, data_files: train.txt, default: true}
+- {config_name: verse, data_files: verse.txt}
+---
+"""
+
+
+def dataset(**keys):
+    return Dataset(path=mock_hub.DATASET, **keys)
+
+
+def rows_of(**keys):
+    return [row for rows in open_corpus(Pairs(dataset=dataset(**keys)))[1]() for row in rows]
+
+
+@pytest.mark.parametrize("is_silent", [False, True], ids=["offline", "silent"])
+@pytest.mark.parametrize("card", [{}, {"README.md": TWO_CONFIGURATIONS}], ids=["bare", "card"])
+def test_a_data_set_is_read_at_its_commit_or_refused(hub_here, monkeypatch, card, is_silent):
+    files = {**card, "verse.txt": b"a verse\n"} if card else {}
+    hub_here.commits = {
+        commit: {**files, "train.txt": commit.encode()} for commit in (OLD, NEW, "3" * 40)
+    }
+    hub_here.branches = {"main": OLD, "next": NEW, "last": "3" * 40}
+    assert (resolve_dataset(dataset()), rows_of(revision="last")) == (OLD, ["3" * 40])
+    fetch_dataset(dataset(revision=OLD))
+    fetch_dataset(dataset(revision="next"))
+    with pytest.raises(InputError, match="Cannot load the dataset"):
+        rows_of(revision="absent")
+    assert not [path for path in hub_here.requests if path.startswith("/counted")]
+
+    hub_here.failures, hub_here.requests = {"README.md": 99}, []
+    hubs.HUB.forget()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", not is_silent)
+    assert [resolve_dataset(dataset(revision=name)) for name in (None, "next")] == [OLD, NEW]
+    assert [rows_of(revision=name) for name in (None, OLD, "next", NEW)] == [
+        [OLD],
+        [OLD],
+        [NEW],
+        [NEW],
+    ]
+    for revision in ("last", "absent", "4" * 40):
+        with pytest.raises(InputError, match=f"not in the cache at the revision.*fetch.*{OLD}"):
+            rows_of(revision=revision)
+    assert hub_here.requests == [f"/datasets/{mock_hub.DATASET}/resolve/main/README.md"] * is_silent
+
+
+def test_no_other_cached_files_stand_in_for_those_asked_for(hub_here, monkeypatch):
+    files = {"README.md": TWO_CONFIGURATIONS, "train.txt": b"some prose", "verse.txt": b"a verse"}
+    hub_here.commits, hub_here.branches = {OLD: files}, {"main": OLD}
+    fetch_dataset(dataset(name="verse"))
+    hub_here.commits[NEW] = {"README.md": b"Nothing is here."}
+    with pytest.raises(InputError, match="Cannot load the dataset"):
+        rows_of(name="verse", revision=NEW)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert rows_of(name="verse") == ["a verse"]
+    with pytest.raises(InputError, match="its default configuration"):
+        rows_of()
+
+
+def test_a_folder_has_no_commit(tmp_path):
+    assert resolve_dataset(Dataset(path=str(tmp_path))) is None
+    with pytest.raises(InputError, match="has no revision"):
+        resolve_dataset(Dataset(path=str(tmp_path), revision="main"))
+
+
+def test_a_model_with_no_safetensors_is_not_sent_for_conversion(hub_here, tmp_path, monkeypatch):
+    model, asked = models.tiny_model(), []
+    model.config.save_pretrained(tmp_path / "old")
+    torch.save(model.state_dict(), tmp_path / "old" / "pytorch_model.bin")
+    hub_here.folder = tmp_path / "old"
+    monkeypatch.setenv("DISABLE_SAFETENSORS_CONVERSION", "")
+    monkeypatch.setattr(
+        transformers.modeling_utils, "auto_conversion", lambda name, **_: asked.append(name)
+    )
+    load_model(ModelSource(mock_hub.NAME, mock_hub.COMMIT), "float32")
+    for thread in threading.enumerate():
+        if "conversion" in thread.name:
+            thread.join()
+    assert asked == []
+
+
+@pytest.mark.parametrize(
+    ("number", "message"),
+    [
+        (errno.ENOSPC, "the disk is full"),
+        (errno.EDQUOT, "the disk is full"),
+        (errno.EACCES, "the disk cannot be read or written"),
+        (errno.EROFS, "the disk cannot be read or written"),
+    ],
+)
+def test_a_fault_of_the_disk_is_named(hub_here, monkeypatch, number, message):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(file_download, "http_get", fail)
+    with pytest.raises(InputError, match=f"weights of the model .*: {message}"):
+        fetch_weights(ModelSource(mock_hub.NAME, mock_hub.COMMIT))
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_two_addresses_never_name_one_folder(scheme, monkeypatch):
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    for place in ("runs/a#1", "runs/a?k=1", "runs/a%20b", "runs/a ", "runs/b/../a", "runs#1/a"):
+        with pytest.raises(InputError, match="the store would take it for"):
+            open_folder(f"{scheme}://{place}")
+    for place in ("runs", "runs/a b", "runs/100%", "runs/été/a=1"):
+        assert str(open_folder(f"{scheme}://{place}/")) == f"{scheme}://{place}"

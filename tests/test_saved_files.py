@@ -4,9 +4,11 @@ import csv
 import gzip
 import io
 import json
+import logging
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import datasets
 import openpyxl
@@ -21,13 +23,22 @@ from sweeper.job.jobfile import load_job
 from sweeper.job.pair_keys import Pairs
 from sweeper.pairs import texts
 from sweeper.pairs.corpus import sample_corpus
+from sweeper.pairs.files import COLUMNS
+from sweeper.pairs.objects import NAME, records_of
+from sweeper.pairs.tables import read_table
 from sweeper.planning.plan import make_plan
-from tests import models
+from sweeper.results.export import to_csv
+from sweeper.results.published import read_published
+from tests import chats, models
 from tests.test_pairs import ROWS, delimited, expected, read, vocabulary
 
 RECORDS = [{"x0": x0, "y": y} for x0, y in ROWS]
 SWAPPED = delimited(("Y", "X0"), [row[::-1] for row in ROWS[2:]], quoting=csv.QUOTE_ALL)
 JSON_LINES = "\n".join(map(json.dumps, RECORDS))
+
+
+def as_text(path, **keys):
+    return [tuple(map(vocabulary().decode, pair)) for pair in read(path, **keys)]
 
 
 def workbook(rows):
@@ -45,10 +56,10 @@ def workbook(rows):
         ("p.json", json.dumps(RECORDS, indent=2).encode("utf-16")),
         ("p.jsonl", JSON_LINES.replace("\n", "\n\ufeff").encode("utf-8-sig")),
         ("p.jsonl.gz", gzip.compress(JSON_LINES.encode())),
-        ("P.CSV.GZ", gzip.compress(delimited().encode("cp1252"))),
+        ("P.CSV.GZ", gzip.compress(delimited().encode("utf-32"))),
         (
             "p.csv",
-            b"".join(delimited(rows=own).encode("utf-8-sig") for own in (ROWS[:2], ROWS[2:])),
+            b"".join(delimited(rows=part).encode("utf-8-sig") for part in (ROWS[:2], ROWS[2:])),
         ),
         ("p.csv", delimited(rows=ROWS[:2]).encode() + SWAPPED.encode("utf-8-sig")),
     ],
@@ -74,21 +85,52 @@ def test_the_job_can_name_the_columns(tmp_path, columns):
     assert job.pairs.columns == columns
 
 
-@given(st.text("aÀÉÎé½©™±×…$, \u200b", min_size=1), st.sampled_from(["utf-8", "utf-16", "cp1252"]))
-def test_text_is_read_rightly_however_odd_it_looks(tmp_path_factory, text, encoding):
-    text = f"x0,y\né {text}".replace("\u200b", "" if encoding == "cp1252" else "\u200b")
-    (path := tmp_path_factory.getbasetemp() / "odd.csv").write_bytes(text.encode(encoding))
-    assert read_text(path, 1000) == text
+@given(
+    st.text("aÀÉÎé½©™±×…$, \u200b", min_size=1),
+    st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]),
+    st.sampled_from([None, "cp1251"]),
+)
+def test_a_byte_order_mark_settles_the_encoding(tmp_path_factory, text, encoding, named):
+    (path := tmp_path_factory.getbasetemp() / "odd.csv").write_bytes(
+        f"\ufeff{text}".encode(encoding)
+    )
+    assert read_text(path, 1000, named) == text
 
 
-def test_an_assumed_encoding_is_named_and_another_can_be_given(tmp_path, warnings):
-    (tmp_path / "p.csv").write_bytes("x0,y\nНебо, синее\n".encode("cp1251"))
-    read(tmp_path / "p.csv")
-    assert re.search(r"read as cp1252.*pairs\.encoding", warnings()[0])
-    ((state, target),) = read(tmp_path / "p.csv", encoding="windows-1251")
-    assert (vocabulary().decode(state + target), warnings()) == ("Небо синее", [])
-    with pytest.raises(InputError, match="is not text in utf-8"):
-        read(tmp_path / "p.csv", encoding="utf-8")
+RUSSIAN = "x0,y\nThe sky is, blue\nНебо, синее\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "encoding"),
+    [
+        (RUSSIAN.encode("cp1251"), 3, "windows-1251"),
+        (RUSSIAN.replace("\n", "\r").encode("koi8-r"), 3, "koi8-r"),
+        (RUSSIAN.encode("utf-16-le"), 1, "utf-16-le"),
+        (RUSSIAN.encode("utf-16-be"), 1, "utf-16-be"),
+        (RUSSIAN.encode() + b"Caf\xe9, noir\n", 4, None),
+        (RUSSIAN.encode("utf-8-sig") + b"Caf\xc3, noir\n", 4, None),
+        (RUSSIAN.encode("utf-16") + b"a", 4, None),
+        ("Небо\nсинее\n".encode("utf-16-le"), 1, None),  # this is valid UTF-8
+    ],
+    ids=["cp1251", "CR", "LE", "BE", "damaged", "marked and damaged", "cut short", "no ASCII"],
+)
+def test_an_encoding_is_never_guessed(tmp_path, content, line, encoding):
+    for name in ("p.csv", "c.txt"):
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=rf"p.csv, line {line}: .*pairs\.encoding"):
+        read(tmp_path / "p.csv")
+    with pytest.raises(InputError, match=rf"c.txt, line {line}: .*pairs\.encoding"):
+        sample_corpus(Pairs(corpus=str(tmp_path / "c.txt")), vocabulary(), 0)
+    if encoding:
+        assert as_text(tmp_path / "p.csv", encoding=encoding)[1] == ("Небо", " синее")
+
+
+def test_the_encoding_key_is_offered_only_where_it_applies(tmp_path):
+    (tmp_path / "job.yaml").write_bytes("seed: 1\n# café\n".encode("cp1252"))
+    (tmp_path / "t.csv").write_bytes("question,answer\ncafé, noir\n".encode("cp1252"))
+    for reader, name in ((load_job, "job.yaml"), (read_published, "t.csv")):
+        with pytest.raises(InputError, match=r"line 2: the byte 0xe9 .* Save it as UTF-8\.$"):
+            reader(tmp_path / name)
     with pytest.raises(InputError, match="an encoding that Python knows"):
         load_job({"pairs": {"file": "p.csv", "encoding": "ANSI-ish"}})
 
@@ -116,7 +158,40 @@ def test_an_assumed_encoding_is_named_and_another_can_be_given(tmp_path, warning
         ("p.json", b'[["a", " b"]]', "one JSON object"),
         ("p.csv.gz", b"x0,y\na, b\n", "Not a gzipped file"),
         ("p.csv.gz", gzip.compress(delimited().encode())[:-20], "Cannot read"),
-        ("p.csv", delimited().encode("utf-16-le"), "is not text in"),
+        (
+            "p.csv",
+            b'x0,y\nA, b\n"We left, early\nIt is 12", long\n',
+            "row 2 (line 3): a quote joins 2",
+        ),
+        ("p.csv", b'x0,y\r\nA," b\r\n,\r\nC, d"\r\n', "a quote joins 3"),
+        ("p.csv", b'x0,y,system\n"We left, early\nIt is 12", long,Be brief\n', "a quote joins 2"),
+        ("p.csv", b'x0,y,note\n"We left, early\nIt is 12", long,"a, b"\n', "a quote joins 2"),
+        ("p.csv", b'n,x0,y\n1,"We left, early\n2,It is 12", long\n', "a quote joins 2"),
+        ("p.csv", b'x0,y,note\n"We left, early,\nIt is 12", long,"a"\n', "a quote joins 2"),
+        ("p.csv", b"x0, y\nThe sky is,  green\n", "row 1 (line 2): the header has spaces"),
+        ("p.csv", b"x0; y\nThe sky is; green\n", "the header has spaces around ' y'"),
+        ("p.csv", b"x0         ,y\nThe sky is , green\n", "the header has spaces"),
+        ("p.csv", b"y_ids, x0\n5, The sky is\n", "the header has spaces around ' x0'"),
+        ("p.csv", b'x0_ids, y_ids\n"[1, 2]", "[3, 4]"\n', "remove the spaces after each ','"),
+        ("p.csv", b'"x0", "y"\n"The sky is", " green"\n', "remove the spaces after each ','"),
+        ("p.xlsx", workbook([("x0", " y"), ("a", "  b")]), "the header has spaces"),
+        (
+            "p.jsonl",
+            rb'{"x0": "a", "y": " b\ud83d"}',
+            r"row 1 (line 1): y holds the lone surrogate '\ud83d'",
+        ),
+        (
+            "p.json",
+            rb'[{"x0": "a", "y": "b"}, {"x0": "a", "y_any": ["\udc00"]}]',
+            "row 2: y_any holds",
+        ),
+        (
+            "p.jsonl",
+            rb'{"messages": [{"role": "user", "content": "\ud800"}], "y": "b"}',
+            "messages holds",
+        ),
+        ("p.csv", b'x0,y_any\na,"[""\\ud800""]"\n', "row 1 (line 2): a list holds the lone"),
+        ("p.xlsx", workbook([("x0", "y"), ("a", "_xD800_")]), "row 1 (line 2): y holds the lone"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
@@ -135,13 +210,71 @@ def test_what_only_looks_like_those_faults_is_read(tmp_path):
     assert vocabulary().decode(state) == "[1, 2]"
 
 
-def test_a_doubtful_quote_among_commas_is_read_as_written_with_a_warning(tmp_path, warnings):
-    (tmp_path / "p.csv").write_text(
-        'x0,y,system\n"Hi, Ann, Bo.\nHo", so,\nquestion, answer\nX0,Y\nA, b\n'
+@pytest.mark.parametrize(
+    ("content", "pairs"),
+    [
+        (
+            b'x0,y\n"Roses are red,\nviolets, too, are", blue\n',
+            [("Roses are red,\nviolets, too, are", " blue")],
+        ),
+        (b'x0,y,n\n"Roses, red, and\nviolets", blue,7\n', [("Roses, red, and\nviolets", " blue")]),
+        (b'x0, y\nThe sky is," green"\nAgent,007\n', [("The sky is", " green"), ("Agent", "007")]),
+        (b"x0; y_ids\n a; [275]\n", [(" a", " b")]),
+        (b'x0,y\n"a\r\nb", c\nd, e\r\n', [("a\r\nb", " c"), ("d", " e")]),
+        (b"x0,y\nquestion, answer\nX0,Y\nA, b\n", [("question", " answer"), ("A", " b")]),
+    ],
+    ids=["verse", "numbered", "spaced header", "padded ids", "CRLF as text", "like a header"],
+)
+def test_cells_that_leave_no_doubt_are_read_as_written(tmp_path, content, pairs):
+    (tmp_path / "p.csv").write_bytes(content)
+    assert as_text(tmp_path / "p.csv") == pairs
+
+
+@given(st.lists(st.tuples(*[st.text('a,;"\n\r ', max_size=8).map("a{}".format)] * 2), min_size=1))
+def test_the_csv_export_reads_back(tmp_path_factory, rows):
+    frame = pl.DataFrame(rows, ["x0", "y"], orient="row")
+    (path := tmp_path_factory.getbasetemp() / "export.csv").write_bytes(
+        to_csv(frame.with_row_index("row").with_columns(k=None, verified=True))
     )
-    assert len(read(tmp_path / "p.csv")) == 3
-    (warning,) = warnings()
-    assert "row 1 (line 2): a quote joins 2 lines" in warning
+    assert read_table(path, {"x0": "x0", "y": "y"}).frame.rows() == rows
+
+
+def test_a_lone_surrogate_is_refused_in_objects_and_in_a_cell_of_messages(tmp_path):
+    with pytest.raises(InputError, match="row 2: x0 holds the lone surrogate"):
+        read_table(Path(NAME), COLUMNS, records=records_of([("a", " b"), ("\ud800", " b")]))
+    turns = json.dumps([{"role": "user", "content": "Hi \ud83d"}])
+    (tmp_path / "p.csv").write_text(delimited(("messages", "y"), [(turns, "Yes")]))
+    model = models.save_tiny(tmp_path / "chat", chat=chats.TRIMS)
+    with pytest.raises(InputError, match=r"row 1 \(line 2\): a list holds the lone surrogate"):
+        make_plan(
+            Job(model=model, pairs=str(tmp_path / "p.csv"), prompt={"placement": "chat_user"})
+        )
+
+
+@pytest.mark.parametrize("name", ["c.txt", "c.csv", "c.json", "set/train.parquet"])
+def test_a_state_lies_within_one_row(tmp_path, name, warnings):
+    rows = [sentence for line in models.corpus().splitlines() for sentence in line.split(". ")]
+    (tmp_path / "set").mkdir()
+    (tmp_path / "c.txt").write_text("\n".join(rows))
+    (tmp_path / "c.json").write_text(json.dumps(rows))
+    pl.DataFrame({"text": rows}).write_csv(tmp_path / "c.csv")
+    pl.DataFrame({"text": rows}).write_parquet(tmp_path / "set/train.parquet")
+    source = (
+        {"dataset": {"path": str(tmp_path / "set")}}
+        if "/" in name
+        else {"corpus": str(tmp_path / name)}
+    )
+    longest = sorted(len(row.split()) for row in rows)[-12] - 1
+    pairs = sample_corpus(Pairs(**source, states=20, lengths=(4, longest)), vocabulary(), 0)
+    for state, target, place in pairs.rows():
+        assert vocabulary().decode(state + target) in rows[int(place.split(":")[1]) - 1]
+    assert "To sample more of it" in warnings()[0]
+    with pytest.raises(InputError, match=r"within one row.*shorter pairs\.lengths") as refusal:
+        sample_corpus(Pairs(**source, lengths=(80,)), vocabulary(), 0)
+    assert ("pairs.wrapped" in str(refusal.value)) == (name == "c.txt")
+    if name != "c.txt":
+        with pytest.raises(InputError, match="never joined"):
+            sample_corpus(load_job({"pairs": {**source, "wrapped": True}}).pairs, vocabulary(), 0)
 
 
 def test_a_corpus_that_is_not_one_text_a_row_is_refused(tmp_path):
@@ -162,7 +295,9 @@ def test_a_corpus_gives_the_same_states_wrapped_gzipped_or_in_pieces(tmp_path, m
     count = len(words) - 8  # every span there is
     first, *others = (
         sample_corpus(
-            Pairs(corpus=str(tmp_path / name), states=count, lengths=(8,)), vocabulary(), 0
+            Pairs(corpus=str(tmp_path / name), states=count, lengths=(8,), wrapped="wrap" in name),
+            vocabulary(),
+            0,
         )
         for name in ("line.txt", "array.json", "wrapped.txt.gz")
     )
@@ -172,12 +307,13 @@ def test_a_corpus_gives_the_same_states_wrapped_gzipped_or_in_pieces(tmp_path, m
         assert " ".join(words[start : start + 8]).startswith(vocabulary().decode(state).lstrip())
 
 
-def test_a_data_set_is_streamed_and_can_still_be_sliced(tmp_path, monkeypatch, warnings):
+def test_a_data_set_is_streamed_whole_unless_it_is_sliced(tmp_path, monkeypatch, caplog):
     lines, asked, load = models.corpus().splitlines() * 100, [], datasets.load_dataset
     pl.DataFrame({"text": lines}).write_parquet(tmp_path / "train.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
+    monkeypatch.setattr(texts, "PROGRESS_BYTES", 1000)
+    caplog.set_level(logging.INFO, "sweeper")
     monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append(k) or load(*a, **k))
 
     def last_line(split):
@@ -186,11 +322,9 @@ def test_a_data_set_is_streamed_and_can_still_be_sliced(tmp_path, monkeypatch, w
         )
         return max(int(source.split(":")[1]) for source in rows["source"])
 
-    assert (last_line("train") > 1000, asked[-1]["streaming"]) == (True, True)
+    assert (last_line("train") > 2000, asked[-1]["streaming"]) == (True, True)
+    assert f"Read {len(lines):,} rows" in caplog.text
     assert last_line("train[:10]") <= 10
-    monkeypatch.setattr(texts, "MAX_STREAMED_BYTES", 1000)
-    assert last_line("train") <= 1000
-    assert len([line for line in warnings() if "sampled from the first" in line]) == 1
 
 
 def test_a_limit_keeps_the_targets_that_the_whole_job_has(tiny):
@@ -216,7 +350,7 @@ import re
 from sweeper import Job
 from sweeper.planning.plan import make_plan
 for pairs, rows in (
-    ({{"corpus": "{tmp_path}/c.txt"}}, 10),
+    ({{"corpus": "{tmp_path}/c.txt", "wrapped": True}}, 10),
     ({{"file": "{tmp_path}/p.xlsx"}}, 1),
     ({{"states": 200, "targets": "uniform", "per_state": 50000}}, 10),
 ):

@@ -1,18 +1,20 @@
 """Reading the files that people save."""
 
+import codecs
 import gzip
-import logging
-import math
+import re
 import zlib
 from pathlib import Path
 
-import charset_normalizer
-
 from sweeper.core.errors import InputError, first_line
 
-log = logging.getLogger(__name__)
-
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "UTF-8",
+    codecs.BOM_UTF32_LE: "UTF-32-LE",  # ahead of UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "UTF-32-BE",
+    codecs.BOM_UTF16_LE: "UTF-16-LE",
+    codecs.BOM_UTF16_BE: "UTF-16-BE",
+}
 
 
 def kind_of(path: Path) -> str:
@@ -36,30 +38,38 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
-    """With CRLF read as LF."""
+def read_text(path: Path, limit: int, encoding: str | None = None, *, has_key: bool = False) -> str:
+    """Read a file in the encoding of its byte order mark, or else in `encoding`, or else as UTF-8.
+
+    Line ends like that of the first line become LF. `has_key` says that `pairs.encoding` applies
+    to this file, so that a refusal may offer it.
+    """
+    data = read_bytes(path, limit)
+    marked = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
+    encoding = marked or encoding or "UTF-8"
     try:
-        text = _decoded(path, read_bytes(path, limit), encoding)
-    except UnicodeError:
-        text = None
-    if text is None or text[:1000].count("\0") * 4 > len(text[:1000]):
-        tried = encoding or "UTF-8, Windows-1252, or UTF-16 with a byte order mark"
-        raise InputError(f"{path} is not text in {tried}. Save it as UTF-8, or set pairs.encoding.")
-    # csv.writer on Windows doubles the CR, and then does so on the first line too.
-    doubled = text.endswith("\r\r", 0, max(0, text.find("\n")))
-    text = text.replace("\r\r\n" if doubled else "\r\n", "\n").replace("\r\n", "\n")
-    return text if "\n" in text else text.replace("\r", "\n")
+        text = data.decode(encoding)
+        # UTF-16 with no mark can be valid UTF-8, but has a zero byte beside its first line end.
+        if re.match(r"[^\n\0]*+\n?\0", text):
+            raise UnicodeDecodeError(encoding, b"\0", 0, 1, "a zero byte")
+    except UnicodeDecodeError as error:
+        line = _with_line_feeds(error.object[: error.start].decode(encoding, "replace")).count("\n")
+        remedy = "Save it as UTF-8"
+        if has_key and marked:
+            remedy += "; its byte order mark overrules pairs.encoding"
+        elif has_key:
+            remedy += ", or name its encoding in pairs.encoding, such as cp1252 or utf-16-le"
+        raise InputError(
+            f"{path}, line {line + 1}: the byte 0x{error.object[error.start]:02x} is not text in "
+            f"{encoding}. {remedy}."
+        ) from None
+    return _with_line_feeds(text.removeprefix("\ufeff"))
 
 
-def _decoded(path: Path, data: bytes, encoding: str | None) -> str | None:
-    if encoding:
-        return data.decode(encoding).removeprefix("\ufeff")
-    # How odd the text looks must not count: valid UTF-8 such as "½, $$" would lose to Windows-1252.
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda one: _ENCODINGS.index(one.encoding), default=None)
-    if match is not None and match.encoding != "utf_8":
-        doubt = "" if match.bom else " If that garbles it, save it as UTF-8 or set pairs.encoding."
-        log.warning("%s is read as %s.%s", path, match.encoding.replace("_", "-"), doubt)
-    return None if match is None else str(match)
+def _with_line_feeds(text: str) -> str:
+    first_end = text.find("\n")
+    if first_end < 0:
+        return text.replace("\r", "\n")
+    if text.endswith("\r\r", 0, first_end):  # csv.writer on Windows doubles the CR
+        return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
+    return text.replace("\r\n", "\n") if text.endswith("\r", 0, first_end) else text

@@ -33,7 +33,9 @@ class Pairs(Section):
     columns: dict[Name, Name] = Field(default_factory=dict)
     """The file's own names for our columns, such as {x0: prompt, y: completion}."""
     encoding: Name | None = None
-    """That of the file or the corpus, where it is not UTF-8, UTF-16 or Windows-1252."""
+    """That of the file or the corpus, where it is not UTF-8 and has no byte order mark."""
+    wrapped: bool = False
+    """Whether a text file's lines are hard-wrapped prose, so that a state may run across them."""
     states: Count = 40
     """How many states to sample, in equal numbers at each length."""
     unit: Literal["token", "word"] = "token"
@@ -78,6 +80,8 @@ class Pairs(Section):
                 raise ValueError(f"'{name}' needs a pairs file or a corpus file")
         if self.file and len(changed) > 1:
             raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
+        if self.wrapped and self.dataset:
+            raise ValueError("'wrapped' is for a text file; the rows of a dataset are never joined")
         for name in ("lengths", "target_lengths"):
             if len(set(getattr(self, name))) < len(getattr(self, name)):
                 raise ValueError(f"'{name}' holds the same length twice")

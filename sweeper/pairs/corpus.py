@@ -12,7 +12,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Ids
 from sweeper.job.pair_keys import Pairs
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.pairs.texts import Lines, open_corpus
+from sweeper.pairs.texts import Lines, is_text_file, open_corpus
 from sweeper.store.columns import IDS
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,16 @@ def sample_corpus(
     name, lines = open_corpus(spec)
     counted = (chunk.str.count_matches(r"\S+").to_numpy() for chunk in lines())
     words = np.concatenate([np.zeros(0, dtype=np.int64), *counted])
+    spans = _spans(name, words.sum(keepdims=True) if spec.wrapped else words, spec, seed, earlier)
     longest = max(spec.lengths) + max(spec.target_lengths)
-    if is_wrapped := bool(words[words >= longest].sum() < words.sum() / 2):
-        # Sampling only the few long lines would bias the result.
-        log.info("Most lines of %s are too short for a state, so spans run across lines.", name)
-    spans = _spans(name, words.sum(keepdims=True) if is_wrapped else words, spec, seed, earlier)
-    texts = _texts(lines, words, is_wrapped, spans["start"].to_numpy(), spans["words"].to_numpy())
+    if not spec.wrapped and (share := words[words >= longest].sum() / words.sum()) < 0.5:
+        log.warning(
+            "The longest states come from the rows of %s that have %d words or more, and those "
+            "hold %.0f%% of its words. To sample more of it, %s.",
+            *(name, longest, 100 * share, _ways_out(spec)),
+        )
+    starts, sizes = spans["start"].to_numpy(), spans["words"].to_numpy()
+    texts = _texts(lines, words, spec.wrapped, starts, sizes)
     spans = spans.with_columns(
         source=pl.format("{}:{}:{}", pl.lit(name), "line", "word"), text=texts
     )
@@ -54,6 +58,12 @@ def sample_corpus(
     return pl.concat(frames)
 
 
+def _ways_out(spec: Pairs) -> str:
+    """What to do about rows that are too short."""
+    joining = ", or set pairs.wrapped: true if its lines are hard-wrapped prose"
+    return "ask for shorter pairs.lengths" + (joining if is_text_file(spec) else "")
+
+
 def _spans(name: str, words: Ids, spec: Pairs, seed: int, earlier: Sequence[int]) -> pl.DataFrame:
     """Each state's length, and its span: where it starts among all words, and how many it has."""
     counts, frames = [states // len(spec.lengths) for states in (*earlier, spec.states)], []
@@ -62,9 +72,15 @@ def _spans(name: str, words: Ids, spec: Pairs, seed: int, earlier: Sequence[int]
         needed = length + max(spec.target_lengths)
         starts = np.concatenate([[0], np.maximum(words - needed + 1, 0).cumsum()])
         if starts[-1] < counts[-1]:
+            cause = "Ask for fewer pairs.states."
+            if words.sum() - needed + 1 >= counts[-1]:
+                cause = (
+                    f"A state lies within one row or line, and these are too short: the longest has "
+                    f"{words.max():,} words. Ask for fewer states, or {_ways_out(spec)}."
+                )
             raise InputError(
                 f"The corpus {name} has {starts[-1]:,} spans of {needed} words, "
-                f"too few for {counts[-1]:,} states of {length} {spec.unit}s."
+                f"too few for {counts[-1]:,} states of {length} {spec.unit}s. {cause}"
             )
         picks = _drawn(starts[-1], counts[: draw + 1], [seed, length])
         line = np.searchsorted(starts, picks, side="right") - 1
@@ -84,9 +100,9 @@ def _texts(lines: Lines, words: Ids, is_wrapped: bool, starts: Ids, sizes: Ids) 
     used = (touching.cumsum()[:-1] > 0) & (words > 0)
     kept, seen = [], 0
     for chunk in lines():
-        own = chunk.filter(used[seen : (seen := seen + len(chunk))])
-        own = " " + own.str.strip_chars() if is_wrapped else own
-        kept.append(own.str.extract_all(_BLOCK).explode().drop_nulls())
+        if len(touched := chunk.filter(used[seen : (seen := seen + len(chunk))])):
+            touched = " " + touched.str.strip_chars() if is_wrapped else touched
+            kept.append(touched.str.extract_all(_BLOCK).explode().drop_nulls())
     blocks = pl.concat(kept)
     bounds = np.concatenate([[0], blocks.str.count_matches(r"\S+").to_numpy().cumsum()]).astype(int)
     places = starts - (words * ~used).cumsum()[first]

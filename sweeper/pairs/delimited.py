@@ -1,7 +1,6 @@
 """CSV and its kin."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -9,21 +8,16 @@ from pathlib import Path
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
-from sweeper.pairs.header import HEADER_WITHIN, Header, Rows, row_error
-
-log = logging.getLogger(__name__)
+from sweeper.pairs.header import HEADER_WITHIN, Header, Places, Rows, padding_problem, row_error
 
 MAX_ROW_CHARACTERS = 1 << 20
-_OPTIONAL = (
-    "system",
-    "messages",
-    "y_any",
-    "y_any_ids",
-    "y_weights",
-)  # a row may stop short of them
+# A row may stop short of these.
+_OPTIONAL = ("system", "messages", "y_any", "y_any_ids", "y_weights")
+_NUMBER = re.compile(r"\s*(?:[-+]?\d[\d.]*(?:e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
+_SPACED_QUOTE = "there is a space before the quotes of a cell; remove the spaces after each {!r}"
 _JOINED = (
     "a quote joins {} lines that each look like a row. If it is part of the text, put its cell in "
-    "quotes and double it; if they are one row, quote every cell"
+    "quotes and double it; if they are one row, quote every cell, or save the file as JSON Lines"
 )
 _CARRIAGE_RETURN = "\ud800"  # stands in for a bare one; no decoded text holds a lone surrogate
 
@@ -38,7 +32,7 @@ def lines_of(path: Path, text: str) -> Iterator[str]:
 
 
 def delimited_rows(text: str, header: Header) -> Rows:
-    lines = lines_of(header.path, text.replace("\r", _CARRIAGE_RETURN))
+    lines = lines_of(header.path, re.sub("\r(?!\n)", _CARRIAGE_RETURN, text))
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first: list[str] = []
     # A header of one column shows no delimiter, and the first of these is taken.
@@ -49,6 +43,10 @@ def delimited_rows(text: str, header: Header) -> Rows:
         mark = max(splits, key=lambda mark: len(header.match(splits[mark])))
         if len(header.match(splits[mark])) >= header.needed:
             return _rows(header, lines, mark, number, splits[mark])
+        for mark in marks:
+            unpadded = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
+            if len(header.match(unpadded)) >= header.needed:
+                raise InputError(f"{header.path}, line {number}: {_SPACED_QUOTE.format(mark)}.")
     raise header.absent(first)
 
 
@@ -61,7 +59,7 @@ def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: li
             yield line
 
     path, places, width = header.path, header.adopt(names), _width(names)
-    row, line, joined = 0, above + 1, []
+    row, line = 0, above + 1
     try:
         for cells in csv.reader(remembered(), delimiter=mark, strict=True):
             if raw[0].startswith("\ufeff"):  # it hid a quote from the reader
@@ -69,34 +67,24 @@ def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: li
             if not any(cells) or (len(cells) == 1 and not cells[0].strip()):
                 pass
             elif header.repeats(cells, names):
-                places, width = header.adopt(cells), _width(cells)
+                places, width, names = header.adopt(cells), _width(cells), cells
             else:
                 if mark == "|" and not row and (_is_a_rule(raw[0]) or not (names[0] or names[-1])):
                     problem = (
                         "this is a Markdown table, whose padding hides a target's leading space"
                     )
                     raise row_error(path, row, line, f"{problem}; save it as CSV")
-                least = max((n for name, n in places.items() if name not in _OPTIONAL), default=0)
-                if len(cells) <= least or any(cells[width:]):
-                    problem = f"{len(cells)} cells under {width} columns"
-                    raise row_error(path, row, line, f"{problem}; quote text that holds {mark!r}")
-                cells += [""] * (width - len(cells))
-                if problem := _doubt([cells[place] for place in places.values()], mark, width):
+                if problem := _problem(raw, cells, names, places, mark):
                     raise row_error(path, row, line, problem)
-                if width > 1 and _joins_rows(raw, mark, width):
-                    joined.append(row_error(path, row, line, _JOINED.format(len(raw))))
-                    if mark != "," and header.needed > 1:  # prose has commas, but seldom tabs
-                        raise joined[0]
+                cells += [""] * (width - len(cells))
+                if raw[-1].endswith("\r\n"):  # then it is no part of a cell's text either
+                    cells = [cell.replace("\r\n", "\n") for cell in cells]
                 yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
                 row += 1
             line += len(raw)
             raw.clear()
     except csv.Error as error:
         raise row_error(path, row, line, f"its quotes do not pair up ({error})") from None
-    if joined:
-        log.warning(
-            "%s They are read as one, here and in %d more place(s).", joined[0], len(joined) - 1
-        )
 
 
 def _width(names: list[str]) -> int:
@@ -107,12 +95,38 @@ def _is_a_rule(line: str) -> bool:
     return bool(re.fullmatch(r"[\s|:+]*[-=]{2}[\s|:+=-]*", line))
 
 
+def _problem(raw: list[str], cells: list[str], names: list[str], places: Places, mark: str) -> str:
+    """Why a row, read from the lines `raw`, may not be what its writer meant; or nothing."""
+    if any(name != name.strip() for name in names):
+        for place, written in enumerate(_as_written(raw, mark)[: len(names)]):
+            if names[place][:1].isspace() and re.match(r'\s+"', written):
+                return _SPACED_QUOTE.format(mark)
+            is_text = any(at == place and not n.endswith("_ids") for n, at in places.items())
+            if is_text and (problem := padding_problem(names[place], written)):
+                return problem
+    width = _width(names)
+    fewest = 1 + max((at for name, at in places.items() if name not in _OPTIONAL), default=0)
+    if len(cells) < fewest or any(cells[width:]):
+        return f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
+    if problem := _doubt([cells[at] for at in places.values() if at < len(cells)], mark, width):
+        return problem
+    if len(raw) > 1 and width > 1 and _joins_rows(raw, cells, places, mark, fewest, width):
+        return _JOINED.format(len(raw))
+    return ""
+
+
+def _as_written(raw: list[str], mark: str) -> list[str]:
+    """A row's cells, with their quotes."""
+    mark, text = re.escape(mark), "".join(raw).lstrip("\ufeff").rstrip("\r\n")
+    return re.findall(rf'(?:^|(?<={mark}))("(?:[^"]|"")*+"|[^{mark}]*){mark}?', text)
+
+
 def _doubt(cells: list[str], mark: str, width: int) -> str:
     """Where the quotes of a hand-typed row have probably not done what was meant."""
     for cell in cells:
         if re.fullmatch(r' " [^"]*[^"\s]"', cell):
             return f"there is a space before the quotes of {cell!r}; remove it"
-        inner = cell.split("\n")
+        inner = re.split("\r?\n", cell)
         if (
             not inner[0]
             and len(inner) > 1
@@ -123,10 +137,28 @@ def _doubt(cells: list[str], mark: str, width: int) -> str:
     return ""
 
 
-def _joins_rows(raw: list[str], mark: str, width: int) -> bool:
-    rows = [line for line in raw if line.strip()]
-    is_all_quoted = rows[0].startswith('"') and rows[-1].rstrip("\n").endswith('"')
-    return len(rows) > 1 and not is_all_quoted and all(row.count(mark) == width - 1 for row in rows)
+def _joins_rows(
+    raw: list[str], cells: list[str], places: Places, mark: str, fewest: int, width: int
+) -> bool:
+    """Whether each line would be a row too, if the quotes that span the lines were mere text."""
+    if all(cell.startswith('"') for cell in _as_written(raw, mark) if cell):
+        return False  # this is how a writer says that they are one row
+    # Separators in a cell that is quoted within one line separate nothing on either reading.
+    bare = mark.join(cell if "\n" in cell else cell.replace(mark, " ") for cell in cells)
+    rows = [line.split(mark) for line in bare.split("\n") if line.strip(f"{mark} \r")]
+    # Prose has commas, but not so placed as to leave a number under a column such as `id`.
+    numbers = [
+        place
+        for place, cell in enumerate(cells)
+        if _NUMBER.fullmatch(cell) and place not in places.values()
+    ]
+    return len(rows) > 1 and all(
+        fewest <= len(row) <= max(width, len(cells))
+        and all(
+            place < len(row) and _NUMBER.fullmatch(row[place].strip() or "0") for place in numbers
+        )
+        for row in rows
+    )
 
 
 def _unescaped(cell: str) -> str:

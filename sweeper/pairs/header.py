@@ -22,6 +22,24 @@ def row_error(path: Path, row: int, line: int, problem: str) -> InputError:
     return InputError(f"{path}, row {row + 1}{f' (line {line})' if line else ''}: {problem}.")
 
 
+def surrogate_problem(text: str) -> str | None:
+    """Say so if the text holds half of a UTF-16 pair, which JSON and Python allow in a string."""
+    half = None if text.isascii() else re.search("[\ud800-\udfff]", text)
+    return half and f"holds the lone surrogate {half[0]!a}, which is not text; mend or remove it"
+
+
+def padding_problem(heading: str, cell: str) -> str | None:
+    """Say so if a cell has a space on the same side as its heading: it may be padding, or text."""
+    sides = [(heading[:1], cell[:1]), (heading[-1:], cell[-1:])]
+    if not any(above.isspace() and below.isspace() for above, below in sides):
+        return None
+    return (
+        f"the header has spaces around {heading!r}, so those of {cell[:40]!r} may be padding or "
+        "text; remove the spaces beside the separators, in the header and in every row, and keep "
+        "only those that belong to the text"
+    )
+
+
 class Header:
     def __init__(
         self, path: Path, names: Mapping[str, str], renamed: Mapping[str, str], needed: int
@@ -64,10 +82,10 @@ class Header:
 
     def repeats(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
         """Whether a row is the header of a second table, as where two files were joined."""
-        own = [str(cell or "").lstrip("\ufeff") for cell in cells]
+        texts = [str(cell or "").lstrip("\ufeff") for cell in cells]
         # With a space in front, a cell is a target, whatever it spells.
-        names = {self.names.get(normalised(cell)) for cell in own if cell == cell.strip()}
-        return own == list(header) or len(names - {None}) >= 2
+        names = {self.names.get(normalised(cell)) for cell in texts if cell == cell.strip()}
+        return texts == list(header) or len(names - {None}) >= 2
 
     def absent(self, first_row: Sequence[Any] = ()) -> InputError:
         seen = ", ".join(str(cell)[:30] for cell in first_row[:8] if cell)
@@ -79,9 +97,9 @@ class Header:
             + f"For other names, add --set pairs.columns.{wanted[0]}=NAME."
         )
 
-    def _ours_first(self, one: str, other: str) -> tuple[str, str]:
-        if one not in self._ours and other not in self._ours:
+    def _ours_first(self, key: str, value: str) -> tuple[str, str]:
+        if key not in self._ours and value not in self._ours:
             raise InputError(
-                f"pairs.columns: we have no column '{one}'. {suggestion(one, self._ours)}"
+                f"pairs.columns: we have no column '{key}'. {suggestion(key, self._ours)}"
             )
-        return (one, other) if one in self._ours else (other, one)
+        return (key, value) if key in self._ours else (value, key)

@@ -12,7 +12,7 @@ import polars as pl
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import kind_of, read_bytes, read_text
 from sweeper.pairs.delimited import delimited_rows, lines_of
-from sweeper.pairs.header import Header, Rows, row_error
+from sweeper.pairs.header import Header, Rows, row_error, surrogate_problem
 
 MAX_BYTES = 1 << 30
 _PARQUET, _WORKBOOK = (".parquet", ".pq"), (".xlsx", ".xlsm")
@@ -44,25 +44,27 @@ def read_table(
     of_texts: bool = False,
     records: Sequence[Any] | None = None,
 ) -> Table:
-    """`names` maps each accepted header, in lower case, to the name that it gets.
+    """Read the columns in `names`, which maps each accepted header, in lower case, to our name.
 
+    `renamed` and `encoding` are the job's keys. With None for `renamed`, no job names the file.
     A table `of_texts` needs only the first of them, and may be a bare list of texts. With
     `records`, as a JSON array would hold them, no file is read.
     """
     header, kind = Header(path, names, renamed or {}, 1 if of_texts else 2), kind_of(path)
     lines: list[int] = []
     if records is not None:
-        frame = _collect(_record_rows(((0, record) for record in records), header), lines)
+        frame = _collect(path, _record_rows(((0, record) for record in records), header), lines)
     elif kind in _PARQUET:
         frame = _parquet(read_bytes(path, MAX_BYTES), header)
     elif kind in _WORKBOOK:
         from sweeper.pairs.workbook import workbook_rows
 
-        frame = _collect(workbook_rows(read_bytes(path, MAX_BYTES), header, MAX_BYTES), lines)
+        frame = _collect(path, workbook_rows(read_bytes(path, MAX_BYTES), header, MAX_BYTES), lines)
     elif kind in (*TABLE_KINDS, ".txt", ""):
         read = _json_rows if kind in _JSON else delimited_rows
         read = _text_rows if of_texts and kind not in TABLE_KINDS else read
-        frame = _collect(read(read_text(path, MAX_BYTES, encoding), header), lines)
+        text = read_text(path, MAX_BYTES, encoding, has_key=renamed is not None)
+        frame = _collect(path, read(text, header), lines)
     else:
         raise InputError(f"{path}: a table is a .csv, .tsv, .json, .jsonl, .parquet or .xlsx file.")
     if frame.is_empty():
@@ -73,10 +75,14 @@ def read_table(
     return Table(path, frame, lines, list(header.ignored), list(header.renamed))
 
 
-def _collect(rows: Rows, lines: list[int]) -> pl.DataFrame:
+def _collect(path: Path, rows: Rows, lines: list[int]) -> pl.DataFrame:
     chunks = []
     while chunk := list(islice(rows, 50_000)):
-        lines.extend(line for line, _ in chunk)
+        for line, cells in chunk:
+            for name, cell in cells.items():
+                if cell and (problem := surrogate_problem(cell)):
+                    raise row_error(path, len(lines), line, f"{name} {problem}")
+            lines.append(line)
         names = dict.fromkeys(name for _, cells in chunk for name in cells)
         data = {name: [cells.get(name) for _, cells in chunk] for name in names}
         chunks.append(pl.DataFrame(data, schema=dict.fromkeys(names, pl.String)))
@@ -129,17 +135,14 @@ def _record_rows(records: Iterator[tuple[int, Any]], header: Header) -> Rows:
         if not cells:
             raise row_error(header.path, row, line, f"it has none of {', '.join(header.names)}")
         for name, value in cells.items():
-            if isinstance(value, str):
-                cells[name] = value.encode("utf-8", "replace").decode()
-            elif value is not None:
+            if not isinstance(value, str | None):
                 is_nested = isinstance(value, dict | list)
                 if name in ("x0", "y") or (name in ("text", "system") and is_nested):
                     hint = "; from pandas, save it with orient='records'" * isinstance(value, dict)
                     raise row_error(
                         header.path, row, line, f"{name} should be text in quotes{hint}"
                     )
-                written = json.dumps(value, ensure_ascii=False, default=repr)
-                cells[name] = written.encode("utf-8", "replace").decode()
+                cells[name] = json.dumps(value, ensure_ascii=False, default=repr)
         yield line, cells
 
 

@@ -1,42 +1,53 @@
 """A corpus's lines, a few megabytes at a time."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NoReturn
 
 import polars as pl
+from huggingface_hub import DatasetCard, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.files import kind_of, read_text
+from sweeper.engines.shortcuts import replaced
 from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.model.hub import hub_or_cache, retried
+from sweeper.model.hub import disk_problem, hub_or_cache, is_local, retried
 from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
 
 log = logging.getLogger(__name__)
 
-MAX_STREAMED_BYTES = 4 << 30
+PROGRESS_BYTES = 1 << 30
+"""How much of a data set's text is read between two lines of the log."""
+_CARD = "README.md"
 _PIECE = r"(?s)(?=.).{0,4000000}[^\n]*\n?"  # whole lines
 
 Lines = Callable[[], Iterable[pl.Series]]
 """Goes through the corpus from its start each time that it is called."""
 
 
+def is_text_file(spec: Pairs) -> bool:
+    """Whether the corpus has lines, which may be wrapped, and not rows."""
+    return spec.dataset is None and kind_of(Path(spec.corpus or "")) not in TABLE_KINDS
+
+
 def open_corpus(spec: Pairs) -> tuple[str, Lines]:
-    """Its name, and its lines."""
+    """Give the corpus's name, and its lines or rows."""
     if spec.dataset is not None:
         return Path(spec.dataset.path).name, _streamed(spec.dataset)
     if spec.corpus is None:
         # Model-written prose about nothing in particular: for a first run, not for a result.
         return "built-in", _split((resources.files(__package__) / "corpus.txt").read_text("utf-8"))
     path = Path(spec.corpus).expanduser()
-    if kind_of(path) not in TABLE_KINDS:
-        return path.name, _split(read_text(path, MAX_BYTES, spec.encoding))
+    if is_text_file(spec):
+        return path.name, _split(read_text(path, MAX_BYTES, spec.encoding, has_key=True))
+    if spec.wrapped:
+        raise InputError(f"pairs.wrapped is for a text file; the rows of {path} are never joined.")
     table = read_table(path, {"text": "text"}, spec.columns, spec.encoding, of_texts=True)
     column = table.frame["text"]
     try:
@@ -49,52 +60,176 @@ def open_corpus(spec: Pairs) -> tuple[str, Lines]:
 
 
 def _split(text: str) -> Lines:
-    pieces = (piece[0].removesuffix("\n") for piece in re.finditer(_PIECE, text))
+    pieces = (
+        piece[0].replace("\r\n", "\n").removesuffix("\n") for piece in re.finditer(_PIECE, text)
+    )
     chunks = [pl.Series(piece.split("\n"), dtype=pl.String) for piece in pieces]
     return lambda: chunks
 
 
 @retried
+def resolve_dataset(spec: Dataset) -> str | None:
+    """Find the commit that a data set's `revision` names on the hub; None for a folder or a bucket.
+
+    With no hub to ask, it is the commit that the hub last gave for that revision.
+    """
+    if (repository := _repository(spec)) is None:
+        if spec.revision:
+            raise InputError(f"The dataset '{spec.path}' is not on the hub, so it has no revision.")
+        return None
+    revision = spec.revision or "main"
+    if re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    with _explained(spec) as is_offline:
+        if not is_offline:
+            try:  # either way, the client notes the commit in its cache
+                card = hf_hub_download(repository, _CARD, repo_type="dataset", revision=revision)
+                return Path(card).parent.name
+            except errors.RemoteEntryNotFoundError as error:
+                return str(error.response.headers[constants.HUGGINGFACE_HEADER_X_REPO_COMMIT])
+        folder = repo_folder_name(repo_id=repository, repo_type="dataset")
+        if not (noted := Path(constants.HF_HUB_CACHE, folder, "refs", revision)).is_file():
+            raise _not_cached(spec, repository, revision)
+        return noted.read_text().strip()
+
+
+@retried
 def fetch_dataset(spec: Dataset) -> None:
     """Download it whole, as a stream leaves nothing in the cache."""
-    with _loading(spec) as load:
-        load(streaming=False)
+    commit = resolve_dataset(spec)
+    with _explained(spec) as is_offline:
+        _load(spec, commit, is_offline, may_stream=False)
+
+
+def _repository(spec: Dataset) -> str | None:
+    """Its id on the hub, if it has one."""
+    name = spec.path.removeprefix("hf://datasets/")
+    return None if is_local(spec.path) or name.count("/") > 1 else name
 
 
 @contextmanager
-def _loading(spec: Dataset) -> Iterator[Callable[..., Any]]:
+def _explained(spec: Dataset) -> Iterator[bool]:
+    """Turn failures into refusals. Gives whether only the cache can be used."""
     import datasets
 
-    with hub_or_cache(spec.path) as is_cut_off:
-        is_offline = is_cut_off or datasets.config.HF_HUB_OFFLINE
-        # A stream cannot be sliced, nor read from the cache with no network.
-        streams = not (is_offline or re.search(r"[\[+]", spec.split))
-        options = {"split": spec.split, "revision": spec.revision, "streaming": streams}
+    with hub_or_cache(_repository(spec) or spec.path, is_dataset=True) as is_cut_off:
+        is_offline = is_cut_off or constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE
+        replacements = [
+            (datasets.config, "HF_HUB_OFFLINE", is_offline),
+            (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False),  # it tells a third host the name
+            (datasets.load, "CachedDatasetModuleFactory", _refuse_latest_cached),
+        ]
         try:
-            with patch.object(datasets.config, "HF_HUB_OFFLINE", is_offline):
-                yield partial(datasets.load_dataset, spec.path, spec.name, **options)
+            with replaced(replacements):
+                yield is_offline
         except InputError:
             raise
         except Exception as error:  # the hub, the file system and each format raise their own kinds
-            raise InputError(
-                f"Cannot load the dataset '{spec.path}': {first_line(error)}"
-            ) from None
+            why = disk_problem(error) or first_line(error)
+            raise InputError(f"Cannot load the dataset '{spec.path}': {why}") from None
+
+
+def _refuse_latest_cached(*_: Any, **__: Any) -> NoReturn:
+    """On any failure, `datasets` would take what it cached last, whatever revision was asked for."""
+    raise FileNotFoundError
+
+
+def _load(spec: Dataset, commit: str | None, is_offline: bool, may_stream: bool) -> Any:
+    import datasets
+
+    if commit and (repository := _repository(spec)):
+        if (cached := _load_cached(spec, repository, commit)) is not None:
+            return cached
+        if is_offline:
+            raise _not_cached(spec, repository, commit)
+    streams = may_stream and not re.search(r"[\[+]", spec.split)  # a stream cannot be sliced
+    path = os.path.expanduser(spec.path)
+    return datasets.load_dataset(
+        path, spec.name, split=spec.split, revision=commit, streaming=streams
+    )
+
+
+def _load_cached(spec: Dataset, repository: str, commit: str) -> Any:
+    """The split from this very commit's files, or None if they have not been fetched."""
+    from datasets.packaged_modules.cache.cache import Cache
+
+    configuration = spec.name or _default_configuration(repository, commit)
+    for folder in _cached_folders(repository):
+        if (folder.parent.parent.name, folder.name) == (configuration, commit):
+            return Cache(
+                repo_id=repository,
+                dataset_name=repository.rpartition("/")[2],
+                config_name=configuration,
+                version=folder.parent.name,
+                hash=commit,
+            ).as_dataset(spec.split)
+    return None
+
+
+def _cached_folders(repository: str) -> list[Path]:
+    """Each is configuration/version/commit."""
+    import datasets
+
+    *owner, name = repository.split("/")
+    folder = "___".join([*owner, datasets.naming.camelcase_to_snakecase(name)])
+    return sorted(
+        Path(datasets.config.HF_DATASETS_CACHE, folder).expanduser().glob("*/*/" + "?" * 40)
+    )
+
+
+def _default_configuration(repository: str, commit: str) -> str:
+    """The one that the hub would give. Left to itself, `datasets` takes any that is cached."""
+    from datasets.info import DatasetInfosDict
+    from datasets.utils.metadata import MetadataConfigs
+
+    path = try_to_load_from_cache(repository, _CARD, revision=commit, repo_type="dataset")
+    if not isinstance(path, str):
+        return "default"
+    card = DatasetCard.load(path).data
+    described = list(DatasetInfosDict.from_dataset_card_data(card))
+    chosen = MetadataConfigs.from_dataset_card_data(card).get_default_config_name()
+    return str(chosen or (described[0] if len(described) == 1 else "default"))
+
+
+def _not_cached(spec: Dataset, repository: str, revision: str) -> InputError:
+    cached = [f"{path.parent.parent.name} at {path.name}" for path in _cached_folders(repository)]
+    return InputError(
+        f"The dataset '{spec.path}' ({spec.name or 'its default configuration'}) is not in the cache "
+        f"at the revision {revision}. Get it with 'sweeper fetch'"
+        + (
+            f", or choose by pairs.dataset.name and revision from: {', '.join(cached)}."
+            if cached
+            else "."
+        )
+    )
 
 
 def _streamed(spec: Dataset) -> Lines:
-    def lines() -> Iterator[pl.Series]:
-        read = 0
-        with _loading(spec) as load:
-            for batch in load().with_format("arrow").iter(1000):
-                yield (column := _text_column(spec, batch))
-                if (read := read + int(column.str.len_bytes().sum())) > MAX_STREAMED_BYTES:
-                    warn_once()
-                    return
+    commit = resolve_dataset(spec)  # once, so that both passes read the same rows
 
-    @cache
-    def warn_once() -> None:
-        size = MAX_STREAMED_BYTES >> 30
-        log.warning("States are sampled from the first %d GiB of '%s' only.", size, spec.path)
+    def lines() -> Iterator[pl.Series]:
+        rows = size = logged = 0
+        with _explained(spec) as is_offline:
+            for batch in (
+                _load(spec, commit, is_offline, may_stream=True).with_format("arrow").iter(1000)
+            ):
+                yield (column := _text_column(spec, batch))
+                rows, size = (
+                    rows + len(column),
+                    size + int(column.str.len_bytes().cast(pl.Int64).sum()),
+                )
+                if size >= logged + PROGRESS_BYTES:
+                    logged = size
+                    log.info(
+                        "Read %s rows (%.1f GiB) of '%s'. Sampling reads it all twice; a split such "
+                        "as '%s[:1%%]' takes less.",
+                        *(
+                            f"{rows:,}",
+                            size / (1 << 30),
+                            spec.path,
+                            re.split(r"[\[+]", spec.split)[0],
+                        ),
+                    )
 
     return lines
 

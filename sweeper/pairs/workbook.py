@@ -10,7 +10,7 @@ from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils.escape import unescape
 
 from sweeper.core.errors import InputError, first_line
-from sweeper.pairs.header import HEADER_WITHIN, Header, Rows, row_error
+from sweeper.pairs.header import HEADER_WITHIN, Header, Rows, padding_problem, row_error
 
 
 def workbook_rows(data: bytes, header: Header, limit: int) -> Rows:
@@ -38,25 +38,25 @@ def _rows(sheets: dict[str, Any], formulas: dict[str, Any], header: Header) -> R
     places, row = header.adopt(names), 0
     # A stray cell far to the right would otherwise widen each row to 16,384 cells.
     width = max(place for place, name in enumerate(names) if name is not None) + 1
-    both = (own[title].iter_rows(min_row=start + 1, max_col=width) for own in (sheets, formulas))
+    both = (book[title].iter_rows(min_row=start + 1, max_col=width) for book in (sheets, formulas))
     for line, (stored, written) in enumerate(zip(*both, strict=True), start + 1):
         cells = [cell.value for cell in stored]
         # A formula that came to no text has the type `str`; one that was never worked out, `n`.
         unworked = [
-            own.data_type == "f" and cell.value is None and cell.data_type == "n"
-            for cell, own in zip(stored, written, strict=True)
+            source.data_type == "f" and cell.value is None and cell.data_type == "n"
+            for cell, source in zip(stored, written, strict=True)
         ]
         if all(cell in (None, "") for cell in cells) and not any(
             unworked[n] for n in places.values()
         ):
             continue
         if header.repeats(cells, names):
-            places = header.adopt(cells)
+            places, names = header.adopt(cells), cells
             continue
         values = {name: cells[place] for name, place in places.items()}
         for name, place in places.items():
             is_used = values.get(f"{name}_ids") is None
-            if is_used and (problem := _problem(name, cells[place], unworked[place])):
+            if is_used and (problem := _problem(name, names[place], cells[place], unworked[place])):
                 raise row_error(header.path, row, line, problem)
         yield line, {n: None if cell is None else unescape(str(cell)) for n, cell in values.items()}
         row += 1
@@ -67,20 +67,22 @@ def _find_header(sheets: dict[str, Any], header: Header) -> tuple[str, int, Sequ
         title: list(sheet.iter_rows(max_row=HEADER_WITHIN, values_only=True))
         for title, sheet in sheets.items()
     }
-    found = {
+    headers = {
         title: (title, line, cells)
         for title, rows in tops.items()
         for line, cells in reversed(list(enumerate(rows, 1)))
         if len(header.match(cells)) >= header.needed
     }
-    if not found:
+    if not headers:
         raise header.absent(next((row for rows in tops.values() for row in rows if any(row)), ()))
-    if len(found) > 1:
-        raise InputError(f"{header.path}: the sheets {', '.join(found)} all hold pairs. Keep one.")
-    return next(iter(found.values()))
+    if len(headers) > 1:
+        raise InputError(
+            f"{header.path}: the sheets {', '.join(headers)} all hold pairs. Keep one."
+        )
+    return next(iter(headers.values()))
 
 
-def _problem(name: str, value: Any, is_unworked: bool) -> str | None:
+def _problem(name: str, heading: str, value: Any, is_unworked: bool) -> str | None:
     if is_unworked:
         return (
             f"{name} is a formula with no stored value; open and save the workbook, or if it is "
@@ -93,4 +95,5 @@ def _problem(name: str, value: Any, is_unworked: bool) -> str | None:
             f"{name} is stored as the number or date {value}, which loses leading "
             "spaces and zeros; format the cell as text"
         )
-    return None
+    is_text = isinstance(value, str) and not name.endswith("_ids")
+    return padding_problem(str(heading), value) if is_text else None

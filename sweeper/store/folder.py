@@ -52,10 +52,10 @@ class LocalFolder:
 
     def names(self, directory: str = "") -> list[str]:
         try:
-            found = os.listdir(self.path / directory)
+            names = os.listdir(self.path / directory)
         except FileNotFoundError:
             return []
-        return sorted(name for name in found if not name.endswith(".tmp"))
+        return sorted(name for name in names if not name.endswith(".tmp"))
 
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
@@ -116,6 +116,14 @@ class ObjectFolder:
                 client_options={"allow_http": endpoint.startswith("http://"), "timeout": "120s"},
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
             )
+        # obstore reads it as a URL: it drops what follows # or ?, and decodes %20. Two addresses
+        # would then name one folder.
+        place = f"{self._store.config['bucket']}/{self._store.prefix or ''}".rstrip("/")
+        if place != self._url.partition("://")[2]:
+            raise InputError(
+                f"Cannot use {url!r}: the store would take it for {place!r}. Choose an address "
+                "with no #, ?, % or .. in it, and no space at its end."
+            )
 
     def __str__(self) -> str:
         return self._url
@@ -123,7 +131,7 @@ class ObjectFolder:
     def names(self, directory: str = "") -> list[str]:
         with self._translated():
             listing = self._store.list_with_delimiter(directory or None)
-        paths = [*listing["common_prefixes"], *(found["path"] for found in listing["objects"])]
+        paths = [*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str) -> bytes:
