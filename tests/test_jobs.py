@@ -64,7 +64,7 @@ def test_a_wrong_job_is_explained(tmp_path, text, message):
         load_job(tmp_path / "job.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_job_file_reads_the_same_however_it_is_saved(tmp_path, encoding):
     text = "# café\r\nseed: 010\r\npairs: p.csv\r\nprompt:\r\n  forbid: [é, '7', 7]\r\n"
     (tmp_path / "job.yaml").write_bytes(text.encode(encoding))

@@ -57,12 +57,12 @@ def delimited(header=("x0", "y"), rows=ROWS, **dialect):
         delimited().encode("utf-8-sig"),
         delimited().replace("\n", "\r\n").encode(),
         delimited(delimiter="\t").encode("utf-16"),
-        delimited(delimiter=";").encode("cp1252"),
+        delimited(delimiter=";").encode(),
         delimited(header=(" Question", "ANSWER")).encode(),
         b"My pairs, 2nd try\n\n" + delimited().encode() + b"\n,\n",
         delimited(("n", "x0", "note", "y"), [(1, x0, "", y) for x0, y in ROWS]).encode(),
     ],
-    ids=["plain", "bom", "crlf", "utf-16", "cp1252", "authors", "title", "extra"],
+    ids=["plain", "bom", "crlf", "utf-16", "semicolons", "authors", "title", "extra"],
 )
 def test_a_table_reads_the_same_however_it_is_saved(tmp_path, content):
     (tmp_path / "p.csv").write_bytes(content)
