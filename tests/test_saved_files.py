@@ -30,6 +30,7 @@ from sweeper.planning.plan import make_plan
 from sweeper.results.export import to_csv
 from sweeper.results.published import read_published
 from tests import chats, models
+from tests.support import data
 from tests.test_pairs import ROWS, delimited, expected, read, vocabulary
 
 RECORDS = [{"x0": x0, "y": y} for x0, y in ROWS]
@@ -168,6 +169,8 @@ def test_the_encoding_key_is_offered_only_where_it_applies(tmp_path):
         ("p.csv", b'x0,y,note\n"We left, early\nIt is 12", long,"a, b"\n', "a quote joins 2"),
         ("p.csv", b'n,x0,y\n1,"We left, early\n2,It is 12", long\n', "a quote joins 2"),
         ("p.csv", b'x0,y,note\n"We left, early,\nIt is 12", long,"a"\n', "a quote joins 2"),
+        ("p.csv", b'x0,y,note\n"We left, early,a\nIt is 12", long,7\n', "a quote joins 2"),
+        ("p.csv", b'n,x0,y\n1,"We left, early\n2,It is 12"," long"\n', "a quote joins 2"),
         ("p.csv", b"x0, y\nThe sky is,  green\n", "row 1 (line 2): the header has spaces"),
         ("p.csv", b"x0; y\nThe sky is; green\n", "the header has spaces around ' y'"),
         ("p.csv", b"x0         ,y\nThe sky is , green\n", "the header has spaces"),
@@ -217,13 +220,14 @@ def test_what_only_looks_like_those_faults_is_read(tmp_path):
             b'x0,y\n"Roses are red,\nviolets, too, are", blue\n',
             [("Roses are red,\nviolets, too, are", " blue")],
         ),
-        (b'x0,y,n\n"Roses, red, and\nviolets", blue,7\n', [("Roses, red, and\nviolets", " blue")]),
+        (b'x0,y,n\n"Roses, red\nviolets", blue,7\n', [("Roses, red\nviolets", " blue")]),
         (b'x0, y\nThe sky is," green"\nAgent,007\n', [("The sky is", " green"), ("Agent", "007")]),
         (b"x0; y_ids\n a; [275]\n", [(" a", " b")]),
         (b'x0,y\n"a\r\nb", c\nd, e\r\n', [("a\r\nb", " c"), ("d", " e")]),
+        (b'x0,y\ra, b\r"c\nd", e\r', [("a", " b"), ("c\nd", " e")]),
         (b"x0,y\nquestion, answer\nX0,Y\nA, b\n", [("question", " answer"), ("A", " b")]),
     ],
-    ids=["verse", "numbered", "spaced header", "padded ids", "CRLF as text", "like a header"],
+    ids=["verse", "numbered", "spaced header", "padded ids", "CRLF as text", "CR", "like a header"],
 )
 def test_cells_that_leave_no_doubt_are_read_as_written(tmp_path, content, pairs):
     (tmp_path / "p.csv").write_bytes(content)
@@ -237,6 +241,11 @@ def test_the_csv_export_reads_back(tmp_path_factory, rows):
         to_csv(frame.with_row_index("row").with_columns(k=None, verified=True))
     )
     assert read_table(path, {"x0": "x0", "y": "y"}).frame.rows() == rows
+
+
+def test_the_authors_cells_of_several_lines_are_no_stray_quotes():
+    table = read_table(data("magic-words/falcon-7b-top75.csv"), COLUMNS, {})
+    assert table.frame["y"].str.contains("\n").any()
 
 
 def test_a_lone_surrogate_is_refused_in_objects_and_in_a_cell_of_messages(tmp_path):

@@ -67,9 +67,10 @@ def read_text(path: Path, limit: int, encoding: str | None = None, *, has_key: b
 
 
 def _with_line_feeds(text: str) -> str:
-    first_end = text.find("\n")
-    if first_end < 0:
-        return text.replace("\r", "\n")
-    if text.endswith("\r\r", 0, first_end):  # csv.writer on Windows doubles the CR
-        return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
-    return text.replace("\r\n", "\n") if text.endswith("\r", 0, first_end) else text
+    first_end = re.search(r"\r{0,2}\n|\r", text)
+    if first_end is None or first_end[0] == "\n":
+        return text
+    if first_end[0] == "\r":
+        return re.sub(r"\r\n?", "\n", text)
+    # csv.writer on Windows doubles the CR, except inside cells.
+    return text.replace(first_end[0], "\n").replace("\r\n", "\n")

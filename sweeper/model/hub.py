@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import constants, errors, get_session
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.engines.shortcuts import replaced

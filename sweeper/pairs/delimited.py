@@ -42,7 +42,8 @@ def delimited_rows(text: str, header: Header) -> Rows:
         first = first or max(splits.values(), key=len)
         mark = max(splits, key=lambda mark: len(header.match(splits[mark])))
         if len(header.match(splits[mark])) >= header.needed:
-            return _rows(header, lines, mark, number, splits[mark])
+            quotes_text = all(cell.startswith('"') for cell in _as_written([line], mark) if cell)
+            return _rows(header, lines, mark, number, splits[mark], quotes_text)
         for mark in marks:
             unpadded = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
             if len(header.match(unpadded)) >= header.needed:
@@ -50,7 +51,10 @@ def delimited_rows(text: str, header: Header) -> Rows:
     raise header.absent(first)
 
 
-def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: list[str]) -> Rows:
+def _rows(
+    header: Header, lines: Iterator[str], mark: str, above: int, names: list[str], quotes_text: bool
+) -> Rows:
+    """Read the rows below a header. `quotes_text` says that all the header's cells are quoted."""
     raw: list[str] = []
 
     def remembered() -> Iterator[str]:
@@ -74,7 +78,10 @@ def _rows(header: Header, lines: Iterator[str], mark: str, above: int, names: li
                         "this is a Markdown table, whose padding hides a target's leading space"
                     )
                     raise row_error(path, row, line, f"{problem}; save it as CSV")
-                if problem := _problem(raw, cells, names, places, mark):
+                if problem := _misfit(raw, cells, names, places, mark):
+                    raise row_error(path, row, line, problem)
+                is_plain = quotes_text and len(raw) > 1 and _has_all_text_quoted(raw, mark)
+                if not is_plain and (problem := _stray_quote(raw, cells, places, mark, width)):
                     raise row_error(path, row, line, problem)
                 cells += [""] * (width - len(cells))
                 if raw[-1].endswith("\r\n"):  # then it is no part of a cell's text either
@@ -95,8 +102,8 @@ def _is_a_rule(line: str) -> bool:
     return bool(re.fullmatch(r"[\s|:+]*[-=]{2}[\s|:+=-]*", line))
 
 
-def _problem(raw: list[str], cells: list[str], names: list[str], places: Places, mark: str) -> str:
-    """Why a row, read from the lines `raw`, may not be what its writer meant; or nothing."""
+def _misfit(raw: list[str], cells: list[str], names: list[str], places: Places, mark: str) -> str:
+    """Say why the cells that were read from the lines `raw` do not fit the header, if so."""
     if any(name != name.strip() for name in names):
         for place, written in enumerate(_as_written(raw, mark)[: len(names)]):
             if names[place][:1].isspace() and re.match(r'\s+"', written):
@@ -105,14 +112,18 @@ def _problem(raw: list[str], cells: list[str], names: list[str], places: Places,
             if is_text and (problem := padding_problem(names[place], written)):
                 return problem
     width = _width(names)
-    fewest = 1 + max((at for name, at in places.items() if name not in _OPTIONAL), default=0)
-    if len(cells) < fewest or any(cells[width:]):
+    if len(cells) < _fewest_cells(places) or any(cells[width:]):
         return f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
-    if problem := _doubt([cells[at] for at in places.values() if at < len(cells)], mark, width):
-        return problem
-    if len(raw) > 1 and width > 1 and _joins_rows(raw, cells, places, mark, fewest, width):
-        return _JOINED.format(len(raw))
     return ""
+
+
+def _fewest_cells(places: Places) -> int:
+    return 1 + max((at for name, at in places.items() if name not in _OPTIONAL), default=0)
+
+
+def _has_all_text_quoted(raw: list[str], mark: str) -> bool:
+    """As the export and R write a row. No quote in it is a stray one."""
+    return all(cell[0] == '"' or _NUMBER.fullmatch(cell) for cell in _as_written(raw, mark) if cell)
 
 
 def _as_written(raw: list[str], mark: str) -> list[str]:
@@ -121,9 +132,9 @@ def _as_written(raw: list[str], mark: str) -> list[str]:
     return re.findall(rf'(?:^|(?<={mark}))("(?:[^"]|"")*+"|[^{mark}]*){mark}?', text)
 
 
-def _doubt(cells: list[str], mark: str, width: int) -> str:
+def _stray_quote(raw: list[str], cells: list[str], places: Places, mark: str, width: int) -> str:
     """Where the quotes of a hand-typed row have probably not done what was meant."""
-    for cell in cells:
+    for cell in (cells[at] for at in places.values() if at < len(cells)):
         if re.fullmatch(r' " [^"]*[^"\s]"', cell):
             return f"there is a space before the quotes of {cell!r}; remove it"
         inner = re.split("\r?\n", cell)
@@ -134,30 +145,30 @@ def _doubt(cells: list[str], mark: str, width: int) -> str:
             and inner[-1].count(mark) == width - 1
         ):
             return 'a lone quote has swallowed the next rows; write a quote mark as """"'
-    return ""
+    joins = len(raw) > 1 and width > 1 and _joins_rows(raw, cells, places, mark, width)
+    return _JOINED.format(len(raw)) if joins else ""
 
 
-def _joins_rows(
-    raw: list[str], cells: list[str], places: Places, mark: str, fewest: int, width: int
-) -> bool:
+def _joins_rows(raw: list[str], cells: list[str], places: Places, mark: str, width: int) -> bool:
     """Whether each line would be a row too, if the quotes that span the lines were mere text."""
-    if all(cell.startswith('"') for cell in _as_written(raw, mark) if cell):
-        return False  # this is how a writer says that they are one row
+    written = _as_written(raw, mark)
+    unquoted = {place for place, cell in enumerate(written) if cell and not cell.startswith('"')}
     # Separators in a cell that is quoted within one line separate nothing on either reading.
     bare = mark.join(cell if "\n" in cell else cell.replace(mark, " ") for cell in cells)
     rows = [line.split(mark) for line in bare.split("\n") if line.strip(f"{mark} \r")]
+    # To quote every cell is how a writer says that the lines are one row.
+    if not unquoted or len(rows) < 2:
+        return False
+    if not all(_fewest_cells(places) <= len(row) <= max(width, len(cells)) for row in rows):
+        return False
+    numbers = {at for at in unquoted - set(places.values()) if _NUMBER.fullmatch(written[at])}
+    if unquoted != numbers and all(len(row) == width for row in rows):
+        return True
     # Prose has commas, but not so placed as to leave a number under a column such as `id`.
-    numbers = [
-        place
-        for place, cell in enumerate(cells)
-        if _NUMBER.fullmatch(cell) and place not in places.values()
-    ]
-    return len(rows) > 1 and all(
-        fewest <= len(row) <= max(width, len(cells))
-        and all(
-            place < len(row) and _NUMBER.fullmatch(row[place].strip() or "0") for place in numbers
-        )
+    return all(
+        at < len(row) and _NUMBER.fullmatch(row[at].strip() or "0")
         for row in rows
+        for at in numbers
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from sweeper.core.errors import InputError, RunError, first_line
 
@@ -111,7 +111,7 @@ class ObjectFolder:
         self._url = url.rstrip("/")
         endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
         with self._translated():
-            self._store: Any = from_url(
+            self._store = cast(Any, from_url)(
                 self._url,
                 client_options={"allow_http": endpoint.startswith("http://"), "timeout": "120s"},
                 retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)},
