@@ -228,6 +228,13 @@ def test_a_target_that_is_unclear_or_unsayable_is_refused_with_its_row(
         plan_from_source(setting_of(kind, pairs=str(file), prompt=keys))
 
 
+def test_a_sampled_target_that_the_tokenizer_lacks_is_refused(tmp_path):
+    (corpus := tmp_path / "c.txt").write_text("the 雪")
+    pairs = {"corpus": str(corpus), "unit": "word", "lengths": [1], "states": 1}
+    with pytest.raises(InputError, match=r"cannot spell the text at c\.txt:1:1"):
+        plan_from_source(setting_of("unknown_token", pairs=pairs))
+
+
 def test_no_prompt_holds_a_marker_of_the_template():
     chat = {"placement": "chat_user", "typeable": False}
     marked, tokenizer = setting_of("plain_markers", prompt=chat), kinds.shared("plain_markers")[1]

@@ -11,7 +11,7 @@ import torch
 import transformers
 from huggingface_hub import HfFileSystem, constants, file_download, hf_api
 
-from sweeper import InputError, open_run
+from sweeper import InputError, Searcher, open_run
 from sweeper.job.pair_keys import Dataset, Pairs
 from sweeper.model import hub as hubs
 from sweeper.model.files import ModelSource
@@ -126,6 +126,17 @@ def dataset(**keys):
 
 def rows_of(**keys):
     return [row for rows in open_corpus(Pairs(dataset=dataset(**keys)))[1]() for row in rows]
+
+
+def test_a_run_records_its_data_sets_commit_and_grows_from_it(hub_here, tiny, tmp_path):
+    texts = {OLD: models.corpus(), NEW: models.corpus().upper()}
+    hub_here.commits = {commit: {"train.txt": text.encode()} for commit, text in texts.items()}
+    for commit, states in ((OLD, 2), (NEW, 3)):
+        hub_here.branches = {"main": commit}
+        pairs = {"dataset": {"path": mock_hub.DATASET}, "lengths": [6], "states": states}
+        run = Searcher(tiny, pairs=pairs, budget=100).sweep(out=tmp_path / "run", progress=False)
+        assert (run.manifest["dataset_commit"], run.status()["pairs"]) == (OLD, states)
+    assert not any(text.isupper() for text in run.pairs()["x0"])
 
 
 @pytest.mark.parametrize("is_silent", [False, True], ids=["offline", "silent"])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import textwrap
 
 import polars as pl
 import pytest
@@ -130,6 +131,18 @@ def test_format_1_resumes_only_where_its_encoding_was_right(
         ):
             run("run")
         assert open_run("run").status()["pending"] == 0
+
+
+def test_a_run_whose_corpus_was_joined_unasked_still_grows(tiny, folders):
+    (folders / "prose.txt").write_text(textwrap.fill(models.corpus(), 40))
+    pairs = {"corpus": "prose.txt", "lengths": [16], "states": 2}
+    before = Searcher(tiny, pairs=pairs | {"wrapped": True}, budget=100).sweep(out="run")
+    manifest = json.loads((path := folders / "run/manifest.json").read_text())
+    del manifest["job"]["pairs"]["wrapped"]
+    path.write_text(json.dumps(manifest | {"format_version": 2}))
+    after = Searcher(tiny, pairs=pairs | {"states": 3}, budget=100).sweep(out="run")
+    assert after.pairs().head(2).equals(before.pairs())
+    assert after.manifest["job"]["pairs"]["wrapped"] is True
 
 
 def test_a_study_an_exploration_and_a_universal_search_go_on(shared_ray, folders, cli):

@@ -192,6 +192,6 @@ def test_a_tokenizer_that_adds_its_own_space_keeps_the_targets():
     assert spaced.decode_all(spaced.encode_continuations(texts)) == texts
     in_template = Vocabulary(spaced.tokenizer, 400, Prompt(template="{prompt}Q:{state}"))
     assert (
-        spaced.decode_all([*spaced.encode_states(["the"]), *in_template.encode_states(["the"])])
+        spaced.decode_all([*spaced.encode_spans(["the"]), *in_template.encode_spans(["the"])])
         == texts[:2]
     )

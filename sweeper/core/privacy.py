@@ -17,8 +17,8 @@ _ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
 
 
 def is_local(name: str) -> bool:
-    """Whether a name is a path, and not a hub id."""
-    return name.startswith(("/", ".", "~")) or os.path.exists(name)
+    """Whether a model's or a data set's name is a folder's path, and not an id on the hub."""
+    return name.startswith(("/", ".", "~")) or os.path.isdir(name)
 
 
 def section_of(keys: dict[str, Any], dotted: str) -> tuple[dict[str, Any], str]:

@@ -121,6 +121,8 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _goes_with(source: str, key: str) -> bool:
+    if key == "wrapped":
+        return source == "corpus"
     if key in READING_KEYS:
         return source != "dataset"
     return key == source or (source != "file" and key not in _SOURCES)

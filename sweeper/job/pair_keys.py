@@ -34,7 +34,7 @@ class Pairs(Section):
     """The file's own names for our columns, such as {x0: prompt, y: completion}."""
     encoding: Name | None = None
     """That of the file or the corpus, where it is not UTF-8 and has no byte order mark."""
-    wrapped: bool = False
+    wrapped: bool | None = None
     """Whether a text file's lines are hard-wrapped prose, so that a state may run across them."""
     states: Count = 40
     """How many states to sample, in equal numbers at each length."""

@@ -25,8 +25,9 @@ def local_paths_of(job: Job) -> dict[str, str]:
     keys, paths = job.model_dump(), {}
     for key in PATH_KEYS:
         section, name = section_of(keys, key)
-        if section.get(name) and is_local(section[name]):
-            paths[key] = os.path.abspath(os.path.expanduser(section[name]))
+        path = os.path.expanduser(section.get(name) or "")
+        if is_local(path) or (name in ("file", "corpus") and os.path.exists(path)):
+            paths[key] = os.path.abspath(path)
     return paths
 
 

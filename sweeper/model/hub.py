@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import ParamSpec, TypeVar
 from urllib.parse import quote
 
@@ -17,6 +16,7 @@ from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sweeper.core.errors import InputError, first_line
+from sweeper.core.privacy import is_local
 from sweeper.engines.shortcuts import replaced
 
 log = logging.getLogger(__name__)
@@ -68,11 +68,6 @@ class _Hub:
 
 
 HUB = _Hub()
-
-
-def is_local(name: str) -> bool:
-    """Whether it is a folder's path, and not an id on the hub."""
-    return name.startswith(("/", ".", "~")) or Path(name).is_dir()
 
 
 @contextmanager

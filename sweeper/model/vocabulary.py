@@ -70,8 +70,6 @@ class Vocabulary:
             for text, is_inner in zip(texts, follows, strict=True)
         ]
 
-    encode_states = encode_spans
-
     def checked(
         self, given: str | Sequence[int], what: str, encode: Callable[[list[str]], list[Tokens]]
     ) -> Tokens:

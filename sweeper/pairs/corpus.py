@@ -43,7 +43,7 @@ def sample_corpus(
             *(name, longest, 100 * share, _ways_out(spec)),
         )
     starts, sizes = spans["start"].to_numpy(), spans["words"].to_numpy()
-    texts = _texts(lines, words, spec.wrapped, starts, sizes)
+    texts = _texts(lines, words, bool(spec.wrapped), starts, sizes)
     spans = spans.with_columns(
         source=pl.format("{}:{}:{}", pl.lit(name), "line", "word"), text=texts
     )
@@ -51,8 +51,10 @@ def sample_corpus(
     frames = []
     for chunk in spans.iter_slices(20_000):
         rows = list(cut(chunk, spec, vocabulary))
+        unknown, spelt = vocabulary.tokenizer.unk_token_id, dict(chunk["source", "text"].rows())
         for state, target, source in rows:
-            if not (state and target and vocabulary.texts.keys() >= {*state, *target}):
+            is_lost = unknown in target and vocabulary.tokenizer.unk_token not in spelt[source]
+            if is_lost or not (state and target and vocabulary.texts.keys() >= {*state, *target}):
                 raise InputError(f"The model's vocabulary cannot spell the text at {source}.")
         frames.append(pl.DataFrame(rows, _SCHEMA, orient="row"))
     return pl.concat(frames)
@@ -120,7 +122,7 @@ def _texts(lines: Lines, words: Ids, is_wrapped: bool, starts: Ids, sizes: Ids) 
 
 
 def _by_tokens(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> _Rows:
-    encoded = vocabulary.encode_states(spans["text"].to_list())
+    encoded = vocabulary.encode_spans(spans["text"].to_list())
     for ids, (length, source) in zip(encoded, spans["length", "source"].iter_rows(), strict=True):
         for size in spec.target_lengths:
             target = ids[length : length + size]
@@ -129,7 +131,7 @@ def _by_tokens(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> _Row
 
 def _by_words(spans: pl.DataFrame, spec: Pairs, vocabulary: Vocabulary) -> _Rows:
     words, length = pl.col("text").str.extract_all(_WORD), pl.col("length")
-    states = vocabulary.encode_states(
+    states = vocabulary.encode_spans(
         spans.select(words.list.head(length).list.join(""))["text"].to_list()
     )
     targets = [

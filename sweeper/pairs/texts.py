@@ -15,9 +15,10 @@ from huggingface_hub.file_download import repo_folder_name
 
 from sweeper.core.errors import InputError, first_line, suggestion
 from sweeper.core.files import kind_of, read_text
+from sweeper.core.privacy import is_local
 from sweeper.engines.shortcuts import replaced
 from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.model.hub import disk_problem, hub_or_cache, is_local, retried
+from sweeper.model.hub import disk_problem, hub_or_cache, retried
 from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
 
 log = logging.getLogger(__name__)

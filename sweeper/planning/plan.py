@@ -15,6 +15,7 @@ from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job
+from sweeper.job.pair_keys import Dataset, Pairs
 from sweeper.model.hardware import GIB
 from sweeper.pairs.alternatives import ANY_SCHEMA, NONE_OF_THEM, alternatives
 from sweeper.pairs.corpus import sample_corpus
@@ -23,6 +24,7 @@ from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sampl
 from sweeper.pairs.placing import Refusal, placed
 from sweeper.pairs.target_text import encode_targets
 from sweeper.pairs.targets import RankTask, uniform_targets
+from sweeper.pairs.texts import resolve_dataset
 from sweeper.planning import advice
 from sweeper.planning.contradictions import check_apostrophes, check_text_beside_ids
 from sweeper.planning.setting import Setting, make_setting
@@ -49,6 +51,8 @@ class Plan:
     """The numbers of states that the sample has had, the job's last."""
     advice: Sequence[str] = field(default_factory=list)
     """What may not be as the user meant it."""
+    dataset_commit: str | None = None
+    """That of the hub's data set from which the states are sampled."""
 
     @property
     def ranks_targets(self) -> bool:
@@ -158,13 +162,28 @@ def plan_from_source(
         )
     same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
     earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
-    rows = _sampled_rows(setting, earlier)
-    return replace(_from_rows(setting, rows, _by_source(rows)), states=[*earlier, spec.states])
+    dataset = spec.dataset and pin_dataset(spec.dataset, stored)
+    rows = _sampled_rows(setting, spec.model_copy(update={"dataset": dataset}), earlier)
+    plan, commit = (
+        _from_rows(setting, rows, _by_source(rows)),
+        dataset.revision if dataset else None,
+    )
+    return replace(plan, states=[*earlier, spec.states], dataset_commit=commit)
+
+
+def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
+    """With a commit as its revision. A run keeps to its own, wherever the branch has moved since."""
+    is_the_same = stored and stored["job"]["pairs"]["dataset"] == dataset.model_dump()
+    commit = stored["dataset_commit"] if stored and is_the_same else None
+    return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
 
 
 def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
     rows = run.pairs("row", "source", *MEANING)
-    return _checked(Plan(setting, rows, run.manifest["states"]), _by_source(rows))
+    plan = Plan(
+        setting, rows, run.manifest["states"], dataset_commit=run.manifest["dataset_commit"]
+    )
+    return _checked(plan, _by_source(rows))
 
 
 def plan_of_one(
@@ -202,8 +221,8 @@ def plan_of_one(
     return _from_rows(setting, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
 
 
-def _sampled_rows(setting: Setting, earlier: Sequence[int]) -> pl.DataFrame:
-    job, spec, vocabulary = setting.job, setting.job.pairs, setting.vocabulary
+def _sampled_rows(setting: Setting, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
+    job, vocabulary = setting.job, setting.vocabulary
     if spec.per_state > len(vocabulary.ids):
         raise InputError(
             f"pairs.per_state is more than the {len(vocabulary.ids)} tokens there are."

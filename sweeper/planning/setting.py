@@ -202,6 +202,8 @@ def _fill_defaults(
     filled = {
         key: value for key, value in (today | earlier).items() if attrgetter(key)(job) is None
     }
+    if not job.pairs.corpus:
+        filled.pop("pairs.wrapped", None)
     return load_job(job, filled), earlier if stored else filled
 
 

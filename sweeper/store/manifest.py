@@ -22,6 +22,7 @@ Manifest = dict[str, Any]
 _DEFAULTS: Manifest = {
     **dict.fromkeys(("job", "tokenizer", "layout", "budget", "pairs_digest")),
     **dict.fromkeys(("run_id", "extends", "format_1", "template", "stop_ids", "alphabet")),
+    "dataset_commit": None,
     "growth": 0,
     "encoding": ENCODING_VERSION,
 }

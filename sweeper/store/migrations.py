@@ -24,6 +24,7 @@ from sweeper.store.parts import Part, list_parts
 Manifest = dict[str, Any]
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+_TABLE = re.compile(r"\.(csv|tsv|tab|(nd)?jsonl?|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
 _MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 
 
@@ -88,6 +89,15 @@ def _exponents_as_numbers(value: Any) -> Any:
     if isinstance(value, list):
         return [_exponents_as_numbers(item) for item in value]
     return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+
+
+def write_out_wrapping(manifest: Manifest, pairs: bytes) -> None:
+    """Formats 1 and 2 joined a text file's lines unasked. All its spans then lie on line 1."""
+    spec = (manifest["job"] or {}).get("pairs", {})
+    if pairs and spec.get("corpus") and not _TABLE.search(spec["corpus"]):
+        sources = pl.read_parquet(pairs, columns=["source"])["source"]
+        if sources.str.contains(r":1:\d+$").all():
+            spec["wrapped"] = manifest["defaults"]["pairs.wrapped"] = True
 
 
 def migrate_member(member: dict[str, Any]) -> None:

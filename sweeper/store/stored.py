@@ -13,7 +13,7 @@ from sweeper.store import migrations
 from sweeper.store.columns import ATTEMPT_COLUMNS, DEFAULTS, PAIR_COLUMNS, digest, read_columns
 from sweeper.store.folder import Folder, reason
 from sweeper.store.found import FoundFile
-from sweeper.store.manifest import Manifest, read_manifest
+from sweeper.store.manifest import FORMAT_VERSION, Manifest, read_manifest
 from sweeper.store.parts import Part
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,8 @@ def read_run(folder: Folder) -> StoredRun | None:
             raise InputError(f"{folder}/{PAIRS} is damaged: its hash is not the manifest's.")
     if manifest is None or pairs is None:
         return None
+    if manifest["format_version"] < FORMAT_VERSION:
+        migrations.write_out_wrapping(manifest, pairs)
     if manifest["format_version"] == 1 and migrations.is_mixed(folder, manifest, pairs):
         log.warning(
             "%s holds the work of more than one run, and format 1 does not say which is whose. "

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from sweeper.model.files import brief
 from sweeper.model.source import fetch_weights, load_tokenizer
 from sweeper.pairs.texts import fetch_dataset
+from sweeper.planning.plan import pin_dataset
 from sweeper.planning.request import Request
 from sweeper.planning.stored_model import find_model
 
@@ -20,6 +21,6 @@ def fetch_all(requests: Iterable[Request]) -> Iterator[str]:
             fetch_weights(facts.source)
             yield f"The model {job.model} is ready, at {brief(facts.fingerprint)}."
         if (dataset := job.pairs.dataset) and request.reads_source and repr(dataset) not in done:
-            fetch_dataset(dataset)
+            fetch_dataset(pin_dataset(dataset, origin.manifest if origin else None))
             yield f"The dataset {dataset.path} is ready."
         done |= {model, repr(dataset)}

@@ -67,7 +67,8 @@ class Opening:
         basis, target = self._basis, self.destination.stored
         old = basis.manifest if basis else None
         fields, pairs = self.setting.description() | self._budgets, None
-        fields["encoding"] = self._encoding
+        commit = self.plan.dataset_commit or (old and old["dataset_commit"])
+        fields |= {"encoding": self._encoding, "dataset_commit": commit}
         if old and old["job"]["model"] == fields["job"]["model"]:
             fields["job"]["revision"] = old["job"]["revision"]  # a branch stays pinned by its name
         if basis and not self._grows:

@@ -79,6 +79,7 @@ class UniversalOpening:
             "lengths": [0, *rungs(setting.job.longest_fast_k)],
             "budget": self._budget,
             "encoding": self._encoding,
+            "dataset_commit": self.plan.dataset_commit,
         }
         writer.save(setting.description() | own, pairs)
 
