@@ -76,7 +76,8 @@ def pairs_of(run: "Run", rows: pl.Series) -> Iterator[Pair]:
 def witnesses_of(run: "Run") -> pl.DataFrame:
     """The curve's rows with k ≥ 1, in a few of the export's columns and far less memory."""
     shown = run._progress.shown
-    found = outcomes.witnesses(run._snapshot, shown.extent.levels, ["prompt_ids", "prompt", "said"])
+    columns = ["prompt_ids", "prompt", "said", "typeable"]
+    found = outcomes.witnesses(run._snapshot, shown.extent.levels, columns)
     rows = run._rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids")
     rows = rows.filter("in_curve", pl.col("k") > 0).join(found, on="order", maintain_order="left")
     return rows.with_columns(contains_target=contains_target(), spells_target=spells_target(rows))
