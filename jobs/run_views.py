@@ -95,19 +95,19 @@ def show_status(status: Result) -> None:
 
 
 def show_witnesses(run: "Run") -> None:
-    from sweeper.results.compression import compression_in_words, measures_compression
-    from sweeper.results.examples import example_table
+    from sweeper.results.compression import compression_in_words
+    from sweeper.results.examples import example_table, explain_marks
     from sweeper.results.giving_away import giving_away_in_words
     from sweeper.results.run import witnesses_of
 
-    lines = giving_away_in_words(found := witnesses_of(run))
-    if measures_compression(run):
-        lines += compression_in_words(run, run.results().filter("in_curve"))
-    for line in lines:
+    witnesses = witnesses_of(run)
+    for line in (*giving_away_in_words(witnesses), *compression_in_words(run)):
         say(line)
-    if examples := example_table(run, found):
+    if examples := example_table(run, witnesses):
         say("Some of the prompts that were found, with ␣ for a space:")
         table(examples[0], examples[1:])
+        for line in explain_marks(examples):
+            say(line)
 
 
 def show_plan(plan: Result) -> None:

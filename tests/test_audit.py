@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from scipy.stats import hypergeom
 
 from actors.audit import audit
 from actors.session import Session
@@ -62,6 +63,20 @@ def test_the_interval_covers_and_the_estimate_is_centred(size, drawn, chance):
     assert (high - low).mean() < 0.45
     whole = audited_curve(rows, candidates, lengths)
     assert whole["low"].to_list() == whole["high"].to_list() == pytest.approx(truth)
+
+
+@pytest.mark.parametrize(("size", "drawn"), [(5, 2), (25, 10), (500, 25)])
+def test_the_interval_covers_however_many_misses_could_be_reached(size, drawn):
+    rows = pl.select(k=pl.repeat(None, size, dtype=pl.Int32), proved_unreachable_k1=False)
+    samples = (
+        rows.head(drawn).with_columns(found=pl.when(pl.int_range(drawn) < hits).then(1))
+        for hits in range(drawn + 1)
+    )
+    low, high = pl.concat(audited_curve(rows, sample, [1]) for sample in samples)["low", "high"]
+    for reachable in range(size + 1):
+        chances = hypergeom.pmf(range(drawn + 1), size, reachable, drawn)
+        epsilon = (size - reachable) / size
+        assert chances[((low < epsilon + 1e-9) & (high > epsilon - 1e-9)).to_numpy()].sum() >= 0.95
 
 
 def test_a_few_misses_among_many_witnesses_are_all_drawn():

@@ -117,6 +117,13 @@ def replayed(code, capsys, **variables):
     return variables, capsys.readouterr().out.split()
 
 
+@pytest.fixture(autouse=True)
+def beside_the_model(model, tmp_path, monkeypatch):
+    """A report calls a local model ./name."""
+    (tmp_path / Path(model).name).symlink_to(model)
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.mark.parametrize("screen", [LAPTOP, PHONE], ids=["laptop", "phone"])
 def test_the_first_screen_has_the_model_its_reach_and_the_figure(browser, first, alone, screen):
     reached = first.results()["k"].count()
@@ -141,7 +148,9 @@ def test_what_is_copied_of_a_witness_replays_it(browser, first, alone, model, ca
             if ids_of(one["prompt"] + one["x0"]) != one["input_ids"]
         ]
         for one in kinds.to_dicts():
-            boxes = page.locator("#rows td.prompt").nth(one["row"]).locator(".token")
+            cell = page.locator("#rows td.prompt").nth(one["row"])
+            assert (str(one["prompt_ids"]) in cell.inner_text()) != one["typeable"]
+            boxes = cell.locator(".token")
             pieces = (models.tiny_tokenizer().decode([token]) for token in one["prompt_ids"])
             assert boxes.all_text_contents() == [
                 f"#{token}" if "\ufffd" in piece else piece
@@ -236,6 +245,7 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
         assert fact in paragraph
     command = shlex.split(paragraph.rpartition("repeats the run: ")[2])
     assert command[:2] + command[3:4] == ["sweeper", "run", "--out"]
+    shutil.copytree(done.location, tmp_path / "format-2")
     assert make_request(command[2], {"out": command[4]}).origin.manifest == done.manifest
 
 

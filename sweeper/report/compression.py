@@ -10,62 +10,71 @@ from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
 from sweeper.report.sums import Subject, stacked, titled
 from sweeper.results.compression import (
-    RATIO,
     compression_in_words,
     control_rows,
-    mean_with_interval,
+    judge_texts,
     measures_compression,
 )
+from sweeper.results.examples import explain_marks, format_prompt
+from sweeper.results.intervals import mean_interval
 
 _TEXTS_SHOWN = 100
+_VERDICTS = {True: "yes", False: "no", None: "cannot tell"}
 
 
 def sections(subjects: Sequence[Subject]) -> Iterator[Section]:
-    own = [one for one in subjects if measures_compression(one.run) and one.rows.height]
-    if not own:
+    """Each run's ratios, then each later run against the first."""
+    runs = [run for run in subjects if measures_compression(run.run) and run.rows.height]
+    if not runs:
         return
-    ratios = stacked(own, _ratios)
+    ratios = stacked(runs, _ratios)
     lines = [
-        f"{one.title}: {line}" if own[1:] else line
-        for one in own
-        for line in compression_in_words(one.run, one.rows)
+        f"{subject.title}: {line}" if runs[1:] else line
+        for subject in runs
+        for line in compression_in_words(subject.run)
     ]
-    caption = "Each text's compression ratio. Above the line, a prompt is shorter than its text."
-    shown = titled(ratios, own)
-    figure = Exhibit("compression", ratios, _by_length(shown), caption)
-    yield Section("What the model knows by heart", lines, [_highest(shown)], [figure])
-    changes = [_text_by_text(own[0], other) for other in own[1:]]
+    if ratios.height > _TEXTS_SHOWN:
+        lines.append(f"The table has the {_TEXTS_SHOWN} highest ratios, and the CSV has them all.")
+    caption = (
+        "Each text's compression ratio. Above the line, a prompt is shorter than its text. "
+        "Texts for which the run cannot tell are left out."
+    )
+    shown = titled(ratios, runs)
+    figure, table = Exhibit("compression", ratios, _by_length(shown), caption), _highest(shown)
+    yield Section("What the model knows by heart", lines + explain_marks(table), [table], [figure])
+    changes = [_text_by_text(ratios, runs[0], other) for other in runs[1:]]
     if changes := [frame for frame in changes if frame.height]:
         caption = "Each point is one text. Below the diagonal, it compresses less than at first."
-        each = [titled(frame, own) for frame in changes]
+        each = [titled(frame, runs) for frame in changes]
         figure = Exhibit("compression_by_text", pl.concat(changes), _against(each), caption)
         yield Section("Text by text", list(map(_change_in_words, each)), [], [figure])
 
 
 def _ratios(subject: Subject) -> pl.DataFrame:
-    parts = {"text": subject.rows, "control": control_rows(subject.run)}
-    tokens = pl.col("y_ids").list.len()
+    parts = {"text": judge_texts(subject.run), "control": control_rows(subject.run)}
+    verdict = ("tokens", "ratio", "compresses", "cannot_tell", "prompt_ids", "typeable")
     return pl.concat(
-        rows.select("row", "y", "k", "prompt", kind=pl.lit(kind), tokens=tokens, ratio=RATIO)
+        rows.select("row", "y", "k", "prompt", pl.lit(kind).alias("kind"), *verdict)
         for kind, rows in parts.items()
         if rows is not None
     )
 
 
 def _highest(ratios: pl.DataFrame) -> Cells:
-    best = ratios.sort("ratio", descending=True, maintain_order=True).head(_TEXTS_SHOWN)
+    best = ratios.sort("ratio", descending=True, nulls_last=True, maintain_order=True)
     rows = [
         [
-            one["run"],
-            f"{one['ratio']:.2f}",
-            str(one["tokens"]),
-            "not found" if one["k"] is None else str(one["k"]),
-            "(control) " * (one["kind"] == "control") + visible(one["y"], spaces=False),
-            visible(one["prompt"] or ""),
+            text["run"],
+            ": ".join(filter(None, (_VERDICTS[text["compresses"]], text["cannot_tell"]))),
+            "" if text["ratio"] is None else f"{text['ratio']:.2f}",
+            str(text["tokens"]),
+            "not found" if text["k"] is None else str(text["k"]),
+            "(control) " * (text["kind"] == "control") + visible(text["y"], spaces=False),
+            format_prompt(text),
         ]
-        for one in best.to_dicts()
+        for text in best.head(_TEXTS_SHOWN).to_dicts()
     ]
-    table = [["run", "ratio", "tokens", "k", "text", "prompt"], *rows]
+    table = [["run", "compresses", "ratio", "tokens", "k", "text", "prompt"], *rows]
     return table if ratios["run"].n_unique() > 1 else [row[1:] for row in table]
 
 
@@ -73,10 +82,11 @@ def _by_length(ratios: pl.DataFrame) -> Figure:
     runs = ratios.partition_by("run")
     figure, axes = panels(len(runs), share="xy")
     for panel, run in zip(axes, runs, strict=True):
+        decided = run.drop_nulls("compresses")
         for index, (kind, name) in enumerate((("text", "texts"), ("control", "random tokens")), 1):
-            if (own := run.filter(kind=kind)).height:
+            if (texts := decided.filter(kind=kind)).height:
                 style = {**series(index), "linestyle": "", "alpha": 0.7}
-                panel.plot(own["tokens"], own["ratio"], label=name, **style)
+                panel.plot(texts["tokens"], texts["ratio"], label=name, **style)
         panel.axhline(1, color="0.4", linewidth=0.8)
         panel.set(
             xlabel="tokens in the text",
@@ -84,38 +94,54 @@ def _by_length(ratios: pl.DataFrame) -> Figure:
             ylim=(-0.05, _top(ratios["ratio"])),
         )
         panel.set_title(label(run["run"][0]), fontsize=10)
-        panel.legend(frameon=False, fontsize=9)
+        if decided.height:
+            panel.legend(frameon=False, fontsize=9)
     return figure
 
 
-def _text_by_text(first: Subject, other: Subject) -> pl.DataFrame:
+def _text_by_text(ratios: pl.DataFrame, first: Subject, other: Subject) -> pl.DataFrame:
     # Text that ends inside a character cannot be told from other such text.
     left, right = (
-        one.rows.filter(pl.col("status") != "failed", ~pl.col("y").str.contains("\ufffd"))
-        .select("y", "k", ratio=RATIO)
+        ratios.filter(~pl.col("y").str.contains("\ufffd"), run=subject.name, kind="text")
+        .select("y", "k", "ratio", "compresses", "tokens")
         .unique("y", keep="first", maintain_order=True)
-        for one in (first, other)
+        for subject in (first, other)
     )
     both = right.join(left, on="y", suffix="_at_first", maintain_order="left")
+    # A ratio counts tokens, so those of two tokenizers are in different units.
+    is_one_unit = first.run.manifest["tokenizer"] == other.run.manifest["tokenizer"]
     return both.select(
         pl.lit(other.name).alias("run"),
         pl.lit(first.name).alias("against"),
         pl.all(),
-        change=pl.col("ratio") - pl.col("ratio_at_first"),
+        change=pl.when(_both_tell() & is_one_unit).then(pl.col("ratio") - pl.col("ratio_at_first")),
     )
+
+
+def _both_tell() -> pl.Expr:
+    return pl.col("compresses").is_not_null() & pl.col("compresses_at_first").is_not_null()
 
 
 def _change_in_words(both: pl.DataFrame) -> str:
-    now, before, change = both["ratio"] > 1, both["ratio_at_first"] > 1, both["change"]
-    mean = mean_with_interval(change)
-    interval = (
-        "" if mean["low"] is None else " (95% interval {low:+.2f} to {high:+.2f})".format(**mean)
-    )
-    return (
-        f"From {both['against'][0]} to {both['run'][0]}, on the {both.height:,} texts that both have "
-        f"finished, the mean ratio changes by {mean['mean']:+.2f}{interval}. {(now & ~before).sum():,} "
+    runs, decided = f"From {both['against'][0]} to {both['run'][0]}", both.filter(_both_tell())
+    if decided.is_empty():
+        return f"{runs}, nothing is compared: for each shared text, one of the runs cannot tell."
+    now, before = decided["compresses"], decided["compresses_at_first"]
+    sentences = [
+        f"{runs}, of the {decided.height:,} texts for which both can tell, {(now & ~before).sum():,} "
         f"compress only in the second, and {(before & ~now).sum():,} only in the first."
-    )
+    ]
+    if decided["change"].count():
+        # A ratio lies between 0 and its text's tokens.
+        mean, low, high = mean_interval(decided["change"], decided["tokens"].to_numpy().max())
+        sentences.append(
+            f"Their mean ratio changes by {mean:+.2f} (95% interval {low:+.2f} to {high:+.2f})."
+        )
+    else:
+        sentences.append("Their ratios are not compared, as the tokenizers differ.")
+    if left_out := both.height - decided.height:
+        sentences.append(f"Left out: {left_out:,} for which one of the runs cannot tell.")
+    return " ".join(sentences)
 
 
 def _against(changes: Sequence[pl.DataFrame]) -> Figure:
@@ -124,13 +150,12 @@ def _against(changes: Sequence[pl.DataFrame]) -> Figure:
     span = (-0.05, _top(pl.concat([every["ratio"], every["ratio_at_first"]])))
     for panel, both in zip(axes, changes, strict=True):
         panel.plot(span, span, color="0.4", linewidth=0.8)
-        panel.plot(
-            both["ratio_at_first"], both["ratio"], **{**series(1), "linestyle": "", "alpha": 0.7}
-        )
+        decided, style = both.filter(_both_tell()), {**series(1), "linestyle": "", "alpha": 0.7}
+        panel.plot(decided["ratio_at_first"], decided["ratio"], **style)
         panel.set(xlim=span, ylim=span, xlabel=f"ratio in {label(both['against'][0])}")
         panel.set_ylabel(f"ratio in {label(both['run'][0])}")
     return figure
 
 
 def _top(ratios: pl.Series) -> float:
-    return 1.1 * max(1.0, float(ratios.to_numpy().max()))
+    return 1.1 * max(1.0, float(ratios.fill_null(0).to_numpy().max()))

@@ -9,6 +9,8 @@ from typing import Any
 from sweeper.core.rules import Layout
 from sweeper.job.record import stored_identity
 from sweeper.report import summary
+from sweeper.report.naming import describe_weights
+from sweeper.report.privacy import public_manifest
 from sweeper.report.sums import Subject
 from sweeper.store.manifest import behaves_as
 
@@ -31,7 +33,8 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
             if key in own or not subject.is_imported:
                 values.setdefault(_compared(subject, key, own.get(key)), own.get(key))
         if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
-            lines[key] = f"These runs differ in {key}: {' against '.join(_briefly(values))}."
+            texts = values.values() if key == "model" else _briefly(values)
+            lines[key] = f"These runs differ in {key}: {' against '.join(map(_in_words, texts))}."
     if "model" not in lines and not all(
         behaves_as(one.run.manifest["model"], other.run.manifest["model"].get("probe"))
         for one, other in combinations(subjects, 2)
@@ -47,7 +50,7 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
 
 
 def _aspects(subject: Subject) -> dict[str, Any]:
-    manifest = subject.run.manifest
+    manifest = public_manifest(subject.run.manifest)
     shared = {
         "budget": summary.budget(subject).removeprefix("a budget of "),
         "goal": subject.status["goal"],
@@ -60,6 +63,7 @@ def _aspects(subject: Subject) -> dict[str, Any]:
     return {
         **shared,
         **stored_identity(manifest),
+        "model": describe_weights(manifest),
         "tokenizer": manifest["tokenizer"],
         "search version": versions or "none yet",
         "the template's tokens": asdict(Layout.from_json(manifest["layout"])),

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sweeper.report import sums
+from sweeper.report.naming import model_of
 from sweeper.report.style import label, panels, render, series
 from sweeper.results.run import Run
 from sweeper.results.untried import never_tried
@@ -226,13 +227,12 @@ CHARTS = (
 
 
 def curve_of(run: Run) -> Figure:
-    name = (run.manifest["model"] or {}).get("name") or run.location
     status = run.status()  # the rows of a large run would take far more memory
     proved = pl.lit(status["epsilon_1_lower_bound"] or None, pl.Float64)
     points = run.curve().filter(~pl.col("k").is_in(never_tried(status["untried"])))
     return _overall(
         points.with_columns(
-            run=pl.lit(name.rstrip("/").rpartition("/")[2]),
+            run=pl.lit(model_of(run, brief=True)),
             proved_at_least=pl.when(pl.col("k") == 1).then(proved),
         )
     )

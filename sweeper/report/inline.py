@@ -7,8 +7,9 @@ from jinja2 import Template
 from matplotlib.figure import Figure
 
 from sweeper.report.figures import curve_of
+from sweeper.report.naming import model_of
 from sweeper.report.style import render
-from sweeper.results.examples import example_table
+from sweeper.results.examples import example_table, explain_marks
 from sweeper.results.run import Run, witnesses_of
 from sweeper.results.untried import untried_in_words
 
@@ -21,7 +22,7 @@ A pair counts as reached when {{ goal }}. {{ note }}</p>
  src="data:image/png;base64,{{ png }}">{% endif %}
 <table>{% for row in examples %}{% set cell = "th" if loop.first else "td" %}
 <tr>{% for text in row %}<{{ cell }}>{{ text }}</{{ cell }}>{% endfor %}</tr>{% endfor %}
-</table></div>""",
+</table>{% for line in marks %}<p>{{ line }}</p>{% endfor %}</div>""",
     autoescape=True,
 )
 
@@ -34,12 +35,13 @@ def curve_figure(run: Run) -> Figure:
 
 
 def run_as_html(run: Run) -> str:
-    status = run.status()
+    status, examples = run.status(), example_table(run, witnesses_of(run))
     png = render(curve_of(run), "png") if status["curve"] else b""
     return _HTML.render(
         status,
-        model=(run.manifest["model"] or {}).get("name") or "An imported table",
+        model=model_of(run),
         note=untried_in_words(status["untried"]) if status["untried"] else "",
         png=base64.b64encode(png).decode(),
-        examples=example_table(run, witnesses_of(run)),
+        examples=examples,
+        marks=explain_marks(examples),
     )

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 from sweeper.pairs import objects
 from sweeper.report import summary
-from sweeper.report.naming import is_folder, model_name
+from sweeper.report.naming import folder_name, is_folder, model_name
 from sweeper.report.sums import Subject
 
 _PRODUCT = "reachability-sweeper"
@@ -36,23 +36,37 @@ def methods(subject: Subject) -> str:
         ]
     sentences += [
         "ε(k) is the share of pairs with no known prompt of at most k tokens, and so an upper bound. "
-        "Intervals are 95% Wilson intervals, clustered by state.",
+        f"Intervals are 95% {_interval_method(subject)}.",
         *summary.cautions(subject),
     ]
     if command := _command(subject):
         if manifest["model"].get("in_memory"):
             sentences.append("Below, SAVED is a folder to which save_pretrained wrote that model.")
             command += ["--model", "SAVED"]
-        sentences.append(f"This command repeats the run: {shlex.join(command)}")
+        if any(":" in rung["method"] for rung in manifest["job"]["ladder"] or ()):
+            sentences.append(
+                "Below, FOLDER holds the modules of the searches that the ladder names."
+            )
+            command += ["--set", "search_path=FOLDER"]
+        sentences.append(
+            f"From the directory that holds its folder, this command repeats the run: {shlex.join(command)}"
+        )
     return " ".join(sentences)
+
+
+def _interval_method(subject: Subject) -> str:
+    if subject.rows["state_id"].is_unique().all():
+        return "Clopper-Pearson intervals"
+    return "Korn-Graubard intervals, clustered by state and widened for few or uneven states"
 
 
 def _model(subject: Subject) -> str:
     model = subject.run.manifest["model"]
     if model.get("in_memory"):
         return (
-            f"a model that was loaded in Python from {model_name(model['name'])} (fingerprint "
-            f"{model['revision']} of its weights as they then were, with any adapter's) in {model['dtype']}"
+            f"a model in memory in {model['dtype']}, which was loaded from {model_name(model['name'])} "
+            f"and may have been changed since (fingerprint {model['revision']} of its weights as they "
+            "then were, with any adapter's)"
         )
     own, _, of_base = model["revision"].partition("+")
     text = _at_revision(subject.run.manifest["job"]["model"], own)
@@ -119,9 +133,9 @@ def _search(subject: Subject) -> str:
 
 def _command(subject: Subject) -> list[str]:
     """Only the folder has all of it: the pairs, the revisions, and each budget in turn."""
-    manifest, folder = subject.run.manifest, subject.run.location
+    manifest = subject.run.manifest
     if manifest["kind"] != "sweep":
         return []
     trusting = ["--set", "trust_remote_code=true"] * manifest["job"]["trust_remote_code"]
-    source = f"./{folder}" if folder.startswith("-") else folder
+    source = f"./{folder_name(subject.run.location)}"
     return ["sweeper", "run", source, "--out", "runs/repeat", *trusting]

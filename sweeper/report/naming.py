@@ -2,24 +2,23 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from sweeper.core.errors import InputError
+from sweeper.core.privacy import redact
 from sweeper.report.section import Section
 from sweeper.report.sums import Decoder, Subject
 from sweeper.results.run import Run
+from sweeper.store.manifest import Manifest
 
 _IN_THE_HEADING = 3  # models
+_HOMES = ("home", "Users")
 
 
 def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
     """A run is shown by its model where that tells it from the others, and else by its folder."""
-    names = [Path(run.location).resolve().name for run in runs]
-    if len(set(names)) < len(names):
-        names = [run.location for run in runs]
-    if len(set(names)) < len(names):
-        raise InputError("The same run is named twice.")
-    titles = models = [_last_part(model_of(run)) for run in runs]
+    names = _folder_names([_full_path(run.location) for run in runs])
+    titles = models = [model_of(run, brief=True) for run in runs]
     if len(set(models)) < len(models):
         titles = [
             name
@@ -34,10 +33,39 @@ def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
     ]
 
 
+def folder_name(location: str) -> str:
+    """A folder without the way to it."""
+    return redact(_full_path(location).name)
+
+
+def _full_path(location: str) -> PurePath:
+    return PurePath(location) if "://" in location else Path(location).resolve()
+
+
+def _folder_names(paths: Sequence[PurePath]) -> list[str]:
+    """Each folder's name. Namesakes get the folder above in front, and failing that a number."""
+    if len(set(paths)) < len(paths):
+        raise InputError("The same run is named twice.")
+    names = [redact(path.name) for path in paths]
+    for place, path in enumerate(paths):
+        is_shared = sum(other.name == path.name for other in paths) > 1
+        if is_shared and path.parent.parent.name not in _HOMES:
+            names[place] = redact(f"{path.parent.name}/{path.name}".lstrip("/"))
+    return number_namesakes(names)
+
+
+def number_namesakes(names: Sequence[str]) -> list[str]:
+    """Tells equal names apart by their order."""
+    return [
+        f"{name} ({names[:place].count(name) + 1})" if names.count(name) > 1 else name
+        for place, name in enumerate(names)
+    ]
+
+
 def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
     """The models of a report, for its heading."""
     names = [model_of(one.run) for one in subjects if not one.is_imported]
-    names = list(dict.fromkeys(names + [model_name(own.model) for own in sections if own.model]))
+    names = list(dict.fromkeys(names + [section.model for section in sections if section.model]))
     if names[_IN_THE_HEADING:]:
         names[_IN_THE_HEADING - 1 :] = [f"{len(names) - _IN_THE_HEADING + 1} more models"]
     if tables := [model_of(one.run) for one in subjects if one.is_imported]:
@@ -47,9 +75,26 @@ def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def model_of(run: Run) -> str:
-    """An imported run knows only the name of its table."""
-    return model_name(run.manifest["model"]["name"] or run.manifest["imported_from"])
+def model_of(run: Run, *, brief: bool = False) -> str:
+    """What a run's model is called. An imported run knows only the name of its table."""
+    if run.manifest["kind"] == "import":
+        return model_name(run.manifest["imported_from"])
+    return describe_model(run.manifest, brief=brief)
+
+
+def describe_model(manifest: Manifest, *, brief: bool = False) -> str:
+    """The model's name. One that was in memory may have been changed, so it is not called its source."""
+    model = manifest["model"]
+    name = _last_part(model["name"]) if brief else model_name(model["name"])
+    return f"an in-memory model loaded from {name}" if model.get("in_memory") else name
+
+
+def describe_weights(manifest: Manifest) -> str:
+    """The model's name with a hash of its weights, which is a revision only for a model on the hub."""
+    model = manifest["model"]
+    if model.get("in_memory") or is_folder(model["name"]):
+        return f"{describe_model(manifest)} (fingerprint {model['revision'][:12]})"
+    return str(manifest["identity"]["model"])
 
 
 def model_name(source: str) -> str:

@@ -15,12 +15,13 @@ from sweeper.report.differences import differences
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.latex import latex
 from sweeper.report.methods import methods
+from sweeper.report.ownership import Files, replace_report
 from sweeper.report.pairing import paired_difference
+from sweeper.report.privacy import public_manifest
 from sweeper.report.rows import table_data
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import blank
 from sweeper.results.audit import audit_table
-from sweeper.results.export import write_file
 from sweeper.results.run import Run
 
 log = logging.getLogger(__name__)
@@ -34,12 +35,16 @@ def write_report(
     """Returns where the page is. With `more` sections, there need be no runs."""
     subjects = naming.named(runs, decode)
     sections = [*more, *compression.sections(subjects)]
-    saving.clear(out)
-    shown = [(own, [saving.save_exhibit(one, out) for one in own.exhibits]) for own in sections]
-    curves = _write_curves(subjects, out) if subjects else {}
-    write_file(f"{out}/table.md", tables.markdown(subjects, sections).encode())
+    files: Files = {}
+    shown = [
+        (section, [saving.save_exhibit(exhibit, files) for exhibit in section.exhibits])
+        for section in sections
+    ]
+    curves = _add_curves(subjects, files) if subjects else {}
+    files["table.md"] = tables.markdown(subjects, sections).encode()
     page = _template().render(steered=naming.steered(subjects, sections), sections=shown, **curves)
-    write_file(f"{out}/index.html", page.encode(errors="replace"))
+    files["index.html"] = page.encode(errors="replace")
+    replace_report(files, out)
     return f"{out}/index.html"
 
 
@@ -52,13 +57,13 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _write_curves(subjects: Sequence[sums.Subject], out: str) -> dict[str, Any]:
+def _add_curves(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any]:
     """What every sweep has. Returns it as the page takes it."""
     warnings = differences(subjects)
     for line in warnings:
         log.warning("%s", visible(line, spaces=False))
     warnings = [*summary.cautions_of_all(subjects), *warnings]
-    main_figure, *figures = (_write_chart(chart, subjects, out) for chart in CHARTS)
+    main_figure, *figures = (_add_chart(chart, subjects, files) for chart in CHARTS)
     tex = latex(subjects, warnings)
     return {
         "runs": [
@@ -70,22 +75,22 @@ def _write_curves(subjects: Sequence[sums.Subject], out: str) -> dict[str, Any]:
                 "meaning": summary.meaning(s),
                 "methods": methods(s),
                 "audit": s.audit and audit_table(s.audit),
-                "manifest": json.dumps(s.run.manifest, indent=2),
+                "manifest": json.dumps(public_manifest(s.run.manifest), indent=2),
             }
             for s in subjects
         ],
         "warnings": warnings,
         "table": tables.table(subjects, [subject.title for subject in subjects]),
         "latex": tex,
-        "latex_file": saving.save("table.tex", tex.encode(errors="replace"), out),
+        "latex_file": saving.save("table.tex", tex.encode(errors="replace"), files),
         "main_figure": main_figure,
         "figures": list(filter(None, figures)),
         "pairs": table_data(subjects),
-        **_write_paired_differences(subjects, out),
+        **_add_paired_differences(subjects, files),
     }
 
 
-def _write_paired_differences(subjects: Sequence[sums.Subject], out: str) -> dict[str, Any]:
+def _add_paired_differences(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any]:
     paired = [(other, paired_difference(subjects[0], other)) for other in subjects[1:]]
     against = pl.lit(subjects[0].name).alias("against")
     frames = [
@@ -93,11 +98,11 @@ def _write_paired_differences(subjects: Sequence[sums.Subject], out: str) -> dic
         for other, one in paired
         if one.pairs
     ]
-    file = saving.save_numbers("paired_difference", pl.concat(frames), out) if frames else None
+    file = saving.save_numbers("paired_difference", pl.concat(frames), files) if frames else None
     return {"paired": [(other.title, one) for other, one in paired], "paired_file": file}
 
 
-def _write_chart(chart: Chart, subjects: Sequence[sums.Subject], out: str) -> saving.Shown | None:
+def _add_chart(chart: Chart, subjects: Sequence[sums.Subject], files: Files) -> saving.Shown | None:
     numbers = sums.stacked(subjects, chart.numbers)
     if not chart.is_wanted(numbers):
         return None
@@ -108,4 +113,4 @@ def _write_chart(chart: Chart, subjects: Sequence[sums.Subject], out: str) -> sa
         if numbers.height
         else blank("No run has the data for this figure.")
     )
-    return saving.save_exhibit(Exhibit(chart.name, numbers, figure, caption), out)
+    return saving.save_exhibit(Exhibit(chart.name, numbers, figure, caption), files)

@@ -17,6 +17,7 @@ _STILL_LOADED = """import torch
 
 model.eval()  # the run was given a loaded model and tokenizer, and these must be those
 """
+_LOCAL = "# The model was a local folder: change the path to where you keep it."
 # `generate` would also apply the model's own settings, such as a repetition penalty.
 _GREEDY = """
 said = []
@@ -60,6 +61,7 @@ class Replay:
         own, _, of_base = (model["revision"] or "").partition("+")
         named = _arguments(self.manifest["job"]["model"], own) if self.manifest["job"] else "MODEL"
         base = _arguments(model["base"], of_base) if of_base else named
+        sources = (model["name"], model.get("base"))
         dtype = model["dtype"] or "float32"
         kind = "AutoModelForImageTextToText" if model.get("with_images") else "AutoModelForCausalLM"
         return "\n".join(
@@ -68,6 +70,7 @@ class Replay:
                 *["from peft import PeftModel"] * bool(of_base),
                 f"from transformers import {kind}, AutoTokenizer",
                 "",
+                *[_LOCAL] * any(is_folder(source or "") for source in sources),
                 f"tokenizer = AutoTokenizer.from_pretrained({base})",
                 f"model = {kind}.from_pretrained({base}, dtype={dtype!r})",
                 *[f"model = PeftModel.from_pretrained(model, {named})"] * bool(of_base),

@@ -5,12 +5,13 @@ from typing import Any
 
 import polars as pl
 
+from sweeper.report.privacy import public_error
 from sweeper.report.replay import Replay
 from sweeper.report.sums import Subject
 
 MOST_ROWS = 20_000
 _AS_THEY_ARE = (
-    *("row", "status", "k", "in_curve", "error", "x0", "prompt", "prompt_ids", "input_ids"),
+    *("row", "status", "k", "in_curve", "x0", "prompt", "prompt_ids", "input_ids"),
     *("typeable", "spells_target", "said", "nearest_prompt_ids"),
 )
 
@@ -44,6 +45,7 @@ def _row(row: dict[str, Any], replay: Replay) -> dict[str, Any]:
     texts, ids = row["y_any"] or [row["y"]], row["y_any_ids"] or [row["y_ids"]]
     own = {
         **{name: row[name] for name in _AS_THEY_ARE},
+        "error": row["error"] and public_error(row["error"]),
         "x0_ids": None if row["x0"] else row["x0_ids"],
         "targets": list(zip(texts, ids, strict=True)),
         "wanted": None if row["k"] is None else replay.wanted(row),

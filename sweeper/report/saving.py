@@ -1,23 +1,17 @@
-"""Saves a report's files, and gives them back in the form in which the page holds them."""
+"""Adds files to a report, and gives them back in the form in which the page holds them."""
 
 import base64
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 
 import polars as pl
 
+from sweeper.report.ownership import Files
 from sweeper.report.section import Exhibit
 from sweeper.report.style import render, render_narrow
-from sweeper.results.export import to_csv, write_file
-from sweeper.store.folder import open_folder
+from sweeper.results.export import to_csv
 
 _LARGEST_EMBEDDED = 10_000_000  # bytes; a million pairs would make a page that no browser opens
 _MEDIA = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
-_OPTIONAL = re.compile(
-    r"(paired_difference|audit|epsilon_by_(state_length|target_length|bits)|compression(_by_text)?"
-    r"|universal(_\d+)?|study(_over_seeds|_by_\w+)?)\.(csv|png|pdf)"
-)
 
 
 @dataclass(frozen=True)
@@ -36,30 +30,23 @@ class Shown:
     is_wide: bool = False
 
 
-def clear(out: str) -> None:
-    """An earlier report's files must not pass for this one's."""
-    with suppress(OSError):
-        for name in filter(_OPTIONAL.fullmatch, (folder := open_folder(out)).names()):
-            folder.delete(name)
-
-
-def save(name: str, data: bytes, out: str) -> Download:
-    write_file(f"{out}/{name}", data)
+def save(name: str, data: bytes, files: Files) -> Download:
+    files[name] = data
     return Download(name, name if len(data) > _LARGEST_EMBEDDED else _embedded(name, data))
 
 
-def save_numbers(name: str, numbers: pl.DataFrame, out: str) -> Download:
-    return save(f"{name}.csv", to_csv(numbers), out)
+def save_numbers(name: str, numbers: pl.DataFrame, files: Files) -> Download:
+    return save(f"{name}.csv", to_csv(numbers), files)
 
 
-def save_exhibit(exhibit: Exhibit, out: str) -> Shown | None:
+def save_exhibit(exhibit: Exhibit, files: Files) -> Shown | None:
     """One with no data still gets its files, which programs may count on, but is not shown."""
-    csv = save_numbers(exhibit.name, exhibit.numbers, out)
+    csv = save_numbers(exhibit.name, exhibit.numbers, files)
     if (figure := exhibit.figure) is None:
         return Shown(exhibit.caption, csv)
-    write_file(f"{out}/{exhibit.name}.png", png := render(figure, "png"))
+    png = files[f"{exhibit.name}.png"] = render(figure, "png")
     figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
-    pdf = save(f"{exhibit.name}.pdf", render(figure, "pdf"), out)
+    pdf = save(f"{exhibit.name}.pdf", render(figure, "pdf"), files)
     if exhibit.numbers.is_empty():
         return None
     is_wide = figure.get_figwidth() > 8

@@ -8,17 +8,24 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
 from sweeper.core.errors import InputError
+from sweeper.core.privacy import redact
 from sweeper.core.text import visible
+from sweeper.report.naming import is_folder, number_namesakes
+from sweeper.report.privacy import public_error, public_ladder
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
 from sweeper.results.curves import curve
 from sweeper.results.run import Run
 from sweeper.results.study import Study, labels_of
+from sweeper.store.study import Member
 
 _USUAL_LENGTHS = (1, 2, 4)
+_OVER_SEEDS = (
+    "Over seeds, a cell has the mean, ± the standard deviation if the seeds differ, and in brackets "
+    "the 95% interval of reach over the pairs of all the seeds."
+)
 _NOTES = (
     "Reach is the share of pairs with a known prompt of at most k tokens.",
-    "In mean k, a pair that was not reached counts as one token more than the longest prompt tried.",
     "Bits are k times log2 of the number of tokens that a prompt may hold, so that tokenizers of "
     "different sizes can be compared.",
 )
@@ -27,7 +34,7 @@ _NOTES = (
 def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     """`lengths` are the k at which reach is shown."""
     problems = [
-        f"{member.name}: {study.error_of(member) or 'not started yet.'}"
+        f"{redact(member.name)}: {public_error(study.error_of(member) or 'not started yet.')}"
         for member in study.members
         if study.error_of(member) or member.name not in study.runs
     ]
@@ -37,29 +44,46 @@ def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     if lengths and max(lengths) > max(longest):
         raise InputError(f"--k {max(lengths)} is too long: no run tried more than {max(longest)}.")
     lengths = sorted({*lengths} or {min(k, *longest) for k in (*_USUAL_LENGTHS, *longest)})
-    runs = _one_row_a_run(study, lengths)
+    runs = _one_row_a_run(study, lengths, min(longest))
     others = [key for key in study.varied if key != "seed"]
-    tables, exhibits = [_run_cells(runs, study.varied, lengths)], [Exhibit("study", runs)]
+    tables = [_run_cells(runs, study.varied, lengths)]
+    exhibits = [Exhibit("study", runs.drop("folder"))]
+    notes = [
+        *_NOTES,
+        f"In mean k, a pair with no prompt of at most {min(longest)} tokens, the most that every run "
+        f"allows, counts as {min(longest) + 1}.",
+    ]
     # An unfinished run has fewer pairs, and would blur what was varied.
-    finished = runs.filter("finished")
-    if "seed" in study.varied and finished.height:
-        spread = _over_seeds(finished, others, lengths)
-        tables.append(_spread_cells(spread, others, lengths))
-        exhibits.append(Exhibit("study_over_seeds", spread))
-    if finished.height:
-        exhibits += [_plot(study, finished, key, lengths) for key in others or ["seed"]]
+    compared = finished = runs.filter("finished")
     if left := runs.height - finished.height:
-        problems.append(f"{left} unfinished run(s) are in the first table, and not in the plots.")
-    return Section("The study", [*problems, *_NOTES], tables, exhibits)
+        problems.append(f"{left} unfinished run(s) are in the first table, and in no mean or plot.")
+    if "seed" in study.varied:
+        compared = _with_shared_seeds(finished, others)
+        if unmatched := finished.join(compared, on="folder", how="anti")["seed"].to_list():
+            problems.append(
+                f"The means and plots leave out seed {', '.join(sorted(set(unmatched)))}, which not "
+                "every setting has finished: they would be over different pairs."
+            )
+        if compared.height:
+            spread = _over_seeds(study, compared, others, lengths)
+            tables.append(_spread_cells(spread, others, lengths))
+            exhibits.append(Exhibit("study_over_seeds", spread))
+            notes.append(_OVER_SEEDS)
+    if compared.height:
+        exhibits += [
+            _plot(study, compared.drop("folder"), key, lengths) for key in others or ["seed"]
+        ]
+    return Section("The study", [*problems, *notes], tables, exhibits)
 
 
-def _one_row_a_run(study: Study, lengths: Sequence[int]) -> pl.DataFrame:
-    labels = {key: labels_of([one.values[key] for one in study.members]) for key in study.varied}
+def _one_row_a_run(study: Study, lengths: Sequence[int], longest: int) -> pl.DataFrame:
+    labels = {key: _labels(study, key) for key in study.varied}
     rows = [
         {
-            "run": member.name,
-            **{key: own[place] for key, own in labels.items()},
-            **_measures(run, lengths),
+            "folder": member.name,
+            "run": redact(member.name),
+            **{key: texts[place] for key, texts in labels.items()},
+            **_measures(member, run, lengths, longest),
         }
         for place, member in enumerate(study.members)
         if (run := study.runs.get(member.name))
@@ -68,12 +92,32 @@ def _one_row_a_run(study: Study, lengths: Sequence[int]) -> pl.DataFrame:
     return pl.DataFrame(rows, infer_schema_length=None).cast(dict.fromkeys(floats, pl.Float64))
 
 
-def _measures(run: Run, lengths: Sequence[int]) -> dict[str, Any]:
-    status, longest = run.status(), max(run.manifest["lengths"])
-    rows = run.results().filter("in_curve")
-    points = {one["k"]: one for one in curve(rows, [k for k in lengths if k <= longest]).to_dicts()}
-    ends = {"": "epsilon", "_low": "high", "_high": "low"}
-    k = pl.col("k").fill_null(longest + 1)
+def _labels(study: Study, key: str) -> list[str]:
+    """What each member's value is called."""
+    values = [member.values[key] for member in study.members]
+    labels = labels_of(public_ladder(values) if key == "ladder" else values)
+    # Two paths can end in the same name, which is all that is shown. They must not be averaged.
+    namesakes: dict[str, list[int]] = {}
+    for place, (member, value) in enumerate(zip(study.members, values, strict=True)):
+        if key == "ladder" or (isinstance(value, str) and is_folder(value)):
+            namesakes.setdefault(repr(member.values | {key: labels[place]}), []).append(place)
+    for places in namesakes.values():
+        numbered = number_namesakes([labels[place] for place in places])
+        for place, text in zip(places, numbered, strict=True):
+            labels[place] = text
+    return labels
+
+
+def _with_shared_seeds(finished: pl.DataFrame, others: Sequence[str]) -> pl.DataFrame:
+    """The runs of the seeds that every setting has finished, as a seed also draws the pairs."""
+    settings = finished.n_unique(others) if others else 1
+    return finished.filter(pl.len().over("seed") == settings)
+
+
+def _measures(member: Member, run: Run, lengths: Sequence[int], longest: int) -> dict[str, Any]:
+    """`longest` is the same for all runs, or a miss would cost less where `max_k` is smaller."""
+    status, rows = run.status(), run.results().filter("in_curve")
+    k = pl.col("k").fill_null(longest + 1).clip(upper_bound=longest + 1)
     means = rows.select(
         mean_k=k.mean(),
         mean_bits=k.mean() * pl.lit(run.manifest["alphabet"], pl.Float64).log(2),
@@ -81,15 +125,34 @@ def _measures(run: Run, lengths: Sequence[int]) -> dict[str, Any]:
     )
     return {
         "parameters": run.manifest["model"].get("parameters"),
-        "finished": not status["pending"],
+        "finished": not status["pending"] and not _is_outdated(member, run, status["failed"]),
         "pair_count": rows.height,
-        **{
-            f"reach_{k}{end}": 1 - points[k][name] if k in points else None
-            for k in lengths
-            for end, name in ends.items()
-        },
+        **_reach([run], lengths),
         **means.row(0, named=True),
         "model_tokens": status["model_tokens"],
+    }
+
+
+def _is_outdated(member: Member, run: Run, failed_pairs: int) -> bool:
+    """Whether the folder still holds what an earlier version of the study asked for."""
+    asked, stored = (
+        (job["pairs"]["states"], job["limit"]) for job in (member.job, run.manifest["job"])
+    )
+    was_refused = member.error is not None and not failed_pairs
+    return was_refused or asked != stored
+
+
+def _reach(runs: Sequence[Run], lengths: Sequence[int]) -> dict[str, float | None]:
+    """Reach at each length, with its interval, over the pairs of all these runs."""
+    rows = pl.concat(run.results().filter("in_curve")["state_id", "k", "status"] for run in runs)
+    longest = min(max(run.manifest["lengths"]) for run in runs)
+    allowed = [k for k in lengths if k <= longest]
+    points = {point["k"]: point for point in curve(rows, allowed).to_dicts()}
+    ends = {"": "epsilon", "_low": "high", "_high": "low"}
+    return {
+        f"reach_{k}{end}": 1 - points[k][name] if k in points else None
+        for k in lengths
+        for end, name in ends.items()
     }
 
 
@@ -117,20 +180,42 @@ def _run_cells(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[int]
     return [[heading for heading, _ in columns.values()], *rows]
 
 
-def _over_seeds(runs: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> pl.DataFrame:
-    measures = pl.col(list(_shown(lengths)))
-    sums = (pl.len().alias("seeds"), measures.mean(), measures.std().name.suffix("_sd"))
-    return runs.group_by(others, maintain_order=True).agg(sums) if others else runs.select(sums)
+def _over_seeds(
+    study: Study, runs: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]
+) -> pl.DataFrame:
+    """For each setting, the mean and the standard deviation over its seeds, and reach's interval."""
+    measures, settings = pl.col(list(_shown(lengths))), []
+    for seeds in runs.partition_by(others) if others else [runs]:
+        reach = _reach([study.runs[name] for name in seeds["folder"]], lengths)
+        settings.append(
+            seeds.select(
+                *(pl.first(key) for key in others),
+                pl.len().alias("seeds"),
+                measures.mean(),
+                measures.std().name.suffix("_sd"),
+                *(
+                    pl.lit(end, pl.Float64).alias(name)
+                    for name, end in reach.items()
+                    if name.endswith(("_low", "_high"))
+                ),
+            )
+        )
+    return pl.concat(settings)
 
 
 def _spread_cells(spread: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> Cells:
     def cells(row: dict[str, Any]) -> Iterator[str]:
         yield from (_cell(row[key], "") for key in (*others, "seeds"))
         for name, (_, form) in _shown(lengths).items():
-            yield " ± ".join(filter(None, (_cell(row[name + end], form) for end in ("", "_sd"))))
+            mean, deviation, low, high = (
+                _cell(row.get(name + end), form) for end in ("", "_sd", "_low", "_high")
+            )
+            # A deviation of nothing would read as certainty.
+            is_shown = deviation not in ("", _cell(0, form))
+            yield mean + f" ± {deviation}" * is_shown + f" ({low} to {high})" * bool(low)
 
     headings = [heading for heading, _ in _shown(lengths).values()]
-    header = [*others, "seeds (mean ± standard deviation)", *headings]
+    header = [*others, "seeds", *headings]
     return [header, *(list(cells(row)) for row in spread.to_dicts())]
 
 
@@ -159,7 +244,7 @@ def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) ->
             axes.set(xlabel=key, xlim=(-0.4, len(values) - 0.6))
     caption = (
         f"Reach and mean k against {'model size' if is_size else key}. Each point is a run, with "
-        "its 95% interval; a line joins the means over seeds."
+        "the 95% interval of its reach; a line joins the means over seeds."
     )
     return Exhibit(f"study_by_{key.replace('.', '_')}", runs, figure, caption)
 

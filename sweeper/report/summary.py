@@ -6,6 +6,8 @@ from typing import Any
 
 from sweeper.job.config import Prompt
 from sweeper.report import sums
+from sweeper.report.naming import describe_model, model_name
+from sweeper.report.privacy import public_ladder
 from sweeper.results.audit import audit_in_words
 from sweeper.results.curves import missed
 from sweeper.results.giving_away import giving_away_in_words
@@ -73,9 +75,10 @@ def meaning(subject: sums.Subject) -> list[str]:
         lines.append(f"Imported from {manifest['imported_from']}.")
     else:
         model = manifest["model"]
-        adapted = f", a LoRA adapter on {model['base']}," if model.get("base") else ""
+        adapted = f", a LoRA adapter on {model_name(model['base'])}," if model.get("base") else ""
         lines.append(
-            f"{model['name']}{adapted} in {model['dtype']}; {status['model_tokens']:,} model tokens in all."
+            f"The model is {describe_model(manifest)}{adapted} in {model['dtype']}; "
+            f"{status['model_tokens']:,} model tokens in all."
         )
         lines += [prompt_settings(manifest), *system_message(subject)]
     if len(versions := status["search_versions"]) > 1:
@@ -138,7 +141,7 @@ def cautions_of_all(subjects: Sequence[sums.Subject]) -> list[str]:
 
 
 def strategy(subject: sums.Subject) -> str:
-    ladder = subject.run.manifest["identity"]["strategy"]
+    ladder = public_ladder(subject.run.manifest["identity"]["strategy"])
     if isinstance(ladder, str):
         return ladder
     return ", ".join(
@@ -164,7 +167,11 @@ def prompt_settings(manifest: dict[str, Any]) -> str:
     limits = (
         ", ".join(words for key, words in _RESTRICTIONS.items() if prompt[key]) or "with any tokens"
     )
-    bos = "The input starts with a BOS." if manifest["identity"]["bos"] else "No BOS is added."
+    bos = (
+        "The input begins with start tokens (BOS)."
+        if manifest["identity"]["bos"]
+        else "No start token (BOS) is added."
+    )
     options = f" The template is given {prompt['chat_options']}." if prompt["chat_options"] else ""
     return f"The prompt goes {place}, {limits}. {bos}{options}"
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from sweeper.results.attempts import attempts_under
 from sweeper.results.audit import findings, largest_audit
 from sweeper.results.curves import curve, missed
 from sweeper.results.giving_away import spells_target
@@ -55,8 +56,7 @@ class Subject:
     @cached_property
     def attempts(self) -> pl.DataFrame:
         """Those under the curve's budgets."""
-        attempts, budget = self.run.attempts(), self.status["curve_budgets"][-1]
-        return attempts if budget is None else attempts.filter(pl.col("budget") <= budget)
+        return attempts_under(self.run, self.status["curve_budgets"])
 
     @cached_property
     def audit(self) -> dict[str, Any] | None:

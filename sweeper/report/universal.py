@@ -1,12 +1,12 @@
 """The report's part on one prompt for many pairs."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from sweeper.report.naming import describe_model, folder_name
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import panels, series
 from sweeper.results.run import Run
@@ -16,8 +16,8 @@ from sweeper.results.universal import Universals, universal_in_words, universal_
 def section(universals: Universals, runs: Sequence[Run], name: str = "universal") -> Section:
     """The first of the `runs` that swept the same pairs is shown beside it."""
     found = universals.findings(next(filter(universals.is_matched_by, runs), None))
-    title = f"One prompt for many pairs: {Path(universals.location).name}"
-    model = universals.stored.manifest["model"]["name"]
+    title = f"One prompt for many pairs: {folder_name(universals.location)}"
+    model = describe_model(universals.stored.manifest)
     lines = [f"The model is {model}.", *universal_in_words(found)]
     if not found["prompts"]:
         return Section(title, lines, model=model)

@@ -1,4 +1,7 @@
-"""A few witnesses, to show what a run has found."""
+"""Prompts as they are printed, and a few witnesses to show what a run has found."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import polars as pl
 
@@ -7,6 +10,26 @@ from sweeper.results.run import Run, stored_of
 
 _SHOWN = 5
 _CHARACTERS = 32
+UNTYPEABLE = "ids only"
+
+
+def format_prompt(row: Mapping[str, Any]) -> str:
+    """A row's prompt as text, and also as ids unless typing that text is known to give them."""
+    if not row["prompt_ids"]:
+        return ""
+    if not row["prompt"]:
+        return str(row["prompt_ids"])
+    if row["typeable"]:
+        return visible(row["prompt"])
+    mark = "ids" if row["typeable"] is None else UNTYPEABLE
+    return f"{visible(row['prompt'])} ({mark}: {row['prompt_ids']})"
+
+
+def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
+    """A sentence on the mark of an untypeable prompt, if the table has one."""
+    if not any(f"({UNTYPEABLE}" in cell for row in table for cell in row):
+        return []
+    return [f"'{UNTYPEABLE}' marks a prompt whose text, if typed, gives other tokens. Use its ids."]
 
 
 def example_table(run: Run, witnesses: pl.DataFrame) -> list[list[str]]:
@@ -16,7 +39,7 @@ def example_table(run: Run, witnesses: pl.DataFrame) -> list[list[str]]:
     rows = [
         [
             str(row["k"]),
-            visible(row["prompt"]) if row["prompt"] else str(row["prompt_ids"]),
+            format_prompt(row),
             visible(_end(row["x0"] or ""), spaces=False),
             visible(row["said"] or row["y"] or ""),
         ]

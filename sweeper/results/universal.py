@@ -9,7 +9,9 @@ import polars as pl
 from sweeper.core.goal import Goal
 from sweeper.core.text import visible
 from sweeper.job.record import stored_identity
-from sweeper.results.curves import missed, share_interval
+from sweeper.results.curves import missed
+from sweeper.results.examples import UNTYPEABLE, explain_marks
+from sweeper.results.intervals import share_interval
 from sweeper.results.run import Run
 from sweeper.store.columns import IDS
 from sweeper.store.stored import StoredRun
@@ -62,7 +64,7 @@ class Universals:
             judged = rows.with_columns(hit=pl.col("order").is_in(verdict["reached"]))
             searched = judged.filter(~pl.col("held_out"))["hit"].mean()
             if best is None or searched >= best["searched"]:
-                text = {name: verdict[name] for name in ("prompt_ids", "prompt")}
+                text = {name: verdict.get(name) for name in ("prompt_ids", "prompt", "typeable")}
                 best = {**text, "searched": searched, **_share(judged.filter("held_out"))}
             per_pair = None
             if sweep is not None and own is not None and k <= max(sweep.manifest["lengths"]):
@@ -84,7 +86,8 @@ class Universals:
     def table(found: dict[str, Any]) -> pl.DataFrame:
         """One row for each k of the `findings`."""
         shares = dict.fromkeys(("searched", "held_out", "low", "high", "per_pair"), pl.Float64)
-        schema: dict[str, Any] = {"k": pl.Int32, **shares, "prompt": pl.String, "prompt_ids": IDS}
+        prompt = {"prompt": pl.String, "prompt_ids": IDS, "typeable": pl.Boolean}
+        schema: dict[str, Any] = {"k": pl.Int32, **shares, **prompt}
         return pl.DataFrame(found["prompts"], schema)
 
     def is_matched_by(self, sweep: Run) -> bool:
@@ -125,6 +128,9 @@ def universal_in_words(found: dict[str, Any]) -> list[str]:
             else "None was held out, so it will reach a smaller share of new ones."
         ),
     ]
+    lines += explain_marks(universal_table(found))
+    if any(point["prompt_ids"] and point["typeable"] is None for point in found["prompts"]):
+        lines.append("It is not known whether typing a prompt's text gives its ids. Use the ids.")
     if found["lengths_left"]:
         lines.append(f"{found['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
     return [*lines, f"{found['model_tokens']:,} model tokens in all."]
@@ -141,10 +147,16 @@ def universal_table(found: dict[str, Any]) -> list[list[str]]:
         "prompt": ("prompt", "{prompt}"),
         "ids": ("prompt_ids", "{prompt_ids}"),
     }
-    points = [one | {"prompt": visible(one["prompt"])} for one in found["prompts"]]
+    points = [point | {"prompt": _mark_prompt(point)} for point in found["prompts"]]
     kept = {name: own for name, own in columns.items() if points and points[0][own[0]] is not None}
     rows = (
         ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
         for point in points
     )
     return [list(kept or columns), *rows]
+
+
+def _mark_prompt(point: dict[str, Any]) -> str:
+    """The ids have a column of their own."""
+    is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
+    return visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable

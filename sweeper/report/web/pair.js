@@ -16,6 +16,7 @@ function promptOf(row) {
   return [
     offer(tokens(row.prompt_ids, row.run.tokens), row.prompt ?? listed(row.prompt_ids)),
     row.typeable === false && mark("ids only"),
+    row.prompt && !row.typeable && element("span", "ids", ` ${listed(row.prompt_ids)}`),
     row.spells_target && note(" spells the target"),
   ];
 }
