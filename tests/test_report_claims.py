@@ -91,6 +91,7 @@ def test_a_text_does_not_compress_only_if_a_length_that_could_show_it_was_tried(
         "the run cannot tell: for 1, max_k is too small",
         "between 33.3% and 66.7% (95% interval 0.8% to 99.2%)",
         "only the 2 texts for which the run can tell, the mean compression ratio is 1.00",
+        "Over all 3, it is at least 0.67",
     ):
         assert phrase in words
     assert "cannot tell" not in " ".join(compression_in_words(thorough))

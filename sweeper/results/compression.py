@@ -136,10 +136,14 @@ def _format_mean(texts: pl.DataFrame, noun: str) -> list[str]:
     decided = texts.drop_nulls("compresses")
     if decided.is_empty():
         return []
-    scope = f"the {noun}"
+    scope, of_all = f"the {noun}", ""
     if decided.height < texts.height:
         scope = f"only the {decided.height:,} {noun} for which the run can tell"
+        of_all = (
+            f" Over all {texts.height:,}, it is at least {texts['ratio'].sum() / texts.height:.2f}."
+        )
     return [
         f"Over {scope}, the mean compression ratio is {decided['ratio'].to_numpy().mean():.2f}. Each "
         f"ratio is a lower bound, and the {decided['k'].null_count():,} with no prompt found count as 0."
+        + of_all
     ]
