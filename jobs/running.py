@@ -163,6 +163,7 @@ def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
     runs, sections = gathered([finished.location], lengths or ())
     for header, *rows in sections[0].tables:
         terminal.table(header, rows)
+    terminal.say(*sections[0].lines)
     terminal.say(f"Report: {write_report(runs, finished.location + '/report', more=sections)}")
     if failed := sum(member.error is not None for member in finished.members):
         raise RunError(

@@ -10,14 +10,15 @@ import pytest
 
 from sweeper import Searcher, open_run
 from sweeper.core.privacy import redact
+from sweeper.planning.request import make_request
 from sweeper.store.study import public_values
 from tests.support import ROOT, write_pairs
 
 FAILS = """
 import getpass, socket
 
-def fails(context):
-    raise OSError(f"{getpass.getuser()} on {socket.gethostname()} cannot read {__file__}")
+def fails(context, words):
+    raise OSError(f"{getpass.getuser()} on {socket.gethostname()} cannot read {words}")
     yield
 """
 
@@ -41,12 +42,19 @@ def assert_tells_nothing(folder, home):
 def test_a_run_with_failures_names_no_path_host_or_user(home, monkeypatch):
     (home / "faulty_search.py").write_text(FAILS)
     monkeypatch.syspath_prepend(home)
-    keys = {"ladder": [{"method": "faulty_search:fails", "k": 2}], "search_path": home}
+    keys = {
+        "ladder": [
+            {"method": "faulty_search:fails", "k": 2, "params": {"words": str(home / "words.txt")}}
+        ],
+        "search_path": home,
+    }
     run = Searcher(home / "model").sweep(home / "p.jsonl", out=home / "run", **keys)
     failure = run.status()["failures"][0]
-    assert failure["error"] == "OSError: [user] on [host] cannot read ./faulty_search.py"
+    assert failure["error"] == "OSError: [user] on [host] cannot read ./words.txt"
     assert 'faulty_search.py", line 5' in failure["traceback"]
     assert_tells_nothing(home / "run", home)
+    (rung,) = make_request(home / "run", {"search_path": home}).job.ladder
+    assert rung.params == {"words": str(home / "words.txt")}
 
 
 def test_a_folder_finds_its_model_here_and_asks_for_it_elsewhere(

@@ -34,6 +34,16 @@ def public_path(path: str) -> str:
     return f"./{PurePath(path).name}"
 
 
+def public_ladder(ladder: Any) -> Any:
+    """A ladder, or a part of one, with the absolute paths among its parameters cut short."""
+    if isinstance(ladder, dict):
+        return {key: public_ladder(part) for key, part in ladder.items()}
+    if isinstance(ladder, list):
+        return list(map(public_ladder, ladder))
+    is_path = isinstance(ladder, str) and os.path.isabs(ladder) and ladder.strip("/")
+    return public_path(ladder) if is_path else ladder
+
+
 def redact(message: str) -> str:
     """An error's text with paths cut to their last name, and no host's or user's name.
 

@@ -1,12 +1,13 @@
 """A job as a run folder keeps it: what makes it the same job, and reading it back."""
 
 import copy
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from sweeper.core.errors import InputError
-from sweeper.core.privacy import PATH_KEYS, is_local, public_path, section_of
+from sweeper.core.privacy import PATH_KEYS, is_local, public_ladder, public_path, section_of
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
 
@@ -22,12 +23,14 @@ _NEVER_FROM_A_FOLDER = {
 
 def local_paths_of(job: Job) -> dict[str, str]:
     """By dotted key, the absolute paths of what the job reads on this machine."""
-    keys, paths = job.model_dump(), {}
+    keys, paths = job.model_dump(mode="json"), {}
     for key in PATH_KEYS:
         section, name = section_of(keys, key)
         path = os.path.expanduser(section.get(name) or "")
         if is_local(path) or (name in ("file", "corpus") and os.path.exists(path)):
             paths[key] = os.path.abspath(path)
+    if keys["ladder"] != public_ladder(keys["ladder"]):  # a search's parameters may be paths too
+        paths["ladder"] = json.dumps(keys["ladder"])
     return paths
 
 
@@ -36,7 +39,7 @@ def record_of(job: Job) -> dict[str, Any]:
     record = job.model_dump(mode="json", exclude={"address", "retry_failed"})
     for key, path in local_paths_of(job).items():
         section, name = section_of(record, key)
-        section[name] = public_path(path)
+        section[name] = public_ladder(section[name]) if key == "ladder" else public_path(path)
     return record | {"out": None, "search_path": None}
 
 
@@ -47,6 +50,11 @@ def stored_keys(manifest: Mapping[str, Any]) -> dict[str, Any]:
         section, name = section_of(keys, key)
         if section.get(name) == public_path(path := manifest["local_paths"].get(key, "")):
             section[name] = path
+    if (
+        public_ladder(ladder := json.loads(manifest["local_paths"].get("ladder", "null")))
+        == keys["ladder"]
+    ):
+        keys["ladder"] = ladder
     return keys
 
 
@@ -65,14 +73,14 @@ def job_of(manifest: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
 
 def input_paths(local_paths: Mapping[str, str]) -> list[str]:
     """Where the pairs were read from."""
-    return [path for key, path in local_paths.items() if key != "model"]
+    return [path for key, path in local_paths.items() if key not in ("model", "ladder")]
 
 
 def job_identity(job: Job) -> dict[str, Any]:
     """The part of a run's identity that needs no model."""
     return {
         "seed": job.seed,
-        "strategy": [rung.model_dump() for rung in job.ladder or ()] or job.strategy,
+        "strategy": public_ladder([rung.model_dump() for rung in job.ladder or ()]) or job.strategy,
         "min_margin": job.min_margin,
         **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
         **{f"goal.{key}": value for key, value in job.goal},

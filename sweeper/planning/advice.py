@@ -43,7 +43,7 @@ def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
 def on_texts(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     longest, sizes = max(setting.ladder.lengths), rows["y_ids"].list.len()
     if setting.template.is_alone and (count := int((sizes - 1 > longest).sum())):
-        enough = min(int(sizes.to_numpy().max()), LONGEST_FAST_K)
+        enough = min(int(sizes.to_numpy().max()) - 1, LONGEST_FAST_K)
         yield (
             f"No prompt is longer than {longest} tokens, which is too few to tell whether "
             f"{count:,} of {rows.height:,} texts compress."

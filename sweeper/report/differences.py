@@ -10,7 +10,6 @@ from sweeper.core.rules import Layout
 from sweeper.job.record import stored_identity
 from sweeper.report import summary
 from sweeper.report.naming import describe_weights
-from sweeper.report.privacy import public_manifest
 from sweeper.report.sums import Subject
 from sweeper.store.manifest import behaves_as
 
@@ -50,7 +49,7 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
 
 
 def _aspects(subject: Subject) -> dict[str, Any]:
-    manifest = public_manifest(subject.run.manifest)
+    manifest = subject.run.manifest
     shared = {
         "budget": summary.budget(subject).removeprefix("a budget of "),
         "goal": subject.status["goal"],

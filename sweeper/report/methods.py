@@ -97,8 +97,11 @@ def _source(subject: Subject) -> str:
         )
     corpus = PurePath(pairs["corpus"]).name if pairs["corpus"] else "the built-in corpus"
     if dataset := pairs["dataset"]:
+        dataset = dataset | {"commit": subject.run.manifest["dataset_commit"]}
         parts = [
-            f"{key} {dataset[key]}" for key in ("name", "split", "revision") if dataset.get(key)
+            f"{key} {dataset[key]}"
+            for key in ("name", "split", "revision", "commit")
+            if dataset.get(key)
         ]
         corpus = f"{model_name(dataset['path'])} ({', '.join(parts)})"
     unit, of = pairs.get("unit", "token"), subject.run.manifest["job"]

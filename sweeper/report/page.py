@@ -17,7 +17,6 @@ from sweeper.report.latex import latex
 from sweeper.report.methods import methods
 from sweeper.report.ownership import Files, replace_report
 from sweeper.report.pairing import paired_difference
-from sweeper.report.privacy import public_manifest
 from sweeper.report.rows import table_data
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import blank
@@ -75,7 +74,7 @@ def _add_curves(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any
                 "meaning": summary.meaning(s),
                 "methods": methods(s),
                 "audit": s.audit and audit_table(s.audit),
-                "manifest": json.dumps(public_manifest(s.run.manifest), indent=2),
+                "manifest": json.dumps(s.run.manifest, indent=2),
             }
             for s in subjects
         ],

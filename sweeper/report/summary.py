@@ -7,7 +7,6 @@ from typing import Any
 from sweeper.job.config import Prompt
 from sweeper.report import sums
 from sweeper.report.naming import describe_model, model_name
-from sweeper.report.privacy import public_ladder
 from sweeper.results.audit import audit_in_words
 from sweeper.results.curves import missed
 from sweeper.results.giving_away import giving_away_in_words
@@ -141,7 +140,7 @@ def cautions_of_all(subjects: Sequence[sums.Subject]) -> list[str]:
 
 
 def strategy(subject: sums.Subject) -> str:
-    ladder = public_ladder(subject.run.manifest["identity"]["strategy"])
+    ladder = subject.run.manifest["identity"]["strategy"]
     if isinstance(ladder, str):
         return ladder
     return ", ".join(
@@ -181,7 +180,7 @@ def system_message(subject: sums.Subject) -> list[str]:
     placement = manifest["job"]["prompt"]["placement"]
     if not placement.startswith("chat"):
         return []
-    if manifest["template"] is None and placement != "chat_system":
+    if manifest["template"]["chat"] is None and placement != "chat_system":
         return ["The run does not record whether the chat template added a system message."]
     own = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
     lines = [f"{own:,} of {rows.height:,} pairs have a system message of their own."] if own else []

@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.privacy import PATH_KEYS, public_path, redact, section_of
+from sweeper.core.privacy import PATH_KEYS, public_ladder, public_path, redact, section_of
 from sweeper.store.budgets import tags
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder
@@ -45,6 +45,7 @@ def migrate_manifest(manifest: Manifest) -> None:
     _write_out_defaults(manifest)
     manifest["local_paths"] = _hide_paths(job)
     model, identity = manifest["model"], manifest["identity"]
+    identity["strategy"] = public_ladder(identity["strategy"])
     if "model" in manifest["local_paths"]:
         model["name"] = job["model"]
         identity["model"] = f"{job['model']} at {identity['model'].rpartition(' at ')[2]}"
@@ -78,7 +79,9 @@ def _hide_paths(job: dict[str, Any]) -> dict[str, str]:
         is_a_file = name in ("file", "corpus") and value not in ("", "<pairs>")
         if is_a_file or value.startswith(("/", ".", "~")):
             paths[key], section[name] = value, public_path(value)
-    job |= {"out": None, "search_path": None}
+    if job["ladder"] != public_ladder(job["ladder"]):
+        paths["ladder"] = json.dumps(job["ladder"])
+    job |= {"out": None, "search_path": None, "ladder": public_ladder(job["ladder"])}
     return paths
 
 
