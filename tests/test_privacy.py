@@ -42,12 +42,8 @@ def assert_tells_nothing(folder, home):
 def test_a_run_with_failures_names_no_path_host_or_user(home, monkeypatch):
     (home / "faulty_search.py").write_text(FAILS)
     monkeypatch.syspath_prepend(home)
-    keys = {
-        "ladder": [
-            {"method": "faulty_search:fails", "k": 2, "params": {"words": str(home / "words.txt")}}
-        ],
-        "search_path": home,
-    }
+    rung = {"method": "faulty_search:fails", "k": 2, "params": {"words": str(home / "words.txt")}}
+    keys = {"ladder": [rung], "search_path": home}
     run = Searcher(home / "model").sweep(home / "p.jsonl", out=home / "run", **keys)
     failure = run.status()["failures"][0]
     assert failure["error"] == "OSError: [user] on [host] cannot read ./words.txt"

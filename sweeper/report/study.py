@@ -95,7 +95,7 @@ def _one_row_a_run(study: Study, lengths: Sequence[int], longest: int) -> pl.Dat
 def _labels(study: Study, key: str) -> list[str]:
     """What each member's value is called."""
     values = [member.values[key] for member in study.members]
-    labels = labels_of(values if key == "ladder" else values)
+    labels = labels_of(values)
     # Two paths can end in the same name, which is all that is shown. They must not be averaged.
     namesakes: dict[str, list[int]] = {}
     for place, (member, value) in enumerate(zip(study.members, values, strict=True)):

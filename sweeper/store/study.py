@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from sweeper.core.errors import InputError
-from sweeper.core.privacy import PATH_KEYS
+from sweeper.core.privacy import PATH_KEYS, public_ladder
 from sweeper.store.folder import Folder, reason
 from sweeper.store.migrations import migrate_member
 
@@ -42,6 +42,8 @@ def public_values(values: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _map_paths(value: Any, change: Callable[[PurePath], Any], key: str = "") -> Any:
+    if key == "ladder.":
+        return public_ladder(value)
     if isinstance(value, dict):
         return {name: _map_paths(item, change, f"{key}{name}.") for name, item in value.items()}
     may_be_a_path = key[:-1] in (*PATH_KEYS, "pairs", "search_path") and isinstance(value, str)
