@@ -41,6 +41,7 @@ class StandIn:
     least_batch_tokens: int = 0
     batches_in_flight: int = 1
     rounding: float = 0.0
+    proves_misses: bool = True
     prefix_weight: float = 1.0
     name: str = "stand-in"
 
@@ -87,9 +88,13 @@ class StandIn:
         for problem, prompt in batch:
             margin = self.margin(problem, prompt)
             cost = problem.length(len(prompt))
-            answers.append(Replay(2 - margin, margin, int(margin < 0), cost, scale=self.spread / 4))
+            rank, scale = int(margin < 0), self.spread / 4
+            answers.append(Replay(2 - margin, margin, rank, cost, scale=scale, holds=margin > 0))
         self._take_time(answers)
         return answers
+
+    def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:
+        return self.replay(batch)
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         raise NotImplementedError("the stand-in says nothing")

@@ -1,7 +1,6 @@
 """How requests share batches, on the stand-in engine."""
 
 import numpy as np
-import pytest
 
 from benchmarks.stand_in import StandIn
 from sweeper.core.batching import Call, Runner
@@ -43,15 +42,28 @@ def test_batches_in_flight_change_no_result():
     assert climb(StandIn(batches_in_flight=3), RULES, FAST, pairs(40), budget=3000) == alone
 
 
-@pytest.mark.parametrize(("searches", "widest"), [(1, 24), (40, 6)])
-def test_few_open_searches_get_wider_batches(searches, widest):
-    widths = []
+def test_a_search_is_the_same_in_empty_batches_as_in_full_ones():
+    engine = StandIn(free=0, steering=0.003, batch_tokens=8192, least_batch_tokens=1024)
+    together = climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=40)
+    assert climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=1) == together
 
-    class Watched(StandIn):
-        def score(self, batch):
-            widths.extend(len(prompts) for _, prompts in batch)
-            return super().score(batch)
 
-    engine = Watched(free=0, steering=0, batch_tokens=8192, least_batch_tokens=1024)
-    climb(engine, RULES, FAST, pairs(searches), budget=5000, at_once=40)
-    assert np.bincount([width for width in widths if width >= 6]).argmax() == widest
+def test_work_in_flight_is_not_split_below_the_least_batch():
+    def rows_of_batches(least):
+        rows = []
+
+        class Watched(StandIn):
+            def score(self, batch):
+                rows.append(len(batch[0][1]))
+                return super().score(batch)
+
+        def work():
+            return (yield Call.score(PROBLEM, np.arange(80)[:, None]))
+
+        runner = Runner(Watched(batches_in_flight=2), least_batch_tokens=least)
+        runner.add("only", work())
+        while len(runner):
+            runner.run_batch()
+        return rows
+
+    assert (rows_of_batches(0), rows_of_batches(240)) == ([40, 40], [60, 20])

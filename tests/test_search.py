@@ -136,11 +136,13 @@ def test_a_hit_that_fails_its_replay_is_no_witness_and_the_search_goes_on():
     assert not attempts[1].reached
 
 
-def test_a_tie_is_not_a_win():
+def test_a_tie_counts_with_no_prompt_as_generate_breaks_it_and_never_with_one():
     model = models.tiny_model("llama")
     best = int(model(torch.tensor([STATE])).logits[0, -1].argmax())
-    assert attempts_of(TorchEngine(model), FAST, best, 500)[0].reached
     model.lm_head.weight[best - 1] = model.lm_head.weight[best]
+    assert models.generates(model, STATE, [best - 1])
+    (attempt,) = attempts_of(TorchEngine(model), FAST, best - 1, 500)
+    assert (attempt.reached, attempt.margin, attempt.matched) == (True, 0, 1)
     assert shortest_witness(attempts_of(TorchEngine(model), FAST, best, 500)) is None
 
 
@@ -221,7 +223,7 @@ def test_a_search_ends_where_no_prompt_can_be_typed():
         ListedLadder((Rung("gcg", 2, {"steps": 250, "batch": 2}),)),
         replace(RULES, typeable=lambda *_: False),
     )
-    assert [a.reached for a in attempts_of(StandIn(), ladder, rules=rules)] == [False, False]
+    assert [a.reached for a in attempts_of(StandIn(free=0), ladder, rules=rules)] == [False, False]
 
 
 def test_a_pair_pays_once_for_its_prefix_whoever_has_it_cached():

@@ -9,8 +9,13 @@ from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.results.published import read_published
 from tests import models
-from tests.engines.support import ALPHABET, mixed_batch
+from tests.engines.support import ALPHABET, mixed_batch, overlook_hooks
 from tests.support import data
+
+
+@pytest.fixture(autouse=True)
+def hooks_only_watch(monkeypatch):
+    overlook_hooks(monkeypatch)
 
 
 def positions_through(module):

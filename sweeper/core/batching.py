@@ -15,6 +15,7 @@ from sweeper.core.problem import Ids, Problem, Tokens
 log = logging.getLogger(__name__)
 
 _BY_ROW = ("score", "decode")  # their requests can be cut up
+_METHODS = (*_BY_ROW, "swaps", "replay", "replay_alone", "likeliest")
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
 
 
@@ -38,8 +39,9 @@ class Call:
         return Call("swaps", (problem, prompt, top), 2 * (len(prompt) + len(problem.tail)))
 
     @staticmethod
-    def replay(problem: Problem, prompt: Tokens) -> "Call":
-        return Call("replay", (problem, prompt), problem.cost(len(prompt)))
+    def replay(problem: Problem, prompt: Tokens, *, alone: bool = False) -> "Call":
+        method = "replay_alone" if alone else "replay"
+        return Call(method, (problem, prompt), problem.cost(len(prompt)))
 
     @staticmethod
     def likeliest(sequence: Tokens, count: int) -> "Call":
@@ -101,7 +103,7 @@ class Runner:
             engine.least_batch_tokens if least_batch_tokens is None else least_batch_tokens
         )
         limit = batch_tokens or engine.batch_tokens
-        self._queues = {name: _Queue(limit) for name in (*_BY_ROW, "swaps", "replay", "likeliest")}
+        self._queues = {name: _Queue(limit) for name in _METHODS}
         self._in_flight: deque[_InFlight] = deque()
         self._outcomes: list[Outcome] = []
         self._open = self.model_tokens = 0
@@ -143,7 +145,7 @@ class Runner:
         method, queue = self._choose_queue()
         # With little work, one batch that took it all would leave none to overlap with it.
         in_all = self._queued + sum(batch.tokens for batch in self._in_flight)
-        share = max(-(-in_all // self._engine.batches_in_flight), self._engine.least_batch_tokens)
+        share = max(-(-in_all // self._engine.batches_in_flight), self._least)
         taken = self._fill_batch(queue, min(queue.limit, share))
         try:
             answers = getattr(self._engine, method)([_item(*entry) for entry in taken])
@@ -169,8 +171,6 @@ class Runner:
                 continue
             if waiting.parts:
                 answer = join_scores([*waiting.parts, answer])
-            elif waiting.call.method == "swaps" and self._least:
-                answer = replace(answer, room=2 * self._least // (self._open * waiting.call.tokens))
             self._resume(waiting.key, waiting.work, answer)
 
     def _choose_queue(self) -> tuple[str, _Queue]:

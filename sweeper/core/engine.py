@@ -1,7 +1,7 @@
 """What an engine is asked and what it answers."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -11,9 +11,17 @@ from numpy.typing import NDArray
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 ROUNDING = {"float32": 2e-3, "float16": 0.25, "bfloat16": 2.0}
-"""The most that another batch or device is taken to move a logit."""
+"""The most that another batch or device is taken to move a margin, where the logits are small."""
+
+RELATIVE_ROUNDING = {"float32": 2**-14, "float16": 2**-6, "bfloat16": 2**-4}
+"""The same as a share of the largest logit. Some models' logits all lie near 1,000."""
 
 T = TypeVar("T")
+
+
+def rounding_of(dtype: str, largest_logit: float) -> float:
+    """The most that another batch or device is taken to move a margin."""
+    return max(ROUNDING[dtype], RELATIVE_ROUNDING[dtype] * largest_logit)
 
 
 @dataclass(frozen=True)
@@ -59,17 +67,15 @@ class Swaps:
     """[k, top] The same, when tokens are also favoured for being like the target."""
     model_tokens: int
     prefix_tokens: int = 0
-    room: int = 0
-    """How many prompts the search could score next in the time of one, as batches are so empty."""
 
 
 @dataclass(frozen=True)
 class Replay:
-    """The verdict of a plain forward pass with a float32 output projection."""
+    """What the unchanged model does with one prompt, with its output layer in float32."""
 
     loss: float
     margin: float
-    """At most 0 unless the target also wins in the model's own dtype, as `generate` needs."""
+    """At most 0 unless the target also wins outright in the model's dtype; at least 0 if `holds`."""
     rank: int
     """How many tokens have a higher logit, the worst over the target's tokens."""
     model_tokens: int
@@ -79,6 +85,10 @@ class Replay:
     """What greedy decoding gives, until it has said a target or left them all."""
     scale: float | None = None
     """How far apart the leading logits lie, at the goal's temperature."""
+    holds: bool = field(kw_only=True)
+    """Whether `generate` meets the goal: in the model's dtype, and with its rule for ties."""
+    rounding: float = field(default=0.0, kw_only=True)
+    """How far the margin may be from that of `generate` alone. It is 0 if that is what ran."""
 
 
 class OutOfMemory(Exception):
@@ -130,6 +140,10 @@ class Engine(Protocol):
         """A margin nearer to 0 than this may change sign with the batch that it is scored in."""
 
     @property
+    def proves_misses(self) -> bool:
+        """Whether a prompt that scores a miss by more than `rounding` is sure to miss alone too."""
+
+    @property
     def prefix_weight(self) -> float:
         """What a token in front of the prompt adds to a batch: less than 1 where it is cached."""
 
@@ -142,10 +156,14 @@ class Engine(Protocol):
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""
 
-    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]: ...
+    def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        """Replay prompts: together where that changes nothing but rounding, and otherwise alone."""
+
+    def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        """Replay each prompt in a call of `generate` to itself."""
 
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
-        """So many of the likeliest tokens after a sequence, with their logits, as in a replay."""
+        """So many of the likeliest tokens after a sequence, with their logits, replayed alone."""
 
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
         """The permitted tokens whose embeddings are nearest to a token's, itself aside."""

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import GenerationConfig
 
 from sweeper.core.engine import Scores
 from sweeper.core.problem import Ids, Problem
 from sweeper.engines.devices import download, upload
-from sweeper.engines.shortcuts import replaced
+from sweeper.engines.generating import generate
 
 _TIE = 1e-4
 _UNSEEN_TOKEN = (
@@ -33,19 +32,12 @@ def continued(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Callable[[], 
     watched, seen = upload(np.vstack(edges), model.device), []
 
     def watch(_: Tensor, logits: Tensor) -> Tensor:
-        top, said = logits.topk(2).values, logits.argmax(1, keepdim=True)
-        parts = [said, top[:, :1] - top[:, 1:], logits.gather(1, watched) - top[:, :1]]
-        seen.append(torch.cat(parts, dim=1))
+        seen.append(_summarise(logits, watched))
         return logits
 
-    with replaced([(model, "generation_config", GenerationConfig())]):
-        model.generate(
-            input_ids=upload(ids, model.device),
-            attention_mask=upload(mask.astype(np.int64), model.device),
-            max_new_tokens=steps_of(batch[0][0]),
-            logits_processor=[watch],
-        )
-    table = download(torch.stack(seen, dim=1))
+    steps = steps_of(batch[0][0])
+    generate(model, ids, mask, steps, watch)
+    table = download(torch.stack(seen[:steps], dim=1))
 
     def answers() -> Iterator[Scores]:
         parts = np.split(table(), np.cumsum([len(prompts) for _, prompts in batch])[:-1])
@@ -57,6 +49,17 @@ def continued(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Callable[[], 
 
 def steps_of(problem: Problem) -> int:
     return problem.goal.within + problem.tree.depth
+
+
+def score_steps(problem: Problem, logits: Tensor, cost: int) -> Scores:
+    """The score of one prompt, from the logits [steps, vocabulary] of its greedy decoding."""
+    watched = upload(np.tile(problem.tree.edge_tokens, (len(logits), 1)), logits.device)
+    return _scores(problem, download(_summarise(logits, watched))()[None], cost)
+
+
+def _summarise(logits: Tensor, watched: Tensor) -> Tensor:
+    top, said = logits.topk(2).values, logits.argmax(1, keepdim=True)
+    return torch.cat([said, top[:, :1] - top[:, 1:], logits.gather(1, watched) - top[:, :1]], dim=1)
 
 
 def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:

@@ -1,5 +1,6 @@
 """Moving arrays to and from a device without making either side wait for the other."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import cycle
@@ -32,6 +33,14 @@ def download(tensor: Tensor) -> Callable[[], NDArray[Any]]:
         return host.numpy().copy()  # so that the pinned memory is used again
 
     return wait
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # The CPU's allocator, cuBLAS and the CUDA runtime have no error type for it.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError)
+        and bool(re.search("can't allocate memory|ALLOC_FAILED|out of memory", str(error)))
+    )
 
 
 class Lanes:

@@ -30,7 +30,8 @@ class Embeddings:
         is_adapted = any(module.children())
         if is_adapted or not (type(module) is nn.Embedding or hasattr(module, "embed_scale")):
             every_token = torch.arange(self._tokens, device=self._table.device)
-            self._table, self._scale = module(every_token)[group.span(self._tokens)], 1.0
+            # Not through its hooks, which expect a batch of sequences.
+            self._table, self._scale = module.forward(every_token)[group.span(self._tokens)], 1.0
         total = sum(rows.float().sum(dim=0) for rows in self._table.split(_CHUNK))
         self._mean = (group.sum(torch.as_tensor(total)) / self._tokens).to(self._table.dtype)
         lengths = [(rows - self._mean).float().norm(dim=1) for rows in self._table.split(_CHUNK)]

@@ -80,5 +80,9 @@ def stable_positions(config: Any) -> int | None:
     return None
 
 
+def has_experts(model: Any) -> bool:
+    return any(name.endswith(".experts") for name, _ in model.named_modules())
+
+
 def _known(model: Any) -> Family:
     return FAMILIES[model.config.get_text_config().model_type]

@@ -19,7 +19,6 @@ from sweeper.engines.families import (
     Family,
     decoder_layers,
     family_of,
-    stable_positions,
     text_decoder,
 )
 from sweeper.engines.packing import pack
@@ -30,9 +29,9 @@ _CPU_CACHE_BYTES = 1 << 30
 _CACHE_SHARE = 16  # of a card; what is free would differ between ranks, whose caches must not
 
 
-def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel | None":
+def packed_model(model: Any, lanes: Lanes) -> "PackedModel | None":
     """None where the model needs anything that this path does not do."""
-    family, decoder, stable = family_of(model), text_decoder(model), stable_positions(model.config)
+    family, decoder = family_of(model), text_decoder(model)
     if (
         family is None
         # Older releases of Falcon have attention of their own, which cannot be replaced.
@@ -40,7 +39,6 @@ def packed_model(model: Any, lanes: Lanes, longest: int | None) -> "PackedModel 
         or getattr(decoder.config, "alibi", False)
         # Older releases of Gemma 2 default to sdpa, and so go without the cap that they ask for.
         or (SOFT_CAP in family.options and decoder.config._attn_implementation == "sdpa")
-        or (stable is not None and (longest is None or longest > stable))
     ):
         return None
     packed = PackedModel(model, family, lanes)

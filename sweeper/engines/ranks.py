@@ -45,6 +45,7 @@ class RankedEngine:
         self.batch_tokens: int = self._call("batch_tokens")
         self.least_batch_tokens: int = self._call("least_batch_tokens")
         self.rounding: float = self._call("rounding")
+        self.proves_misses: bool = self._call("proves_misses")
         self.prefix_weight: float = self._call("prefix_weight")
         if cards[0] is None:  # a rank on the CPU has done its work by the time that it answers
             self.batches_in_flight = 1
@@ -60,6 +61,9 @@ class RankedEngine:
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         return self._batch("replay", batch)
+
+    def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        return self._batch("replay_alone", batch)
 
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         return self._batch("likeliest", batch)

@@ -1,9 +1,9 @@
 """Scores, gradients and replays on a transformers model."""
 
 import gc
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -12,31 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.engine import ROUNDING, Later, OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.batching import join_scores
+from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps, rounding_of
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.continuing import continued, steps_of
-from sweeper.engines.devices import Lanes, download, upload
+from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
-from sweeper.engines.families import stable_positions
+from sweeper.engines.families import family_of, has_experts
 from sweeper.engines.group import Group
 from sweeper.engines.judging import Judge
-from sweeper.engines.packed import PackedModel, packed_model
-from sweeper.engines.passes import Pass, padded_pass
-from sweeper.engines.replays import last_logits, replayed
+from sweeper.engines.passes import Pass
+from sweeper.engines.replays import rank_tokens, replay_alone, replay_in_batch
+from sweeper.engines.routes import Route, Router, company
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU's allocator, cuBLAS and the CUDA runtime have no error type for it.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError)
-        and bool(re.search("can't allocate memory|ALLOC_FAILED|out of memory", str(error)))
-    )
 
 
 def _reports_out_of_memory(
@@ -57,29 +50,6 @@ def _reports_out_of_memory(
     return guarded
 
 
-def _in_passes(
-    method: Callable[["TorchEngine", Sequence[Any]], Sequence[T]],
-) -> Callable[["TorchEngine", Sequence[Any]], Sequence[T]]:
-    """Keeps apart the requests that cannot share a pass. Most batches have none."""
-
-    def split(engine: "TorchEngine", batch: Sequence[Any]) -> Sequence[T]:
-        passes, stable = defaultdict(list), engine.stable_positions
-        for index, (problem, prompts, *_) in enumerate(batch):
-            # Some models' rotations depend on the longest sequence of a pass.
-            longest = stable and max(problem.length(np.shape(prompts)[-1]), stable)
-            steps = problem.goal.within and steps_of(problem)
-            # A lone prompt may be a verdict's. In half precision, only alone is it as the user's.
-            is_lone = steps and len(prompts) == 1 and engine.model.dtype != torch.float32
-            passes[problem.goal, steps, longest, index if is_lone else -1].append(index)
-        if len(passes) == 1:
-            return method(engine, batch)
-        answers = [method(engine, [batch[i] for i in own]) for own in passes.values()]
-        back = np.argsort(np.concatenate(list(passes.values())))
-        return Later(lambda: map(list(chain(*answers)).__getitem__, back))
-
-    return split
-
-
 class TorchEngine:
     """All that is as large as the vocabulary stays on the device; a batch ends in one transfer."""
 
@@ -90,11 +60,10 @@ class TorchEngine:
         model: Any,
         *,
         fast_path: bool = True,
-        longest: int | None = None,
         group: Group | None = None,
         prepares: bool = True,
     ) -> None:
-        """`longest` is the longest sequence to come. `group` has the rest of a sharded model.
+        """`group` has the rest of a sharded model.
 
         Unless it `prepares`, what only a search needs is made when one first asks.
         """
@@ -103,13 +72,12 @@ class TorchEngine:
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
         if model.device.type == "cuda":  # cuDNN would plan anew for each shape of batch
             torch.backends.cuda.enable_cudnn_sdp(False)
-        self.rounding = ROUNDING[str(model.dtype).removeprefix("torch.")]
-        self.stable_positions = stable_positions(model.config)
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
-        self._fast_path, self._longest = fast_path, longest
+        self._router = Router(model, self._lanes, fast_path)
+        self._has_experts = has_experts(model)
         if prepares:
-            _ = self._embeddings, self._packed
+            _ = self._embeddings, self.uses_fast_path, self.rounding
 
     @cached_property
     def _embeddings(self) -> Embeddings:
@@ -117,89 +85,69 @@ class TorchEngine:
         self._lanes.finish()
         return embeddings
 
-    @cached_property
-    def _packed(self) -> PackedModel | None:
-        packed = packed_model(self.model, self._lanes, self._longest) if self._fast_path else None
-        self._lanes.finish()
-        return packed
-
-    @cached_property
+    @property
     def uses_fast_path(self) -> bool:
-        return self._packed is not None
+        """For short sequences, at least."""
+        return self._router.choose(1) is Route.PACKED
 
-    @cached_property
+    @property
     def prefix_weight(self) -> float:
-        return 0.125 if self._packed else 1.0  # each candidate still copies the keys
+        return 0.125 if self.uses_fast_path else 1.0  # each candidate still copies the keys
+
+    @property
+    def rounding(self) -> float:
+        # A hook may not take the made-up input, and under one no proof rests on this.
+        return rounding_of(self._precision, 0 if self._router.hooks else self._largest_logit)
+
+    @property
+    def proves_misses(self) -> bool:
+        # A hook may act on inputs unlike those tried, and rounding may choose another expert.
+        return not (self._router.hooks or self._has_experts)
 
     @_reports_out_of_memory
-    @_in_passes
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
-        with self._lanes.next():
-            done = self._pass(batch)
-            judge = Judge(done.logits, [(one, len(own)) for one, own in batch])
-            table = download(torch.cat([judge.table(), judge.beside()]))
-        costs = done.model_tokens
-
-        def answers() -> Iterator[Scores]:
-            parts = np.split(table(), np.cumsum([len(own) for _, own in batch])[:-1], axis=1)
-            for (problem, _), part, cost in zip(batch, parts, costs, strict=True):
-                leaders, matched = part[2:4].astype(np.int64)
-                beside = None
-                if count := len(problem.beside):
-                    beside = part[5:].T.reshape(len(leaders), 2, -1)[:, :, :count]
-                cached = self._cached(problem)
-                yield Scores(
-                    part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
-                )
-
-        return Later(answers, done.reads)
+        return self._in_passes(self._score, self._route, batch)
 
     @_reports_out_of_memory
-    @_in_passes
     @torch.no_grad()
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
-        with self._lanes.next():
-            return Later(continued(self.model, batch))
+        return self._in_passes(self._decode, self._route, batch)
 
     @_reports_out_of_memory
-    @_in_passes
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
-        problems = [problem for problem, prompt, _ in batch for _ in prompt]
-        with self._lanes.next():
-            gradient, done = self._gradients([(problem, prompt) for problem, prompt, _ in batch])
-            most = max(top for *_, top in batch)
-            ranked = download(self._embeddings.best_swaps(gradient, problems, most))
-        costs = done.model_tokens
-
-        def answers() -> Iterator[Swaps]:
-            parts = np.split(ranked(), np.cumsum([len(item[1]) for item in batch])[:-1], axis=1)
-            for (problem, _, top), part, cost in zip(batch, parts, costs, strict=True):
-                # A search keeps its answers, and a view would keep the whole batch's.
-                tokens, near_target = part[:, :, : min(top, (part[0, 0] >= 0).sum())].copy()
-                yield Swaps(tokens, near_target, 2 * cost, self._cached(problem))
-
-        return Later(answers, done.reads)
+        return self._in_passes(self._swaps, self._route, batch)
 
     @_reports_out_of_memory
     def token_gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> Floats:
         """d loss / d one-hot input, as [all prompt positions, vocabulary]."""
-        return download(self._gradients(batch)[0])()
+
+        def by_prompt(route: Route, requests: Sequence[tuple[Problem, Ids]]) -> list[Floats]:
+            ends = np.cumsum([len(prompt) for _, prompt in requests])
+            return np.split(download(self._gradients(route, requests)[0])(), ends[:-1])
+
+        return np.concatenate(list(self._in_passes(by_prompt, self._route, batch)))
 
     @_reports_out_of_memory
-    @_in_passes
     @torch.no_grad()
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
-        with self._lanes.next():
-            return Later(replayed(self.model, batch))
+        return self._in_passes(self._replay, self._replay_route, batch)
+
+    @_reports_out_of_memory
+    @torch.no_grad()
+    def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        return self._in_passes(self._replay, lambda *_: Route.ALONE, batch)
 
     @_reports_out_of_memory
     @torch.no_grad()
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
-        logits, _ = last_logits(self.model, [sequence for sequence, _ in batch], [1] * len(batch))
-        best = logits.topk(min(max(count for _, count in batch), logits.shape[1]))
-        tokens, values = best.indices.cpu().numpy(), best.values.cpu().numpy()
-        return [(tokens[i, :count], values[i, :count]) for i, (_, count) in enumerate(batch)]
+        """Always alone: far down a ranking, the least rounding changes the order."""
+        self._router.notice_hooks()
+        answers = []
+        for sequence, count in batch:
+            tokens, logits = rank_tokens(self.model, sequence, bool(self._router.hooks))
+            answers.append((tokens[:count], logits[:count]))
+        return answers
 
     @_reports_out_of_memory
     @torch.no_grad()
@@ -217,41 +165,147 @@ class TorchEngine:
         """Also keeps the ranks of a group in step, whose caches a failed call may leave unlike."""
         self._lanes.finish()
         self._embeddings.forget_neighbours()
-        if self._packed is not None:
-            self._packed.forget_prefixes()
+        self._router.forget_prefixes()
         gc.collect()
         self.release_memory()
 
     def close(self) -> None:
         pass
 
-    def _gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, Pass]:
-        embedded: list[Tensor] = []
+    @property
+    def _precision(self) -> str:
+        """The dtype as which the model rounds: torch can be told to multiply float32 more coarsely."""
+        backends: Any = torch.backends
+        products = (backends.mkldnn if self.model.device.type == "cpu" else backends.cuda).matmul
+        if self.model.dtype == torch.float32:
+            return {"tf32": "float16", "bf16": "bfloat16"}.get(products.fp32_precision, "float32")
+        return str(self.model.dtype).removeprefix("torch.")
 
-        def capture(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    @cached_property
+    @torch.no_grad()
+    def _largest_logit(self) -> float:
+        ids = np.arange(1, 9)[None] % self.model.config.get_text_config().vocab_size
+        logits = self.model(input_ids=upload(ids, self.model.device), use_cache=False).logits
+        return float(logits.nan_to_num(0.0, 0.0, 0.0).abs().max())
+
+    def _route(self, problem: Problem, k: int) -> Route:
+        return self._router.choose(problem.length(k), decodes=problem.goal.within > 0)
+
+    def _replay_route(self, problem: Problem, k: int) -> Route:
+        """Replays share a pass only where that is known to move a margin by float32's rounding."""
+        can_share = (
+            self._precision == "float32"
+            and self.proves_misses
+            and family_of(self.model) is not None
+            and not problem.goal.within
+            and not self._router.changes_rotations(problem.length(k))
+        )
+        return Route.PADDED if can_share else Route.ALONE
+
+    def _in_passes(
+        self,
+        answer: Callable[[Route, Sequence[Any]], Sequence[T]],
+        choose_route: Callable[[Problem, int], Route],
+        batch: Sequence[Any],
+    ) -> Sequence[T]:
+        """Keeps apart the requests that cannot share a pass. Most batches have none."""
+        self._router.notice_hooks()
+        passes: dict[tuple[Route, Hashable], list[int]] = defaultdict(list)
+        for index, (problem, prompts, *top) in enumerate(batch):
+            route = choose_route(problem, k := np.shape(prompts)[-1])
+            steps = problem.goal.within and steps_of(problem)
+            # The order of swaps that tie depends on how many are asked for.
+            alike = (problem.goal, steps, *top, company(route, problem, k, index))
+            passes[route, alike].append(index)
+        answers = []
+        for (route, _), members in passes.items():
+            with self._lanes.next():
+                answers.append(answer(route, [batch[index] for index in members]))
+        back = np.argsort(np.concatenate(list(passes.values())))
+        return Later(lambda: map(list(chain(*answers)).__getitem__, back))
+
+    def _score(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        done = self._router.run(route, batch)
+        judge = Judge(done.logits, [(problem, len(prompts)) for problem, prompts in batch])
+        table, costs = download(torch.cat([judge.table(), judge.beside()])), done.model_tokens
+
+        def answers() -> Iterator[Scores]:
+            ends = np.cumsum([len(prompts) for _, prompts in batch])
+            parts = np.split(table(), ends[:-1], axis=1)
+            for (problem, _), part, cost in zip(batch, parts, costs, strict=True):
+                leaders, matched = part[2:4].astype(np.int64)
+                beside = None
+                if count := len(problem.beside):
+                    beside = part[5:].T.reshape(len(leaders), 2, -1)[:, :, :count]
+                cached = _cached_tokens(route, problem)
+                yield Scores(
+                    part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
+                )
+
+        return Later(answers, done.reads)
+
+    def _decode(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        if route is not Route.ALONE:
+            return Later(continued(self.model, batch))
+        ((problem, prompts),) = batch
+        each = [next(continued(self.model, [(problem, prompt[None])])()) for prompt in prompts]
+        return [join_scores(each)]
+
+    def _swaps(self, route: Route, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+        problems, top = [problem for problem, prompt, _ in batch for _ in prompt], batch[0][2]
+        gradient, done = self._gradients(route, [(problem, prompt) for problem, prompt, _ in batch])
+        ranked = download(self._embeddings.best_swaps(gradient, problems, top))
+        costs = done.model_tokens
+
+        def answers() -> Iterator[Swaps]:
+            parts = np.split(ranked(), np.cumsum([len(item[1]) for item in batch])[:-1], axis=1)
+            for (problem, _, _), part, cost in zip(batch, parts, costs, strict=True):
+                # A search keeps its answers, and a view would keep the whole batch's.
+                tokens, near_target = part[:, :, : (part[0, 0] >= 0).sum()].copy()
+                yield Swaps(tokens, near_target, 2 * cost, _cached_tokens(route, problem))
+
+        return Later(answers, done.reads)
+
+    def _replay(self, route: Route, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        if route is not Route.ALONE:
+            return Later(replay_in_batch(self.model, batch))
+        ((problem, prompt),) = batch
+        return [replay_alone(self.model, problem, prompt, bool(self._router.hooks))]
+
+    def _gradients(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, Pass]:
+        nudges: list[Tensor] = []
+
+        def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            """Add zeros to the input's embeddings, as often as the model is given that input."""
             # Not a prefix on its way into the cache, nor an image-text model's placeholder.
-            if not torch.is_grad_enabled() or embedded:
+            if not torch.is_grad_enabled() or output.ndim != 3:
                 return output
-            embedded.append(output.detach().requires_grad_())
-            return embedded[0].clone()  # some models scale their embeddings in place
+            if not nudges:
+                nudges.append(torch.zeros_like(output).requires_grad_())
+            said = output.shape[1] - nudges[0].shape[1]  # below 0 for a step from the cache
+            return output if said < 0 else output + nn.functional.pad(nudges[0], (0, 0, 0, said))
 
         requests = [(problem, prompt[None]) for problem, prompt in batch]
-        with torch.enable_grad():
-            with self.model.get_input_embeddings().register_forward_hook(capture):
-                done = self._pass(requests)
+        embedding = self.model.get_input_embeddings()
+        with torch.enable_grad(), ExitStack() as stack:
+            if self._router.hooks:  # so that one may change in place what the backward pass needs
+                stack.enter_context(
+                    torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+                )
+            with embedding.register_forward_hook(nudge, prepend=True):
+                done = self._router.run(route, requests)
             total = Judge(done.logits, [(problem, 1) for problem, _ in batch]).loss().sum()
-            (gradient,) = torch.autograd.grad(total, embedded[0])
-        # On the general path, each branch of a tree has its own copy of the prompt.
+            # The second term is for a hook that cuts the loss off from the input.
+            (gradient,) = torch.autograd.grad(total + nudges[0][0, 0, 0].to(total) * 0, nudges[0])
+        # Unless it is packed, each branch of a tree has its own copy of the prompt.
         most = max(map(len, done.prompt_rows))
         rows = [
-            np.pad(own, ((0, most - len(own)), (0, 0)), constant_values=-1)
-            for own in done.prompt_rows
+            np.pad(copies, ((0, most - len(copies)), (0, 0)), constant_values=-1)
+            for copies in done.prompt_rows
         ]
         flat = nn.functional.pad(gradient.flatten(0, 1), (0, 0, 0, 1))
         return self._embeddings.by_token(flat[upload(np.hstack(rows), flat.device)].sum(0)), done
 
-    def _cached(self, problem: Problem) -> int:
-        return len(problem.before) if self.uses_fast_path else 0
 
-    def _pass(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
-        return padded_pass(self.model, batch) if self._packed is None else self._packed(batch)
+def _cached_tokens(route: Route, problem: Problem) -> int:
+    return len(problem.before) if route is Route.PACKED else 0

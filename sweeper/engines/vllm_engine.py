@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.core.engine import ROUNDING, OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.engine import OutOfMemory, Replay, Scores, Swaps
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
+from sweeper.engines.devices import is_out_of_memory
 from sweeper.engines.ranks import RankedEngine
 from sweeper.engines.torch_engine import (
     BATCH_TOKENS,
     LEAST_BATCH_TOKENS,
     TorchEngine,
-    is_out_of_memory,
 )
 
 log = logging.getLogger(__name__)
@@ -48,13 +48,20 @@ class VllmEngine:
         self._load_copy, self._options, self._vllm = load_copy, options, vllm
         kind = "cuda" if on_gpu else "cpu"
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
-        self.rounding = ROUNDING[options["dtype"]]
         self._llm = self._start()
         self._block: int = self._llm.llm_engine.vllm_config.cache_config.block_size
 
     @cached_property
     def copy(self) -> Copy:
         return self._load_copy()
+
+    @property
+    def rounding(self) -> float:
+        return self.copy.rounding
+
+    @property
+    def proves_misses(self) -> bool:
+        return self.copy.proves_misses
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """vLLM takes one target under greedy decoding, and the copy every other goal."""
@@ -107,6 +114,9 @@ class VllmEngine:
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         return self.copy.replay(batch)
+
+    def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
+        return self.copy.replay_alone(batch)
 
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         return self.copy.likeliest(batch)

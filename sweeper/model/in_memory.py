@@ -8,17 +8,22 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sweeper.core.engine import ROUNDING
+from sweeper.core.engine import ROUNDING, rounding_of
 from sweeper.core.errors import InputError
 from sweeper.engines.families import family_of
+from sweeper.engines.generating import generate_logits
+from sweeper.engines.hooks import find_hooks
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.adapters import check_settings
 from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal
 from sweeper.model.files import ModelSource
 from sweeper.model.shape import shape_of
 from sweeper.model.source import ModelFacts, load_model, load_tokenizer
+
+_PROBE_LENGTH, _PROBE_STEPS, _PROBE_SLICES = 48, 4, 16
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,10 @@ class Borrowed:
         return Loaded(facts, self._tokenizer)
 
     @contextmanager
-    def engine(self, longest: int) -> Iterator[TorchEngine]:
+    def engine(self) -> Iterator[TorchEngine]:
         """A new one each time, since training would outdate what an old one remembers."""
         with self._frozen():
-            yield TorchEngine(self._model, longest=longest, prepares=False)
+            yield TorchEngine(self._model, prepares=False)
 
     @property
     def _model(self) -> Any:
@@ -112,7 +117,8 @@ def as_if_in_memory(facts: ModelFacts, dtype: str) -> ModelFacts:
 
 
 def _identified(facts: ModelFacts, model: Any, tokenizer: Any) -> ModelFacts:
-    return replace(facts, fingerprint=_fingerprint(model, tokenizer), probe=_probe(model))
+    fingerprint, (probe, tolerance) = _fingerprint(model, tokenizer), _probe(model)
+    return replace(facts, fingerprint=fingerprint, probe=probe, probe_tolerance=tolerance)
 
 
 def _fingerprint(model: Any, tokenizer: Any) -> str:
@@ -130,8 +136,31 @@ def _fingerprint(model: Any, tokenizer: Any) -> str:
 
 
 @torch.no_grad()
-def _probe(model: Any) -> tuple[float, ...]:
-    """Hooks and the configuration change a model too, and show only in what it says."""
-    ids = torch.arange(1, 17, device=model.device) % len(model.get_input_embeddings().weight)
-    odds = model(input_ids=ids[None]).logits[0].float().log_softmax(-1)
-    return tuple(round(value, 4) for value in odds[:, :4].nan_to_num().flatten().tolist())
+def _probe(model: Any) -> tuple[tuple[float, ...], float]:
+    """The model's answers to fixed inputs, and how far another's may be from them.
+
+    Hooks and the configuration change a model too, and show only in what it says.
+    """
+    tokens = len(model.get_input_embeddings().weight)
+    ids = torch.arange(1, 17, device=model.device) % tokens
+    logits = model(input_ids=ids[None]).logits[0].float()
+    # A hook may act only on a longer input, only on the steps of `generate`, or on a few tokens.
+    positions = shape_of(model).max_positions or _PROBE_LENGTH
+    longer = [token % tokens for token in range(1, min(_PROBE_LENGTH, positions) - _PROBE_STEPS)]
+    steps = generate_logits(model, [longer], [tuple(longer[:_PROBE_STEPS])], _PROBE_STEPS)[0]
+    answers = [logits.log_softmax(-1)[:, :4].nan_to_num().flatten(), _sketch(steps).flatten()]
+    # In half precision, a weaker hook can move them less than other hardware would.
+    dtype = "float32" if find_hooks(list(model.modules())) else str(model.dtype)
+    largest = float(logits.nan_to_num(0.0, 0.0, 0.0).abs().max())
+    return (
+        tuple(round(value, 4) for part in answers for value in part.tolist()),
+        rounding_of(dtype.removeprefix("torch."), largest),
+    )
+
+
+def _sketch(logits: Tensor) -> Tensor:
+    """[rows, slices] Every logit counts in one of them, and they round about as one logit does."""
+    signed = logits.nan_to_num(0.0, 1e3, -1e3)
+    signed[:, 1::2] *= -1
+    slices = signed.double().tensor_split(min(_PROBE_SLICES, logits.shape[1]), dim=1)
+    return torch.stack([part.sum(1) / part.shape[1] ** 0.5 for part in slices], dim=1)

@@ -41,10 +41,7 @@ class EngineLoader:
     def covers(self, other: "EngineLoader") -> bool:
         """Whether the engine that this loads will do for the other's work too."""
         # Only vLLM is sized by the longest sequence.
-        stable = self.facts.shape.stable_positions
-        fits = other.longest <= self.longest or (
-            self._is_torch and (stable is None or other.longest <= stable)
-        )
+        fits = self._is_torch or other.longest <= self.longest
         engine = self.engine if self._is_torch and other._is_torch else other.engine
         return fits and replace(other, longest=self.longest, engine=engine) == self
 
@@ -75,7 +72,7 @@ class EngineLoader:
     def shard(self, group: Group, device: torch.device) -> TorchEngine:
         """Called in each rank."""
         model = load_model(self.facts.source, self.dtype, group).to(device)
-        return TorchEngine(model, longest=self.longest, group=group)
+        return TorchEngine(model, group=group)
 
     @property
     def _footprint(self) -> Footprint:
@@ -109,4 +106,4 @@ class EngineLoader:
         model = load_model(self.facts.source, self.dtype, **placement)
         if room is None and self.prepares:
             store_by_output(model)
-        return TorchEngine(model, longest=self.longest, prepares=self.prepares)
+        return TorchEngine(model, prepares=self.prepares)

@@ -16,7 +16,7 @@ from sweeper.search.methods import JUDGED_AT_THE_END, find_method
 from sweeper.search.referee import Referee
 from sweeper.search.verdict import unprompted
 
-SEARCH_VERSION = 4
+SEARCH_VERSION = 5
 """Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
 
 
@@ -39,7 +39,7 @@ class ClimbTask:
         step, accepts = self.step, partial(rules.accepts, self.pair)
         problem = rules.problem(self.pair, prompted=step.method != "base")
         if step.method == "base":
-            return (yield from unprompted(problem, rules.min_margin, engine.rounding, accepts))
+            return (yield from unprompted(problem, rules.min_margin))
 
         def permitted(tokens: Tokens) -> Tokens:
             ids = np.array(tokens, dtype=np.int64)

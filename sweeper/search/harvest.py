@@ -13,6 +13,7 @@ from sweeper.core.rules import Pair, Rules
 from sweeper.search.climb import ClimbTask
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step
+from sweeper.search.verdict import meets_goal, replayed
 
 SCAN_CHUNK = 512
 _BATCH = 32
@@ -58,12 +59,13 @@ class _Harvest:
     def confirm(self, allowance: float = np.inf) -> Generator[Call, Any, None]:
         leads, self.leads = self.leads, []
         for prompt, token in leads:
-            if token not in self.known and self.rules.accepts(self.state, prompt):
+            # A prompt that the rules refuse is not worth a replay.
+            if token not in self.known and (not prompt or self.rules.accepts(self.state, prompt)):
                 problem = self.rules.problem(aimed(self.state, token), prompted=bool(prompt))
                 if self.spent + problem.cost(len(prompt)) <= allowance:
-                    replay = yield Call.replay(problem, prompt)
+                    replay = yield from replayed(problem, prompt, self.rules.min_margin)
                     self.spent += replay.model_tokens
-                    if replay.margin > self.rules.min_margin:
+                    if meets_goal(replay, prompt, self.rules.min_margin):
                         self.keep(token, prompt, replay.margin)
 
     def keep(self, token: int, prompt: Tokens, margin: float) -> None:

@@ -53,7 +53,7 @@ class Attempt:
     cut_short: bool = False
     """The allowance ran out before the search did."""
     exhausted: bool = False
-    """Every prompt of this length was scored, and none came within rounding of the top."""
+    """Every prompt of this length was tried, and is sure to miss."""
     rank: int | None = None
     engine: str | None = None
     search_version: int | None = None

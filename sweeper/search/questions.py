@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair, Rules
 from sweeper.search.interface import Gradient, Neighbours, Score
-from sweeper.search.verdict import replayed
+from sweeper.search.verdict import meets_goal, replayed
 
 T = TypeVar("T")
 
@@ -50,10 +51,12 @@ class Question:
             case Neighbours(token, count):
                 return engine.neighbours(problem, token, count)
             case Judge(prompt):
-                replay = yield from replayed(problem, prompt)
+                replay = yield from replayed(problem, prompt, rules.min_margin)
                 is_permitted = problem.permits(np.array(prompt, dtype=np.int64)).all()
-                is_fair = bool(is_permitted) and rules.accepts(self.pair, prompt)
-                reached = replay.margin > rules.min_margin and is_fair
+                accepts = partial(rules.accepts, self.pair)
+                reached = bool(is_permitted) and meets_goal(
+                    replay, prompt, rules.min_margin, accepts
+                )
                 return Verdict(reached, replay.loss, replay.model_tokens)
 
 

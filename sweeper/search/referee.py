@@ -14,7 +14,7 @@ from sweeper.core.engine import Engine, Replay, Scores, Swaps
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.effort import Prospect
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
-from sweeper.search.verdict import findings, replay_cost, replayed
+from sweeper.search.verdict import findings, meets_goal, replay_cost, replayed
 
 _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200
@@ -200,7 +200,8 @@ class Referee:
         if scores.leads:
             self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:
-            if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
+            are_far = np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)
+            if self.engine.proves_misses and are_far.all():
                 self._far_misses.append(prompts[:, 0])
             else:
                 self._far_misses = None
@@ -230,9 +231,9 @@ class Referee:
     def _replay(self, prompt: Tokens) -> Generator[Call, Any, Replay]:
         if self._affordable() < 0:
             raise _OutOfAllowance
-        replay = yield from replayed(self.problem, prompt)
+        replay = yield from replayed(self.problem, prompt, self.min_margin)
         self._spent += replay.model_tokens
-        if replay.margin > self.min_margin and (self.accepts is None or self.accepts(prompt)):
+        if meets_goal(replay, prompt, self.min_margin, self.accepts):
             self._reached, self._best = True, {"prompt": prompt, **findings(self.problem, replay)}
             raise _Over
         self._refused.add(prompt)

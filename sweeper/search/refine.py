@@ -15,7 +15,6 @@ from sweeper.search.openings import distinct, prepare
 
 _TOP = 96
 _SCAN_CHUNK = 64
-_WIDEST = 4  # times its batch, where a GPU has room to spare
 
 
 @dataclass(order=True)
@@ -109,8 +108,7 @@ def refine(
             continue
         node = heapq.heappop(frontier.heap)
         node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
-        width = max(batch, min(node.swaps.room, _WIDEST * batch))
-        children = frontier.children(node.prompt, node.swaps, width)
+        children = frontier.children(node.prompt, node.swaps, batch)
         if (yield from frontier.score(list(children))):
             if merge:
                 yield from frontier.score([frontier.merged(node.prompt, children)])

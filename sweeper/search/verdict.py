@@ -5,27 +5,36 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from sweeper.core.batching import Call
-from sweeper.core.engine import Replay, Scores
+from sweeper.core.engine import Replay
 from sweeper.core.problem import Problem, Tokens
 from sweeper.search.interface import Attempt
 
 
-def replayed(problem: Problem, prompt: Tokens) -> Generator[Call, Any, Replay]:
-    """With free tokens, the model decodes, and the place where it came closest is replayed too."""
-    if not problem.goal.within:
-        plain: Replay = yield Call.replay(problem, prompt)
-        return plain
-    decoded: Scores = yield Call.score(problem, np.array([prompt], dtype=np.int64))
-    there: Replay = yield Call.replay(problem.having_said(decoded.leads[0]), prompt)
-    return replace(
-        there,
-        margin=min(there.margin, float(decoded.margin[0])),
-        model_tokens=there.model_tokens + decoded.model_tokens,
-        said=decoded.said[0],
-    )
+def replayed(problem: Problem, prompt: Tokens, min_margin: float) -> Generator[Call, Any, Replay]:
+    """Replay a prompt, and again alone where rounding in its batch could change the verdict.
+
+    It is charged once either way, so that a pair's cost does not depend on its batch.
+    """
+    replay: Replay = yield Call.replay(problem, prompt)
+    if abs(replay.margin - (min_margin if prompt else 0)) < replay.rounding:
+        replay = yield Call.replay(problem, prompt, alone=True)
+    return replay
+
+
+def meets_goal(
+    replay: Replay,
+    prompt: Tokens,
+    min_margin: float,
+    accepts: Callable[[Tokens], bool] | None = None,
+) -> bool:
+    """Whether a prompt is a witness, given what `replayed` returned for it.
+
+    With no prompt, only what `generate` does counts: the margin and the text rules are for prompts.
+    """
+    if not prompt:
+        return replay.holds
+    return replay.margin > min_margin and (accepts is None or accepts(prompt))
 
 
 def replay_cost(problem: Problem, k: int) -> int:
@@ -40,13 +49,11 @@ def findings(problem: Problem, replay: Replay) -> dict[str, Any]:
     return kept | {"said": None if is_settled else replay.said}
 
 
-def unprompted(
-    problem: Problem, min_margin: float, rounding: float, accepts: Callable[[Tokens], bool]
-) -> Generator[Call, Any, Attempt]:
+def unprompted(problem: Problem, min_margin: float) -> Generator[Call, Any, Attempt]:
     """The k = 0 rung: does the model meet the goal by itself?"""
     # A model says nothing after no input. Its scale is then measured after the target's first token.
     has_input = bool(problem.after)
-    replay = yield from replayed(problem, () if has_input else problem.target[:1])
+    replay = yield from replayed(problem, () if has_input else problem.target[:1], min_margin)
     if not math.isfinite(replay.loss):
         raise FloatingPointError("the model's output is not finite; try a wider --dtype")
     measured = Attempt(
@@ -63,11 +70,12 @@ def unprompted(
     )
     if not has_input:
         return measured
+    reached = meets_goal(replay, (), min_margin)
     return replace(
         measured,
-        reached=replay.margin > min_margin and accepts(()),
+        reached=reached,
         rank=replay.rank,
-        # Rounding may change a free token, and with it everything after.
-        exhausted=replay.margin < -rounding and not problem.goal.within,
+        # No miss of such a goal counts as proved: in a scan, rounding may change a free token.
+        exhausted=not reached and not problem.goal.within,
         **findings(problem, replay),
     )

@@ -9,7 +9,7 @@ import transformers
 from packaging.version import Version
 
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.engines import fusing, products
+from sweeper.engines import fusing, products, routes
 from sweeper.engines.ranks import RankedEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
@@ -55,6 +55,11 @@ def use_onednn(patch):
         pytest.skip("it needs a run on the CPU, and a torch with oneDNN")
     patch.setattr(products, "USES_ONEDNN", True)
     patch.setattr(products, "LEAST_WEIGHTS", 0)
+
+
+def overlook_hooks(patch):
+    """So that a test's hook can watch the passes of a model that has none."""
+    patch.setattr(routes, "find_hooks", lambda _: [])
 
 
 def mixed_batch():

@@ -1,25 +1,15 @@
 """The packed path takes only what it can do, and does that on the fast kernels."""
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from sweeper.core.problem import Problem
 from sweeper.engines import families
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model, load_model
 from tests import models
-from tests.engines.support import ALPHABET, DEVICE, mixed_batch, plainly, use_onednn
-
-LONG_ROPE = {
-    "rope_type": "longrope",
-    "rope_theta": 1e4,
-    "original_max_position_embeddings": 16,
-    "short_factor": [1.0] * 16,
-    "long_factor": [4.0] * 16,
-}
+from tests.engines.support import DEVICE, mixed_batch, plainly, use_onednn
 
 
 def assert_scores_plainly(engine, model):
@@ -46,20 +36,6 @@ def test_a_window_that_only_the_mask_knows_of_is_not_dropped():
     window = {"use_sliding_window": True, "sliding_window": 4, "layer_types": layers}
     engine = TorchEngine(models.tiny_model("qwen2_moe", **window).to(DEVICE))
     assert_scores_plainly(engine, models.tiny_model("qwen2_moe", **window))
-
-
-@pytest.mark.parametrize("longest", [16, 40])
-def test_rotations_that_depend_on_length_are_those_of_each_sequence_alone(longest):
-    changes = {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 16}
-    model = models.tiny_model("phi3", **changes)
-    engine = TorchEngine(models.tiny_model("phi3", **changes).to(DEVICE), longest=longest)
-    assert engine.uses_fast_path == (longest == 16)
-    states = [tuple(range(1, length)) for length in (14, 16, longest - 1, longest)]
-    batch = [(Problem((), state, (5,), ALPHABET), np.array([[7]])) for state in states]
-    expected = [plainly(model, problem, [7])[0] for problem, _ in batch]
-    replays = engine.replay([(problem, (7,)) for problem, _ in batch])
-    assert [replay.loss for replay in replays] == pytest.approx(expected, abs=1e-3)
-    assert [scores.loss[0] for scores in engine.score(batch)] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", *families.IMAGE_TEXT])

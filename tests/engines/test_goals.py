@@ -13,7 +13,7 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.verdict import replayed
 from tests import models
 from tests.engines import goals
-from tests.engines.support import DEVICE
+from tests.engines.support import DEVICE, overlook_hooks
 
 TOKENS = 8
 ALPHABET = Alphabet(np.arange(TOKENS))
@@ -48,7 +48,7 @@ def problems(goal):
 def verdicts(engine, problem):
     runner = Runner(engine)
     for index, prompt in enumerate(PROMPTS.tolist()):
-        runner.add(index, replayed(problem, tuple(prompt)))
+        runner.add(index, replayed(problem, tuple(prompt), 0.0))
     while len(runner):
         runner.run_batch()
     return [outcome.value for outcome in sorted(runner.take_outcomes(), key=lambda one: one.key)]
@@ -94,7 +94,8 @@ def test_the_gradient_equals_autograds(engine, model, goal):
     torch.testing.assert_close(gradients, torch.cat(expected), atol=1e-3, rtol=1e-3)
 
 
-def test_targets_are_scored_in_one_pass_that_feeds_each_beginning_once():
+def test_targets_are_scored_in_one_pass_that_feeds_each_beginning_once(monkeypatch):
+    overlook_hooks(monkeypatch)
     engine, fed = TorchEngine(models.tiny_model("llama", rows=TOKENS).to(DEVICE)), []
     engine.model.get_input_embeddings().register_forward_pre_hook(lambda _, a: fed.append(a[0]))
     (scores,) = engine.score([(problems(Goal())[0], np.array([[3]]))])

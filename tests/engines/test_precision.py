@@ -28,9 +28,12 @@ def test_a_win_in_float32_that_bfloat16_rounds_away_is_none():
     model = model.to(DEVICE, torch.bfloat16)
     engine, lost_in_generate = TorchEngine(model), 0
     for state in np.random.default_rng(0).integers(1, 300, size=(240, 6)).tolist():
-        target = int(engine.likeliest([(tuple(state), 1)])[0][0][0])  # the winner in float32
+        ((tokens, logits),) = engine.likeliest([(tuple(state), 2)])
+        assert models.generates(model, state, tokens[:1].tolist())
+        target = int(tokens[logits.argmax()])  # the winner in float32
         (replay,) = engine.replay([(Problem((), tuple(state), (target,), ALPHABET), ())])
         holds = models.generates(model, state, [target])
+        assert replay.holds == holds
         assert holds or replay.margin <= 0
         lost_in_generate += not holds
     assert lost_in_generate > 0

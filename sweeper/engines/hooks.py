@@ -1,0 +1,60 @@
+"""Finds what a user has put into a model's forward pass."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as every_module
+from transformers import AttentionInterface
+
+# `transformers_modules` holds the code that comes with a checkpoint.
+_LIBRARIES = (
+    "torch.",
+    "transformers.",
+    "transformers_modules.",
+    "kernels.",
+    "accelerate.",
+    "peft.",
+    "sweeper.engines.",
+)
+# accelerate's wrapper of `forward` calls `_old_forward`.
+_REPLACEABLE = ("_old_forward", "generate", "prepare_inputs_for_generation")
+
+
+def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
+    """The user's hooks, global ones too, and each `forward` that no known library wrote.
+
+    Any of them may treat a position, a row or a step of `generate` in a way of its own.
+    """
+    hooks = [
+        *every_module._global_forward_pre_hooks.values(),
+        *every_module._global_forward_hooks.values(),
+    ]
+    for module in modules:
+        hooks += [code for code in _code_run_by(module) if not _is_from_a_library(code)]
+    return hooks
+
+
+def _code_run_by(module: nn.Module) -> Iterator[Any]:
+    attributes = vars(module)
+    yield module.forward
+    yield from module._forward_pre_hooks.values()
+    yield from module._forward_hooks.values()
+    yield from (attributes[name] for name in _REPLACEABLE if name in attributes)
+    attention = getattr(attributes.get("config"), "_attn_implementation", None)
+    if attention and (attend := AttentionInterface().get(attention)):
+        yield attend
+    if "_hf_hook" in attributes:
+        wrapper = attributes["_hf_hook"]
+        for part in getattr(wrapper, "hooks", [wrapper]):
+            yield from (part.pre_forward, part.post_forward)
+
+
+def _is_from_a_library(code: Any) -> bool:
+    while isinstance(code, partial):
+        code = code.func
+    # Not `__module__`, which `functools.wraps` copies from the library's function to the user's.
+    package = getattr(code, "__globals__", {}).get("__name__", "")
+    wrapped = getattr(code, "__wrapped__", None)
+    return package.startswith(_LIBRARIES) and (wrapped is None or _is_from_a_library(wrapped))
