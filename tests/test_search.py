@@ -211,10 +211,11 @@ def test_a_raised_min_margin_is_climbed_to_at_the_shortest_length():
     model = models.tiny_model()
     top = every_first_token(model, STATE).topk(2)
     margins = top.values[:, 0] - top.values[:, 1]
+    margins[top.indices[:, 0] == model(torch.tensor([STATE])).logits[0, -1].argmax()] = 0
     target, needed = int(top.indices[margins.argmax(), 0]), margins.max().item() - 0.01
     rules = replace(RULES, min_margin=needed)
     witness = shortest_witness(attempts_of(TorchEngine(model), FAST, target, 10_000, rules))
-    assert len(witness.prompt) <= 1
+    assert len(witness.prompt) == 1
     assert witness.margin > needed
 
 

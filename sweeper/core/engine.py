@@ -24,6 +24,12 @@ def rounding_of(dtype: str, largest_logit: float) -> float:
     return max(ROUNDING[dtype], RELATIVE_ROUNDING[dtype] * largest_logit)
 
 
+def rounding_for(problem: Problem, rounding: float) -> float:
+    """Widen a rounding for a goal on probabilities, in which the errors of all tokens add up."""
+    goal = problem.goal
+    return rounding if goal.is_greedy else rounding * problem.tree.depth / goal.temperature
+
+
 @dataclass(frozen=True)
 class Scores:
     """How well each prompt steers. A prompt that overflows has loss inf and margin -inf."""

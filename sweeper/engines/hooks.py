@@ -1,12 +1,12 @@
 """Finds what a user has put into a model's forward pass."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every_module
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 # `transformers_modules` holds the code that comes with a checkpoint.
 _LIBRARIES = (
@@ -19,7 +19,7 @@ _LIBRARIES = (
     "sweeper.engines.",
 )
 # accelerate's wrapper of `forward` calls `_old_forward`.
-_REPLACEABLE = ("_old_forward", "generate", "prepare_inputs_for_generation")
+_REPLACEABLE = ("forward", "_old_forward", "generate", "prepare_inputs_for_generation")
 
 
 def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
@@ -36,19 +36,35 @@ def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
     return hooks
 
 
+def watch(module: nn.Module, observe: Callable[[Any, Any, Any], None]) -> None:
+    """Add a forward hook that only measures, and so does not count as a user's."""
+
+    def hook(*arguments: Any) -> None:
+        observe(*arguments)
+
+    module.register_forward_hook(hook)
+
+
 def _code_run_by(module: nn.Module) -> Iterator[Any]:
     attributes = vars(module)
-    yield module.forward
+    if not _is_library_method(type(module).forward):
+        yield type(module).forward
     yield from module._forward_pre_hooks.values()
     yield from module._forward_hooks.values()
     yield from (attributes[name] for name in _REPLACEABLE if name in attributes)
-    attention = getattr(attributes.get("config"), "_attn_implementation", None)
-    if attention and (attend := AttentionInterface().get(attention)):
+    if isinstance(module, PreTrainedModel) and (
+        attend := AttentionInterface().get(module.config._attn_implementation or "")
+    ):
         yield attend
     if "_hf_hook" in attributes:
         wrapper = attributes["_hf_hook"]
         for part in getattr(wrapper, "hooks", [wrapper]):
             yield from (part.pre_forward, part.post_forward)
+
+
+@lru_cache(1024)  # every batch asks about every module
+def _is_library_method(method: Any) -> bool:
+    return _is_from_a_library(method)
 
 
 def _is_from_a_library(code: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sweeper.core.engine import Replay, rounding_of
+from sweeper.core.engine import Replay, rounding_for, rounding_of
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.continuing import score_steps, steps_of
 from sweeper.engines.devices import download, upload
@@ -37,9 +37,7 @@ def replay_in_batch(
     def answers() -> Iterator[Replay]:
         parts = np.split(sizes(), np.cumsum([len(tree.nodes) for tree in trees])[:-1])
         for (problem, _), replay, part in zip(batch, replays(), parts, strict=True):
-            rounding, goal = rounding_of("float32", float(part.max())), problem.goal
-            if not goal.is_greedy:  # the errors of an answer's tokens add up in its probability
-                rounding *= problem.tree.depth / goal.temperature
+            rounding = rounding_for(problem, rounding_of("float32", float(part.max())))
             yield replace(replay, rounding=rounding)
 
     return answers

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from sweeper.core.batching import join_scores
 from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps, rounding_of
+from sweeper.core.errors import InputError
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.continuing import continued, steps_of
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
@@ -67,6 +68,11 @@ class TorchEngine:
 
         Unless it `prepares`, what only a search needs is made when one first asks.
         """
+        if not model.can_generate():
+            raise InputError(
+                f"{type(model).__name__} has no `generate`, in which a witness must hold. "
+                "Have its class inherit from transformers.GenerationMixin."
+            )
         self.model, self.group = model.eval().requires_grad_(False), group or Group()
         kind = "cpu" if model.device.type == "cpu" else "cuda"
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.batching import Call, join_scores
-from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.engine import Engine, Replay, Scores, Swaps, rounding_for
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.effort import Prospect
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
@@ -200,7 +200,8 @@ class Referee:
         if scores.leads:
             self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:
-            are_far = np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)
+            rounding = rounding_for(self.problem, self.engine.rounding)
+            are_far = np.isfinite(scores.loss) & (scores.margin < -rounding)
             if self.engine.proves_misses and are_far.all():
                 self._far_misses.append(prompts[:, 0])
             else:

@@ -7,8 +7,10 @@ from functools import wraps
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
+from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Problem
 from sweeper.engines.hooks import find_hooks
@@ -248,6 +250,11 @@ def test_accelerates_and_pefts_wrappers_are_not_a_users_but_what_they_wrap_may_b
 
     hooks.add_hook_to_module(model.model.layers[0], Steering(), append=True)
     assert len(find_hooks(list(model.modules()))) == 1
+
+
+def test_a_model_that_cannot_generate_is_refused():
+    with pytest.raises(InputError, match="has no `generate`"):
+        TorchEngine(transformers.LlamaModel(models.tiny_model("llama").config))
 
 
 @pytest.mark.parametrize("name", ROTATIONS)

@@ -17,7 +17,14 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model
 from tests import models
-from tests.engines.support import loader, mixed_batch, one_hot_gradient, skip_if_older, two_ranks
+from tests.engines.support import (
+    loader,
+    mixed_batch,
+    one_hot_gradient,
+    overlook_hooks,
+    skip_if_older,
+    two_ranks,
+)
 
 
 class Rank:
@@ -60,6 +67,7 @@ class Rank:
             hook.remove()
             raise torch.OutOfMemoryError("planted")
 
+        overlook_hooks(pytest.MonkeyPatch())  # or this rank alone would try the hook out
         layer = decoder_layers(self._engine.model)[0].mlp.up_proj
         if rank == self._group.rank and backward:
             hook = layer.register_forward_hook(lambda _, __, out: out.register_hook(fail) and None)
