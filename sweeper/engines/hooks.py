@@ -27,13 +27,12 @@ def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
 
     Any of them may treat a position, a row or a step of `generate` in a way of its own.
     """
-    hooks = [
+    candidates = [
         *every_module._global_forward_pre_hooks.values(),
         *every_module._global_forward_hooks.values(),
+        *(code for module in modules for code in _code_run_by(module)),
     ]
-    for module in modules:
-        hooks += [code for code in _code_run_by(module) if not _is_from_a_library(code)]
-    return hooks
+    return [code for code in candidates if not _is_from_a_library(code)]
 
 
 def watch(module: nn.Module, observe: Callable[[Any, Any, Any], None]) -> None:
