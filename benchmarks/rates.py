@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from sweeper.engines.hooks import watch
 from sweeper.engines.products import linear
 
 
@@ -42,7 +43,7 @@ class ProductCounter:
         self.operations = 0
         for module in model.modules():
             if isinstance(module, torch.nn.Linear):
-                module.register_forward_hook(self._count)
+                watch(module, self._count)
 
     def _count(self, layer: Any, _: Any, output: torch.Tensor) -> None:
         passes = 2 if output.requires_grad else 1  # frozen weights need no gradient of their own

@@ -48,6 +48,8 @@ class ModelFacts:
     """Whether it loads only as an image-text model."""
     probe: tuple[float, ...] | None = None
     """For a model in memory, whose fingerprint is of its weights: its answer to a fixed input."""
+    probe_tolerance: float | None = None
+    """How far each number of an unchanged model's `probe` may be from this one's."""
 
     def dtype(self, wanted: str) -> str:
         """`auto` depends on the model alone, so that a run can resume on other hardware."""

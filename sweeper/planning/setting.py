@@ -20,6 +20,7 @@ from sweeper.model.files import ModelSource, brief
 from sweeper.model.hardware import Footprint
 from sweeper.model.in_memory import Loaded, as_if_in_memory
 from sweeper.model.loading import EngineLoader
+from sweeper.model.probe import behaves_as
 from sweeper.model.source import ModelFacts, inspect_model, load_tokenizer
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
@@ -27,7 +28,7 @@ from sweeper.search import ladders
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
-from sweeper.store.manifest import DifferentJob, behaves_as, check_identity
+from sweeper.store.manifest import DifferentJob, check_identity
 from sweeper.store.stored import StoredRun
 
 
@@ -106,7 +107,7 @@ class Setting:
             stored = stored_identity(run.manifest)
             stored.pop("pairs", None)
             check_identity(run.folder, stored, self.identity(run.manifest) | own)
-            if not behaves_as(run.manifest["model"], self.facts.probe):
+            if not behaves_as(run.manifest["model"], vars(self.facts)):
                 raise DifferentJob(run.folder, "its model had other hooks or another configuration")
 
     def description(self) -> dict[str, Any]:
@@ -124,6 +125,7 @@ class Setting:
                 "in_memory": self.facts.probe is not None,
                 "with_images": self.facts.with_images,
                 "probe": self.facts.probe,
+                "probe_tolerance": self.facts.probe_tolerance,
             },
             "alphabet": len(self.rules.alphabet.ids),
             "tokenizer": hashlib.sha256(tokens.encode()).hexdigest()[:16],

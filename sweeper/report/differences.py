@@ -8,9 +8,9 @@ from typing import Any
 
 from sweeper.core.rules import Layout
 from sweeper.job.record import stored_identity
+from sweeper.model.probe import behaves_as
 from sweeper.report import summary
 from sweeper.report.sums import Subject
-from sweeper.store.manifest import behaves_as
 
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
@@ -33,7 +33,7 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
         if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
             lines[key] = f"These runs differ in {key}: {' against '.join(_briefly(values))}."
     if "model" not in lines and not all(
-        behaves_as(one.run.manifest["model"], other.run.manifest["model"].get("probe"))
+        behaves_as(one.run.manifest["model"], other.run.manifest["model"])
         for one, other in combinations(subjects, 2)
         if "dtype" not in lines
     ):

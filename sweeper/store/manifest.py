@@ -2,12 +2,11 @@
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from importlib import metadata
 from typing import Any
 
-from sweeper.core.engine import ROUNDING
 from sweeper.core.errors import InputError
 from sweeper.store.folder import Folder, reason
 
@@ -81,12 +80,6 @@ def check_identity(folder: Folder, stored: Mapping[str, Any], wanted: Mapping[st
     ]
     if differences:
         raise DifferentJob(folder, "; ".join(differences))
-
-
-def behaves_as(model: Mapping[str, Any], probe: Sequence[float] | None) -> bool:
-    """Whether a manifest's model gave this answer to the probe, as far as both are known."""
-    both = zip(model.get("probe") or (), probe or (), strict=False)
-    return all(abs(one - other) <= ROUNDING[model["dtype"]] for one, other in both)
 
 
 def with_todays_libraries(manifest: Manifest) -> Manifest:

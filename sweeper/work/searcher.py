@@ -148,7 +148,7 @@ class Searcher:
     @contextmanager
     def _engine(self, setting: Setting, fixed: int) -> Iterator[Engine]:
         if self._borrowed is not None:
-            with self._borrowed.engine(setting.longest_input(fixed)) as engine:
+            with self._borrowed.engine() as engine:
                 yield engine
             return
         loader = replace(setting.loader(fixed, setting.job.gpus), prepares=False)

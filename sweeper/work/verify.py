@@ -15,13 +15,13 @@ from sweeper.core.problem import Problem, Tokens
 from sweeper.job.config import DEFAULT_MARGINS
 from sweeper.job.jobfile import load_job
 from sweeper.model.in_memory import as_if_in_memory
+from sweeper.model.probe import behaves_as
 from sweeper.pairs.files import check_same_tokenizer
 from sweeper.pairs.tables import Table
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.results.curves import curve
 from sweeper.results.run import Run, pairs_of
-from sweeper.search.verdict import replayed
-from sweeper.store.manifest import behaves_as
+from sweeper.search.verdict import meets_goal, replayed
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,10 @@ def verify(run: Run, overrides: dict[str, Any]) -> dict[str, Any]:
     setting, results = _setting(run, overrides), run.results()
     _check_tokenizer(run, results, setting)
     witnesses = results.filter(pl.col("k").is_not_null())
-    margins = _replay(witnesses, setting, run) if witnesses.height else []
-    missed = witnesses.with_columns(margin=pl.Series(margins, dtype=pl.Float64)).filter(
-        pl.col("margin") <= setting.rules.min_margin
+    verdicts = _replay(witnesses, setting, run) if witnesses.height else []
+    margins = pl.Series([margin for margin, _ in verdicts], dtype=pl.Float64)
+    missed = witnesses.with_columns(margin=margins).filter(
+        pl.Series([not is_met for _, is_met in verdicts], dtype=pl.Boolean)
     )
     held = pl.when(~pl.col("row").is_in(missed["row"].implode())).then("k")
     left = results.with_columns(k=held).filter("in_curve")
@@ -87,7 +88,7 @@ def _setting(run: Run, overrides: dict[str, Any]) -> Setting:
     facts = setting.facts
     if model.get("in_memory"):
         facts = as_if_in_memory(facts, model["dtype"])
-    if facts.fingerprint != model["revision"] or not behaves_as(model, facts.probe):
+    if facts.fingerprint != model["revision"] or not behaves_as(model, vars(facts)):
         log.warning("These are not the weights that the run was made with.")
     return setting
 
@@ -103,7 +104,7 @@ def _check_tokenizer(run: Run, results: pl.DataFrame, setting: Setting) -> None:
     check_same_tokenizer(table, "x0", results["x0_ids"], setting.vocabulary)
 
 
-def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[float]:
+def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[tuple[float, bool]]:
     layout = run.manifest["layout"]
     rules = setting.rules.with_layout(layout) if layout else setting.rules
     if stops := run.manifest["stop_ids"]:
@@ -119,11 +120,12 @@ def _replay(witnesses: pl.DataFrame, setting: Setting, run: Run) -> list[float]:
     engine, _ = setting.loader(max(lengths), setting.job.gpus)()
     runner = Runner(engine, setting.job.runtime.batch_tokens)
 
-    def margin(problem: Problem, prompt: Tokens) -> Work:
-        return (yield from replayed(problem, prompt)).margin
+    def judge(problem: Problem, prompt: Tokens) -> Work:
+        replay = yield from replayed(problem, prompt, rules.min_margin)
+        return replay.margin, meets_goal(replay, prompt, rules.min_margin)
 
     for index in sorted(range(len(rows)), key=lengths.__getitem__):  # so that little is padded
-        runner.add(index, margin(*rows[index]))
+        runner.add(index, judge(*rows[index]))
     report_at = time.monotonic() + 15
     while len(runner):
         runner.run_batch()
