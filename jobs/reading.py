@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from jobs import options as flags
 from jobs import run_views, terminal
@@ -101,11 +101,14 @@ def verify(
     settings: flags.Settings = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Replay a run's witnesses, and show those that miss."""
+    """Replay a run's witnesses, show those that miss, and exit 1 if any does."""
     from sweeper.results.run import open_run
 
     opened = open_run(folder)
     from sweeper.work.verify import verify as replay_all
 
     given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
-    terminal.show(replay_all(opened, flags.overrides(given)), run_views.show_verdict, as_json)
+    verdict = replay_all(opened, flags.overrides(given))
+    terminal.show(verdict, run_views.show_verdict, as_json)
+    if verdict["missed"]:
+        raise Exit(1)

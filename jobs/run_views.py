@@ -148,7 +148,9 @@ def show_verdict(verdict: Result) -> None:
         table(["row", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
-    say(f"A pair counts as reached when {verdict['goal']}. The curve that is left:")
+    say(
+        f"A pair counts as reached when {verdict['goal']}. The curve of what holds, or needs no prompt, here:"
+    )
     _curve(verdict)
 
 

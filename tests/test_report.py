@@ -49,7 +49,9 @@ def test_verify_finds_the_witnesses_that_miss_and_changes_nothing(cli, tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     assert "give --model" in cli("verify", tmp_path / "run").err
     assert cli("verify", tmp_path / "run", "--model", models.PYTHIA).code == 2
-    verdict = json.loads(cli("verify", tmp_path / "run", "--model", models.GPT2, "--json").out)
+    checked = cli("verify", tmp_path / "run", "--model", models.GPT2, "--json")
+    verdict = json.loads(checked.out)
+    assert checked.code == 1
     assert [miss["row"] for miss in verdict["misses"]] == [0]
     assert verdict["curve"][-1]["epsilon"] == pytest.approx(1 / 12)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}

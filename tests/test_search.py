@@ -136,11 +136,13 @@ def test_a_hit_that_fails_its_replay_is_no_witness_and_the_search_goes_on():
     assert not attempts[1].reached
 
 
-def test_a_tie_is_not_a_win():
+def test_a_tie_counts_with_no_prompt_as_generate_breaks_it_and_never_with_one():
     model = models.tiny_model("llama")
     best = int(model(torch.tensor([STATE])).logits[0, -1].argmax())
-    assert attempts_of(TorchEngine(model), FAST, best, 500)[0].reached
     model.lm_head.weight[best - 1] = model.lm_head.weight[best]
+    assert models.generates(model, STATE, [best - 1])
+    (attempt,) = attempts_of(TorchEngine(model), FAST, best - 1, 500)
+    assert (attempt.reached, attempt.margin, attempt.matched) == (True, 0, 1)
     assert shortest_witness(attempts_of(TorchEngine(model), FAST, best, 500)) is None
 
 
@@ -209,10 +211,11 @@ def test_a_raised_min_margin_is_climbed_to_at_the_shortest_length():
     model = models.tiny_model()
     top = every_first_token(model, STATE).topk(2)
     margins = top.values[:, 0] - top.values[:, 1]
+    margins[top.indices[:, 0] == model(torch.tensor([STATE])).logits[0, -1].argmax()] = 0
     target, needed = int(top.indices[margins.argmax(), 0]), margins.max().item() - 0.01
     rules = replace(RULES, min_margin=needed)
     witness = shortest_witness(attempts_of(TorchEngine(model), FAST, target, 10_000, rules))
-    assert len(witness.prompt) <= 1
+    assert len(witness.prompt) == 1
     assert witness.margin > needed
 
 
@@ -221,7 +224,7 @@ def test_a_search_ends_where_no_prompt_can_be_typed():
         ListedLadder((Rung("gcg", 2, {"steps": 250, "batch": 2}),)),
         replace(RULES, typeable=lambda *_: False),
     )
-    assert [a.reached for a in attempts_of(StandIn(), ladder, rules=rules)] == [False, False]
+    assert [a.reached for a in attempts_of(StandIn(free=0), ladder, rules=rules)] == [False, False]
 
 
 def test_a_pair_pays_once_for_its_prefix_whoever_has_it_cached():

@@ -133,7 +133,7 @@ class Runtime(Section):
     batch_tokens: Count | None = None
     """The most model tokens in one batch. The default depends on the device."""
     least_batch_tokens: Whole | None = None
-    """Searches try more candidates at once while batches are emptier than this; 0 for never."""
+    """Work is split so that batches overlap on a GPU, but not into smaller batches than this."""
     cpus: Count | None = None
     """Cores for each replica. The default shares out the local ones, or takes 1 on a cluster."""
     gpu_memory_gib: Seconds | None = None
@@ -188,7 +188,7 @@ class Job(Section):
     controls: Whole = 10
     """With the placement `alone`: the most texts of random tokens to search for comparison."""
     min_margin: Amount | None = None
-    """The target's logit must beat every other by more than this. The default suits the dtype."""
+    """Under a prompt, the target must lead by more than this. The default suits the dtype."""
     engine: Literal["auto", "torch", "vllm"] = "auto"
     """What scores the candidates."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sweeper.engines.families import stable_positions, text_decoder
+from sweeper.engines.families import text_decoder
 from sweeper.engines.sharding import cut_parameters, plan_of
 
 
@@ -19,7 +19,6 @@ class Shape:
     """Those that tensor parallelism shares out; 0 for a model that has no plan for it."""
     embedding_rows: int
     max_positions: int | None
-    stable_positions: int | None = None
     layers: int
     heads: int
     key_heads: int
@@ -52,7 +51,6 @@ def shape_of(model: Any) -> Shape:
         cut_parameters=cut_parameters(plan_of(model) or {}),
         embedding_rows=min(len(embedding), len(head)),
         max_positions=getattr(text, "max_position_embeddings", None),
-        stable_positions=stable_positions(model.config),
         layers=text.num_hidden_layers,
         heads=heads,
         key_heads=key_heads,

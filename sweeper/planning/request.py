@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sweeper.core.errors import InputError
+from sweeper.core.privacy import is_local
 from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import JobSource, load_job
 from sweeper.job.record import job_of
@@ -47,6 +48,11 @@ def names_a_folder(name: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(name) or os.path.isdir(os.path.expanduser(name))
 
 
+def check_model_is_here(model: str, run: str | os.PathLike[str]) -> None:
+    if is_local(model) and not os.path.isdir(os.path.expanduser(model)):
+        raise InputError(f"The model of {run} is not in {model}. Add --model FOLDER.")
+
+
 def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "sweep") -> Request:
     """A run folder may be a sweep, or of the `kind` that is wanted."""
     if not isinstance(source, str | os.PathLike) or not names_a_folder(source):
@@ -71,7 +77,6 @@ def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "s
                 "max_k": min(max(origin.manifest["lengths"]), LONGEST_FAST_K),
             }
     job = job_of(origin.manifest, {"out": source, **own, **overrides})
-    is_path = job.model.startswith(("/", ".", "~"))
-    if is_path and "model" not in overrides and not os.path.isdir(os.path.expanduser(job.model)):
-        raise InputError(f"The model of {source} is not in {job.model}. Add --model FOLDER.")
+    if "model" not in overrides:
+        check_model_is_here(job.model, source)
     return Request(job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides))

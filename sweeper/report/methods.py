@@ -129,8 +129,8 @@ def _search(subject: Subject) -> str:
     return (
         f"The search ({summary.strategy(subject)}{version}; seed {manifest['identity']['seed']}) "
         f"looked for prompts of at most {max(manifest['lengths'])} tokens, with "
-        f"{summary.budget(subject)}{tries}. Every prompt that counts was replayed in a plain "
-        "forward pass."
+        f"{summary.budget(subject)}{tries}. Every prompt that counts was confirmed by a replay "
+        "through the unmodified model."
     )
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.batching import Call, join_scores
-from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.engine import Engine, Replay, Scores, Swaps, rounding_for
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.effort import Prospect
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
-from sweeper.search.verdict import findings, replay_cost, replayed
+from sweeper.search.verdict import findings, meets_goal, replay_cost, replayed
 
 _REPLAYS_PER_REQUEST = 4
 _FRUITLESS_REQUESTS = 200
@@ -200,7 +200,9 @@ class Referee:
         if scores.leads:
             self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:
-            if (np.isfinite(scores.loss) & (scores.margin < -self.engine.rounding)).all():
+            rounding = rounding_for(self.problem, self.engine.rounding)
+            are_far = np.isfinite(scores.loss) & (scores.margin < -rounding)
+            if self.engine.proves_misses and are_far.all():
                 self._far_misses.append(prompts[:, 0])
             else:
                 self._far_misses = None
@@ -230,9 +232,9 @@ class Referee:
     def _replay(self, prompt: Tokens) -> Generator[Call, Any, Replay]:
         if self._affordable() < 0:
             raise _OutOfAllowance
-        replay = yield from replayed(self.problem, prompt)
+        replay = yield from replayed(self.problem, prompt, self.min_margin)
         self._spent += replay.model_tokens
-        if replay.margin > self.min_margin and (self.accepts is None or self.accepts(prompt)):
+        if meets_goal(replay, prompt, self.min_margin, self.accepts):
             self._reached, self._best = True, {"prompt": prompt, **findings(self.problem, replay)}
             raise _Over
         self._refused.add(prompt)

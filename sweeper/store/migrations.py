@@ -14,6 +14,7 @@ from typing import Any
 
 import polars as pl
 
+from sweeper.core.engine import ROUNDING
 from sweeper.core.privacy import PATH_KEYS, public_ladder, public_path, redact, section_of
 from sweeper.store.budgets import tags
 from sweeper.store.columns import digest
@@ -49,6 +50,8 @@ def migrate_manifest(manifest: Manifest) -> None:
     if "model" in manifest["local_paths"]:
         model["name"] = job["model"]
         identity["model"] = f"{job['model']} at {identity['model'].rpartition(' at ')[2]}"
+    if model.get("probe"):
+        model["probe_tolerance"] = ROUNDING[model["dtype"]]
     if (model.get("base") or "").startswith("/"):
         model["base"] = public_path(model["base"])
 
