@@ -148,9 +148,7 @@ def show_verdict(verdict: Result) -> None:
         table(["row", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
-    say(
-        f"A pair counts as reached when {verdict['goal']}. The curve of what holds, or needs no prompt, here:"
-    )
+    say(f"A pair counts as reached when {verdict['goal']}. The curve on this model:")
     _curve(verdict)
 
 

@@ -222,9 +222,11 @@ def test_a_sampled_state_is_exported_as_the_text_that_gives_its_ids():
 def test_a_target_that_is_unclear_or_unsayable_is_refused_with_its_row(
     tmp_path, kind, row, keys, message
 ):
-    rows = [{"x0": "over", "y_ids": [40]}, {"x0": "over"} | row]
+    rows = [{"x0": "over", "y_ids": [40]}, *[{"x0": "over"} | row] * 2]
     (file := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    with pytest.raises(InputError, match=rf"row 2 \(line 2\): .*{re.escape(message)}"):
+    with pytest.raises(
+        InputError, match=rf"row 2 \(line 2\): .*{re.escape(message)}.* in row 3 too"
+    ):
         plan_from_source(setting_of(kind, pairs=str(file), prompt=keys))
 
 

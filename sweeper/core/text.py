@@ -1,7 +1,10 @@
-"""Showing arbitrary tokens as harmless text."""
+"""Showing arbitrary tokens, and long lists, as short and harmless text."""
+
+from collections.abc import Sequence
 
 FORMULA = r"('*\s*[=+\-@]|'*[\t\r])"
 """How a cell starts that a spreadsheet would run, or that an apostrophe already guards."""
+_LISTED = 8
 _NAMED = {" ": "␣", "\n": "\\n", "\t": "\\t", "\r": "\\r", "\\": "\\\\", "\ufffd": "\\ufffd"}
 
 
@@ -14,3 +17,13 @@ def visible(text: str, *, spaces: bool = True) -> str:
         or (character if character.isprintable() else character.encode("unicode_escape").decode())
         for character in text
     )
+
+
+def format_list(items: Sequence[object]) -> str:
+    more = f" and {len(items) - _LISTED:,} more" if len(items) > _LISTED else ""
+    return ", ".join(map(str, items[:_LISTED])) + more
+
+
+def format_rows(rows: Sequence[int]) -> str:
+    """As a message about a file counts them, from 1."""
+    return f"row{'s' * (len(rows) > 1)} {format_list([row + 1 for row in rows])}"

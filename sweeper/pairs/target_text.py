@@ -1,11 +1,13 @@
 """A target that is given as text gets the ids that it adds to its pair's whole input."""
 
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
-from itertools import groupby
 
 import polars as pl
 
+from sweeper.core.problem import Tokens
+from sweeper.core.text import format_rows
 from sweeper.model.template import Template
 from sweeper.pairs.placing import CHUNK, Refusal
 
@@ -26,19 +28,27 @@ def encode_targets(
         is_listed=pl.col("y_any").is_not_null(),
     )
     schema, changes = rows.select("row", "y_ids", "y_any_ids").schema, []
+    problems: dict[int, str] = {}
     for chunk in texts.iter_slices(CHUNK):
-        encoded = _encode(chunk.explode("targets"), template, comes_later, refusal)
-        by_row = ([ids for _, ids in group] for _, group in groupby(encoded, lambda item: item[0]))
-        columns = zip(chunk["row"], by_row, chunk["is_listed"], strict=True)
-        table = [(row, ids[0], ids if is_listed else None) for row, ids, is_listed in columns]
+        by_row: dict[int, list[list[int]]] = {row: [] for row in chunk["row"]}
+        for row, ids, problem in _encode(chunk.explode("targets"), template, comes_later):
+            by_row[row].append(list(ids or ()))
+            if problem:
+                problems.setdefault(row, problem)
+        columns = zip(by_row.items(), chunk["is_listed"], strict=True)
+        table = [(row, ids[0], ids if is_listed else None) for (row, ids), is_listed in columns]
         changes.append(pl.DataFrame(table, schema, orient="row"))
+    if problems:
+        first, *others = problems
+        more = f". There is a problem with the target in {format_rows(others)} too" * bool(others)
+        raise refusal(first, problems[first] + more)
     return rows.update(pl.concat(changes), on="row") if changes else rows
 
 
 def _encode(
-    targets: pl.DataFrame, template: Template, comes_later: bool, refusal: Refusal
-) -> list[tuple[int, list[int]]]:
-    """Each target's row and ids."""
+    targets: pl.DataFrame, template: Template, comes_later: bool
+) -> Iterator[tuple[int, Tokens | None, str | None]]:
+    """Each target's row, its ids, and what is wrong with them."""
     vocabulary, chat = template.vocabulary, template.chat
 
     @lru_cache(1024)
@@ -63,14 +73,14 @@ def _encode(
     for row, context, text, added, said in zip(
         targets["row"], contexts, texts, appended, decoded, strict=True
     ):
+        problem = None
         if added is None:
-            raise refusal(row, _explain_joining(context, text, template))
-        if not added:
-            raise refusal(row, "nothing is left of the target once it is encoded as the reply")
-        if said != text and _letters(said) != _letters(text):
+            problem = _explain_joining(context, text, template)
+        elif not added:
+            problem = "nothing is left of the target once it is encoded as the reply"
+        elif said != text and _letters(said) != _letters(text):
             problem = f"the model cannot say the target {text!r:.60}: its tokens spell {said!r:.60}"
-            raise refusal(row, problem)
-    return [(row, list(ids or ())) for row, ids in zip(targets["row"], appended, strict=True)]
+        yield row, added, problem
 
 
 def _letters(text: str) -> str:

@@ -8,6 +8,7 @@ import polars as pl
 
 from sweeper.core.problem import Tokens
 from sweeper.core.spelling import is_of_a_word
+from sweeper.core.text import format_list, format_rows
 from sweeper.job.config import LONGEST_FAST_K
 from sweeper.pairs.frame import pairs_in
 from sweeper.pairs.tables import Table
@@ -18,7 +19,6 @@ log = logging.getLogger(__name__)
 _LEAST_PASSES = 100  # `fast` takes about 40 to try every length, and 90 to refine at any
 _LOOKED_AT = 2000
 _TELLING_SHARE = 0.25  # about a tenth of the words in English prose run to a second token
-_NAMED = 8
 _LIKE_IDS = r"^\s*(\[[\d\s,;]*\d{3}[\d\s,;]*\]|\(?(\d+[\s,;]+)+\d{3,}([\s,;]+\d+)*\)?)\s*$"
 
 
@@ -29,7 +29,7 @@ def give(advice: Sequence[str]) -> None:
 
 def on_table(table: Table) -> Iterator[str]:
     if table.ignored:
-        yield f"{table.path}: these columns are ignored: {_listed(table.ignored)}."
+        yield f"{table.path}: these columns are ignored: {format_list(table.ignored)}."
 
 
 def on_rows(setting: Setting, rows: pl.DataFrame) -> list[str]:
@@ -141,13 +141,3 @@ def _fault(
             'For a new word, write " Paris" rather than "Paris".'
         )
     return None
-
-
-def format_rows(rows: Sequence[int]) -> str:
-    """As a message about a file counts them, from 1."""
-    return f"row{'s' * (len(rows) > 1)} {_listed([row + 1 for row in rows])}"
-
-
-def _listed(items: Sequence[object]) -> str:
-    more = f" and {len(items) - _NAMED:,} more" if len(items) > _NAMED else ""
-    return ", ".join(map(str, items[:_NAMED])) + more

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from sweeper.core.text import FORMULA
+from sweeper.core.text import FORMULA, format_rows
 from sweeper.model.template import Template
 from sweeper.pairs.placing import CHUNK, Refusal
-from sweeper.planning.advice import format_rows
 
 _TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
 
