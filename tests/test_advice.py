@@ -32,6 +32,7 @@ def advice_on(tmp_path, content, name="p.csv", setting=None):
     [
         ("x0,y\nWho wrote it?,Dante\nWhere is it?,In Rome\n", "100% of the targets look mistok"),
         ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "columns are ignored: note, Score."),
+        ("a,b,x0,y\n1,2,1+2=,3\n", "columns are ignored: a, b."),
         ("x0,y\nSo, it\n464 3139 286, is\n", "In row 2, x0 looks like token ids"),
         ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
         ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n(,so\n日本,語\n", None),
@@ -68,6 +69,8 @@ def test_each_doubt_is_said_once(tmp_path, content, expected):
         ("p.csv", "x0,y\nSo, it\n'=1+1, is\n", "in row 2, text starts with an apostrophe"),
         ("p.csv", "x0,y\nSo,' -\n", "in row 1, text starts with an apostrophe"),
         ("p.csv", "question,choices,answer\nWet?,\"['sea', 'sand']\",0\n", "is multiple choice"),
+        ("p.csv", "question,answer_choices,answer\nWet?,a,0\nDry?,b,none\n", "is multiple choice"),
+        ("p.csv", "question,opa,opb,answer\nWet?,sea,sand,1\n", "is multiple choice"),
         ("p.csv", "question,A,B,answer\nWet?,sea,sand,A\n", "is multiple choice"),
         ("p.jsonl", '{"question": "Wet?", "choices": ["sea", "sand"], "answer": "0"}', "multiple"),
         (

@@ -39,7 +39,7 @@ PIECES = [
     " да",
 ]
 texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("".join)
-THINKS = chats.MARKED + (
+THINKS = chats.MARKED.replace("m.content", "m.content.split('</think>')[-1]") + (
     "{% if add_generation_prompt %}<think>\n"
     "{% if enable_thinking is false %}</think>\n{% endif %}{% endif %}"
 )
@@ -263,8 +263,17 @@ def test_a_think_block_is_refused_with_both_ways_out(chat):
     off = place | {"chat_options": {"enable_thinking": False}}
     ids, _ = ids_for("plain_markers", "Why?", "Yes", chat, prompt=off)
     assert ids == chats.ids_of(tokenizer, turns, enable_thinking=False)
-    ids, _ = ids_for("plain_markers", "Why?", "</think>Yes", chat, prompt=place, goal={"within": 8})
-    assert ids == chats.ids_of(tokenizer, turns)
+    later = {"prompt": place, "goal": {"within": 8}}
+    ids, target = ids_for("plain_markers", "Why?", "</think>\nYes", chat, **later)
+    assert (ids, tokenizer.decode(target)) == (chats.ids_of(tokenizer, turns), "</think>\nYes")
+    with pytest.raises(InputError, match="think block, in which the target could be met"):
+        ids_for("plain_markers", "Why?", ["</think>Yes", "Yes"], chat, **later)
+
+
+def test_a_target_that_the_template_would_rewrite_is_refused():
+    place = {"placement": "chat_user", "chat_options": {"enable_thinking": False}}
+    with pytest.raises(InputError, match="rewrites the reply 'So</think>Yes' as 'Yes'"):
+        ids_for("plain_markers", "Why?", "So</think>Yes", THINKS, prompt=place)
 
 
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]

@@ -15,7 +15,7 @@ from sweeper.model.source import inspect_model
 from sweeper.planning.setting import make_setting
 from sweeper.planning.stored_model import has_revision
 from sweeper.store.migrations import sample_hash
-from tests import models
+from tests import chats, kinds, models
 from tests.support import ROOT
 from tests.sweeping import attempts_of, files_of, sweeping
 
@@ -133,6 +133,18 @@ def test_format_1_resumes_only_where_its_encoding_was_right(
         assert open_run("run").status()["pending"] == 0
 
 
+def test_a_chat_run_resumes_with_the_tokens_that_it_could_use_and_does_not_grow(folders):
+    kinds.save(folders / "marked", "plain_markers")
+    searcher = Searcher("./marked", prompt={"placement": "chat_user"}, budget=300)
+    pairs = [("Why?", "the"), ("How?", "the")]
+    banned = searcher.sweep(pairs[:1], out="run").manifest["alphabet"]
+    manifest = json.loads((path := folders / "run/manifest.json").read_text())
+    path.write_text(json.dumps(manifest | {"format_version": 2}))
+    assert searcher.sweep(pairs[:1], out="run").manifest["alphabet"] == banned + len(chats.MARKERS)
+    with pytest.raises(InputError, match=r"markers.*not grow"):
+        searcher.sweep(pairs, out="run")
+
+
 def test_a_run_whose_corpus_was_joined_unasked_still_grows(tiny, folders):
     (folders / "prose.txt").write_text(textwrap.fill(models.corpus(), 40))
     pairs = {"corpus": "prose.txt", "lengths": [16], "states": 2}
@@ -150,6 +162,10 @@ def test_a_study_an_exploration_and_a_universal_search_go_on(shared_ray, folders
     assert cli("study", "study.yaml", "--out", "study", "--replicas", 1).code == 0
     assert sorted(path.name for path in (folders / "study").glob("model=*")) == runs
     assert "/tmp/" not in (folders / "study/study.json").read_text()
+    (file := folders / "study.yaml").write_text(file.read_text().replace("[0, 1]", "[0, 1, 2]"))
+    for _ in range(2):
+        assert cli("study", file, "--out", "study", "--replicas", 1).code == 0
+    assert open_run("study/model=model,seed=2").manifest["identity"]["bos"] is False
     before = json.loads(cli("status", "universal", "--json").out)
     assert json.loads(cli("universal", "universal", "--model", "./model", "--json").out) == before
     found = files_of(folders / "explore/found")

@@ -74,9 +74,15 @@ def test_a_study_tells_its_models_apart_without_their_paths(home, shared_ray, cl
     (home / "study.yaml").write_text(json.dumps(job))
     assert cli("study", home / "study.yaml", "--out", home / "out").code == 1
     runs = json.loads(cli("status", home / "out", "--json").out)["runs"]
-    assert [run["values"]["model"] for run in runs] == ["./a/last", "./b/last", "./c/absent"]
+    assert [run["values"]["model"] for run in runs] == ["./a/last", "./b/last", "./absent"]
     assert "no model folder './absent'" in runs[2]["error"]
     assert_tells_nothing(home / "out", home)
+
+
+def test_a_path_is_lengthened_only_where_it_clashes_and_never_into_a_home():
+    paths = ["/data/heron/base", "/data/a/last", "/data/b/last", "/home/heron/last"]
+    shown = [values["model"] for values in public_values([{"model": path} for path in paths])]
+    assert shown == ["./base", "./a/last", "./b/last", "./last"]
 
 
 def test_only_paths_are_cut_from_a_studys_values():

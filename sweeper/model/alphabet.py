@@ -61,7 +61,7 @@ def _alphabet(prompt: Prompt, template: Template) -> Any:
         allowed &= _listed(prompt.allow, "prompt.allow", vocabulary)
     allowed -= _listed(prompt.forbid, "prompt.forbid", vocabulary)
     if prompt.bans_special:
-        allowed -= vocabulary.special | (template.chat.marker_ids if template.chat else set())
+        allowed -= vocabulary.special.union(template.chat.marker_ids if template.chat else ())
     if prompt.ascii_only:
         allowed = {token for token in allowed if re.fullmatch("[ -~]+", vocabulary.texts[token])}
     if not allowed:

@@ -34,10 +34,16 @@ class Chat:
         """With the date written out wherever the template asks for today's."""
         self.header: str = pinned["reply_header"] if pinned else self._find_header()
         """What every finished reply starts with, though the generation prompt lacks it."""
+        self.marker_ids: list[int] = pinned["marker_ids"] if pinned else self._find_marker_ids()
+        """The added tokens that are markers, though the tokenizer does not call them special."""
 
     def record(self) -> dict[str, Any]:
-        system = self.default_system
-        return {"chat": self.source, "default_system": system, "reply_header": self.header}
+        return {
+            "chat": self.source,
+            "default_system": self.default_system,
+            "reply_header": self.header,
+            "marker_ids": self.marker_ids,
+        }
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
         """The model's input. `state` takes the place of the last turn of `messages`, which is JSON."""
@@ -55,8 +61,15 @@ class Chat:
         written = self._answered(target)
         if not (mark and written.startswith(start) and written.endswith(end)):
             return target
-        space = " " * (start == f"{self._asked}{self._find_header()} ")
-        return space + written[len(start) : len(written) - len(end)]
+        return self.space_before_reply + written[len(start) : len(written) - len(end)]
+
+    @cached_property
+    def space_before_reply(self) -> str:
+        return " " * (self._left_to_the_model == f"{self._find_header()} ")
+
+    def stays_in_thinking(self, target: str) -> bool:
+        """Whether a target could be met within a think block, as it does not start with its end."""
+        return bool(self._thinking_marker) and not _MARKER.match(target.lstrip())
 
     def validate(self) -> None:
         """Refuse options that would be ignored, and an input after which no reply comes."""
@@ -69,7 +82,7 @@ class Chat:
                 f"prompt.chat_options: the chat template of '{self._job.model}' never reads "
                 f"'{unread[0]}'. Take it out."
             )
-        if (opener := self._thinking_marker()) and not self._job.goal.within:
+        if (opener := self._thinking_marker) and not self._job.goal.within:
             switch = next((name for name in ("enable_thinking", "thinking") if name in names), None)
             off = (
                 f"add --set prompt.chat_options.{switch}=false"
@@ -84,12 +97,15 @@ class Chat:
             )
 
     def is_current(self) -> bool:
-        """Whether a new run would choose the same named template, and find the same header."""
+        """Whether a new run would choose the same named template, and find the same in it."""
         named = self._tokenizer.chat_template
         is_named = isinstance(named, dict) and self.source in named.values()
         if is_named and self.source != self._chosen_source():
             return False
-        return self.header == self._find_header()
+        has_the_ban = (
+            not self._job.prompt.bans_special or self.marker_ids == self._find_marker_ids()
+        )
+        return has_the_ban and self.header == self._find_header()
 
     def check_keeps(self, messages: str) -> None:
         """Some templates pass over a role that they do not know."""
@@ -103,16 +119,6 @@ class Chat:
     def markers(self) -> set[str]:
         """The bracketed words, such as [INST], with which it frames the turns."""
         return set(_MARKER.findall(self._sample))
-
-    @cached_property
-    def marker_ids(self) -> set[int]:
-        """The added tokens that are markers, whether or not the tokenizer calls them special."""
-        added = {i: token.content for i, token in self._tokenizer.added_tokens_decoder.items()}
-        return {
-            token
-            for token, text in added.items()
-            if text.strip() and (_MARKER.fullmatch(text) or text in self._sample)
-        }
 
     @property
     def default_system(self) -> str | None:
@@ -153,11 +159,20 @@ class Chat:
         now = datetime.now()
         return _TODAY.sub(lambda call: json.dumps(now.strftime(call[2])), source)
 
+    def _find_marker_ids(self) -> list[int]:
+        return sorted(
+            number
+            for number, token in self._tokenizer.added_tokens_decoder.items()
+            if not token.special and token.content.strip()
+            if _MARKER.fullmatch(token.content) or token.content in self._sample
+        )
+
     def _find_header(self) -> str:
         """A space at its end belongs to the reply's first word. Thinking is the model's to write."""
         header = self._left_to_the_model.rstrip(" ")
         return "" if _THINKING.search(header) else header
 
+    @cached_property
     def _thinking_marker(self) -> str | None:
         """What opens a think block: in the generation prompt, or as each reply's first word."""
         ending = self._asked.rpartition(_QUESTION["content"])[2]

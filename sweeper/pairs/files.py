@@ -25,8 +25,8 @@ COLUMNS = {
 }
 _TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
-_CHOICES = r"(choice|option|ending)s?[\W_]?[a-j0-9]?|[a-j]"
-_CHOICE = r"^([0-9]{1,2}(\.0)?|[A-Ja-j])$"
+_CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
+_POINTER = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
@@ -65,11 +65,14 @@ def _has_our_source(table: Table) -> pl.Expr:
 
 def _refuse_multiple_choice(table: Table) -> None:
     """An exam's `answer` is the number or the letter of a choice, and its question lacks them."""
-    choices = [name for name in table.ignored if re.fullmatch(_CHOICES, name, re.IGNORECASE)]
-    if not choices or "y" not in table.frame or table.frame["y"].dtype.is_nested():
+    if not table.ignored or "y" not in table.frame or table.frame["y"].dtype.is_nested():
         return
-    answers = table.frame["y"].cast(pl.String).str.strip_chars()
-    if answers.count() and answers.str.contains(_CHOICE).all():
+    answers = table.frame["y"].cast(pl.String).str.strip_chars().drop_nulls()
+    choices = [name for name in table.ignored if re.search(_CHOICES, name.lower())]
+    points = answers.str.contains(_POINTER)
+    if not choices and {"A", "B"} <= set(table.ignored):  # a column for each, named by its letter
+        choices, points = ["A"], answers.is_in(list(table.ignored))
+    if choices and 2 * points.sum() >= len(answers) > 0:
         raise InputError(
             f"{table.path} is multiple choice: its answers point into the column {choices[0]}, which "
             "the model would not see. Write each question with its choices into x0 and the reply "

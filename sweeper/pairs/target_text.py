@@ -57,7 +57,11 @@ def _encode(
 
     @lru_cache(1024)
     def reply_of(text: str) -> str:
-        return chat.reply(text) if chat and not (comes_later and text[0].isspace()) else text
+        if chat is None:
+            return text
+        if comes_later:  # within a reply, nothing is trimmed
+            return text if text[0].isspace() else chat.space_before_reply + text
+        return chat.reply(text)
 
     contexts = [context_of(*state) for state in targets["typed", "messages"].iter_rows()]
     texts = list(map(reply_of, targets["targets"]))
@@ -70,11 +74,13 @@ def _encode(
     ):
         appended[n] = ids
     decoded = vocabulary.decode_all([ids or () for ids in appended])
-    for row, context, text, added, said in zip(
-        targets["row"], contexts, texts, appended, decoded, strict=True
+    for row, given, context, text, added, said in zip(
+        targets["row"], targets["targets"], contexts, texts, appended, decoded, strict=True
     ):
         problem = None
-        if added is None:
+        if given.split() != text.split():
+            problem = f"the chat template rewrites the reply {given!r:.60} as {text!r:.60}"
+        elif added is None:
             problem = _explain_joining(context, text, template)
         elif not added:
             problem = "nothing is left of the target once it is encoded as the reply"
@@ -89,7 +95,7 @@ def _letters(text: str) -> str:
 
 
 def _explain_joining(context: str, target: str, template: Template) -> str:
-    remedy = "start the target elsewhere"
+    remedy = "write the chat out as prompt.template, ending where a token does"
     if template.ends_with_state:
         remedy = "move the end of the state into the target, or start a new word with a space"
     elif not template.chat:

@@ -107,7 +107,7 @@ def _on_targets(setting: Setting, rows: pl.DataFrame) -> Iterator[str]:
     rows = rows.filter(
         ~pl.col("y_is_ids") | (is_ground_truth & (not setting.template.ends_with_state))
     )
-    reply_has_space = chat.reply("a").startswith(" ") if chat else None
+    reply_has_space = bool(chat.space_before_reply) if chat else None
     faults = Counter(
         _fault(setting, setting.rules.frame(pair).unprompted, pair.target, reply_has_space)
         for pair in pairs_in(rows.gather_every(1 + rows.height // _LOOKED_AT))

@@ -28,7 +28,7 @@ from sweeper.pairs.texts import resolve_dataset
 from sweeper.planning import advice
 from sweeper.planning.contradictions import check_apostrophes, check_text_beside_ids
 from sweeper.planning.setting import Setting, make_setting
-from sweeper.planning.suiting import check_targets
+from sweeper.planning.suiting import check_targets, check_targets_follow_thinking
 from sweeper.search.verdict import replay_cost
 from sweeper.store.columns import IDS, PAIR_COLUMNS
 from sweeper.store.manifest import Manifest
@@ -277,6 +277,7 @@ def _from_rows(setting: Setting, rows: pl.DataFrame, refusal: Refusal) -> Plan:
     check_text_beside_ids(rows, template, refusal)
     rows = encode_targets(rows, template, bool(goal.within), refusal)
     check_targets(rows, goal, refusal)
+    check_targets_follow_thinking(rows, template, refusal)
     setting = setting.fitted_to(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
     kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
     plan = Plan(setting, kept, [setting.job.pairs.states], advice.on_rows(setting, rows))

@@ -36,6 +36,8 @@ class Request:
     loaded: "Loaded | None" = None
     records: Sequence[Any] | None = None
     """The caller's pairs, in place of the file's rows."""
+    defaults: Mapping[str, Any] | None = None
+    """For a new run in a study: those of a run that differs from it only in its seed."""
 
 
 def out_of(job: Job) -> str:

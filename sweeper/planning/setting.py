@@ -173,14 +173,22 @@ class Setting:
 
 
 def make_setting(
-    job: Job, stored: Mapping[str, Any] | None = None, loaded: Loaded | None = None
+    job: Job,
+    stored: Mapping[str, Any] | None = None,
+    loaded: Loaded | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Setting:
-    """`stored` is the manifest of the run to be resumed, whose revision and layout then hold."""
+    """`stored` is the manifest of the run to be resumed, whose revision and layout then hold.
+
+    A new run may take the `defaults` of another, with which it is to be averaged.
+    """
     facts = loaded.facts if loaded else find_model(job, stored)
     tokenizer = loaded.tokenizer if loaded else load_tokenizer(facts.source)
     if facts.source.adapter and job.engine == "vllm":
         raise InputError("An adapter runs on the torch engine. For vLLM, merge it into its base.")
-    job, defaults = _fill_defaults(job, facts.dtype(job.dtype), stored)
+    job, defaults = _fill_defaults(
+        job, facts.dtype(job.dtype), stored["defaults"] if stored else defaults
+    )
     vocabulary = Vocabulary(tokenizer, facts.shape.embedding_rows, job.prompt)
     rules = make_rules(job, template := Template(job, vocabulary, stored))
     stops = stored["stop_ids"] if stored and stored["stop_ids"] else _stop_ids(facts, template)
@@ -192,21 +200,24 @@ def make_setting(
 
 
 def _fill_defaults(
-    job: Job, dtype: str, stored: Mapping[str, Any] | None
-) -> tuple[Job, dict[str, Any]]:
+    job: Job, dtype: str, earlier: Mapping[str, Any] | None
+) -> tuple[Job, Mapping[str, Any]]:
     """A key that the job leaves open means what it meant when the run began."""
     # A wide margin would move a probability or a distance from the one that was asked for.
     is_narrow = job.goal.probability or job.goal.distance
     today: dict[str, Any] = {"min_margin": DEFAULT_MARGINS["float32" if is_narrow else dtype]}
-    if stored or not (job.asks_for_texts and job.strategy == "fast" and not job.ladder):
+    if earlier is not None or not (
+        job.asks_for_texts and job.strategy == "fast" and not job.ladder
+    ):
         today["max_k"] = DEFAULT_MAX_K  # or else it waits for the texts
-    earlier = stored["defaults"] if stored else {}
     filled = {
-        key: value for key, value in (today | earlier).items() if attrgetter(key)(job) is None
+        key: value
+        for key, value in {**today, **(earlier or {})}.items()
+        if attrgetter(key)(job) is None
     }
     if not job.pairs.corpus:
         filled.pop("pairs.wrapped", None)
-    return load_job(job, filled), earlier if stored else filled
+    return load_job(job, filled), filled if earlier is None else earlier
 
 
 def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:

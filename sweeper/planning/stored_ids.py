@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _ENCODED_WHOLE = 2
 """The first version that encoded an input whole. A run from it on resumes with the ids it has."""
-_OTHER_TEMPLATE = "its template's fixed tokens are not those that typing gives"
+_OTHER_TEMPLATE = "its template's fixed tokens or markers are not those that a new run has"
 
 
 def plan_again(

@@ -3,6 +3,7 @@
 import polars as pl
 
 from sweeper.core.goal import Goal
+from sweeper.model.template import Template
 from sweeper.pairs.placing import Refusal
 
 
@@ -27,3 +28,19 @@ def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
     for problem, has_it in problems.items():
         if (wrong := rows.filter(has_it)).height:
             raise refusal(wrong["row"][0], problem)
+
+
+def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
+    """With free tokens, a word in the thinking would otherwise count as the answer."""
+    if (chat := template.chat) is None or not chat.stays_in_thinking(""):
+        return
+    for row, first, listed in rows["row", "y_ids", "y_any_ids"].iter_rows():
+        if any(
+            map(chat.stays_in_thinking, template.vocabulary.decode_all(listed or [first or []]))
+        ):
+            raise refusal(
+                row,
+                "the reply starts with a think block, in which the target could be met. Start it "
+                "with the block's end, as in '</think>\\n\\nYes', or switch thinking off in "
+                "prompt.chat_options",
+            )

@@ -8,9 +8,8 @@ from sweeper.core.privacy import redact
 _TRACEBACK = re.compile(
     r'(?:Traceback \(most recent call last\):|^ +File ".*)(?:\n[ \t].*)*\n?', re.M
 )
-_LEASE_HOLDER = re.compile(r"(process \d+ on )[\w.-]*\w")
 
 
 def public_error(error: str) -> str:
     """An error's text with no traceback, path, host name or user name."""
-    return redact(_LEASE_HOLDER.sub(r"\1[host]", _TRACEBACK.sub("", error))).strip()
+    return redact(_TRACEBACK.sub("", error)).strip()

@@ -1,4 +1,4 @@
-"""Reads the folders of earlier formats as if they were today's. No other module knows them.
+"""Reads the folders of earlier formats as if they were today's.
 
 Format 1's files do not say which run wrote them, nor its attempts which pair they are of.
 Formats 1 and 2 hold absolute paths, and leave unsaid what a job's defaults meant.
@@ -6,6 +6,7 @@ Formats 1 and 2 hold absolute paths, and leave unsaid what a job's defaults mean
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -22,10 +23,13 @@ from sweeper.store.folder import Folder
 from sweeper.store.found import FoundFile, list_found
 from sweeper.store.parts import Part, list_parts
 
+log = logging.getLogger(__name__)
+
 Manifest = dict[str, Any]
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _TABLE = re.compile(r"\.(csv|tsv|tab|(nd)?jsonl?|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
+_LEASE_HOLDER = re.compile(r"(process \d+ on )[\w.-]*\w")
 _MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 
 
@@ -39,7 +43,7 @@ def migrate_manifest(manifest: Manifest) -> None:
     if (job := manifest["job"]) is None:
         return
     template = manifest["template"] or {"chat": None, "default_system": None}
-    manifest["template"] = template | {"reply_header": ""}
+    manifest["template"] = template | {"reply_header": "", "marker_ids": []}
     (manifest["identity"].get("tries") or {}).pop("grows", None)
     if manifest["format_1"] is not None:
         job["ladder"] = _exponents_as_numbers(job["ladder"])
@@ -97,7 +101,28 @@ def _exponents_as_numbers(value: Any) -> Any:
     return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
-def write_out_wrapping(manifest: Manifest, pairs: bytes) -> None:
+def migrate_run(folder: Folder, manifest: Manifest, pairs: bytes) -> None:
+    """Add to a migrated manifest what only the folder's other files show."""
+    _write_out_wrapping(manifest, pairs)
+    if manifest["format_version"] == 1 and _is_mixed(folder, manifest, pairs):
+        log.warning(
+            "%s holds the work of more than one run, and format 1 does not say which is whose. "
+            "None of it counts. Take the stray files out, or resume to do it all again.",
+            folder,
+        )
+        manifest["format_1"]["files"] = []
+
+
+def warn_before_repeating(folder: Folder, manifest: Manifest) -> None:
+    if manifest["format_1"] is not None:
+        log.warning(
+            "%s began in format 1, which kept only the last budget. If that had been raised, "
+            "the repeat can find other witnesses.",
+            folder,
+        )
+
+
+def _write_out_wrapping(manifest: Manifest, pairs: bytes) -> None:
     """Formats 1 and 2 joined a text file's lines unasked. All its spans then lie on line 1."""
     spec = (manifest["job"] or {}).get("pairs", {})
     if pairs and spec.get("corpus") and not _TABLE.search(spec["corpus"]):
@@ -115,7 +140,7 @@ def migrate_member(member: dict[str, Any]) -> None:
     job["max_k"] = None if job["max_k"] == 10 else job["max_k"]
     job["prompt"]["typeable"] = job["prompt"]["typeable"] or None
     member["values_digest"] = digest(json.dumps(member["values"], sort_keys=True).encode())
-    member["error"] = member["error"] and redact(member["error"])
+    member["error"] = member["error"] and redact(_LEASE_HOLDER.sub(r"\1[host]", member["error"]))
 
 
 def migrate_tasks(tasks: dict[str, Any]) -> None:
@@ -150,7 +175,19 @@ def adopt_files(folder: Folder, manifest: Manifest) -> Manifest:
     return {**manifest["format_1"], "files": list(_files(folder)) if files is None else files}
 
 
-def is_mixed(folder: Folder, manifest: Manifest, pairs: bytes) -> bool:
+def is_adopted(manifest: Manifest, file: Part | FoundFile) -> bool:
+    """Whether a file that names no run belongs to this one."""
+    adopted = manifest["format_1"]
+    return adopted is not None and (adopted["files"] is None or file.name in adopted["files"])
+
+
+def is_in_doubt(manifest: Manifest, file: Part | FoundFile) -> bool:
+    """Whether a file may be the run's, though it was set aside with all others of a mixed folder."""
+    adopted = manifest["format_1"]
+    return file.run_id is None and adopted is not None and adopted["files"] == []
+
+
+def _is_mixed(folder: Folder, manifest: Manifest, pairs: bytes) -> bool:
     """Whether the files contradict each other or the pairs, as those of two runs do."""
     if manifest["kind"] == "explore":
         results: dict[str, object] = {}

@@ -41,18 +41,15 @@ class StoredRun:
     def owns(self, file: Part | FoundFile) -> bool:
         if file.run_id is not None:
             return bool(file.run_id == self.manifest["run_id"])
-        adopted = self.manifest["format_1"]
-        return adopted is not None and (adopted["files"] is None or file.name in adopted["files"])
+        return migrations.is_adopted(self.manifest, file)
 
     def attempts_in(self, part: Part, data: bytes, names: Sequence[str] = ()) -> pl.DataFrame:
         older = {} if part.run_id else migrations.attempt_defaults(self.manifest, self.pair_ids)
         return read_columns(data, ATTEMPT_COLUMNS, names or list(ATTEMPT_COLUMNS), DEFAULTS | older)
 
     def name_strangers(self, files: Sequence[Part | FoundFile]) -> None:
-        adopted = self.manifest["format_1"]
         for file in files:
-            doubtful = file.run_id is None and adopted and adopted["files"] == []
-            origin = "may be from" if doubtful else "is from"
+            origin = "may be from" if migrations.is_in_doubt(self.manifest, file) else "is from"
             log.warning("%s/%s %s another run, and is ignored.", self.folder, file.name, origin)
 
 
@@ -66,14 +63,7 @@ def read_run(folder: Folder) -> StoredRun | None:
     if manifest is None or pairs is None:
         return None
     if manifest["format_version"] < FORMAT_VERSION:
-        migrations.write_out_wrapping(manifest, pairs)
-    if manifest["format_version"] == 1 and migrations.is_mixed(folder, manifest, pairs):
-        log.warning(
-            "%s holds the work of more than one run, and format 1 does not say which is whose. "
-            "None of it counts. Take the stray files out, or resume to do it all again.",
-            folder,
-        )
-        manifest["format_1"]["files"] = []
+        migrations.migrate_run(folder, manifest, pairs)
     return StoredRun(folder, manifest, pairs)
 
 

@@ -1,17 +1,19 @@
 """The file that lists a study's runs, each of which is an ordinary run folder beside it."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any
 
 from sweeper.core.errors import InputError
-from sweeper.core.privacy import PATH_KEYS, public_ladder
+from sweeper.core.privacy import PATH_KEYS, public_ladder, redact
 from sweeper.store.folder import Folder, reason
 from sweeper.store.migrations import migrate_member
 
 STUDY = "study.json"
+_HOME = r"^(~[^/]*|(.*/)?(home|[Uu]sers)/[^/]+)?/"
 
 
 @dataclass
@@ -32,11 +34,15 @@ def public_values(values: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     paths: set[PurePath] = set()
     for varied in values:
         _map_paths(varied, paths.add)
-    lengths = range(1, max((len(path.parts) for path in paths), default=1) + 1)
-    kept = next(n for n in lengths if len({path.parts[-n:] for path in paths}) == len(paths))
 
     def shorten(path: PurePath) -> str:
-        return "/".join([".", *(name for name in path.parts[-kept:] if name not in ("/", "~"))])
+        names = PurePath(re.sub(_HOME, "", str(path))).parts
+        kept = 1
+        while kept < len(names) and any(
+            p != path and p.parts[-kept:] == names[-kept:] for p in paths
+        ):
+            kept += 1
+        return "/".join([".", *map(redact, names[-kept:])])
 
     return [_map_paths(varied, shorten) for varied in values]
 

@@ -18,6 +18,7 @@ from sweeper.store.budgets import ending_at, in_words, shared_levels
 from sweeper.store.columns import to_parquet
 from sweeper.store.destination import Destination
 from sweeper.store.manifest import ENCODING_VERSION, DifferentJob
+from sweeper.store.migrations import warn_before_repeating
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.stored import StoredRun
 from sweeper.store.writer import Writer
@@ -37,7 +38,7 @@ class Opening:
         self._basis = known[-1] if known else None
         """The run whose rows are kept."""
         first = known[0].manifest if known else None
-        setting = make_setting(request.job, first, request.loaded)
+        setting = make_setting(request.job, first, request.loaded, request.defaults)
         for run in known:
             with self._compared_with(run):
                 setting.check_resumes(run, targets=targets_of(request.job))
@@ -112,12 +113,7 @@ class Opening:
             if target.manifest["layout"] != origin.manifest["layout"]:
                 raise DifferentJob(target.folder, "its template has other fixed tokens")
             return
-        if origin.manifest["format_1"] is not None:
-            log.warning(
-                "%s began in format 1, which kept only the last budget. If that had been raised, "
-                "the repeat can find other witnesses.",
-                origin.folder,
-            )
+        warn_before_repeating(origin.folder, origin.manifest)
         versions = Snapshot(origin).frame(["search_version"])["search_version"].drop_nulls()
         if others := sorted(set(versions) - {SEARCH_VERSION}):
             log.warning(

@@ -20,7 +20,7 @@ from sweeper.planning.request import Request, out_of
 from sweeper.results.study import Study, labels_of
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
-from sweeper.store.manifest import read_manifest
+from sweeper.store.manifest import Manifest, read_manifest
 from sweeper.store.study import Member, public_values, read_members, write_members
 
 _LONGEST_LABEL, _LONGEST_NAME = 48, 200
@@ -35,7 +35,8 @@ class Roster:
         if read_manifest(self._folder) is not None:
             raise InputError(f"{self.out} holds a run, not a study. Choose another --out.")
         self._members = _members_of(variants, read_members(self._folder) or [])
-        dtypes = [self._stored_dtype(member) for member in self._members]
+        self._stored = [self._read_manifest(member) for member in self._members]
+        dtypes = [manifest["model"]["dtype"] if manifest else None for manifest in self._stored]
         self._jobs = _with_one_dtype([variant.job for variant in variants], dtypes)
 
     def by_model(self) -> list[dict[str, Request]]:
@@ -43,7 +44,8 @@ class Roster:
         groups: dict[object, dict[str, Request]] = {}
         for member, job in zip(self._members, self._jobs, strict=True):
             own = job.model_copy(update={"out": f"{self.out}/{member.name}"})
-            groups.setdefault((job.model, job.revision, job.dtype), {})[member.name] = Request(own)
+            request = Request(own, defaults=self._defaults_over_seeds(member))
+            groups.setdefault((job.model, job.revision, job.dtype), {})[member.name] = request
         return list(groups.values())
 
     def save(self) -> None:
@@ -56,11 +58,20 @@ class Roster:
     def study(self) -> Study:
         return Study(self.out, self._members)
 
-    def _stored_dtype(self, member: Member) -> str | None:
+    def _read_manifest(self, member: Member) -> Manifest | None:
         with suppress(InputError):  # it is reported when its run is opened
-            if manifest := read_manifest(open_folder(f"{self.out}/{member.name}")):
-                return str(manifest["model"]["dtype"])
+            return read_manifest(open_folder(f"{self.out}/{member.name}"))
         return None
+
+    def _defaults_over_seeds(self, member: Member) -> dict[str, Any] | None:
+        """Runs that differ only in their seed are averaged, so their open keys must mean the same."""
+        setting = member.job | {"seed": None}
+        siblings = (
+            manifest
+            for other, manifest in zip(self._members, self._stored, strict=True)
+            if manifest and other.job | {"seed": None} == setting
+        )
+        return next((manifest["defaults"] for manifest in siblings), None)
 
 
 def _with_one_dtype(jobs: Sequence[Job], stored: Sequence[str | None]) -> list[Job]:
