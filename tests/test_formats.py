@@ -16,7 +16,8 @@ from tests.support import ROOT
 from tests.sweeping import attempts_of, files_of, sweeping
 
 FIXTURES = ROOT / "tests" / "fixtures"
-each_format = pytest.mark.parametrize("version", [1, 2])
+SEARCHES = {1: 1, 2: 2, 3: 5}  # the version of the search that made each
+each_format = pytest.mark.parametrize("version", [1, 2, 3])
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,10 @@ def test_a_folder_opens_whole_and_unchanged(version, tmp_path):
     assert_whole(opened, version)
     status = opened.status()
     assert status["model_tokens"] == opened.attempts()["model_tokens"].sum()
-    assert (status["search_versions"], status["engines"]) == ([version], ["torch"][: version - 1])
+    assert (status["search_versions"], status["engines"]) == (
+        [SEARCHES[version]],
+        ["torch"][: version - 1],
+    )
     assert (opened.manifest["format_version"], files_of(folder)) == (version, before)
 
 

@@ -79,7 +79,7 @@ def test_a_run_meets_its_goal_keeps_to_it_and_says_it(
     assert sentence in cli("status", out).out
     assert cli("verify", out).out.startswith("0 of")
     with pytest.raises(InputError, match=r"goal\.\w+ was"):
-        run(out, **{"goal": {"distance": 0.4} if "distance" in goal else {"within": 5}})
+        run(out, goal={"distance": 0.4} if "distance" in goal else {"within": 5}, search_path=".")
     if "within" in goal:
         cli("report", out)
         assert sentence in (out / "report" / "index.html").read_text()

@@ -176,7 +176,7 @@ def test_a_moved_pairs_file_or_model_is_asked_for_once(run, job, tmp_path):
     run(job, tmp_path / "run", limit=5, model=model)
     model.rename(tmp_path / "elsewhere")
     Path(job["pairs"]).rename(tmp_path / "moved.jsonl")
-    with pytest.raises(InputError, match=r"is no longer in .*Add --model"):
+    with pytest.raises(InputError, match=r"is not in .*Add --model"):
         run(tmp_path / "run")
     run(tmp_path / "run", model=tmp_path / "elsewhere", pairs=tmp_path / "moved.jsonl")
     assert run(tmp_path / "run", limit=8).status()["pairs"] == 8

@@ -14,7 +14,9 @@ from sweeper.model.fingerprint import hash_folder, model_files
 from sweeper.model.source import inspect_model
 from sweeper.planning.setting import make_setting
 from sweeper.planning.stored_model import has_revision
+from sweeper.store.folder import open_folder
 from sweeper.store.migrations import sample_hash
+from sweeper.store.study import read_members
 from tests import chats, kinds, models
 from tests.support import ROOT
 from tests.sweeping import attempts_of, files_of, sweeping
@@ -135,7 +137,7 @@ def test_format_1_resumes_only_where_its_encoding_was_right(
 
 def test_a_chat_run_resumes_with_the_tokens_that_it_could_use_and_does_not_grow(folders):
     kinds.save(folders / "marked", "plain_markers")
-    searcher = Searcher("./marked", prompt={"placement": "chat_user"}, budget=300)
+    searcher = Searcher("./marked", prompt={"placement": "chat_user", "typeable": True}, budget=300)
     pairs = [("Why?", "the"), ("How?", "the")]
     banned = searcher.sweep(pairs[:1], out="run").manifest["alphabet"]
     manifest = json.loads((path := folders / "run/manifest.json").read_text())
@@ -172,6 +174,14 @@ def test_a_study_an_exploration_and_a_universal_search_go_on(shared_ray, folders
     flags = ["--x0", "The river", "--k", 2, "--budget", 500, "--out", "explore"]
     assert cli("explore", "--model", "./model", *flags).code == 0
     assert files_of(folders / "explore/found") == found
+
+
+def test_a_studys_old_error_loses_the_host_that_it_named(folders):
+    listed = json.loads((path := folders / "study/study.json").read_text())
+    listed["runs"][0]["error"] = "/data/runs/a is in use by a running driver (process 5 on heron)."
+    path.write_text(json.dumps(listed))
+    error = read_members(open_folder("study"))[0].error
+    assert error == "./a is in use by a running driver (process 5 on [host])."
 
 
 def test_an_edit_anywhere_in_large_weights_is_another_model(folders):

@@ -14,6 +14,7 @@ from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.planning.request import make_request
 from sweeper.report import rows, saving
+from sweeper.store.manifest import published
 from sweeper.work.sweep import Sweep
 from sweeper.work.verify import decoder
 from tests import models
@@ -246,7 +247,7 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
     command = shlex.split(paragraph.rpartition("repeats the run: ")[2])
     assert command[:2] + command[3:4] == ["sweeper", "run", "--out"]
     shutil.copytree(done.location, tmp_path / "format-2")
-    assert make_request(command[2], {"out": command[4]}).origin.manifest == done.manifest
+    assert published(make_request(command[2], {"out": command[4]}).origin.manifest) == done.manifest
 
 
 def test_an_imported_table_shows_ids_or_text_and_replays(browser, first, model, tmp_path, capsys):

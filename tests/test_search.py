@@ -222,7 +222,7 @@ def test_a_raised_min_margin_is_climbed_to_at_the_shortest_length():
 def test_a_search_ends_where_no_prompt_can_be_typed():
     ladder, rules = (
         ListedLadder((Rung("gcg", 2, {"steps": 250, "batch": 2}),)),
-        replace(RULES, typeable=lambda *_: False),
+        replace(RULES, fits_template=lambda *_: False),
     )
     assert [a.reached for a in attempts_of(StandIn(free=0), ladder, rules=rules)] == [False, False]
 

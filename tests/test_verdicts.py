@@ -76,7 +76,10 @@ def test_in_bfloat16_k_is_0_exactly_where_generate_says_the_target():
 def test_neither_the_margin_nor_the_text_rules_apply_with_no_prompt():
     model = models.tiny_model()
     engine, said = TorchEngine(model), int(generated(model, STATE, (), 1).argmax())
-    rules, pair = replace(RULES, min_margin=50, typeable=lambda *_: False), Pair(STATE, (said,))
+    rules, pair = (
+        replace(RULES, min_margin=50, fits_template=lambda *_: False),
+        Pair(STATE, (said,)),
+    )
     assert attempts_of(engine, FAST, said, 100, rules)[0].reached
     assert result_of(Question(0, pair, Judge(())), engine, rules).reached
     assert result_of(Unprompted("0/0", pair), engine, rules)["witnesses"][0][:2] == [said, []]

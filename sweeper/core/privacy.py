@@ -52,7 +52,7 @@ def redact(message: str) -> str:
     message = _FOLDERS.sub("./", _QUOTED_FOLDERS.sub("./", message))
     host = socket.gethostname()
     names = dict.fromkeys((host, host.partition(".")[0]), "[host]")
-    with suppress(OSError, KeyError):  # a container's user may have no name
+    with suppress(OSError, KeyError, ImportError):  # the user may have no name, as in a container
         names[getpass.getuser()] = "[user]"
     for name, mark in names.items():
         message = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, message)
