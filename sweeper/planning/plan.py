@@ -8,35 +8,27 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-import psutil
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job
-from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.model.hardware import GIB
-from sweeper.pairs.alternatives import ANY_SCHEMA, NONE_OF_THEM, alternatives
-from sweeper.pairs.corpus import sample_corpus
+from sweeper.pairs.alternatives import ANY_SCHEMA, alternatives
 from sweeper.pairs.files import read_pairs_file
-from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows, sampled
+from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows
 from sweeper.pairs.placing import Refusal, placed
 from sweeper.pairs.target_text import encode_targets
-from sweeper.pairs.targets import RankTask, uniform_targets
-from sweeper.pairs.texts import resolve_dataset
+from sweeper.pairs.targets import RankTask
 from sweeper.planning import advice
 from sweeper.planning.contradictions import check_apostrophes, check_text_beside_ids
+from sweeper.planning.sampling import NO_TEXT, RANKED, pin_dataset, sample_pairs
 from sweeper.planning.setting import Setting, make_setting
 from sweeper.planning.suiting import check_targets, check_targets_follow_thinking
 from sweeper.search.verdict import replay_cost
 from sweeper.store.columns import IDS, PAIR_COLUMNS
 from sweeper.store.manifest import Manifest
 from sweeper.store.stored import StoredRun
-
-_RANKED = ("top", "ranks")
-_BYTES_A_ROW = 1000  # the least that a driver needs
-_NO_TEXT = pl.lit(None, pl.String)
 
 Side = str | Sequence[int]
 """Text, or token ids."""
@@ -56,7 +48,7 @@ class Plan:
 
     @property
     def ranks_targets(self) -> bool:
-        return self.setting.job.pairs.targets in _RANKED
+        return self.setting.job.pairs.targets in RANKED
 
     @property
     def pair_count(self) -> int:
@@ -137,7 +129,7 @@ class Plan:
 def targets_of(job: Job) -> str:
     """For the identity: what the rows alone do not show, before they are ranked."""
     spec = job.pairs
-    return f"{spec.targets}, {spec.per_state} a state" if spec.targets in _RANKED else "as given"
+    return f"{spec.targets}, {spec.per_state} a state" if spec.targets in RANKED else "as given"
 
 
 def make_plan(job: Job) -> Plan:
@@ -154,7 +146,7 @@ def plan_from_source(
     if spec.file is not None:
         rows, table = read_pairs_file(spec, setting.template, records)
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
-        plan = _from_rows(setting, rows.with_columns(source=_NO_TEXT), table.error)
+        plan = _from_rows(setting, rows.with_columns(source=NO_TEXT), table.error)
         return replace(plan, advice=[*advice.on_table(table), *plan.advice])
     if job.prompt.is_alone:
         raise InputError(
@@ -163,19 +155,12 @@ def plan_from_source(
     same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
     earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
     dataset = spec.dataset and pin_dataset(spec.dataset, stored)
-    rows = _sampled_rows(setting, spec.model_copy(update={"dataset": dataset}), earlier)
+    rows = sample_pairs(setting, spec.model_copy(update={"dataset": dataset}), earlier)
     plan, commit = (
         _from_rows(setting, rows, _by_source(rows)),
         dataset.revision if dataset else None,
     )
     return replace(plan, states=[*earlier, spec.states], dataset_commit=commit)
-
-
-def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
-    """With a commit as its revision. A run keeps to its own, wherever the branch has moved since."""
-    is_the_same = stored and stored["job"]["pairs"]["dataset"] == dataset.model_dump()
-    commit = stored["dataset_commit"] if stored and is_the_same else None
-    return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
 
 
 def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
@@ -219,46 +204,6 @@ def plan_of_one(
     rows = pl.DataFrame([row], {name: PAIR_COLUMNS.get(name, pl.Boolean) for name in row})
     verb = "explore this state" if y is None else "search this pair"
     return _from_rows(setting, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
-
-
-def _sampled_rows(setting: Setting, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
-    job, vocabulary = setting.job, setting.vocabulary
-    if spec.per_state > len(vocabulary.ids):
-        raise InputError(
-            f"pairs.per_state is more than the {len(vocabulary.ids)} tokens there are."
-        )
-    count = spec.states * spec.per_state * len(spec.target_lengths)
-    needed = _BYTES_A_ROW * max(spec.states, min(count, job.limit or count))
-    if needed > (memory := psutil.virtual_memory().total):
-        raise InputError(
-            f"{count:,} pairs need {needed / GIB:,.0f} GiB or more, and this machine has "
-            f"{memory / GIB:.0f}. Ask for fewer, or add --limit."
-        )
-    kept = sampled(count, job.limit, job.seed)
-    rows = sample_corpus(spec, vocabulary, job.seed, earlier)[kept // spec.per_state]
-    if spec.targets == "uniform":
-        rows = rows.with_columns(
-            y_ids=uniform_targets(kept, spec.per_state, vocabulary.ids, job.seed)
-        )
-    elif spec.targets in _RANKED:
-        rows = rows.with_columns(y_ids=pl.lit(None, IDS))
-    elif spec.y:
-        target = vocabulary.checked(spec.y, "pairs.y", vocabulary.encode_continuations)
-        rows = rows.with_columns(y_ids=pl.lit(list(target), IDS))
-    text: pl.Series | pl.Expr = _NO_TEXT
-    if not setting.template.is_plain:  # a state that ends inside a character has no text
-        text = vocabulary.decode_column(rows["x0_ids"])
-        text = text.set(text.str.ends_with("\ufffd"), None)
-    return rows.with_columns(
-        *NONE_OF_THEM,
-        row=pl.Series(kept),
-        x0=text,
-        x0_is_ids=False,
-        is_sampled=True,
-        y=pl.lit(spec.y, pl.String),
-        y_is_ids=spec.y is None,
-        messages=_NO_TEXT,
-    )
 
 
 def _by_source(rows: pl.DataFrame) -> Refusal:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from sweeper.model.files import brief
 from sweeper.model.source import fetch_weights, load_tokenizer
 from sweeper.pairs.texts import fetch_dataset
-from sweeper.planning.plan import pin_dataset
 from sweeper.planning.request import Request
+from sweeper.planning.sampling import pin_dataset
 from sweeper.planning.stored_model import find_model
 
 

@@ -1,0 +1,76 @@
+"""A job's ladder and budget, with each rung of the user's own checked."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from sweeper.core.errors import InputError, first_line, suggestion
+from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_TRIES, Job, Rung
+from sweeper.search import ladders
+from sweeper.search.effort import Tries
+from sweeper.search.fast import FastLadder
+from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+
+
+def make_ladder(
+    job: Job, alphabet_size: int, stored: Mapping[str, Any] | None
+) -> tuple[ladders.Ladder, int | None]:
+    """The ladder and its budget. `stored` is the manifest of the run to be resumed."""
+    if job.strategy == "paper":
+        return ladders.PAPER, None
+    if job.ladder is None:
+        ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
+        ladder = FastLadder(alphabet_size, job.longest_fast_k, _tries(job, stored), ease=ease)
+        return ladder, job.budget or DEFAULT_BUDGET
+    search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
+    for number, rung in enumerate(job.ladder):
+        _check_rung(rung, f"ladder.{number}", search_path)
+    rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
+    endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
+    return ladders.ListedLadder(rungs, search_path), job.budget or (
+        DEFAULT_BUDGET if endless else None
+    )
+
+
+def _tries(job: Job, stored: Mapping[str, Any] | None) -> Tries | None:
+    """A run keeps to what its first budget meant."""
+    if stored is not None and stored["budget"] is not None:
+        kept = stored["identity"].get("tries")
+        return Tries(**kept) if kept else None
+    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
+
+
+def _check_rung(rung: Rung, key: str, search_path: str | None) -> None:
+    if rung.method not in BUILT_IN and ":" not in rung.method:
+        raise InputError(
+            f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"
+        )
+    try:
+        search = find_method(rung.method, search_path)
+    except Exception as error:  # importing runs the user's module
+        is_absent = getattr(error, "name", None) == rung.method.partition(":")[0]
+        hint = ". If it is elsewhere, add --set search_path=FOLDER." if is_absent else ""
+        refusal = InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}{hint}")
+        frames = traceback.extract_tb(error.__traceback__)
+        if start := next((i for i, frame in enumerate(frames) if frame.name == "<module>"), 0):
+            refusal.add_note("".join(traceback.format_list(frames[start:])))
+        raise refusal from None
+    if not inspect.isgeneratorfunction(search):
+        raise InputError(f"{key}: '{rung.method}' is not a generator function; a search yields.")
+    signature = inspect.signature(search)
+    try:
+        signature.bind(None, **rung.params)
+    except TypeError as error:
+        known = list(signature.parameters)[1:]
+        wrong = next((name for name in rung.params if name not in known), None)
+        hint = suggestion(wrong, known) if wrong and known else ""
+        raise InputError(f"{key}.params: '{rung.method}' {error}. {hint}".strip()) from None
+    for name, value in rung.params.items() if rung.method in BUILT_IN else ():
+        kind = type(signature.parameters[name].default)
+        least = 1 if kind is int else 0
+        if type(value) not in (kind, int if kind is float else kind) or value < least:
+            number = "a whole number" if kind is int else "a number"
+            wanted = "true or false" if kind is bool else f"{number}, {least} or more"
+            raise InputError(f"{key}.params.{name} should be {wanted}; got {value!r}.")

@@ -1,0 +1,71 @@
+"""A job's rows, where they are sampled from a corpus."""
+
+from collections.abc import Sequence
+
+import polars as pl
+import psutil
+
+from sweeper.core.errors import InputError
+from sweeper.job.pair_keys import Dataset, Pairs
+from sweeper.model.hardware import GIB
+from sweeper.pairs.alternatives import NONE_OF_THEM
+from sweeper.pairs.corpus import sample_corpus
+from sweeper.pairs.frame import sampled
+from sweeper.pairs.targets import uniform_targets
+from sweeper.pairs.texts import resolve_dataset
+from sweeper.planning.setting import Setting
+from sweeper.store.columns import IDS
+from sweeper.store.manifest import Manifest
+
+RANKED = ("top", "ranks")
+"""The kinds of target that the model has to rank."""
+NO_TEXT = pl.lit(None, pl.String)
+_BYTES_A_ROW = 1000  # the least that a driver needs
+
+
+def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
+    """With a commit as its revision. A run keeps to its own, wherever the branch has moved since."""
+    is_the_same = stored and stored["job"]["pairs"]["dataset"] == dataset.model_dump()
+    commit = stored["dataset_commit"] if stored and is_the_same else None
+    return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
+
+
+def sample_pairs(setting: Setting, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
+    """The rows as `placed` takes them. `earlier` has the numbers of states that a run grew from."""
+    job, vocabulary = setting.job, setting.vocabulary
+    if spec.per_state > len(vocabulary.ids):
+        raise InputError(
+            f"pairs.per_state is more than the {len(vocabulary.ids)} tokens there are."
+        )
+    count = spec.states * spec.per_state * len(spec.target_lengths)
+    needed = _BYTES_A_ROW * max(spec.states, min(count, job.limit or count))
+    if needed > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"{count:,} pairs need {needed / GIB:,.0f} GiB or more, and this machine has "
+            f"{memory / GIB:.0f}. Ask for fewer, or add --limit."
+        )
+    kept = sampled(count, job.limit, job.seed)
+    rows = sample_corpus(spec, vocabulary, job.seed, earlier)[kept // spec.per_state]
+    if spec.targets == "uniform":
+        rows = rows.with_columns(
+            y_ids=uniform_targets(kept, spec.per_state, vocabulary.ids, job.seed)
+        )
+    elif spec.targets in RANKED:
+        rows = rows.with_columns(y_ids=pl.lit(None, IDS))
+    elif spec.y:
+        target = vocabulary.checked(spec.y, "pairs.y", vocabulary.encode_continuations)
+        rows = rows.with_columns(y_ids=pl.lit(list(target), IDS))
+    text: pl.Series | pl.Expr = NO_TEXT
+    if not setting.template.is_plain:  # a state that ends inside a character has no text
+        text = vocabulary.decode_column(rows["x0_ids"])
+        text = text.set(text.str.ends_with("\ufffd"), None)
+    return rows.with_columns(
+        *NONE_OF_THEM,
+        row=pl.Series(kept),
+        x0=text,
+        x0_is_ids=False,
+        is_sampled=True,
+        y=pl.lit(spec.y, pl.String),
+        y_is_ids=spec.y is None,
+        messages=NO_TEXT,
+    )
