@@ -11,6 +11,7 @@ from sweeper import InputError, Job
 from sweeper.job.pair_keys import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.setting import make_setting
+from sweeper.results.export import write_table
 from tests import chats, models
 from tests.support import data
 
@@ -84,6 +85,13 @@ def test_each_doubt_is_said_once(tmp_path, content, expected):
 def test_a_row_that_could_mean_two_pairs_is_refused(tmp_path, name, content, message):
     with pytest.raises(InputError, match=re.escape(message)):
         advice_on(tmp_path, content, name)
+
+
+def test_every_token_reads_back_from_a_csv_export(tmp_path):
+    every_token = {"states": 1, "lengths": [2], "targets": "uniform", "per_state": 50257}
+    pairs = make_plan(Job(pairs=every_token)).pairs({})["x0", "y", "x0_ids", "y_ids"]
+    write_table(pairs, file := str(tmp_path / "p.csv"))
+    assert make_plan(Job(pairs=file)).rows["y_ids"].equals(pairs["y_ids"])
 
 
 def test_every_row_of_the_authors_table_agrees_with_its_ids():

@@ -59,8 +59,8 @@ def _disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: bool) ->
     vocabulary = template.vocabulary
     for decode in (vocabulary.decode_all, vocabulary.decode_starts):
         decoded = pl.Series(decode(side["ids"].to_list()), dtype=pl.String)
-        text, decoded = (_as_compared(texts) for texts in (side["text"], decoded))
-        side = side.filter(text != decoded, text != "'" + decoded)
+        text, plain, guarded = map(_as_compared, (side["text"], decoded, "'" + decoded))
+        side = side.filter(text != plain, text != guarded)
     texts = side["text"].to_list()
     ways = [vocabulary.encode_continuations(texts), template.encode_states(texts)]
     if is_reply and template.chat:
