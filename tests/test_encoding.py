@@ -321,6 +321,18 @@ def test_a_state_that_no_text_gives_can_still_be_searched_in_a_template():
     assert not setting.rules.accepts(pair, tuple(letters))
 
 
+@pytest.mark.parametrize("kind", ["sentencepiece", "always_a_space"])
+def test_text_as_the_tokenizer_decodes_it_agrees_with_its_ids(tmp_path, kind):
+    """As in the authors' Llama tables, whose answers lack the space that their tokens have."""
+    tokenizer = kinds.shared(kind)[1]
+    sides = {"x0": ["▁", "▁the", "▁a"], "y": ["▁the"]}
+    row = {f"{name}_ids": tokenizer.convert_tokens_to_ids(tokens) for name, tokens in sides.items()}
+    row |= {name: tokenizer.decode(row[f"{name}_ids"]) for name in sides}
+    (file := tmp_path / "p.jsonl").write_text(json.dumps(row))
+    pair = plan_from_source(setting_of(kind, pairs=str(file), bos=False)).first_pair
+    assert (row["y"], list(pair.state), list(pair.target)) == ("the", row["x0_ids"], row["y_ids"])
+
+
 def test_a_table_of_pairs_reads_back_as_the_same_input(tmp_path):
     for number, place in enumerate(PLACEMENTS[:1] + PLACEMENTS[3:]):
         first = plan_from_source(setting_of("sentencepiece", prompt=place, limit=8))
