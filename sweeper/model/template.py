@@ -48,7 +48,12 @@ class Template:
 
     def record(self) -> dict[str, Any]:
         """For the manifest."""
-        empty = {"chat": None, "default_system": None, "reply_header": "", "marker_ids": []}
+        empty: dict[str, Any] = {
+            "chat": None,
+            "default_system": None,
+            "reply_header": "",
+            "marker_ids": [],
+        }
         return self.chat.record() if self.chat else empty
 
     def is_current(self) -> bool:
