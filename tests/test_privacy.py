@@ -11,6 +11,7 @@ import pytest
 from sweeper import Searcher, open_run
 from sweeper.core.privacy import redact
 from sweeper.planning.request import make_request
+from sweeper.store import local_paths
 from sweeper.store.study import public_values
 from tests.support import ROOT, write_pairs
 
@@ -65,6 +66,13 @@ def test_a_folder_finds_its_model_here_and_asks_for_it_elsewhere(
     monkeypatch.setenv("XDG_STATE_HOME", str(home / "elsewhere"))
     assert "Add --model FOLDER" in cli("run", moved).err
     assert cli("run", moved, "--model", home / "model", "--replicas", 1).code == 0
+
+
+def test_a_folders_run_id_cannot_choose_where_its_paths_are_noted(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    for run_id in ("0a1b", "../../stray"):
+        local_paths.remember(run_id, {"model.name": "/models/tiny"})
+    assert [path.name for path in tmp_path.rglob("*.json")] == ["0a1b.json"]
 
 
 def test_a_study_tells_its_models_apart_without_their_paths(home, shared_ray, cli):

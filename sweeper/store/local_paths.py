@@ -10,11 +10,14 @@ from sweeper.store.folder import Folder, open_folder, reason
 
 log = logging.getLogger(__name__)
 
+# A run id names a file here, and may come from a stranger's folder.
+_RUN_ID = re.compile("[0-9a-f]+")
+
 
 def remember(run_id: str, paths: Mapping[str, str]) -> None:
     """`paths` are by dotted job key."""
     try:
-        if paths and paths != recall(run_id):
+        if paths and _RUN_ID.fullmatch(run_id) and paths != recall(run_id):
             _folder().write(f"{run_id}.json", json.dumps(paths).encode())
     except OSError as error:
         log.warning(
@@ -27,7 +30,7 @@ def remember(run_id: str, paths: Mapping[str, str]) -> None:
 
 def recall(run_id: str) -> dict[str, str]:
     """Empty for a run that this user has not worked on here."""
-    if not re.fullmatch("[0-9a-f]+", run_id):
+    if not _RUN_ID.fullmatch(run_id):
         return {}
     try:
         return dict(json.loads(_folder().read(f"{run_id}.json")))
