@@ -1,13 +1,14 @@
 """Timing that the engine benchmarks share. It needs only torch, transformers and NumPy."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from sweeper.engines.hooks import watch
+from sweeper.engines.families import attention_projection, decoder_layers
+from sweeper.engines.packing import pack
 from sweeper.engines.products import linear
 
 
@@ -36,15 +37,22 @@ def matrix_rate(device: str, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds(product) for product in products for _ in range(8))
 
 
-class ProductCounter:
-    """The operations of a model's linear layers: those really done, not the tokens charged."""
+def count_operations(model: Any, method: str, batch: Sequence[Any]) -> int:
+    """What the model's linear layers must do for one call of the engine, on the packed path.
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        self.operations = 0
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear):
-                watch(module, self._count)
+    Padding is not counted, nor are the tokens that a pair is charged for but the pass can skip.
+    """
+    layers, head = decoder_layers(model), _count_weights(model.get_output_embeddings())
+    each_token = _count_weights(layers)
+    if method == "replay":
+        tokens = sum(problem.cost(len(prompt)) for problem, prompt in batch)
+        return 2 * (tokens * each_token + sum(len(p.tree.nodes) for p, _ in batch) * head)
+    packing = pack([(problem, np.atleast_2d(prompts)) for problem, prompts, *_ in batch])
+    at_targets = _count_weights(attention_projection(model, -1)) + _count_weights(layers[-1].mlp)
+    products = len(packing.ids) * (each_token - at_targets)
+    products += len(packing.target_rows) * (at_targets + head)
+    return 2 * products * (1 if method == "score" else 2)  # frozen weights need no gradient
 
-    def _count(self, layer: Any, _: Any, output: torch.Tensor) -> None:
-        passes = 2 if output.requires_grad else 1  # frozen weights need no gradient of their own
-        self.operations += 2 * passes * output.numel() * layer.in_features
+
+def _count_weights(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)

@@ -108,8 +108,8 @@ class EngineFailed(RuntimeError):
 class Later(Sequence[T]):
     """Answers that a device is still working on. Reading one waits for them all."""
 
-    def __init__(self, wait: Callable[[], Iterable[T]], keeps_alive: object = None) -> None:
-        self._wait, self._keeps_alive = wait, keeps_alive
+    def __init__(self, wait: Callable[[], Iterable[T]]) -> None:
+        self._wait = wait
 
     @cached_property
     def _answers(self) -> list[T]:

@@ -1,5 +1,6 @@
-"""Attention over one packed row: its tokens are regrouped by sequence, and put back afterwards."""
+"""Attention over one packed row, in which each token sees only its own sequence."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -9,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from sweeper.core.problem import Ids
 from sweeper.engines.devices import upload
 from sweeper.engines.families import SOFT_CAP, WINDOW, Family
-from sweeper.engines.fusing import fused
-from sweeper.engines.packing import Group, Packing
+from sweeper.engines.packing import LengthGroup, Packing
 
 IMPLEMENTATION = "sweeper_packed"
 # What models hand on to attention although it changes nothing there.
@@ -54,19 +55,15 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-class Attention:
-    """For one pass. Each layer calls it once, in turn."""
+class Attention(ABC):
+    """For one pass. Each layer calls it once, in turn. `cache` has the prefixes' keys and values."""
 
-    def __init__(
-        self, family: Family, packing: Packing, cached: list[KeysAndValues], keep: bool = False
-    ) -> None:
-        self.packing, self.cached = packing, cached
+    def __init__(self, family: Family, cache: KeysAndValues) -> None:
         self.windows: list[int | None] = []
         """That of each layer so far."""
-        self.kept: KeysAndValues = []
-        self._known, self._keep = {*_PASSED_THROUGH, *family.options}, keep
-        self._uploads: dict[tuple[int, torch.device], Tensor] = {}
-        self._masks: dict[tuple[Any, ...], Tensor | None] = {}
+        self.kept: KeysAndValues | None = None
+        """Where this is a list, each layer adds its keys and values."""
+        self._known, self._cache = {*_PASSED_THROUGH, *family.options}, cache
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
@@ -75,19 +72,67 @@ class Attention:
         for name in options.keys() - self._known:
             if isinstance(options[name], Tensor) or options[name]:
                 raise Unsupported(name)
-        if self._keep:
-            self.kept.append((key.contiguous(), value.contiguous()))
-        if self.cached:
-            layer = len(self.windows)
-            key = torch.cat([key, *(prefix[layer][0] for prefix in self.cached)])
-            value = torch.cat([value, *(prefix[layer][1] for prefix in self.cached)])
+        if self.kept is not None:
+            self.kept.append((key, value))
         self.windows.append(options.get(WINDOW))
-        outputs = [self._within(group, query, key, value, options) for group in self.packing.groups]
+        return self._attend(len(self.windows) - 1, query, key, value, options)
+
+    @abstractmethod
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor: ...
+
+
+class TiledAttention(Attention):
+    """Through our own kernel, which needs a GPU and Triton."""
+
+    def __init__(
+        self, family: Family, cache: KeysAndValues, plans: Callable[[torch.device], Tensor]
+    ) -> None:
+        """`plans` gives the kernel's plan on each device of the model."""
+        super().__init__(family, cache)
+        self._plans = plans
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        from sweeper.engines.attention_kernel import attend
+
+        return attend(
+            (query, key, value),
+            self._cache[layer],
+            self._plans(query.device),
+            options.get("scaling") or query.shape[-1] ** -0.5,
+            options.get(WINDOW),
+            options.get(SOFT_CAP),
+        )
+
+
+class GroupedAttention(Attention):
+    """Through torch's attention: the tokens are regrouped by sequence, and put back afterwards."""
+
+    def __init__(
+        self, family: Family, cache: KeysAndValues, packing: Packing, prefix_slots: Ids
+    ) -> None:
+        super().__init__(family, cache)
+        (self._groups, self._owners), self._slots = packing.by_length, prefix_slots
+        self._uploads: dict[tuple[int, torch.device], Tensor] = {}
+        self._masks: dict[tuple[Any, ...], Tensor | None] = {}
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        if len(self._slots):
+            key, value = (
+                torch.cat([rows, cached.index_select(0, self._beside(rows, self._slots))])
+                for rows, cached in zip((key, value), self._cache[layer], strict=True)
+            )
+        outputs = [self._within(group, query, key, value, options) for group in self._groups]
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return joined.index_select(0, self._beside(joined, self.packing.owners))
+        return joined.index_select(0, self._beside(joined, self._owners))
 
     def _within(
-        self, group: Group, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+        self, group: LengthGroup, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
     ) -> Tensor:
         cap, scale = options.get(SOFT_CAP), options.get("scaling")
         mask = self._mask(group, options.get(WINDOW), bool(cap), query)
@@ -96,13 +141,11 @@ class Attention:
         repeats = 1 if shares else query.shape[1] // key.shape[1]
         places = (self._beside(query, group.queries), self._beside(query, group.keys))
         query, key, value = (
-            part.transpose(1, 2) for part in fused(_regrouped)(query, key, value, *places, repeats)
+            part.transpose(1, 2) for part in _regrouped(query, key, value, *places, repeats)
         )
         if cap:
             scores = query @ key.transpose(2, 3)
-            output = (
-                fused(_capped_weights)(scores, mask, scale or query.shape[-1] ** -0.5, cap) @ value
-            )
+            output = _capped_weights(scores, mask, scale or query.shape[-1] ** -0.5, cap) @ value
         else:
             output = functional.scaled_dot_product_attention(
                 query,
@@ -115,7 +158,9 @@ class Attention:
             )
         return output.transpose(1, 2).flatten(0, 1)
 
-    def _mask(self, group: Group, window: int | None, always: bool, like: Tensor) -> Tensor | None:
+    def _mask(
+        self, group: LengthGroup, window: int | None, always: bool, like: Tensor
+    ) -> Tensor | None:
         key = (id(group), window, always, like.device)
         if key not in self._masks:
             visible = group.mask(window, always)
@@ -137,7 +182,7 @@ def _regrouped(
 
     def picked(rows: Tensor, places: Tensor, times: int) -> Tensor:
         rows = rows.index_select(0, places.view(-1)).view(*places.shape, *rows.shape[1:])
-        return rows[:, :, :, None].expand(-1, -1, -1, times, -1).flatten(2, 3)
+        return rows if times == 1 else rows.repeat_interleave(times, dim=2)
 
     return picked(query, queries, 1), picked(key, keys, repeats), picked(value, keys, repeats)
 

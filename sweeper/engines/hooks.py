@@ -1,6 +1,6 @@
 """Finds what a user has put into a model's forward pass."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -33,15 +33,6 @@ def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
         *(code for module in modules for code in _code_run_by(module)),
     ]
     return [code for code in candidates if not _is_from_a_library(code)]
-
-
-def watch(module: nn.Module, observe: Callable[[Any, Any, Any], None]) -> None:
-    """Add a forward hook that only measures, and so does not count as a user's."""
-
-    def hook(*arguments: Any) -> None:
-        observe(*arguments)
-
-    module.register_forward_hook(hook)
 
 
 def _code_run_by(module: nn.Module) -> Iterator[Any]:

@@ -1,32 +1,37 @@
-"""The fast path: the model's own layers on one packed row, with attention regrouped by sequence."""
+"""The fast path: the model's own layers on one packed row, with attention by sequence."""
 
+import logging
 import sys
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sweeper.core.errors import first_line
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 from sweeper.engines import attention
-from sweeper.engines.attention import Attention, KeysAndValues, Unsupported
-from sweeper.engines.devices import Lanes, upload
-from sweeper.engines.families import (
-    SOFT_CAP,
-    Family,
-    decoder_layers,
-    family_of,
-    text_decoder,
+from sweeper.engines.attention import (
+    Attention,
+    GroupedAttention,
+    KeysAndValues,
+    TiledAttention,
+    Unsupported,
 )
-from sweeper.engines.packing import pack
-from sweeper.engines.passes import Pass, logits_at
+from sweeper.engines.devices import Lanes, is_out_of_memory, upload
+from sweeper.engines.families import SOFT_CAP, Family, decoder_layers, family_of, text_decoder
+from sweeper.engines.packed_graphs import PackedGraphs
+from sweeper.engines.packing import Packing, pack
+from sweeper.engines.passes import Pass, logits_at, with_gradient
+from sweeper.engines.prefix_cache import PrefixCache
 from sweeper.engines.shortcuts import faster_layers, last_layer_only_at, replaced
 
-_CPU_CACHE_BYTES = 1 << 30
-_CACHE_SHARE = 16  # of a card; what is free would differ between ranks, whose caches must not
+log = logging.getLogger(__name__)
+
+_TRIAL = [(0, 0)]
 
 
 def packed_model(model: Any, lanes: Lanes) -> "PackedModel | None":
@@ -41,84 +46,127 @@ def packed_model(model: Any, lanes: Lanes) -> "PackedModel | None":
         or (SOFT_CAP in family.options and decoder.config._attn_implementation == "sdpa")
     ):
         return None
-    packed = PackedModel(model, family, lanes)
     try:
-        windows = packed.alone([(0, 0)]).windows
+        return PackedModel(model, family, lanes)
     except Unsupported:
         return None
-    # Some models tell only their mask of a window, and none is made here.
-    kinds = getattr(decoder.config, "layer_types", None)
-    told = ["sliding_attention" if window else "full_attention" for window in windows]
-    return packed if not kinds or list(kinds) == told else None
+
+
+def has_tensor_cores(tensor: Tensor) -> bool:
+    """Whether it is on a card that Triton builds our kernel for."""
+    return tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) >= (8, 0)
 
 
 class PackedModel:
     """Runs batches without padding, and computes the tokens in front of a prompt only once."""
 
     def __init__(self, model: Any, family: Family, lanes: Lanes) -> None:
-        self._model, self._family, self._lanes = model, family, lanes
+        self._model, self._family = model, family
         config = text_decoder(model).config
         self._replacements = [
             (config, "_attn_implementation_internal", attention.IMPLEMENTATION),
             *faster_layers(model, family),
         ]
-        self._prefixes: OrderedDict[Tokens, KeysAndValues] = OrderedDict()
-        self._cache_bytes = _CPU_CACHE_BYTES
-        if model.device.type == "cuda":
-            self._cache_bytes = torch.cuda.get_device_properties(0).total_memory // _CACHE_SHARE
+        packing = _pack_whole(_TRIAL)
+        trial = GroupedAttention(family, [], packing, np.arange(0))
+        example = self._keys_and_values(packing, trial)
+        # Some models tell only their mask of a window, and none is made here.
+        told = ["sliding_attention" if window else "full_attention" for window in trial.windows]
+        if list(getattr(config, "layer_types", None) or told) != told:
+            raise Unsupported("a window that attention is not told of")
+        self._cache = PrefixCache(example, lanes)
+        self._plan_tiles = self._try_kernel(example)
+        self._graphs: PackedGraphs | None = None
+        self._graphed_cache: KeysAndValues | None = None
 
-    def __call__(self, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
+    def run(
+        self, batch: Sequence[tuple[Problem, Ids]], *, differentiable: bool, as_graph: bool
+    ) -> Pass:
         packing = pack(batch)
         # Shared beginnings of prompts are charged in full, so cost does not depend on packing.
         costs = [prompts.size + len(prompts) * len(problem.tail) for problem, prompts in batch]
-        cached = self._cached(packing.prefixes)
-        self._forget_old_prefixes()
-        logits = self._run(Attention(self._family, packing, cached))
-        return Pass(logits, packing.prompt_rows, costs, cached)
+        slots = self._cache.find(packing.prefixes, self._compute_prefixes)
+        plan = self._plan_tiles(packing, slots) if self._plan_tiles else None
+        if as_graph and plan is not None and (graphs := self._current_graphs).takes(packing, plan):
+            logits, gradient = graphs.run(packing, plan, differentiable)
+            return Pass(logits, packing.prompt_rows, costs, gradient)
+
+        def forward() -> Pass:
+            logits = self._run(packing, self._attention(packing, slots, plan))
+            return Pass(logits, packing.prompt_rows, costs)
+
+        return with_gradient(self._model, forward) if differentiable else forward()
+
+    def forget(self) -> None:
+        """Drop the prefixes and the graphs, and with them their memory."""
+        self._graphs = self._graphed_cache = None
+        self._cache.clear()
+
+    @property
+    def _current_graphs(self) -> PackedGraphs:
+        if self._graphs is None or self._graphed_cache is not self._cache.layers:
+            self._graphs = PackedGraphs(self._model, self._run_planned)
+            self._graphed_cache = self._cache.layers
+        return self._graphs
+
+    def _try_kernel(self, example: KeysAndValues) -> Callable[[Packing, Ids], Ids] | None:
+        """What plans a pass for the attention kernel, if that runs here."""
+        if not all(has_tensor_cores(key) for key, _ in example):
+            return None
+        try:
+            from sweeper.engines.attention_kernel import WIDEST_HEAD_BYTES, plan_tiles
+
+            if any(key[0, 0].nbytes > WIDEST_HEAD_BYTES for key, _ in example):
+                return None
+            packing, slots = _pack_whole(_TRIAL), np.arange(0)
+            self._keys_and_values(
+                packing, self._attention(packing, slots, plan_tiles(packing, slots))
+            )
+        except Exception as error:  # such as a host with no Triton, or no C compiler for it
+            if is_out_of_memory(error):
+                raise
+            log.warning("Cannot build the attention kernel, so it is slower: %s", first_line(error))
+            return None
+        return plan_tiles
+
+    def _attention(self, packing: Packing, slots: Ids, plan: Ids | None) -> Attention:
+        if plan is None:
+            return GroupedAttention(self._family, self._cache.layers, packing, slots)
+        return TiledAttention(self._family, self._cache.layers, cache(partial(upload, plan)))
+
+    def _compute_prefixes(self, prefixes: Sequence[Tokens]) -> KeysAndValues:
+        packing, slots = _pack_whole(prefixes), np.arange(0)
+        plan = self._plan_tiles(packing, slots) if self._plan_tiles else None
+        return self._keys_and_values(packing, self._attention(packing, slots, plan))
 
     @torch.no_grad()
-    def alone(self, sequences: Sequence[Tokens]) -> Attention:
-        """A pass over whole sequences, whose keys and values are kept, one after the other."""
-        problem = Problem((), (), (0,), Alphabet(np.zeros(1, dtype=np.int64)))
-        packing = pack([(problem, np.array([tokens])) for tokens in sequences])
-        seen = Attention(self._family, packing, [], keep=True)
-        self._run(seen)
-        return seen
+    def _keys_and_values(self, packing: Packing, attend: Attention) -> KeysAndValues:
+        attend.kept = []
+        self._run(packing, attend)
+        return attend.kept
 
-    def forget_prefixes(self) -> None:
-        self._prefixes.clear()
+    def _run(self, packing: Packing, attend: Attention) -> Tensor:
+        device = self._model.get_input_embeddings().weight.device
+        arrays = (packing.ids, packing.positions, packing.target_rows)
+        return self._run_model(attend, *(upload(array, device) for array in arrays))
 
-    def _cached(self, prefixes: Sequence[Tokens]) -> list[KeysAndValues]:
-        if missing := [tokens for tokens in prefixes if tokens not in self._prefixes]:
-            kept, start = self.alone(missing).kept, 0
-            for tokens in missing:  # copies, so that each can be forgotten by itself
-                own = slice(start, start := start + len(tokens))
-                self._prefixes[tokens] = [(k[own].clone(), v[own].clone()) for k, v in kept]
-            self._lanes.share()
-        for tokens in prefixes:
-            self._prefixes.move_to_end(tokens)
-        return [self._prefixes[tokens] for tokens in prefixes]
+    def _run_planned(self, ids: Tensor, positions: Tensor, rows: Tensor, plan: Tensor) -> Tensor:
+        attend = TiledAttention(self._family, self._cache.layers, lambda _: plan)
+        return self._run_model(attend, ids, positions, rows)
 
-    def _forget_old_prefixes(self) -> None:
-        sizes = [2 * len(layers) * layers[0][0].nbytes for layers in self._prefixes.values()]
-        excess = sum(sizes) - self._cache_bytes
-        for size in sizes[:-1]:
-            if excess <= 0:
-                break
-            self._prefixes.popitem(last=False)
-            excess -= size
-
-    def _run(self, own: Attention) -> Tensor:
-        model, packing = self._model, own.packing
-        ids, positions, rows = (
-            upload(array, model.get_input_embeddings().weight.device)
-            for array in (packing.ids[None], packing.positions[None], packing.target_rows)
-        )
+    def _run_model(self, attend: Attention, ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+        model = self._model
         with ExitStack() as stack:
-            stack.callback(attention.current.reset, attention.current.set(own))
+            stack.callback(attention.current.reset, attention.current.set(attend))
             stack.enter_context(replaced(self._replacements))
             stack.enter_context(last_layer_only_at(model, rows))
-            logits = logits_at(model, ids, rows, position_ids=positions)
-        if len(own.windows) != len(decoder_layers(model)):
+            logits = logits_at(model, ids[None], rows, position_ids=positions[None])
+        if len(attend.windows) != len(decoder_layers(model)):
             raise Unsupported("a layer that goes round the packed attention")
         return logits
+
+
+def _pack_whole(sequences: Sequence[Tokens]) -> Packing:
+    """Whole sequences, one after the other, sharing nothing."""
+    problem = Problem((), (), (0,), Alphabet(np.zeros(1, dtype=np.int64)))
+    return pack([(problem, np.array([tokens])) for tokens in sequences])

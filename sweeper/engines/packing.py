@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,8 @@ _GROUP_SPREAD = 1.35  # attention is padded within a group: longest sequence ove
 
 
 @dataclass(frozen=True)
-class Group:
-    """Sequences of similar length, which go through attention together."""
+class LengthGroup:
+    """Sequences of similar length, which go through torch's attention together."""
 
     queries: Ids
     """[sequences, length] Places in the packed row."""
@@ -28,8 +29,8 @@ class Group:
         if keys == length and (window or length) >= length and not always:
             return None
         # Positions count from the first query, so a prefix's are negative.
-        columns, own = np.arange(keys), self.prefixes[:, None]
-        cached = np.where(columns < own, columns - own, length)
+        columns, prefixes = np.arange(keys), self.prefixes[:, None]
+        cached = np.where(columns < prefixes, columns - prefixes, length)
         positions = np.where(columns < keys - length, cached, columns - (keys - length))
         behind = np.arange(length)[:, None] - positions[:, None]
         visible: NDArray[np.bool_] = (behind >= 0) & (behind < (window or keys))
@@ -38,101 +39,119 @@ class Group:
 
 @dataclass(frozen=True)
 class Packing:
+    """A batch as one row. A sequence is a prompt with one branch of its problem's tree."""
+
     ids: Ids
     positions: Ids
-    groups: list[Group]
-    owners: Ids
-    """For each place in the row, one of the groups' flattened queries that stands for it."""
+    paths: Ids
+    """Where each sequence's tokens are, one sequence after the other.
+
+    A token of the row is given by its place. The nth token of all the `prefixes` is given as ~n.
+    """
+    lengths: Ids
+    """[sequences] With their prefixes."""
+    request_ends: Ids
+    """[requests] How many sequences there are, up to the end of each request."""
     prefixes: list[Tokens]
     target_rows: Ids
     prompt_rows: list[Ids]
 
+    @cached_property
+    def starts(self) -> Ids:
+        """[sequences] Where each begins in `paths`."""
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def known_lengths(self) -> Ids:
+        """[sequences] How many of its first tokens are cached, or are an earlier sequence's too."""
+        entries = np.flatnonzero(self.paths >= 0)
+        firsts = np.full(len(self.ids), len(self.paths))
+        np.minimum.at(firsts, self.paths[entries], entries)
+        owners = np.searchsorted(self.starts, firsts, side="right") - 1
+        return self.lengths - np.bincount(owners, minlength=len(self.lengths))
+
+    @cached_property
+    def by_length(self) -> tuple[list[LengthGroup], Ids]:
+        """The groups, and for each place in the row one of their flattened queries that is it."""
+        cached = np.add.reduceat(self.paths < 0, self.starts)
+        places = np.where(self.paths < 0, len(self.ids) + ~self.paths, self.paths)
+        groups, owners, offset = [], np.empty_like(self.ids), 0
+        for members in _similar_lengths(self.lengths - cached):
+            starts, prefixes = self.starts[members], cached[members]
+            # Padding repeats a sequence's own first token, so another pair's NaN cannot leak in.
+            firsts = starts + prefixes
+            queries, is_real = _padded_ranges(firsts, self.lengths[members] - prefixes, firsts)
+            keys = np.hstack([_padded_ranges(starts, prefixes, firsts)[0], queries])
+            owners[places[queries[is_real]]] = offset + np.flatnonzero(is_real)
+            offset += queries.size
+            groups.append(LengthGroup(places[queries], places[keys], prefixes))
+        return groups, owners
+
 
 def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
     """Pack what follows each problem's `before`, whose keys and values come from a cache."""
-    places, ids, positions, sequences = [], [], [], []
-    size = 0
+    # Lists, since most requests are a few short prompts, on which a NumPy call costs more.
+    ids, positions, paths, lengths, target_rows = (list[int]() for _ in range(5))
+    request_ends, prompt_rows = [], []
+    prefixes: dict[Tokens, list[int]] = {}
+    cached = 0
     for problem, prompts in batch:
-        count, k = prompts.shape
-        shared, heads = _share_beginnings(prompts)
-        tails = heads + np.arange(count * len(problem.tail)).reshape(count, -1)
-        own = np.hstack([shared, tails])
-        tokens = np.empty(heads + tails.size, dtype=np.int64)
-        tokens[shared], tokens[tails] = prompts, problem.tail
-        columns = np.empty_like(tokens)
-        tree, root = problem.tree, k + len(problem.after) - 1
+        before, tail, tree, k = problem.before, problem.tail, problem.tree, prompts.shape[1]
+        if before not in prefixes:
+            prefixes[before] = [~n for n in range(cached, cached + len(before))]
+            cached += len(before)
+        prefix, root = prefixes[before], k + len(problem.after) - 1
         depths = [*range(root), *(root + len(node) for node in tree.nodes)]
-        columns[own] = len(problem.before) + np.array(depths)
-        places.append(own + size)
-        for branch in tree.branches:
-            on_branch = [*range(root), *(root + node for node in tree.nodes_on(branch))]
-            sequences.append((problem.before, places[-1][:, on_branch]))
-        ids.append(tokens)
-        positions.append(columns)
-        size += len(tokens)
-
-    prefixes = list(dict.fromkeys(problem.before for problem, _ in batch if problem.before))
-    starts = dict(zip(prefixes, size + np.cumsum([0, *map(len, prefixes)]), strict=False))
-    cached = [starts.get(before, 0) + np.arange(len(before)) for before, _ in sequences]
-    groups, owners = _group_by_length([own for _, own in sequences], cached, size)
-    pairs = list(zip(batch, places, strict=True))
+        tail_positions = [len(before) + depth for depth in depths[k:]]
+        branches = [[root + node for node in tree.nodes_on(branch)] for branch in tree.branches]
+        trie: dict[tuple[int, int], int] = {}
+        prompt_places = []
+        for prompt in prompts.tolist():
+            places, parent = [], -1
+            for position, token in enumerate(prompt, len(before)):
+                parent = trie.setdefault((parent, token), len(ids))
+                if parent == len(ids):
+                    ids.append(token)
+                    positions.append(position)
+                places.append(parent)
+            prompt_places += places
+            places += range(len(ids), len(ids) + len(tail))
+            ids += tail
+            positions += tail_positions
+            target_rows += places[root:]
+            for branch in branches:
+                paths += prefix + places[:root] + [places[index] for index in branch]
+                lengths.append(len(before) + root + len(branch))
+        request_ends.append(len(lengths))
+        prompt_rows.append(_as_ids(prompt_places).reshape(prompts.shape))
     return Packing(
-        ids=np.concatenate(ids),
-        positions=np.concatenate(positions),
-        groups=groups,
-        owners=owners,
-        prefixes=prefixes,
-        target_rows=np.concatenate([own[:, -len(p.tree.nodes) :].ravel() for (p, _), own in pairs]),
-        prompt_rows=[own[:, : prompts.shape[1]] for (_, prompts), own in pairs],
+        ids=_as_ids(ids),
+        positions=_as_ids(positions),
+        paths=_as_ids(paths),
+        lengths=_as_ids(lengths),
+        request_ends=_as_ids(request_ends),
+        prefixes=[before for before in prefixes if before],
+        target_rows=_as_ids(target_rows),
+        prompt_rows=prompt_rows,
     )
 
 
-def _share_beginnings(prompts: Ids) -> tuple[Ids, int]:
-    """Number the nodes of the prompts' trie: [prompts, k] places, and how many there are."""
-    nodes: dict[tuple[int, int], int] = {}
-    places = []
-    for prompt in prompts.tolist():
-        node = -1
-        for token in prompt:
-            node = nodes.setdefault((node, token), len(nodes))
-            places.append(node)
-    return np.array(places, dtype=np.int64).reshape(prompts.shape), len(nodes)
+def _as_ids(numbers: list[int]) -> Ids:
+    return np.array(numbers, dtype=np.int64)
 
 
-def _group_by_length(places: list[Ids], cached: list[Ids], size: int) -> tuple[list[Group], Ids]:
-    members: list[list[int]] = []
-    for request in sorted(range(len(places)), key=lambda i: places[i].shape[1]):
-        if (
-            not members
-            or places[request].shape[1] > _GROUP_SPREAD * places[members[-1][0]].shape[1]
-        ):
-            members.append([])
-        members[-1].append(request)
-
-    groups, owners, offset = [], np.empty(size, dtype=np.int64), 0
-    for requests in members:
-        queries = _stack_padded([places[i] for i in requests])
-        prefix = _stack_padded([np.tile(cached[i], (len(places[i]), 1)) for i in requests])
-        real = queries >= 0
-        owners[queries[real]] = offset + np.flatnonzero(real)
-        offset += queries.size
-        # Padding repeats a sequence's own first token, so another pair's NaN cannot leak in.
-        keys = np.hstack([prefix, queries])
-        first = queries[:, :1]
-        groups.append(
-            Group(
-                np.where(real, queries, first),
-                np.where(keys >= 0, keys, first),
-                (prefix >= 0).sum(axis=1),
-            )
-        )
-    return groups, owners
+def _similar_lengths(lengths: Ids) -> list[Ids]:
+    """The indices of the lengths, in groups, the shortest first."""
+    order, groups = np.argsort(lengths, kind="stable"), []
+    while len(order):
+        count = np.searchsorted(lengths[order], _GROUP_SPREAD * lengths[order[0]], side="right")
+        groups.append(order[:count])
+        order = order[count:]
+    return groups
 
 
-def _stack_padded(blocks: list[Ids]) -> Ids:
-    stacked = np.full((sum(map(len, blocks)), max(block.shape[1] for block in blocks)), -1)
-    first = 0
-    for block in blocks:
-        stacked[first : first + len(block), : block.shape[1]] = block
-        first += len(block)
-    return stacked
+def _padded_ranges(starts: Ids, lengths: Ids, fillers: Ids) -> tuple[Ids, NDArray[np.bool_]]:
+    """[ranges, the longest] Each range followed by its filler, and which entries are not fillers."""
+    steps = np.arange(lengths.max())
+    is_real = steps < lengths[:, None]
+    return np.where(is_real, starts[:, None] + steps, fillers[:, None]), is_real

@@ -1,10 +1,11 @@
 """Forward passes that work for any causal model in transformers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from sweeper.core.problem import Ids, Problem
@@ -20,8 +21,45 @@ class Pass:
     prompt_rows: list[Ids]
     """For each request [copies of its prompts, k]: where they lie in the flattened model input."""
     model_tokens: list[int]
-    reads: object = None
-    """Cached tensors that must live until the device has finished the pass."""
+    gradient: Callable[[Tensor], Tensor] | None = None
+    """From a loss of the logits to its gradient at the input's embeddings, if that was asked for."""
+
+
+class InputGradient:
+    """While it is entered, the model's passes can be differentiated at their input's embeddings."""
+
+    def __init__(self, model: Any) -> None:
+        self._embedding = model.get_input_embeddings()
+        self._zeros: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self._hook = self._embedding.register_forward_hook(self._add_zeros, prepend=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hook.remove()
+
+    def through(self, output: Tensor, d_output: Tensor | None = None) -> Tensor:
+        """[batch, length, width] The gradient of a scalar output, or that which `d_output` gives."""
+        assert self._zeros is not None
+        if not output.requires_grad:  # a hook has cut it off from the input
+            return torch.zeros_like(self._zeros)
+        return torch.autograd.grad(output, self._zeros, d_output, materialize_grads=True)[0]
+
+    def _add_zeros(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+        """The same zeros, as often as the model is given its input."""
+        # Not to a prefix on its way into the cache, nor to an image-text model's placeholder.
+        if not torch.is_grad_enabled() or output.ndim != 3:
+            return output
+        if self._zeros is None:
+            self._zeros = torch.zeros_like(output).requires_grad_()
+        said = output.shape[1] - self._zeros.shape[1]  # below 0 for a step from the cache
+        return output if said < 0 else output + nn.functional.pad(self._zeros, (0, 0, 0, said))
+
+
+def with_gradient(model: Any, forward: Callable[[], Pass]) -> Pass:
+    with InputGradient(model) as watched:
+        return replace(forward(), gradient=watched.through)
 
 
 def logits_at(model: Any, ids: Tensor, rows: Tensor, **inputs: Any) -> Tensor:
@@ -33,7 +71,7 @@ def logits_at(model: Any, ids: Tensor, rows: Tensor, **inputs: Any) -> Tensor:
 
     def pick(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
         hidden = args[0]
-        return (hidden.flatten(0, 1)[rows.to(hidden.device)][None],)
+        return (hidden.flatten(0, 1).index_select(0, rows.to(hidden.device))[None],)
 
     with model.get_output_embeddings().register_forward_pre_hook(pick, prepend=True):
         logits: Tensor = model(input_ids=ids, use_cache=False, **inputs).logits[0]

@@ -12,11 +12,10 @@ from sweeper.core.engine import Replay, rounding_for, rounding_of
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.continuing import score_steps, steps_of
 from sweeper.engines.devices import download, upload
-from sweeper.engines.generating import generate_logits
 from sweeper.engines.judging import Judge
+from sweeper.engines.lone_decoder import Continuation, LoneDecoder
 from sweeper.engines.passes import logits_at
 
-_PROJECTION_ROWS = 16384  # bounds the float32 copy of a half-precision output layer
 _MOST_PADDING = {"cpu": 0.25}  # tokens for each real one: on a CPU, another pass costs little
 _MOST_PADDING_ELSEWHERE = 4.0
 
@@ -27,11 +26,9 @@ def replay_in_batch(
     """For a float32 model that a batch changes only by rounding. The function returned waits."""
     trees = [problem.tree for problem, _ in batch]
     lasts = [len(branch) + 1 for tree in trees for branch in tree.branches]
-    starts = iter(np.cumsum([0, *lasts]).tolist())
-    rows = np.concatenate([tree.places([next(starts) for _ in tree.branches]) for tree in trees])
     sequences = [ids for problem, prompt in batch for ids in problem.sequences(prompt)]
     logits = _last_logits(model, sequences, lasts)
-    logits = logits[upload(rows, logits.device)]
+    logits = logits[upload(_node_rows(batch), logits.device)]
     replays, sizes = _judge(batch, logits, logits), download(logits.abs().amax(1))
 
     def answers() -> Iterator[Replay]:
@@ -43,14 +40,32 @@ def replay_in_batch(
     return answers
 
 
-def replay_alone(model: Any, problem: Problem, prompt: Tokens, is_hooked: bool) -> Replay:
-    """In `generate` itself. With free tokens, the place where it came closest is judged too."""
-    continuations = _Continuations(model, [*problem.before, *prompt, *problem.after], is_hooked)
-    if not problem.goal.within:
-        return continuations.replay(problem, prompt, ())
-    logits = continuations.follow((), steps_of(problem))
-    decoded = score_steps(problem, logits, problem.length(len(prompt)))
-    there = continuations.replay(problem.having_said(decoded.leads[0]), prompt, decoded.leads[0])
+def replay_alone(
+    decoder: LoneDecoder, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
+) -> Callable[[], Iterator[Replay]]:
+    """Each as `generate` has it alone, for a goal with no free tokens. The function returned waits."""
+    continuations = [
+        Continuation((*problem.before, *prompt, *problem.after), branch, len(branch) + 1)
+        for problem, prompt in batch
+        for branch in problem.tree.branches
+    ]
+    return _judge_branches(batch, decoder.decode(continuations, is_hooked))
+
+
+def replay_freely(
+    decoder: LoneDecoder, problem: Problem, prompt: Tokens, is_hooked: bool
+) -> Replay:
+    """Lets `generate` say its free tokens. The place where it came closest is judged too."""
+    ids = (*problem.before, *prompt, *problem.after)
+    (free,) = decoder.decode([Continuation(ids, (), steps_of(problem))], is_hooked)
+    decoded = score_steps(problem, free[1], problem.length(len(prompt)))
+    lead, said, branches = decoded.leads[0], tuple(free[1].argmax(1).cpu().tolist()), []
+    for forced in (lead + branch for branch in problem.tree.branches):
+        logits = free
+        if said[: len(forced)] != forced:
+            (logits,) = decoder.decode([Continuation(ids, forced, len(forced) + 1)], is_hooked)
+        branches.append(logits[:, len(lead) : len(forced) + 1])
+    there = next(_judge_branches([(problem.having_said(lead), prompt)], branches)())
     holds = _has_answer(problem, decoded.said[0]) != problem.goal.avoid
     holds = holds and bool(np.isfinite(there.loss) and np.isfinite(decoded.loss[0]))
     margin = min(there.margin, float(decoded.margin[0]))
@@ -63,64 +78,29 @@ def replay_alone(model: Any, problem: Problem, prompt: Tokens, is_hooked: bool) 
     )
 
 
-def rank_tokens(model: Any, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
+def rank_tokens(decoder: LoneDecoder, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
     """All tokens and their logits, the likeliest first. The first is the one that `generate` says."""
-    exact, native = _Continuations(model, sequence, is_hooked).logits_after(())
+    exact, native = decoder.decode([Continuation(sequence, (), 1)], is_hooked)[0][:, 0]
     logits = exact.cpu().numpy()
     is_other = np.arange(len(logits)) != int(native.argmax())
     order = np.lexsort((-logits, is_other))
     return order, logits[order]
 
 
-class _Continuations:
-    """The logits that `generate` has, given one input alone, once it has said some tokens.
+def _node_rows(batch: Sequence[tuple[Problem, Tokens]]) -> Ids:
+    """Where each node of each tree is, among the logits along all the branches in turn."""
+    trees = [problem.tree for problem, _ in batch]
+    lengths = [len(branch) + 1 for tree in trees for branch in tree.branches]
+    starts = iter(np.cumsum([0, *lengths]).tolist())
+    return np.concatenate([tree.places([next(starts) for _ in tree.branches]) for tree in trees])
 
-    Each comes twice: from the output layer in float32, and in the model's dtype as `generate` has it.
-    """
 
-    def __init__(self, model: Any, ids: Sequence[int], is_hooked: bool) -> None:
-        self._model, self._ids, self._is_hooked = model, ids, is_hooked
-        self._known: dict[Tokens, tuple[Tensor, Tensor]] = {}
-
-    def replay(self, problem: Problem, prompt: Tokens, lead: Tokens) -> Replay:
-        for branch in problem.tree.branches:  # each passes through the nodes above it
-            self.logits_after(lead + branch)
-        rows = [self.logits_after(lead + node) for node in problem.tree.nodes]
-        exact, native = map(torch.stack, zip(*rows, strict=True))
-        return next(_judge([(problem, prompt)], exact, native)())
-
-    def logits_after(self, said: Tokens) -> tuple[Tensor, Tensor]:
-        if said not in self._known:
-            self.follow(said, len(said) + 1)
-        return self._known[said]
-
-    def follow(self, forced: Tokens, steps: int) -> Tensor:
-        """The native logits [steps, vocabulary] while it says `forced`, and then what it likes."""
-        head, states = self._model.get_output_embeddings(), list[Tensor]()
-        with head.register_forward_hook(lambda _, args, __: states.append(args[0][0, -1].clone())):
-            native = generate_logits(self._model, [self._ids], [forced], steps)[0]
-        exact, said = self._in_float32(states, native), forced
-        said += tuple(native[len(forced) :].argmax(1).cpu().tolist())
-        self._known |= {said[:step]: (exact[step], native[step]) for step in range(steps)}
-        return native
-
-    def _in_float32(self, states: list[Tensor], native: Tensor) -> Tensor:
-        model, head = self._model, self._model.get_output_embeddings()
-        if head.weight.dtype == torch.float32 or any(head.children()):  # an adapter wraps it
-            return native
-        # The last calls are the steps': a pass that resets the rotations has one on either side.
-        spare = (len(states) - len(native)) // 2
-        projected = _project_in_float32(head, torch.stack(states[spare:][: len(native)]))
-        step = torch.finfo(model.dtype).eps
-        if projected.shape == native.shape and projected.to(native).allclose(native, step, step):
-            return projected.to(native)
-        if self._is_hooked:  # what a hook did to the logits cannot be done again outside `generate`
-            return native
-        # The model caps, scales or gathers its logits: have it do the same to these.
-        with head.register_forward_hook(lambda *_: projected[None], prepend=True):
-            token = upload(np.zeros((1, 1), np.int64), model.device)
-            finished: Tensor = model(input_ids=token, use_cache=False).logits[0]
-        return finished.to(native)
+def _judge_branches(
+    batch: Sequence[tuple[Problem, Tokens]], branches: list[Tensor]
+) -> Callable[[], Iterator[Replay]]:
+    logits = torch.cat(branches, dim=1)
+    exact, native = logits[:, upload(_node_rows(batch), logits.device)]
+    return _judge(batch, exact, native)
 
 
 def _judge(
@@ -203,10 +183,3 @@ def _one_pass(model: Any, requests: Sequence[tuple[Sequence[int], int]]) -> Tens
     ]
     inputs = [upload(array, model.device) for array in (padded, np.concatenate(places))]
     return logits_at(model, *inputs).float()
-
-
-def _project_in_float32(head: Any, states: Tensor) -> Tensor:
-    hidden = states.to(head.weight.device, torch.float32)
-    parts = [hidden @ rows.float().T for rows in head.weight.split(_PROJECTION_ROWS)]
-    logits = torch.cat(parts, dim=-1)
-    return logits if getattr(head, "bias", None) is None else logits + head.bias.float()

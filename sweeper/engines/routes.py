@@ -16,7 +16,7 @@ from sweeper.engines.families import stable_positions
 from sweeper.engines.generating import lone_pass, stepwise_pass
 from sweeper.engines.hooks import find_hooks
 from sweeper.engines.packed import PackedModel, packed_model
-from sweeper.engines.passes import Pass, padded_pass
+from sweeper.engines.passes import Pass, padded_pass, with_gradient
 
 _SHORTEST_TRIAL = 32  # tokens
 _USUAL_ROUNDING = 0.15  # of the most that it moves a logit; up to 0.1 was measured
@@ -36,7 +36,8 @@ class Route(Enum):
 class Router:
     """A request's route depends on the model and that request alone, never on its neighbours."""
 
-    def __init__(self, model: Any, lanes: Lanes, fast_path: bool) -> None:
+    def __init__(self, model: Any, lanes: Lanes, fast_path: bool, may_use_graphs: bool) -> None:
+        self._may_use_graphs = may_use_graphs
         self._model, self._lanes, self._fast_path = model, lanes, fast_path
         self._modules, self._stable = list(model.modules()), stable_positions(model.config)
         self._agreements: dict[tuple[Route, int], bool] = {}
@@ -47,11 +48,12 @@ class Router:
         """Look for hooks again, and drop what was computed under others."""
         if (hooks := find_hooks(self._modules)) != self.hooks:
             self.hooks, self._agreements, self._references = hooks, {}, {}
-            self.forget_prefixes()
+            self.forget()
 
-    def forget_prefixes(self) -> None:
+    def forget(self) -> None:
+        """Drop the cached prefixes and graphs."""
         if packed := vars(self).get("_packed"):
-            packed.forget_prefixes()
+            packed.forget()
 
     def changes_rotations(self, length: int) -> bool:
         """Whether a sequence's rotations depend on the longest one of its pass, or of the last."""
@@ -66,15 +68,22 @@ class Router:
             routes.remove(Route.PACKED)
         return next((route for route in routes if self._agrees(route, length)), Route.ALONE)
 
-    def run(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
+    def run(
+        self, route: Route, batch: Sequence[tuple[Problem, Ids]], *, differentiable: bool = False
+    ) -> Pass:
         """The requests must have the same `company`."""
         if route is Route.PACKED:
             assert self._packed is not None
-            return self._packed(batch)
-        if route is Route.ALONE:
-            ((problem, prompts),) = batch
-            return lone_pass(self._model, problem, prompts)
-        return (padded_pass if route is Route.PADDED else stepwise_pass)(self._model, batch)
+            as_graph = self._may_use_graphs and not self.hooks  # a graph would not call them
+            return self._packed.run(batch, differentiable=differentiable, as_graph=as_graph)
+
+        def forward() -> Pass:
+            if route is Route.ALONE:
+                ((problem, prompts),) = batch
+                return lone_pass(self._model, problem, prompts)
+            return (padded_pass if route is Route.PADDED else stepwise_pass)(self._model, batch)
+
+        return with_gradient(self._model, forward) if differentiable else forward()
 
     @cached_property
     def _packed(self) -> PackedModel | None:

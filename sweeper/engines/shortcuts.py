@@ -130,12 +130,11 @@ def last_layer_only_at(model: Any, rows: Tensor) -> Iterator[None]:
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
         nonlocal length
         length = args[0].shape[1]
-        return (args[0][:, rows.to(args[0].device)],)
+        return (args[0].index_select(1, rows.to(args[0].device)),)
 
     def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         full = output.new_zeros(1, length, output.shape[-1])
-        full[:, rows.to(output.device)] = output
-        return full
+        return full.index_copy_(1, rows.to(output.device), output)
 
     with ExitStack() as stack:
         for module in (attention_projection(model, -1), decoder_layers(model)[-1].mlp):

@@ -20,11 +20,14 @@ from sweeper.engines.continuing import continued, steps_of
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import family_of, has_experts
+from sweeper.engines.graphs import suits_graphs
 from sweeper.engines.group import Group
 from sweeper.engines.judging import Judge
+from sweeper.engines.lone_decoder import LoneDecoder
 from sweeper.engines.passes import Pass
-from sweeper.engines.replays import rank_tokens, replay_alone, replay_in_batch
+from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
 from sweeper.engines.routes import Route, Router, company
+from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
@@ -39,7 +42,8 @@ def _reports_out_of_memory(
     def guarded(engine: "TorchEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
         answers = []
         try:
-            answers.append(method(engine, *args, **kwargs))
+            with without_broadcast_heads():
+                answers.append(method(engine, *args, **kwargs))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -76,11 +80,11 @@ class TorchEngine:
         self.model, self.group = model.eval().requires_grad_(False), group or Group()
         kind = "cpu" if model.device.type == "cpu" else "cuda"
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
-        if model.device.type == "cuda":  # cuDNN would plan anew for each shape of batch
-            torch.backends.cuda.enable_cudnn_sdp(False)
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
-        self._router = Router(model, self._lanes, fast_path)
+        may_use_graphs = self.group.size == 1 and suits_graphs(model)
+        self._router = Router(model, self._lanes, fast_path, may_use_graphs)
+        self._decoder = LoneDecoder(model, may_use_graphs)
         self._has_experts = has_experts(model)
         if prepares:
             _ = self._embeddings, self.uses_fast_path, self.rounding
@@ -111,20 +115,24 @@ class TorchEngine:
         return not (self._router.hooks or self._has_experts)
 
     @_reports_out_of_memory
+    @without_cudnn()
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._in_passes(self._score, self._route, batch)
 
     @_reports_out_of_memory
+    @without_cudnn()
     @torch.no_grad()
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._in_passes(self._decode, self._route, batch)
 
     @_reports_out_of_memory
+    @without_cudnn()
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         return self._in_passes(self._swaps, self._route, batch)
 
     @_reports_out_of_memory
+    @without_cudnn()
     def token_gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> Floats:
         """d loss / d one-hot input, as [all prompt positions, vocabulary]."""
 
@@ -137,12 +145,12 @@ class TorchEngine:
     @_reports_out_of_memory
     @torch.no_grad()
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
-        return self._in_passes(self._replay, self._replay_route, batch)
+        return self._in_passes(self._replay, self._replay_route, batch, share=True)
 
     @_reports_out_of_memory
     @torch.no_grad()
     def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
-        return self._in_passes(self._replay, lambda *_: Route.ALONE, batch)
+        return self._in_passes(self._replay, lambda *_: Route.ALONE, batch, share=True)
 
     @_reports_out_of_memory
     @torch.no_grad()
@@ -151,7 +159,7 @@ class TorchEngine:
         self._router.notice_hooks()
         answers = []
         for sequence, count in batch:
-            tokens, logits = rank_tokens(self.model, sequence, bool(self._router.hooks))
+            tokens, logits = rank_tokens(self._decoder, sequence, bool(self._router.hooks))
             answers.append((tokens[:count], logits[:count]))
         return answers
 
@@ -171,7 +179,8 @@ class TorchEngine:
         """Also keeps the ranks of a group in step, whose caches a failed call may leave unlike."""
         self._lanes.finish()
         self._embeddings.forget_neighbours()
-        self._router.forget_prefixes()
+        self._router.forget()
+        self._decoder.forget()
         gc.collect()
         self.release_memory()
 
@@ -213,15 +222,20 @@ class TorchEngine:
         answer: Callable[[Route, Sequence[Any]], Sequence[T]],
         choose_route: Callable[[Problem, int], Route],
         batch: Sequence[Any],
+        *,
+        share: bool = False,
     ) -> Sequence[T]:
-        """Keeps apart the requests that cannot share a pass. Most batches have none."""
+        """Keeps apart the requests that cannot share a pass. Most batches have none.
+
+        With `share`, those of one route are answered together, since `answer` keeps them apart.
+        """
         self._router.notice_hooks()
         passes: dict[tuple[Route, Hashable], list[int]] = defaultdict(list)
         for index, (problem, prompts, *top) in enumerate(batch):
             route = choose_route(problem, k := np.shape(prompts)[-1])
             steps = problem.goal.within and steps_of(problem)
             # The order of swaps that tie depends on how many are asked for.
-            alike = (problem.goal, steps, *top, company(route, problem, k, index))
+            alike = (problem.goal, steps, *top, share or company(route, problem, k, index))
             passes[route, alike].append(index)
         answers = []
         for (route, _), members in passes.items():
@@ -248,7 +262,7 @@ class TorchEngine:
                     part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
                 )
 
-        return Later(answers, done.reads)
+        return Later(answers)
 
     def _decode(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         if route is not Route.ALONE:
@@ -270,43 +284,31 @@ class TorchEngine:
                 tokens, near_target = part[:, :, : (part[0, 0] >= 0).sum()].copy()
                 yield Swaps(tokens, near_target, 2 * cost, _cached_tokens(route, problem))
 
-        return Later(answers, done.reads)
+        return Later(answers)
 
     def _replay(self, route: Route, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         if route is not Route.ALONE:
             return Later(replay_in_batch(self.model, batch))
-        ((problem, prompt),) = batch
-        return [replay_alone(self.model, problem, prompt, bool(self._router.hooks))]
+        is_hooked = bool(self._router.hooks)
+        if batch[0][0].goal.within:
+            return [replay_freely(self._decoder, *request, is_hooked) for request in batch]
+        return Later(replay_alone(self._decoder, batch, is_hooked))
 
     def _gradients(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, Pass]:
-        nudges: list[Tensor] = []
-
-        def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-            """Add zeros to the input's embeddings, as often as the model is given that input."""
-            # Not a prefix on its way into the cache, nor an image-text model's placeholder.
-            if not torch.is_grad_enabled() or output.ndim != 3:
-                return output
-            if not nudges:
-                nudges.append(torch.zeros_like(output).requires_grad_())
-            said = output.shape[1] - nudges[0].shape[1]  # below 0 for a step from the cache
-            return output if said < 0 else output + nn.functional.pad(nudges[0], (0, 0, 0, said))
-
         requests = [(problem, prompt[None]) for problem, prompt in batch]
-        embedding = self.model.get_input_embeddings()
         with torch.enable_grad(), ExitStack() as stack:
             if self._router.hooks:  # so that one may change in place what the backward pass needs
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
                 )
-            with embedding.register_forward_hook(nudge, prepend=True):
-                done = self._router.run(route, requests)
-            total = Judge(done.logits, [(problem, 1) for problem, _ in batch]).loss().sum()
-            # The second term is for a hook that cuts the loss off from the input.
-            (gradient,) = torch.autograd.grad(total + nudges[0][0, 0, 0].to(total) * 0, nudges[0])
+            done = self._router.run(route, requests, differentiable=True)
+            assert done.gradient is not None
+            judge = Judge(done.logits, [(problem, 1) for problem, _ in batch])
+            gradient = done.gradient(judge.loss().sum())
         # Unless it is packed, each branch of a tree has its own copy of the prompt.
         most = max(map(len, done.prompt_rows))
         rows = [
-            np.pad(copies, ((0, most - len(copies)), (0, 0)), constant_values=-1)
+            np.vstack([copies, np.full((most - len(copies), copies.shape[1]), -1)])
             for copies in done.prompt_rows
         ]
         flat = nn.functional.pad(gradient.flatten(0, 1), (0, 0, 0, 1))

@@ -5,16 +5,14 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from accelerate import dispatch_model
 
 from sweeper.core.batching import Call, Runner
 from sweeper.engines import attention, embeddings, torch_engine
 from sweeper.engines.devices import upload
-from sweeper.engines.families import decoder_layers
 from sweeper.engines.torch_engine import TorchEngine
 from tests import models
 from tests.engines.pretend_devices import HOST, PretendDevices, transfers
-from tests.engines.support import mixed_batch
+from tests.engines.support import mixed_batch, split_by_layers
 from tests.engines.test_contract import *  # noqa: F403
 
 
@@ -29,16 +27,8 @@ def devices():
 
 
 def placed(name, cards):
-    """On two cards, the last layer and the output layer lie on the second."""
     model = models.tiny_model(name)
-    if cards == 1:
-        return model.to("sim:0")
-    second = (decoder_layers(model)[-1], model.get_output_embeddings())
-    names = {module: name for name, module in model.named_modules()}
-    parts = [*model.base_model.children(), *decoder_layers(model), model.get_output_embeddings()]
-    parts.remove(decoder_layers(model))
-    places = {names[part]: f"sim:{int(part in second)}" for part in parts}
-    return dispatch_model(model, places, main_device="sim:0", force_hooks=True)
+    return model.to("sim:0") if cards == 1 else split_by_layers(model, "sim:0", "sim:1")
 
 
 @pytest.fixture(

@@ -1,5 +1,6 @@
 """Batches, and their answers from plain transformers one sequence at a time."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -9,7 +10,8 @@ import transformers
 from packaging.version import Version
 
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.engines import fusing, products, routes
+from sweeper.engines import fusing, packed, products, routes
+from sweeper.engines.families import decoder_layers
 from sweeper.engines.ranks import RankedEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
@@ -36,6 +38,18 @@ def two_ranks(load, apart=False):
     return RankedEngine(partial(unfused, load), cards)
 
 
+def split_by_layers(model, first, second):
+    """The last layer and the output layer go to the second device, as accelerate would put them."""
+    late = (decoder_layers(model)[-1], model.get_output_embeddings())
+    names = {module: name for name, module in model.named_modules()}
+    parts = [*model.base_model.children(), *decoder_layers(model), model.get_output_embeddings()]
+    parts.remove(decoder_layers(model))
+    places = {names[part]: second if part in late else first for part in parts}
+    return pytest.importorskip("accelerate").dispatch_model(
+        model, places, main_device=first, force_hooks=True
+    )
+
+
 def unfused(load, *arguments):
     fusing.DEVICES.clear()
     return load(*arguments)
@@ -57,13 +71,21 @@ def use_onednn(patch):
     patch.setattr(products, "LEAST_WEIGHTS", 0)
 
 
+def use_attention_kernel(patch):
+    """On a CPU, through Triton's interpreter."""
+    if DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("on a CPU, test_interpreted.py runs it")
+    patch.setattr(packed, "has_tensor_cores", lambda _: True)
+    patch.setattr(packed.log, "warning", lambda *why: pytest.fail(str(why)))
+
+
 def overlook_hooks(patch):
     """So that a test's hook can watch the passes of a model that has none."""
     patch.setattr(routes, "find_hooks", lambda _: [])
 
 
-def mixed_batch():
-    rng = np.random.default_rng(0)
+def mixed_batch(seed=0):
+    rng = np.random.default_rng(seed)
     batch = []
     for before, k, after, target in [
         (0, 1, 3, 1),

@@ -8,6 +8,7 @@ import torch
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
+from sweeper.engines import packed
 from sweeper.engines.torch_engine import TorchEngine
 from tests import models
 from tests.engines import goals
@@ -20,6 +21,7 @@ from tests.engines.support import (
     one_hot_gradient,
     plainly,
     skip_if_older,
+    split_by_layers,
     two_ranks,
     use_onednn,
 )
@@ -27,6 +29,8 @@ from tests.engines.support import (
 CASES = [
     *(("fast", name) for name in models.WITH_FAST_PATH),
     *(("general", name) for name in models.ARCHITECTURES),
+    *(("grouped", name) for name in ("falcon-7b", "gemma2") if DEVICE == "cuda"),
+    *(("layers", name) for name in ("llama", "falcon-7b") if DEVICE == "cuda"),
     *(("fused", name) for name in ("llama", "gemma2")),
     *(("onednn", name) for name in ("gpt2", "llama", "falcon-40b")),
     *(("ranks", name) for name in ("llama", "qwen2", "falcon-40b")),
@@ -43,7 +47,9 @@ def subject(request, tmp_path_factory):
         fuse(patch)
     if path == "onednn":
         use_onednn(patch)
-    if path in ("fast", "fused", "onednn", "general"):
+    if path == "grouped":  # as on an old card, or with no Triton
+        patch.setattr(packed, "has_tensor_cores", lambda _: False)
+    if path in ("fast", "grouped", "fused", "onednn", "general"):
         engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
         if (
             path != "general"
@@ -52,6 +58,9 @@ def subject(request, tmp_path_factory):
         ):
             skip_if_older("this family takes the general path")
         assert engine.uses_fast_path == (path != "general")
+    elif path == "layers":  # a host with one card has both parts on it
+        last_card = torch.cuda.device_count() - 1
+        engine = TorchEngine(split_by_layers(models.tiny_model(name), 0, last_card))
     elif path == "ranks":
         engine = two_ranks(loader(models.save_tiny(tmp_path_factory.mktemp(name), name)).shard)
         whole = sum(weight.nbytes for weight in reference.parameters())

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from sweeper.engines import families
+from sweeper.engines import families, packed
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model, load_model
@@ -64,6 +64,7 @@ def test_a_forward_that_the_user_gave_a_layer_is_kept(layer, monkeypatch):
 
 def test_shared_keys_never_meet_a_mask(monkeypatch):
     """CUDA would fall back to its slowest kernel."""
+    monkeypatch.setattr(packed, "has_tensor_cores", lambda _: False)
     engine, calls = TorchEngine(models.tiny_model("llama").to(DEVICE, torch.bfloat16)), set()
     attend = functional.scaled_dot_product_attention
 
