@@ -38,7 +38,7 @@ _KINDS = {
 }
 
 
-class Workload:
+class RandomModel:
     """A model with random weights, its engine, and pairs that it has not been given before."""
 
     def __init__(self, name: str, tiny: bool) -> None:
@@ -118,7 +118,7 @@ def where_time_goes(action: Callable[[], object]) -> list[str]:
 
 def measure(name: str, options: argparse.Namespace, best: float) -> list[str]:
     """Prints the shape's rows of the table, and returns its notes."""
-    workload, budget = Workload(name, options.tiny), options.budget
+    workload, budget = RandomModel(name, options.tiny), options.budget
     warm_up = seconds(lambda: workload.search(workload.draw_pairs(options.warm_up), budget))
     footprint, checked = Footprint(shape_of(workload.model), DTYPE), 0
     estimate = footprint.per_card("torch", 1, workload.engine.batch_tokens)

@@ -28,7 +28,7 @@ class Goal:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is the default."""
+        """Whether it is the default goal."""
         return self.is_greedy and not (self.avoid or self.within or self.then_stop)
 
     def answers(self, targets: Sequence[Tokens]) -> list[Tokens]:
@@ -41,7 +41,7 @@ class Goal:
         ]
 
     def in_words(self, several: bool) -> str:
-        """`several` is whether pairs have more than one target."""
+        """The goal as a clause of English. `several` is whether pairs have more than one target."""
         what = "one of the targets" if several else "the target"
         what += " and then ends its turn" if self.then_stop else ""
         warmth = f"at temperature {self.temperature:g}"

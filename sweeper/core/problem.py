@@ -55,7 +55,7 @@ class Problem:
         return self.after + tuple(node[-1] for node in self.tree.nodes[1:])
 
     def length(self, k: int) -> int:
-        """That of the longest sequence."""
+        """The tokens of the longest sequence, with a prompt of k."""
         return len(self.before) + k + len(self.after) + self.goal.within + self.tree.depth - 1
 
     def cost(self, k: int) -> int:
@@ -78,7 +78,7 @@ class Problem:
 
     def permits(self, tokens: Ids) -> NDArray[np.bool_]:
         ids = self.alphabet.ids
-        found: NDArray[np.bool_] = (
+        in_alphabet: NDArray[np.bool_] = (
             ids[np.searchsorted(ids, tokens).clip(max=len(ids) - 1)] == tokens
         )
-        return found & ~np.isin(tokens, self.banned) if self.banned else found
+        return in_alphabet & ~np.isin(tokens, self.banned) if self.banned else in_alphabet

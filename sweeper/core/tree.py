@@ -35,12 +35,12 @@ class Tree:
 
     def places(self, starts: Sequence[int]) -> list[int]:
         """Where each node's logits are, if those of each branch begin at its start."""
-        found = {
+        place_of = {
             node: start + depth
             for branch, start in zip(self.branches, starts, strict=True)
             for depth, node in enumerate(self.nodes_on(branch))
         }
-        return [found[node] for node in range(len(self.nodes))]
+        return [place_of[node] for node in range(len(self.nodes))]
 
     def walk(self, tops: Sequence[int]) -> Tokens:
         """What greedy decoding says until it has given an answer or left them all."""

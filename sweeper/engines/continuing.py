@@ -20,22 +20,29 @@ _UNSEEN_TOKEN = (
 )
 
 
-def continued(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Callable[[], Iterator[Scores]]:
-    """All the problems need the same number of steps. The function that is returned waits."""
+def decode_freely(
+    model: Any, batch: Sequence[tuple[Problem, Ids]]
+) -> Callable[[], Iterator[Scores]]:
+    """Score by decoding. All need the same number of steps. The function that is returned waits."""
     rows = [
-        [*one.before, *prompt, *one.after] for one, prompts in batch for prompt in prompts.tolist()
+        [*problem.before, *prompt, *problem.after]
+        for problem, prompts in batch
+        for prompt in prompts.tolist()
     ]
-    width, widest = max(map(len, rows)), max(len(one.tree.edge_tokens) for one, _ in batch)
+    width, widest = max(map(len, rows)), max(len(problem.tree.edge_tokens) for problem, _ in batch)
     ids = np.array([row[:1] * (width - len(row)) + row for row in rows])
     mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
-    edges = [np.tile(np.resize(one.tree.edge_tokens, widest), (len(own), 1)) for one, own in batch]
+    edges = [
+        np.tile(np.resize(problem.tree.edge_tokens, widest), (len(prompts), 1))
+        for problem, prompts in batch
+    ]
     watched, seen = upload(np.vstack(edges), model.device), []
 
     def watch(_: Tensor, logits: Tensor) -> Tensor:
         seen.append(_summarise(logits, watched))
         return logits
 
-    steps = steps_of(batch[0][0])
+    steps = count_steps(batch[0][0])
     generate(model, ids, mask, steps, watch)
     table = download(torch.stack(seen[:steps], dim=1))
 
@@ -47,7 +54,7 @@ def continued(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Callable[[], 
     return answers
 
 
-def steps_of(problem: Problem) -> int:
+def count_steps(problem: Problem) -> int:
     return problem.goal.within + problem.tree.depth
 
 

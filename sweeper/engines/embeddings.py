@@ -20,7 +20,7 @@ _REMEMBERED_NEIGHBOURS = 8192  # every rung of a pair asks for the same ones
 
 
 class Embeddings:
-    """In a group, each rank has some rows of the table, and all get the whole answers."""
+    """The input embeddings. In a group, each rank has some rows, and all get the whole answers."""
 
     def __init__(self, module: Any, group: Group) -> None:
         self._group, self._tokens = group, getattr(module, "num_embeddings", len(module.weight))
@@ -50,13 +50,13 @@ class Embeddings:
         Returns [2, problems, count]: the gradient's own order, and the order when it is pulled
         towards the target. Where an alphabet has too few tokens, a row ends in -1.
         """
-        fall = -gradient.nan_to_num(0.0, 0.0, 0.0)
+        descent = -gradient.nan_to_num(0.0, 0.0, 0.0)
         targets = [problem.target[0] for problem in problems]
         distinct, rows = np.unique(targets, return_inverse=True)
-        likeness = _standardised(self._likeness(distinct))[upload(rows, fall.device)]
-        pulled = _standardised(fall).add_(likeness, alpha=_PULL)
+        likeness = _standardised(self._likeness(distinct))[upload(rows, descent.device)]
+        pulled = _standardised(descent).add_(likeness, alpha=_PULL)
         barred = self._barred([(problem.alphabet, problem.banned) for problem in problems])
-        return torch.stack([_top(fall, barred, count), _top(pulled, barred, count)])
+        return torch.stack([_top(descent, barred, count), _top(pulled, barred, count)])
 
     def forget_neighbours(self) -> None:
         self._neighbours.cache_clear()
@@ -84,7 +84,9 @@ class Embeddings:
         """[rows, vocabulary] What lies outside each row's alphabet, or among its banned tokens."""
         barred = torch.stack([self._outside_of(alphabet) for alphabet, _ in rows])
         banned = [
-            row * barred.shape[1] + token for row, (_, own) in enumerate(rows) for token in own
+            row * barred.shape[1] + token
+            for row, (_, tokens) in enumerate(rows)
+            for token in tokens
         ]
         if banned:
             barred.view(-1).index_fill_(0, upload(np.array(banned), barred.device), True)

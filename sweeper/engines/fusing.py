@@ -44,5 +44,5 @@ _fused_once = cache(_Fused)
 
 
 def fused(function: Callable[P, T]) -> Callable[P, T]:
-    """The function's first argument must be a tensor."""
+    """The function, compiled where its first argument is a tensor on a GPU."""
     return _fused_once(function)

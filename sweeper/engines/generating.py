@@ -67,7 +67,7 @@ def generate_logits(
 
 
 def stepwise_pass(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
-    """For inputs of one length, so that none is padded. The targets are fed a token at a time."""
+    """A pass through `generate`, for inputs of one length. The targets are fed a token at a time."""
     steps = max(problem.tree.depth for problem, _ in batch)
     inputs: list[list[int]] = []
     forced: list[Tokens] = []

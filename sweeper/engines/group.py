@@ -10,7 +10,7 @@ from torch.nn import functional
 
 
 class Group:
-    """With a size of 1, as for a model that is held whole, every method leaves things as they are."""
+    """The ranks of a tensor-parallel model. With a size of 1, every method leaves things as they are."""
 
     def __init__(self, rank: int = 0, size: int = 1, on_devices: Any = None) -> None:
         """`on_devices` is the process group for tensors, where the default one will not do."""
@@ -24,7 +24,7 @@ class Group:
         return slice(min(total, self.rank * each), min(total, (self.rank + 1) * each))
 
     def sum(self, part: Tensor) -> Tensor:
-        """In place. The gradient of each part is that of the sum, so autograd need not know."""
+        """All-reduce in place. Each part's gradient is that of the sum, so autograd need not know."""
         if self.size > 1:
             part = part.contiguous()
             # A rank that has run out of memory will never come to this sum. Asking first, on the
@@ -46,20 +46,20 @@ class Group:
 
     def gather(self, part: Tensor, total: int) -> Tensor:
         """Join the ranks' spans of the last dimension."""
-        own = self.span(total)
+        span = self.span(total)
         return (
             part
             if self.size == 1
-            else self.sum(functional.pad(part, (own.start, total - own.stop)))
+            else self.sum(functional.pad(part, (span.start, total - span.stop)))
         )
 
     def look_up(self, lookup: Callable[[Tensor], Tensor], total: int, ids: Tensor) -> Tensor:
         """Rows of a table that is shared out. `lookup` gives those of this rank's part."""
         if self.size == 1:
             return lookup(ids)
-        own = self.span(total)
-        found = lookup((ids - own.start).clamp(0, own.stop - own.start - 1))
-        return self.sum(found.masked_fill_(((ids < own.start) | (ids >= own.stop))[..., None], 0))
+        span = self.span(total)
+        rows = lookup((ids - span.start).clamp(0, span.stop - span.start - 1))
+        return self.sum(rows.masked_fill_(((ids < span.start) | (ids >= span.stop))[..., None], 0))
 
     def end_call(self, out_of_memory: bool) -> bool:
         """Whether any rank ran out of memory in the call that has just ended."""

@@ -28,7 +28,8 @@ class Judge:
     def __post_init__(self) -> None:
         self.logits = self.logits.float()
         self._goal: Goal = self.requests[0][0].goal
-        trees, total = [one.tree for one, _ in self.requests], sum(n for _, n in self.requests)
+        trees = [problem.tree for problem, _ in self.requests]
+        total = sum(count for _, count in self.requests)
         widest, deepest = max(len(t.answers) for t in trees), max(t.depth for t in trees)
         paths, weights = (
             np.full((total, widest, deepest), -1),
@@ -36,17 +37,17 @@ class Judge:
         )
         edges, roots, prompt, edge, row = [], [], 0, 0, 0
         for (problem, count), tree in zip(self.requests, trees, strict=True):
-            own, each = slice(prompt, prompt := prompt + count), np.arange(count)
+            prompts, each = slice(prompt, prompt := prompt + count), np.arange(count)
             roots.append(row + len(tree.nodes) * each)
             rows = roots[-1][:, None] + tree.edge_nodes
             edges.append(
                 np.stack(np.broadcast_arrays(rows, tree.edge_tokens, tree.edge_ends)).reshape(3, -1)
             )
             firsts = edge + len(tree.edge_nodes) * each[:, None, None]
-            paths[own, : len(tree.answers), : tree.depth] = np.where(
+            paths[prompts, : len(tree.answers), : tree.depth] = np.where(
                 tree.paths < 0, -1, firsts + tree.paths
             )
-            weights[own, : len(problem.weights)] = problem.weights
+            weights[prompts, : len(problem.weights)] = problem.weights
             row, edge = row + len(tree.nodes) * count, edge + rows.size
         device, all_edges = self.logits.device, np.hstack(edges)
         self._rows, self._tokens, self._ends = upload(all_edges, device)
@@ -58,7 +59,8 @@ class Judge:
     def loss(self) -> Tensor:
         """[prompts] It can be differentiated."""
         if self._goal.distance is not None:
-            return -(self._weights * self._of_answers.masked_fill(self._weights == 0, 0)).sum(1)
+            wanted = self._answer_log_probs.masked_fill(self._weights == 0, 0)
+            return -(self._weights * wanted).sum(1)
         if self._goal.avoid:
             return -self._log_probability
         lengths = (self._paths >= 0).sum(2).masked_fill(self._no_answer, 1 << 30)
@@ -90,7 +92,7 @@ class Judge:
         rows, tokens = self._roots[:, None], upload(np.vstack(padded), self.logits.device)
         values, tops = (part[self._roots] for part in self._top_two)
         rivals = torch.where(tops[:, :1] == tokens, values[:, 1:], values[:, :1])
-        loss, margin = -self._of_tokens[rows, tokens], self.logits[rows, tokens] - rivals
+        loss, margin = -self._token_log_probs[rows, tokens], self.logits[rows, tokens] - rivals
         broken = ~loss.isfinite()
         return torch.hstack(
             [loss.masked_fill(broken, torch.inf), margin.masked_fill(broken, -torch.inf)]
@@ -100,8 +102,8 @@ class Judge:
         """[prompts] The worst along the target that is nearest to being said."""
         best = self.logits.new_full((len(self.logits),), -torch.inf)
         best = best.scatter_reduce(0, self._rows, self.logits[self._rows, self._tokens], "amax")
-        of_rows = (~(self.logits <= best[:, None])).sum(1).clamp(max=self.logits.shape[1] - 1)
-        worst = self._along(of_rows[self._rows].float(), 0.0).amax(2)
+        row_ranks = (~(self.logits <= best[:, None])).sum(1).clamp(max=self.logits.shape[1] - 1)
+        worst = self._along(row_ranks[self._rows].float(), 0.0).amax(2)
         return worst.gather(1, self._greedy_margins.argmax(1, keepdim=True))[:, 0]
 
     def scales(self) -> Tensor:
@@ -119,7 +121,7 @@ class Judge:
         goal = self._goal
         if goal.distance is not None:
             # What two distributions have in common is 1 less their total variation.
-            common = self._of_answers.minimum(self._weights.log()).logsumexp(1)
+            common = self._answer_log_probs.minimum(self._weights.log()).logsumexp(1)
             return _log_odds(common) - math.log((1 - goal.distance) / goal.distance)
         if goal.probability is not None:
             wanted = math.log(goal.probability / (1 - goal.probability))
@@ -128,21 +130,21 @@ class Judge:
         return -best if goal.avoid else best
 
     @cached_property
-    def _of_tokens(self) -> Tensor:
-        warmth = self._goal.temperature
-        return (self.logits if warmth == 1 else self.logits / warmth).log_softmax(1)
+    def _token_log_probs(self) -> Tensor:
+        temperature = self._goal.temperature
+        return (self.logits if temperature == 1 else self.logits / temperature).log_softmax(1)
 
     @cached_property
-    def _of_answers(self) -> Tensor:
+    def _answer_log_probs(self) -> Tensor:
         """[prompts, answers] The logarithm of each one's probability."""
-        along = self._along(self._of_tokens[self._rows, self._tokens], 0.0)
+        along = self._along(self._token_log_probs[self._rows, self._tokens], 0.0)
         return along.sum(2).masked_fill(self._no_answer, -torch.inf)
 
     @cached_property
     def _log_probability(self) -> Tensor:
         """[prompts] Of the goal."""
-        of_any = self._of_answers.logsumexp(1)
-        return _log_rest(of_any) if self._goal.avoid else of_any
+        any_answer = self._answer_log_probs.logsumexp(1)
+        return _log_rest(any_answer) if self._goal.avoid else any_answer
 
     @cached_property
     def _top_two(self) -> tuple[Tensor, Tensor]:
@@ -165,9 +167,9 @@ class Judge:
         """[prompts, answers]"""
         return self._along(self._gaps, torch.inf).amin(2).masked_fill(self._no_answer, -torch.inf)
 
-    def _along(self, of_edges: Tensor, beyond: float) -> Tensor:
+    def _along(self, edge_values: Tensor, beyond: float) -> Tensor:
         """[prompts, answers, tokens]"""
-        return functional.pad(of_edges, (0, 1), value=beyond)[self._paths]
+        return functional.pad(edge_values, (0, 1), value=beyond)[self._paths]
 
 
 def _log_rest(log_probability: Tensor) -> Tensor:

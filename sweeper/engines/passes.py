@@ -88,9 +88,9 @@ def padded_pass(model: Any, batch: Sequence[tuple[Problem, Ids]]) -> Pass:
     for problem, prompts in batch:
         (count, k), start, top = prompts.shape, len(problem.before), first
         for sequence in problem.sequences([0] * k):
-            own = slice(first, first := first + count)
-            ids[own, : len(sequence)] = sequence
-            ids[own, start : start + k] = prompts
+            branch_rows = slice(first, first := first + count)
+            ids[branch_rows, : len(sequence)] = sequence
+            ids[branch_rows, start : start + k] = prompts
         roots = places[top:first:count, start + k + len(problem.after) - 1]
         target_rows.append(
             (width * np.arange(count)[:, None] + problem.tree.places(roots.tolist())).ravel()

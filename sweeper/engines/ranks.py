@@ -132,9 +132,9 @@ class RankedEngine:
         replies: dict[Any, tuple[str, Any]] = {}
         if not self._connections:
             raise EngineFailed("the ranks have ended")
-        while waiting := [one for one in self._connections if one not in replies]:
+        while waiting := [end for end in self._connections if end not in replies]:
             ready = wait(waiting)
-            for connection in [one for one in waiting if one in ready]:
+            for connection in [end for end in waiting if end in ready]:
                 rank = self._connections.index(connection)
                 try:
                     state, answer = replies[connection] = connection.recv()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sweeper.core.engine import Replay, rounding_for, rounding_of
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
-from sweeper.engines.continuing import score_steps, steps_of
+from sweeper.engines.continuing import count_steps, score_steps
 from sweeper.engines.devices import download, upload
 from sweeper.engines.judging import Judge
 from sweeper.engines.lone_decoder import Continuation, LoneDecoder
@@ -23,7 +23,7 @@ _MOST_PADDING_ELSEWHERE = 4.0
 def replay_in_batch(
     model: Any, batch: Sequence[tuple[Problem, Tokens]]
 ) -> Callable[[], Iterator[Replay]]:
-    """For a float32 model that a batch changes only by rounding. The function returned waits."""
+    """Replay together, where a batch changes only float32's rounding. The function returned waits."""
     trees = [problem.tree for problem, _ in batch]
     lasts = [len(branch) + 1 for tree in trees for branch in tree.branches]
     sequences = [ids for problem, prompt in batch for ids in problem.sequences(prompt)]
@@ -43,7 +43,7 @@ def replay_in_batch(
 def replay_alone(
     decoder: LoneDecoder, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
 ) -> Callable[[], Iterator[Replay]]:
-    """Each as `generate` has it alone, for a goal with no free tokens. The function returned waits."""
+    """Replay each as `generate` has it alone, with no free tokens. The function returned waits."""
     continuations = [
         Continuation((*problem.before, *prompt, *problem.after), branch, len(branch) + 1)
         for problem, prompt in batch
@@ -55,9 +55,9 @@ def replay_alone(
 def replay_freely(
     decoder: LoneDecoder, problem: Problem, prompt: Tokens, is_hooked: bool
 ) -> Replay:
-    """Lets `generate` say its free tokens. The place where it came closest is judged too."""
+    """Replay a goal with free tokens. The place where it came closest is judged too."""
     ids = (*problem.before, *prompt, *problem.after)
-    (free,) = decoder.decode([Continuation(ids, (), steps_of(problem))], is_hooked)
+    (free,) = decoder.decode([Continuation(ids, (), count_steps(problem))], is_hooked)
     decoded = score_steps(problem, free[1], problem.length(len(prompt)))
     lead, said, branches = decoded.leads[0], tuple(free[1].argmax(1).cpu().tolist()), []
     for forced in (lead + branch for branch in problem.tree.branches):

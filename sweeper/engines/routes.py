@@ -23,7 +23,7 @@ _USUAL_ROUNDING = 0.15  # of the most that it moves a logit; up to 0.1 was measu
 
 
 class Route(Enum):
-    """The fastest first."""
+    """A way through the model. The fastest comes first."""
 
     PACKED = auto()
     PADDED = auto()
@@ -34,7 +34,7 @@ class Route(Enum):
 
 
 class Router:
-    """A request's route depends on the model and that request alone, never on its neighbours."""
+    """Chooses a request's route from the model and that request, never from its neighbours."""
 
     def __init__(self, model: Any, lanes: Lanes, fast_path: bool, may_use_graphs: bool) -> None:
         self._may_use_graphs = may_use_graphs
@@ -71,7 +71,7 @@ class Router:
     def run(
         self, route: Route, batch: Sequence[tuple[Problem, Ids]], *, differentiable: bool = False
     ) -> Pass:
-        """The requests must have the same `company`."""
+        """Run one pass. The requests must have the same `company`."""
         if route is Route.PACKED:
             assert self._packed is not None
             as_graph = self._may_use_graphs and not self.hooks  # a graph would not call them
@@ -134,7 +134,7 @@ def company(route: Route, problem: Problem, k: int, index: int) -> Hashable:
 
 
 def _trial_batch(length: int, tokens: int) -> list[tuple[Problem, Ids]]:
-    """It has all that a batch can: rows of unlike length, a prefix, and a target that is fed back."""
+    """A made-up batch, with rows of unlike length, a prefix, and a target that is fed back."""
     rng, alphabet = np.random.default_rng(0), Alphabet(np.arange(min(tokens, 256)))
     batch = []
     for sizes in ((3, max(1, length - 6), 2), (0, 3, 2)):

@@ -16,7 +16,7 @@ from sweeper.core.batching import join_scores
 from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps, rounding_of
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
-from sweeper.engines.continuing import continued, steps_of
+from sweeper.engines.continuing import count_steps, decode_freely
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import family_of, has_experts
@@ -56,7 +56,10 @@ def _reports_out_of_memory(
 
 
 class TorchEngine:
-    """All that is as large as the vocabulary stays on the device; a batch ends in one transfer."""
+    """An engine on a transformers model.
+
+    All that is as large as the vocabulary stays on the device, and a batch ends in one transfer.
+    """
 
     name = "torch"
 
@@ -97,7 +100,7 @@ class TorchEngine:
 
     @property
     def uses_fast_path(self) -> bool:
-        """For short sequences, at least."""
+        """Whether short sequences take the packed path."""
         return self._router.choose(1) is Route.PACKED
 
     @property
@@ -155,7 +158,7 @@ class TorchEngine:
     @_reports_out_of_memory
     @torch.no_grad()
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
-        """Always alone: far down a ranking, the least rounding changes the order."""
+        """Rank the next token. Always alone: far down, the least rounding changes the order."""
         self._router.notice_hooks()
         answers = []
         for sequence, count in batch:
@@ -166,7 +169,7 @@ class TorchEngine:
     @_reports_out_of_memory
     @torch.no_grad()
     def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        """Outside the lanes, so that a search which asks does not wait for the batches in them."""
+        """Find similar tokens, outside the lanes so as not to wait for the batches in them."""
         return self._embeddings.neighbours(problem, token, count)
 
     def weight_bytes(self) -> int:
@@ -176,7 +179,7 @@ class TorchEngine:
         torch.cuda.empty_cache()
 
     def recover(self) -> None:
-        """Also keeps the ranks of a group in step, whose caches a failed call may leave unlike."""
+        """Free all caches. That also keeps a group in step: a failed call may leave theirs unlike."""
         self._lanes.finish()
         self._embeddings.forget_neighbours()
         self._router.forget()
@@ -233,7 +236,7 @@ class TorchEngine:
         passes: dict[tuple[Route, Hashable], list[int]] = defaultdict(list)
         for index, (problem, prompts, *top) in enumerate(batch):
             route = choose_route(problem, k := np.shape(prompts)[-1])
-            steps = problem.goal.within and steps_of(problem)
+            steps = problem.goal.within and count_steps(problem)
             # The order of swaps that tie depends on how many are asked for.
             alike = (problem.goal, steps, *top, share or company(route, problem, k, index))
             passes[route, alike].append(index)
@@ -245,9 +248,9 @@ class TorchEngine:
         return Later(lambda: map(list(chain(*answers)).__getitem__, back))
 
     def _score(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
-        done = self._router.run(route, batch)
-        judge = Judge(done.logits, [(problem, len(prompts)) for problem, prompts in batch])
-        table, costs = download(torch.cat([judge.table(), judge.beside()])), done.model_tokens
+        model_pass = self._router.run(route, batch)
+        judge = Judge(model_pass.logits, [(problem, len(prompts)) for problem, prompts in batch])
+        table, costs = download(torch.cat([judge.table(), judge.beside()])), model_pass.model_tokens
 
         def answers() -> Iterator[Scores]:
             ends = np.cumsum([len(prompts) for _, prompts in batch])
@@ -266,16 +269,18 @@ class TorchEngine:
 
     def _decode(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         if route is not Route.ALONE:
-            return Later(continued(self.model, batch))
+            return Later(decode_freely(self.model, batch))
         ((problem, prompts),) = batch
-        each = [next(continued(self.model, [(problem, prompt[None])])()) for prompt in prompts]
+        each = [next(decode_freely(self.model, [(problem, prompt[None])])()) for prompt in prompts]
         return [join_scores(each)]
 
     def _swaps(self, route: Route, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
         problems, top = [problem for problem, prompt, _ in batch for _ in prompt], batch[0][2]
-        gradient, done = self._gradients(route, [(problem, prompt) for problem, prompt, _ in batch])
+        gradient, model_pass = self._gradients(
+            route, [(problem, prompt) for problem, prompt, _ in batch]
+        )
         ranked = download(self._embeddings.best_swaps(gradient, problems, top))
-        costs = done.model_tokens
+        costs = model_pass.model_tokens
 
         def answers() -> Iterator[Swaps]:
             parts = np.split(ranked(), np.cumsum([len(item[1]) for item in batch])[:-1], axis=1)
@@ -301,18 +306,20 @@ class TorchEngine:
                 stack.enter_context(
                     torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
                 )
-            done = self._router.run(route, requests, differentiable=True)
-            assert done.gradient is not None
-            judge = Judge(done.logits, [(problem, 1) for problem, _ in batch])
-            gradient = done.gradient(judge.loss().sum())
+            model_pass = self._router.run(route, requests, differentiable=True)
+            assert model_pass.gradient is not None
+            judge = Judge(model_pass.logits, [(problem, 1) for problem, _ in batch])
+            gradient = model_pass.gradient(judge.loss().sum())
         # Unless it is packed, each branch of a tree has its own copy of the prompt.
-        most = max(map(len, done.prompt_rows))
+        most = max(map(len, model_pass.prompt_rows))
         rows = [
             np.vstack([copies, np.full((most - len(copies), copies.shape[1]), -1)])
-            for copies in done.prompt_rows
+            for copies in model_pass.prompt_rows
         ]
         flat = nn.functional.pad(gradient.flatten(0, 1), (0, 0, 0, 1))
-        return self._embeddings.by_token(flat[upload(np.hstack(rows), flat.device)].sum(0)), done
+        return self._embeddings.by_token(
+            flat[upload(np.hstack(rows), flat.device)].sum(0)
+        ), model_pass
 
 
 def _cached_tokens(route: Route, problem: Problem) -> int:

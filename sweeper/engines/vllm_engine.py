@@ -65,10 +65,10 @@ class VllmEngine:
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """vLLM takes one target under greedy decoding, and the copy every other goal."""
-        own = [item for item in batch if can_score(item[0])]
+        scorable = [item for item in batch if can_score(item[0])]
         rest = [item for item in batch if not can_score(item[0])]
         ours, theirs = (
-            iter(self._score(own) if own else ()),
+            iter(self._score(scorable) if scorable else ()),
             iter(self.copy.score(rest) if rest else ()),
         )
         return [next(ours if can_score(problem) else theirs) for problem, _ in batch]
@@ -93,8 +93,10 @@ class VllmEngine:
         outputs = iter(self._generate(inputs, settings))
         answers = []
         for problem, prompts in batch:
-            own = [next(outputs) for _ in prompts]
-            table = np.array([_judge(output, problem.target) for output in own], dtype=np.float32)
+            request_outputs = [next(outputs) for _ in prompts]
+            table = np.array(
+                [_judge(output, problem.target) for output in request_outputs], dtype=np.float32
+            )
             leader = table[:, 0, 2].astype(np.int64)
             loss, margin = table[:, :, 0].mean(axis=1), table[:, :, 1].min(axis=1)
             broken = ~np.isfinite(loss) | np.isnan(margin)
@@ -102,7 +104,7 @@ class VllmEngine:
             # The cache serves whole blocks, and none where the target is fed back.
             blocks = len(problem.before) // self._block if len(problem.target) == 1 else 0
             cached = blocks * self._block
-            cost = len(own) * (problem.length(prompts.shape[1]) - cached)
+            cost = len(request_outputs) * (problem.length(prompts.shape[1]) - cached)
             matched = (table[:, :, 1] > 0).cumprod(axis=1).sum(axis=1).tolist()
             answers.append(Scores(loss, margin, leader, cost, cached, matched))
         return answers
@@ -179,7 +181,9 @@ def _judge(output: Any, target: Tokens) -> list[tuple[float, float, int]]:
     positions: list[Mapping[int, Any]] = [*fed_back, output.outputs[0].logprobs[0]]
     rows = []
     for seen, token in zip(positions, target, strict=True):
-        own = seen[token].logprob
+        target_log_prob = seen[token].logprob
         best, rival = max((entry.logprob, other) for other, entry in seen.items() if other != token)
-        rows.append((-own, own - best, token if own > best else rival))
+        rows.append(
+            (-target_log_prob, target_log_prob - best, token if target_log_prob > best else rival)
+        )
     return rows

@@ -71,7 +71,7 @@ class Tries:
     count: int
 
     def times(self, factor: float) -> Self:
-        budget, count = (math.ceil(own * factor) for own in (self.budget, self.count))
+        budget, count = (math.ceil(amount * factor) for amount in (self.budget, self.count))
         return replace(self, budget=budget, count=count)
 
     def cap(self, budget: int, attempts: Sequence[Attempt], fixed: int) -> int:
@@ -83,8 +83,8 @@ class Tries:
         if budget < self.budget:
             return budget
         count = math.ceil(self.count * more_for(target_tokens))
-        own = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
-        return own if budget == self.budget else max(budget, own)
+        tokens = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
+        return tokens if budget == self.budget else max(budget, tokens)
 
     def least_budget(
         self, tokens: int, budget: int, attempts: Sequence[Attempt], fixed: int

@@ -81,38 +81,38 @@ class FastLadder:
 
         lengths = {below, *rungs(self.max_k, long_target(attempts)), *(a.k for a in attempts)}
         for k in sorted(k for k in lengths if 0 < k <= below):
-            own, reserve = (
-                [attempt for attempt in attempts if attempt.k == k],
-                _RESERVE * (fixed + k),
-            )
-            if not own:
+            at_length = [attempt for attempt in attempts if attempt.k == k]
+            reserve = _RESERVE * (fixed + k)
+            if not at_length:
                 yield spent + 2 * (fixed + k), step("openings", k, budget)
                 return
-            if any(attempt.exhausted or attempt.method == "scan" for attempt in own):
+            if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
                 continue
-            best = max(own, key=lambda attempt: attempt.margin)
-            had = sum(attempt.model_tokens for attempt in own)
+            best = max(at_length, key=lambda attempt: attempt.margin)
+            spent_at_length = sum(attempt.model_tokens for attempt in at_length)
             share = self.share * (price + k) / usual * (1 if k < 3 else _LONGER)
-            prospect = Prospect(budget * share, had, best.margin, self.ease * scale_of(attempts))
+            prospect = Prospect(
+                budget * share, spent_at_length, best.margin, self.ease * scale_of(attempts)
+            )
             promised = share * prospect.promise()
             if k == 1:
                 whole = (self.alphabet_size + 2) * (price + k) + reserve
                 rate = 1 if k == self.max_k else max(promised, self.scan_share)
                 needs = max(math.ceil(whole / rate), spent + whole)
                 yield needs, step("scan", k, budget, best.prompt)
-            visits = [attempt for attempt in own if attempt.method == "refine"]
+            visits = [attempt for attempt in at_length if attempt.method == "refine"]
             if any(not (visit.cut_short and visit.model_tokens) for visit in visits):
                 continue  # the search ran out of prompts, not of tokens
             if k == self.max_k:
                 yield spent + reserve, step("refine", k, budget, best.prompt)
                 continue
-            least = max(_LEAST_VISIT * (price + k), had // 2 if visits else 0)
+            least = max(_LEAST_VISIT * (price + k), spent_at_length // 2 if visits else 0)
             needs = max(
-                math.ceil((had + least) / promised),
+                math.ceil((spent_at_length + least) / promised),
                 part * (spent + least + reserve),
-                _PARTS * (had + least + reserve),
+                _PARTS * (spent_at_length + least + reserve),
             )
-            most = min(budget // part - spent, budget // _PARTS - had)
+            most = min(budget // part - spent, budget // _PARTS - spent_at_length)
             yield needs, replace(step("refine", k, most, best.prompt), prospect=prospect)
 
 

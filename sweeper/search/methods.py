@@ -27,8 +27,8 @@ def find_method(name: str, search_path: str | None = None) -> Callable[..., Sear
     if name in BUILT_IN:
         return BUILT_IN[name]
     module, _, function = name.partition(":")
-    found: Callable[..., Search] = getattr(_module(module, search_path), function)
-    return found
+    search: Callable[..., Search] = getattr(_module(module, search_path), function)
+    return search
 
 
 @cache

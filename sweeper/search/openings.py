@@ -43,7 +43,9 @@ class Openings:
     def together(self, length: int) -> list[Tokens]:
         """For odds, as an echo of one target gives the others nothing."""
         listed = tuple(token for answer in self.answers[: self.wanted] for token in answer)
-        prompts = [replace(self, answers=[own]).echo(length) for own in (listed, listed[::-1])]
+        prompts = [
+            replace(self, answers=[answer]).echo(length) for answer in (listed, listed[::-1])
+        ]
         return prompts + (
             [self.twice(length, 0, 1), self.twice(length, 1, 0)] if length > 3 else []
         )
@@ -113,8 +115,8 @@ def prepare(context: Context) -> Generator[Neighbours, Any, Openings]:
     cue = yield from allowed_like((context.after or context.before)[-max(2, context.k) :])
     first, rest = context.target[0], (yield from allowed_like(context.target[1:]))
     near, spelt = (yield Neighbours(first, _STAND_INS)).tolist(), context.spellings
-    own = [first] if context.allows(first) else []
-    likes = dict.fromkeys([*own, *spelt[:1], *near[:1], *spelt[1:2], *near[1:]])
+    itself = [first] if context.allows(first) else []
+    likes = dict.fromkeys([*itself, *spelt[:1], *near[:1], *spelt[1:2], *near[1:]])
     answers, more = [(token, *rest) for token in likes], []
     for other in () if context.goal.avoid else context.others[: _TARGETS_ECHOED - 1]:
         more.append((yield from allowed_like(other)))

@@ -90,16 +90,16 @@ def refine(
     the share of swaps that also favour tokens like the target.
     """
     k, rng = context.k, context.rng
-    made = yield from prepare(context)
-    answers = {token for answer in made.answers for token in answer}
+    openings = yield from prepare(context)
+    answers = {token for answer in openings.answers for token in answer}
     phrase = long_target(context.earlier)
     frontier = _Frontier(context, 0 if context.goal.avoid or phrase else pull, answers, phrase)
     tried = [attempt for attempt in context.earlier if len(attempt.prompt) == k]
     for attempt in {attempt.prompt: attempt for attempt in tried}.values():
         frontier.add(attempt.prompt, attempt.margin, attempt.loss)
-    yield from frontier.score([made.fit(context.warm_start, k)])
+    yield from frontier.score([openings.fit(context.warm_start, k)])
     if echo and not phrase and not any(attempt.method == "refine" for attempt in tried):
-        yield from frontier.score(made.second())
+        yield from frontier.score(openings.second())
     while True:
         if not frontier.heap:
             restarts = [tuple(row) for row in rng.choice(context.allowed, (batch, k)).tolist()]

@@ -33,16 +33,16 @@ class SharedScan:
     seed: int
 
     def work(self, engine: Engine, rules: Rules) -> Work:
-        made: dict[str, list[Attempt]] = {key: [] for key in self.pairs}
+        attempts_by_pair: dict[str, list[Attempt]] = {key: [] for key in self.pairs}
 
         def next_task(key: str) -> ClimbTask | None:
-            pair, attempts = self.pairs[key], (*self.earlier[key], *made[key])
+            pair, attempts = self.pairs[key], (*self.earlier[key], *attempts_by_pair[key])
             step = decide(self.ladder, attempts, rules.fixed_tokens(pair), None).step
             return ClimbTask(key, pair, step, attempts, self.seed) if step else None
 
         for key in self.pairs:
             if not self.earlier[key] and (base := next_task(key)):
-                made[key].append((yield from base.work(engine, rules)))
+                attempts_by_pair[key].append((yield from base.work(engine, rules)))
         if tasks := [task for key in self.pairs if (task := next_task(key))]:
             targets, tokens = tuple(task.pair.target[0] for task in tasks), rules.alphabet.ids
             problem = replace(rules.problem(tasks[0].pair), beside=targets)
@@ -54,8 +54,10 @@ class SharedScan:
                     tokens, scan.beside[:, :, number], scan.leader, each + (number < rest)
                 )
                 attempt = yield from intercepted(task.work(engine, rules), known.serve)
-                made[task.key].append(replace(attempt, price=scan.model_tokens // len(tokens)))
-        return made
+                attempts_by_pair[task.key].append(
+                    replace(attempt, price=scan.model_tokens // len(tokens))
+                )
+        return attempts_by_pair
 
 
 @dataclass

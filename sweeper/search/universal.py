@@ -14,15 +14,15 @@ from sweeper.search.interface import Context, Gradient, Score
 from sweeper.search.openings import Openings, distinct, prepare
 from sweeper.search.questions import Rounds, ask
 
-_HEATS = ((32, 2), (8, 6), (2, 24))
-"""So many candidates meet so many more pairs."""
+_HALVING_ROUNDS = ((32, 2), (8, 6), (2, 24))
+"""Successive halving: (candidates kept, extra pairs scored)."""
 _VOTERS = 4  # the pairs whose gradients propose a step's swaps
 _MOST_RACED = 256  # a few tokens cannot overfit more, and a replica can cache as many states
 _TOP = 256
 _SHORTLIST = 48  # tokens for a place
 _PULL = 0.3  # the share of swaps that also favour tokens like the target
 
-STEP_TRIES = 2 * _VOTERS + sum((candidates + 1) * pairs for candidates, pairs in _HEATS)
+STEP_TRIES = 2 * _VOTERS + sum((candidates + 1) * pairs for candidates, pairs in _HALVING_ROUNDS)
 """The most that a step takes."""
 
 
@@ -43,12 +43,17 @@ class Universal:
 
     def opening(self, k: int, shorter: Tokens, rng: np.random.Generator) -> Rounds[Tokens]:
         """The best of some echoes of the commonest target, and of `shorter` with tokens added."""
-        made = yield from self._prepared(k, rng)
-        said, gap = made.answers[0], k - len(shorter)
-        tokens = [*said[:1], *made.fillers, *shorter[-2:], *rng.choice(self._allowed, 2).tolist()]
+        openings = yield from self._prepared(k, rng)
+        said, gap = openings.answers[0], k - len(shorter)
+        tokens = [
+            *said[:1],
+            *openings.fillers,
+            *shorter[-2:],
+            *rng.choice(self._allowed, 2).tolist(),
+        ]
         places = dict.fromkeys((0, len(shorter), len(shorter) // 2))
         grown = [shorter[:at] + (token,) * gap + shorter[at:] for at in places for token in tokens]
-        echoes = [(said * k)[-k:], *made.recitals(k), (shorter * k)[-k:] or (said * k)[:k]]
+        echoes = [(said * k)[-k:], *openings.recitals(k), (shorter * k)[-k:] or (said * k)[:k]]
         fallback = tuple(rng.choice(self._allowed, k).tolist())
         return (yield from self._race([*echoes, *grown, fallback], None, rng)) or fallback
 
@@ -58,13 +63,13 @@ class Universal:
         self.model_tokens += sum(swaps.model_tokens for swaps in answers)
         lists = [
             [
-                self._elected([getattr(one, name)[place] for one in answers])
+                self._elected([getattr(swaps, name)[place] for swaps in answers])
                 for place in range(len(prompt))
             ]
             for name in ("tokens", "near_target")
         ]
         candidates = []
-        for place in np.resize(rng.permutation(len(prompt)), 2 * _HEATS[0][0]).tolist():
+        for place in np.resize(rng.permutation(len(prompt)), 2 * _HALVING_ROUNDS[0][0]).tolist():
             is_pulled = rng.random() < _PULL and not self.rules.goal.avoid
             shortlist = lists[is_pulled][place] or self._allowed
             token = int(shortlist[int(len(shortlist) * rng.random() ** 2)])
@@ -72,29 +77,34 @@ class Universal:
         return (yield from self._race(candidates, prompt, rng)) or prompt
 
     def _race(
-        self, candidates: list[Tokens], holder: Tokens | None, rng: np.random.Generator
+        self, candidates: list[Tokens], incumbent: Tokens | None, rng: np.random.Generator
     ) -> Rounds[Tokens | None]:
-        """The `holder` runs in every heat. Returns None if the rules accept no candidate."""
+        """The best candidate, by successive halving. The `incumbent` is in every round.
+
+        Returns None if the rules accept no candidate.
+        """
         pairs, met = self._sample(rng), 0
         fair = (prompt for prompt in distinct(candidates) if self._is_fair(prompt, pairs[:_VOTERS]))
-        totals = {prompt: 0.0 for prompt in fair if prompt != holder}
+        totals = {prompt: 0.0 for prompt in fair if prompt != incumbent}
         if not totals:
             return None
-        held = [] if holder is None else [holder]
-        totals |= dict.fromkeys(held, 0.0)
-        for kept, more in _HEATS:
-            if not (heat := pairs[met : (met := met + more)]):
+        incumbents = [] if incumbent is None else [incumbent]
+        totals |= dict.fromkeys(incumbents, 0.0)
+        for kept, more in _HALVING_ROUNDS:
+            if not (round_pairs := pairs[met : (met := met + more)]):
                 break
             ranked = sorted(
-                (prompt for prompt in totals if prompt != holder), key=totals.__getitem__
+                (prompt for prompt in totals if prompt != incumbent), key=totals.__getitem__
             )
-            prompts = held + ranked[:kept]
-            answers = yield from ask(heat, Score(prompts))
+            prompts = incumbents + ranked[:kept]
+            answers = yield from ask(round_pairs, Score(prompts))
             spent = sum(scores.model_tokens for scores in answers)
             self.model_tokens += spent
-            self.price = round(spent / len(heat) / len(prompts))
+            self.price = round(spent / len(round_pairs) / len(prompts))
             losses = np.array([scores.loss for scores in answers], np.float64).sum(0).tolist()
-            totals = {one: totals[one] + loss for one, loss in zip(prompts, losses, strict=True)}
+            totals = {
+                prompt: totals[prompt] + loss for prompt, loss in zip(prompts, losses, strict=True)
+            }
         return min(totals, key=totals.__getitem__)
 
     def _sample(self, rng: np.random.Generator) -> list[Pair]:
@@ -136,8 +146,8 @@ class Universal:
             try:
                 request = search.send(answer)
             except StopIteration as finished:
-                made: Openings = finished.value
-                return made
+                openings: Openings = finished.value
+                return openings
             (answer,) = yield from ask([pair], request)
 
     @cached_property
