@@ -12,7 +12,9 @@ from pathlib import Path
 
 import datasets
 import openpyxl
+import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -145,6 +147,7 @@ def test_the_encoding_key_is_offered_only_where_it_applies(tmp_path):
             "row 1 (line 2): a quote joins 2",
         ),
         ("p.tsv", b'x0\ty\tn\n"A\t b\t\n""C""\t d\t\nIt is 12"\t long\t\n', "a quote joins 3"),
+        ("p.tsv", b'x0\ty\n"Stop," he said, "now"\t or\n', "row 1 (line 2): its quotes do not"),
         ("p.txt", b"|x0|y|\n|A|b|\n", "a Markdown table"),
         ("p.csv", b'x0,y\n"[1, 2]", a\n"[3]", b\n', "token ids belong under x0_ids"),
         ("p.csv", b"x0,y\na,[7 8]\n", "token ids belong under y_ids"),
@@ -223,11 +226,12 @@ def test_what_only_looks_like_those_faults_is_read(tmp_path):
         (b'x0,y,n\n"Roses, red\nviolets", blue,7\n', [("Roses, red\nviolets", " blue")]),
         (b'x0, y\nThe sky is," green"\nAgent,007\n', [("The sky is", " green"), ("Agent", "007")]),
         (b"x0; y_ids\n a; [275]\n", [(" a", " b")]),
+        (b'x0,y\nIt is 12", long\nSo, it\n', [('It is 12"', " long"), ("So", " it")]),
         (b'x0,y\n"a\r\nb", c\nd, e\r\n', [("a\r\nb", " c"), ("d", " e")]),
         (b'x0,y\ra, b\r"c\nd", e\r', [("a", " b"), ("c\nd", " e")]),
         (b"x0,y\nquestion, answer\nX0,Y\nA, b\n", [("question", " answer"), ("A", " b")]),
     ],
-    ids=["verse", "numbered", "spaced header", "padded ids", "CRLF as text", "CR", "like a header"],
+    ids=["verse", "numbered", "spaced", "padded ids", "inches", "CRLF", "CR", "like a header"],
 )
 def test_cells_that_leave_no_doubt_are_read_as_written(tmp_path, content, pairs):
     (tmp_path / "p.csv").write_bytes(content)
@@ -246,6 +250,31 @@ def test_the_csv_export_reads_back(tmp_path_factory, rows):
 def test_the_authors_cells_of_several_lines_are_no_stray_quotes():
     table = read_table(data("magic-words/falcon-7b-top75.csv"), COLUMNS, {})
     assert table.frame["y"].str.contains("\n").any()
+
+
+@pytest.mark.parametrize(
+    "make_frame",
+    [
+        pl.DataFrame,
+        pl.LazyFrame,
+        pa.table,
+        lambda columns: pd.DataFrame(columns, index=[7, 7]),
+        lambda columns: pd.DataFrame(columns).convert_dtypes(),
+        lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
+    ],
+    ids=["polars", "lazy", "arrow", "pandas", "pandas with NA", "pandas on arrow"],
+)
+def test_every_kind_of_data_frame_gives_the_same_records(make_frame):
+    columns = {"x0": ["NA", None], "x0_ids": [None, [1, 2]], "y": ["007", None], "y_ids": [None, 5]}
+    assert records_of(make_frame(columns)) == [
+        {"x0": "NA", "x0_ids": None, "y": "007", "y_ids": None},
+        {"x0": None, "x0_ids": [1, 2], "y": None, "y_ids": 5},
+    ]
+
+
+def test_a_data_frame_may_not_name_a_column_twice():
+    with pytest.raises(InputError, match="the same name"):
+        records_of(pd.DataFrame([["a", " b", " c"]], columns=["x0", "y", "y"]))
 
 
 def test_a_lone_surrogate_is_refused_in_objects_and_in_a_cell_of_messages(tmp_path):

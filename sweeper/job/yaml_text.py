@@ -1,4 +1,9 @@
-"""The YAML of a job file or of a `--set`, as plain Python values."""
+"""Parses the YAML of a job file or of a `--set` into plain Python values.
+
+ruamel.yaml reads it as YAML 1.2. That alone would silently turn the commit 0123456 into 123456, the
+commit 12e4567 into infinity, a budget of 40.000 into 40, and a template's option `off` into text
+that counts as true. So such scalars are retagged or refused first.
+"""
 
 import re
 from typing import Any

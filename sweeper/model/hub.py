@@ -134,6 +134,7 @@ def _error_number(error: BaseException) -> int:
 
 
 def retried(function: Callable[P, T]) -> Callable[P, T]:
+    # Not tenacity: a GPU host loads models with only torch and transformers installed.
     @wraps(function)
     def retrying(*arguments: P.args, **keywords: P.kwargs) -> T:
         for pause in PAUSES:

@@ -1,4 +1,8 @@
-"""CSV and its kin."""
+"""Reads CSV and TSV files, and refuses rows whose quotes or spaces are ambiguous.
+
+The parser is the standard library's, in strict mode. `polars.read_csv` silently drops the quote
+marks of dialogue such as `"Stop," he said, "now"`, and fails with no line number on `12" long`.
+"""
 
 import csv
 import re

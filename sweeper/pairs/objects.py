@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import polars as pl
+import narwhals as nw
 
 from sweeper.core.errors import InputError
 
@@ -13,10 +13,14 @@ NAME = "<pairs>"
 
 
 def records_of(pairs: Any) -> list[Any]:
-    if isinstance(pairs, pl.DataFrame | pl.LazyFrame):
-        pairs = pairs.lazy().collect().iter_rows(named=True)
-    elif hasattr(pairs, "notna") and hasattr(pairs, "columns"):  # pandas
-        pairs = pairs.astype(object).where(pairs.notna(), None).to_dict("records")
+    try:
+        pairs = nw.from_native(pairs, pass_through=True)
+    except nw.exceptions.DuplicateError:
+        raise InputError("Two columns of the pairs have the same name. Keep one.") from None
+    if isinstance(pairs, nw.LazyFrame):
+        pairs = pairs.collect()
+    if isinstance(pairs, nw.DataFrame):
+        pairs = _by_row({column.name: _cells(column) for column in pairs.iter_columns()})
     elif isinstance(pairs, Mapping):
         pairs = _by_row(plain(pairs))
     elif isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
@@ -50,6 +54,12 @@ def columns_of(x0: Any, y: Any) -> dict[str, Any]:
     raise InputError(
         f"The target y should be text, a list of token ids, or a list of either; got {y!r:.60}."
     )
+
+
+def _cells(column: nw.Series[Any]) -> list[Any]:
+    """List a column's values. pandas marks a missing one as NaN, NA or NaT; here it is None."""
+    cells = zip(column.to_list(), column.is_null().to_list(), strict=True)
+    return [None if is_missing else value for value, is_missing in cells]
 
 
 def _is_ids(value: Any) -> bool:

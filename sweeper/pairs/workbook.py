@@ -1,4 +1,8 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks, and refuses cells that do not hold the text that was typed.
+
+That takes each cell's type, which openpyxl gives. `polars.read_excel` silently turns a typed 007,
+which Excel stores as a number, into "7", 50% into "0.5", and a formula with no value into null.
+"""
 
 import io
 import zipfile

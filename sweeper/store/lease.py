@@ -12,6 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import tenacity
+from filelock import lock_descriptor
+
 from sweeper.core.errors import InputError, RunError, Stopped
 from sweeper.store.folder import Folder
 
@@ -20,6 +23,12 @@ log = logging.getLogger(__name__)
 DIRECTORY = "lease"
 BEAT_SECONDS = 3.0
 LAPSE_SECONDS = 45.0
+# A reader that tests the lock holds it for an instant, and must not be taken for the driver.
+_TRIES = tenacity.Retrying(
+    retry=tenacity.retry_if_not_result(bool),
+    stop=tenacity.stop_after_attempt(5),
+    wait=tenacity.wait_fixed(0.01),
+)
 
 
 class Vanished(RunError):
@@ -42,14 +51,12 @@ class Lease:
         self._beats = threading.Thread(target=self._keep_beating, daemon=True)
 
     def __enter__(self) -> Self:
-        import fcntl  # Unix only, which reading a run must not need
-
         number = self._wait_for_vacancy()
         self._name = f"{number + 1:08}.json"
         # The kernel drops this lock however the process dies, which a neighbour can see at once.
         self._lock, self._lock_path = tempfile.mkstemp(prefix="sweeper-", suffix=".lock")
         self._lock_name = Path(self._lock_path).name
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        lock_descriptor(self._lock)
         try:
             self._folder.create(f"{DIRECTORY}/{self._name}", self._record())
             self.check()
@@ -161,13 +168,12 @@ def _is_locked(record: dict[str, Any]) -> bool | None:
     if (lock := _local_lock(record)) is None:
         return None
     try:
-        import fcntl
-
-        with lock.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
+        # Not with a FileLock, which would create a missing file and so report a live driver gone.
+        with lock.open("r+b") as file:
+            _TRIES(lock_descriptor, file.fileno(), blocking=False)
+    except tenacity.RetryError:
         return True
-    except (OSError, ImportError):
+    except OSError:
         return None
     return False
 
