@@ -1,3 +1,4 @@
+import copy
 import csv
 import io
 import json
@@ -18,7 +19,8 @@ from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import identify, sample_rows
-from tests import models
+from sweeper.planning.plan import make_plan
+from tests import chats, models
 from tests.support import data
 
 ROWS = [
@@ -36,8 +38,12 @@ def vocabulary(name=models.GPT2):
 
 
 def read(path, **keys):
+    """Each row's ids. The reader leaves a text target as it is, so that is encoded here."""
     rows, _ = read_pairs_file(Pairs(file=str(path), **keys), Template(Job(), vocabulary()))
-    return rows["x0_ids", "y_ids"].rows()
+    return [
+        (state, target if is_ids else list(vocabulary().encode(text)))
+        for state, target, text, is_ids in rows["x0_ids", "y_ids", "y", "y_is_ids"].rows()
+    ]
 
 
 def expected():
@@ -127,6 +133,61 @@ def test_ids_from_another_tokenizer_are_refused():
     assert len(read(data("magic-words/gpt2-ground-truth.csv"))) == 4000
     with pytest.raises(InputError, match="another tokenizer"):
         read(data("magic-words/llama-7b-top75.csv"))
+
+
+@pytest.mark.parametrize("side", ["x0", "y"])
+def test_text_with_a_token_that_the_model_lacks_is_refused(tmp_path, side):
+    tokenizer = copy.deepcopy(models.tiny_tokenizer())
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(model := models.save_tiny(tmp_path / "model"))
+    rows = [{"x0": "the", "y": " sea"}, {"x0": "the", "y": " sea", side: "<new>"}]
+    (tmp_path / "p.json").write_text(json.dumps(rows))
+    with pytest.raises(InputError, match=f"row 2: the id .* {side} is outside the model's vocab"):
+        make_plan(Job(model=model, pairs=str(tmp_path / "p.json")))
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
+@pytest.mark.parametrize(
+    ("placement", "rows"),
+    [
+        ("before", None),
+        ("before", [{"x0": "the sky", "y": " is"}, {"x0": "the", "y_any": [" sea", " hill"]}]),
+        ("chat_user", [{"system": "Be brief.", "x0": "Why?", "y": "the"}]),
+        ("alone", [{"y": "The river rose."}]),
+    ],
+    ids=["sampled", "typed", "chat", "texts"],
+)
+def test_what_the_pairs_command_writes_is_read_back_with_no_warning(
+    cli, tmp_path, placement, rows, suffix
+):
+    model = models.save_tiny(tmp_path / "model", chat=chats.TRIMS)
+    flags = ("--model", model, "--set", f"prompt.placement={placement}")
+    (tmp_path / "given.json").write_text(json.dumps(rows))
+    source = ("--pairs", tmp_path / "given.json") if rows else ()
+    first, second = tmp_path / f"first{suffix}", tmp_path / "second.parquet"
+    for given, written in ((source, tmp_path / "direct.parquet"), (source, first)):
+        assert cli("pairs", *flags, *given, "--to", written).code == 0
+    done = cli("pairs", *flags, "--pairs", first, "--to", second)
+    assert (done.code, done.err.count("\n"), "Wrote" in done.err) == (0, 1, True), done.err
+    direct, again = (pl.read_parquet(path) for path in (tmp_path / "direct.parquet", second))
+    assert again.drop("source").equals(direct.drop("source"))
+
+
+@pytest.mark.parametrize(
+    ("content", "placement", "ignored"),
+    [
+        ("Source,x0,y,note\nwiki,a, b,\n", "before", ["Source", "note"]),
+        ("x0_ids,y,source\n[5], b,wiki\n[6], c\n", "before", ["source"]),
+        ("x0_ids,y,source\n[5], b,built-in:3:7\n", "before", []),
+        ("row,state_id,x0,y\n1,7,a, b\n", "before", ["row", "state_id"]),
+        ("y,source\nSome text,John:3:16\n", "alone", ["source"]),
+        ("row,pair_id,state_id,x0_ids,x0,y,source\n0,a,b,[5],a, b,\n", "alone", ["x0_ids", "x0"]),
+    ],
+)
+def test_a_column_that_is_not_used_is_listed(tmp_path, content, placement, ignored):
+    (tmp_path / "p.csv").write_text(content)
+    template = Template(Job(prompt={"placement": placement}), vocabulary())
+    assert read_pairs_file(Pairs(file=str(tmp_path / "p.csv")), template)[1].ignored == ignored
 
 
 def test_a_limit_is_a_seeded_sample_and_equal_pairs_share_their_place():

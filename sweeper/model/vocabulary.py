@@ -20,6 +20,12 @@ _ANCHORS = ("\n", "a", ".", "0")
 """Text to put in front of other text. A tokenizer seldom joins all four to what follows."""
 
 
+def surrogate_problem(text: str) -> str | None:
+    """Say so if the text holds half of a UTF-16 pair, which JSON and Python allow in a string."""
+    half = None if text.isascii() else re.search("[\ud800-\udfff]", text)
+    return half and f"holds the lone surrogate {half[0]!a}, which is not text; mend or remove it"
+
+
 class Vocabulary:
     """The tokens that both the tokenizer and the model's embedding have."""
 
@@ -73,8 +79,8 @@ class Vocabulary:
     def checked(
         self, given: str | Sequence[int], what: str, encode: Callable[[list[str]], list[Tokens]]
     ) -> Tokens:
-        if isinstance(given, str) and re.search("[\ud800-\udfff]", given):
-            raise InputError(f"{what} is not valid text.")
+        if isinstance(given, str) and (problem := surrogate_problem(given)):
+            raise InputError(f"{what} {problem}.")
         ids = encode([given])[0] if isinstance(given, str) else tuple(map(operator.index, given))
         if not ids:
             raise InputError(f"{what} is empty.")

@@ -16,7 +16,7 @@ from sweeper.pairs.header import HEADER_WITHIN, Header, Places, Rows, padding_pr
 
 MAX_ROW_CHARACTERS = 1 << 20
 # A row may stop short of these.
-_OPTIONAL = ("system", "messages", "y_any", "y_any_ids", "y_weights")
+_OPTIONAL = ("system", "messages", "y_any", "y_any_ids", "y_weights", "source")
 _NUMBER = re.compile(r"\s*(?:[-+]?\d[\d.]*(?:e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 _SPACED_QUOTE = "there is a space before the quotes of a cell; remove the spaces after each {!r}"
 _JOINED = (

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from sweeper.core.errors import InputError
 from sweeper.job.pair_keys import Pairs
 from sweeper.pairs.alternatives import ANY_COLUMNS, with_alternatives
 from sweeper.pairs.conversations import CHAT_COLUMNS, with_conversations
+from sweeper.pairs.header import normalised
 from sweeper.pairs.tables import Table, read_table
 from sweeper.store.columns import IDS
 
@@ -24,6 +26,9 @@ COLUMNS = {
     **{"question": "x0", "answer": "y", "question_ids": "x0_ids", "answer_ids": "y_ids"},
 }
 _TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
+_BOOKKEEPING = ("row", "pair_id", "state_id", "source")
+"""What `sweeper pairs` and the export write beside the pairs themselves."""
+_SIDES = {"x0": "the state x0", "y": "the target y"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
 _CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
 _POINTER = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
@@ -39,28 +44,47 @@ def read_pairs_file(
     """The rows as `placing` takes them, and the table, which can say where a row is."""
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS
-    names = names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS, "source")}
     table = read_table(
-        path, names, spec.columns, spec.encoding, of_texts=template.is_alone, records=records
+        path,
+        names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)},
+        spec.columns,
+        spec.encoding,
+        of_texts=template.is_alone,
+        records=records,
+        extra=("source", "x0_ids") if template.is_alone else ("source",),
     )
     _refuse_multiple_choice(table)
+    is_sampled = _find_sampled_rows(table, template)
+    table = replace(table, ignored=_list_ignored(table, template, is_sampled.any()))
     table = with_alternatives(with_conversations(table, template), vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
     else:
-        states = _side(table, "x0", vocabulary, template.encode_states)
-    targets = _side(table, "y", vocabulary, vocabulary.encode_continuations)
-    check_same_tokenizer(table, "x0", states["x0_ids"], vocabulary)
-    check_same_tokenizer(table, "y", targets["y_ids"], vocabulary)
-    others = table.frame.select("messages", *ANY_COLUMNS, is_sampled=_has_our_source(table))
+        states = _encode_states(table, _read_side(table, "x0", vocabulary), template)
+    targets = _read_side(table, "y", vocabulary)
+    others = table.frame.select("messages", *ANY_COLUMNS, is_sampled=is_sampled)
     return pl.concat([states, targets, others], how="horizontal"), table
 
 
-def _has_our_source(table: Table) -> pl.Expr:
-    """A row that we sampled and wrote out goes into a template as it did then."""
-    if table.frame.schema.get("source") != pl.String or "x0_ids" not in table.frame:
-        return pl.lit(False)
-    return pl.col("source").str.contains(r":\d+:\d+$").fill_null(False)
+def _find_sampled_rows(table: Table, template: "Template") -> pl.Series:
+    """Mark the rows that we sampled and wrote out, which go into a template as they did then."""
+    frame = table.frame
+    if template.is_alone or frame.schema.get("source") != pl.String or "x0_ids" not in frame:
+        return pl.repeat(False, frame.height, eager=True)
+    return frame["source"].str.contains(r":\d+:\d+$").fill_null(False)
+
+
+def _list_ignored(table: Table, template: "Template", uses_source: bool) -> list[str]:
+    """List the columns to warn of: those that are not read, and that we did not write ourselves."""
+    expected = {"source"} if uses_source else set()
+    # A user's own `state_id` or `source` is not used, so it takes all of them to mark our file.
+    if set(table.ignored).issuperset(_BOOKKEEPING):
+        expected.update(_BOOKKEEPING)
+        if template.is_alone and (parse_ids(table, "x0_ids").list.len() == 0).all(
+            ignore_nulls=False
+        ):
+            expected.update(("x0", "x0_ids"))
+    return [heading for heading in table.ignored if normalised(heading) not in expected]
 
 
 def _refuse_multiple_choice(table: Table) -> None:
@@ -119,43 +143,56 @@ def _chunks(column: pl.Series) -> Iterator[pl.Series]:
     return (column.slice(start, 20_000) for start in range(0, len(column), 20_000))
 
 
-def _side(
-    table: Table,
-    name: str,
-    vocabulary: "Vocabulary",
-    encode: Callable[[list[str]], list[tuple[int, ...]]],
-) -> pl.DataFrame:
+def _read_side(table: Table, name: str, vocabulary: "Vocabulary") -> pl.DataFrame:
+    """Read and check the states ("x0") or the targets ("y"). A row with only text has null ids."""
     frame = table.frame
-    if name not in frame.columns and f"{name}_ids" not in frame.columns:
+    if name not in frame and f"{name}_ids" not in frame:
         raise InputError(f"{table.path} has neither a column {name} nor {name}_ids.")
     ids = parse_ids(table, f"{name}_ids")
-    given = ids.is_not_null()
-    if ids.has_nulls() and name in frame.columns:
-        if frame[name].dtype.is_numeric() or frame[name].dtype.is_nested():
+    is_ids = ids.is_not_null()
+    texts = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
+    if name in frame:
+        dtype = frame[name].dtype
+        if ids.has_nulls() and (dtype.is_numeric() or dtype.is_nested()):
             raise InputError(
                 f"{table.path}: the column {name} should be text; ids go in {name}_ids."
             )
-        texts = frame[name].cast(pl.String).fill_null("").set(ids.is_not_null(), "")
-        if name not in table.renamed and not given.any():
-            _refuse_ids_as_text(table, name, texts)
-        chunks = (own.to_list() for own in _chunks(texts))
-        encoded = pl.concat([pl.Series(list(map(list, encode(c))), dtype=IDS) for c in chunks])
-        ids = ids.zip_with(ids.is_not_null(), encoded)
-    what = "the state x0" if name == "x0" else "the target y"
-    refuse_first(table, ids.list.len().fill_null(0) == 0, lambda _: f"{what} is empty")
+        if not dtype.is_nested():
+            texts = frame[name].cast(pl.String)
+        if name not in table.renamed and not is_ids.any():
+            _refuse_ids_as_text(table, name, texts.fill_null(""))
+    is_empty = (ids.list.len() == 0).zip_with(is_ids, texts.fill_null("") == "")
+    refuse_first(table, is_empty, lambda _: f"{_SIDES[name]} is empty")
+    _refuse_unknown_ids(table, name, ids, vocabulary)
+    check_same_tokenizer(table, name, ids, vocabulary)
+    return pl.DataFrame({f"{name}_ids": ids, name: texts, f"{name}_is_ids": is_ids})
+
+
+def _encode_states(table: Table, states: pl.DataFrame, template: "Template") -> pl.DataFrame:
+    """Fill in `x0_ids` for the states that are given as text."""
+    if states["x0_is_ids"].all():
+        return states
+    encoded = pl.concat(
+        pl.Series(list(map(list, template.encode_states(chunk.to_list()))), dtype=IDS)
+        for chunk in _chunks(states["x0"].set(states["x0_is_ids"], ""))
+    )
+    ids = states["x0_ids"].zip_with(states["x0_is_ids"], encoded)
+    refuse_first(table, ids.list.len() == 0, lambda _: f"{_SIDES['x0']} is empty")
+    _refuse_unknown_ids(table, "x0", encoded, template.vocabulary)
+    return states.with_columns(x0_ids=ids)
+
+
+def _refuse_unknown_ids(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:
     known = pl.Series(vocabulary.ids, dtype=pl.Int32).implode()
     unknown = ids.list.eval(pl.element().filter(~pl.element().is_in(known))).list.first()
     refuse_first(
         table,
         unknown.is_not_null(),
         lambda row: (
-            f"the id {unknown[row]} in {what} is outside the model's vocabulary "
+            f"the id {unknown[row]} in {_SIDES[name]} is outside the model's vocabulary "
             f"(0 to {vocabulary.ids[-1]}); the ids may come from another tokenizer"
         ),
     )
-    has_text = name in frame.columns and not frame[name].dtype.is_nested()
-    text = frame[name].cast(pl.String) if has_text else pl.lit(None, pl.String)
-    return ids.to_frame(f"{name}_ids").with_columns(text.alias(name), given.alias(f"{name}_is_ids"))
 
 
 def _refuse_ids_as_text(table: Table, name: str, texts: pl.Series) -> None:
@@ -176,8 +213,8 @@ def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "V
     frame = table.frame
     if not {name, f"{name}_ids"} <= set(frame.columns) or frame[name].dtype != pl.String:
         return
-    decoded, unlike = vocabulary.decode_column(ids), []
-    for row in (decoded != frame[name]).fill_null(False).arg_true():
+    decoded, unlike = vocabulary.decode_column(ids.fill_null([])), []
+    for row in ((decoded != frame[name]) & ids.is_not_null()).fill_null(False).arg_true():
         text = frame[name][row]
         written, meant = (re.sub(r"[\W_]", "", t.casefold())[:200] for t in (text, decoded[row]))
         blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()

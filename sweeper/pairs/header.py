@@ -1,7 +1,7 @@
 """Which of a table's columns are wanted, under whatever names it gives them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,6 @@ def row_error(path: Path, row: int, line: int, problem: str) -> InputError:
     return InputError(f"{path}, row {row + 1}{f' (line {line})' if line else ''}: {problem}.")
 
 
-def surrogate_problem(text: str) -> str | None:
-    """Say so if the text holds half of a UTF-16 pair, which JSON and Python allow in a string."""
-    half = None if text.isascii() else re.search("[\ud800-\udfff]", text)
-    return half and f"holds the lone surrogate {half[0]!a}, which is not text; mend or remove it"
-
-
 def padding_problem(heading: str, cell: str) -> str | None:
     """Say so if a cell has a space on the same side as its heading: it may be padding, or text."""
     sides = [(heading[:1], cell[:1]), (heading[-1:], cell[-1:])]
@@ -42,7 +36,12 @@ def padding_problem(heading: str, cell: str) -> str | None:
 
 class Header:
     def __init__(
-        self, path: Path, names: Mapping[str, str], renamed: Mapping[str, str], needed: int
+        self,
+        path: Path,
+        names: Mapping[str, str],
+        renamed: Mapping[str, str],
+        needed: int,
+        extra: Collection[str] = (),
     ) -> None:
         """`names` maps each accepted header, in lower case, to our name for it.
 
@@ -54,6 +53,7 @@ class Header:
         self.names |= {normalised(theirs): ours for ours, theirs in self.renamed.items()}
         self.needed = needed
         """How many known names make a row the header. One alone could be a title."""
+        self.extra = extra
         self.ignored: dict[str, None] = {}
 
     @property
@@ -76,9 +76,14 @@ class Header:
 
     def adopt(self, cells: Sequence[Any]) -> Places:
         """Like `match`, for the row that is the header."""
-        named = (str(cell).strip() for cell in cells if cell is not None)
-        self.ignored |= {n: None for n in named if n and normalised(n) not in self.names}
-        return self.match(cells)
+        places = self.match(cells)
+        for place, cell in enumerate(cells):
+            heading = "" if cell is None else str(cell).strip()
+            if heading and (name := normalised(heading)) not in self.names:
+                self.ignored[heading] = None
+                if name in self.extra:
+                    places.setdefault(name, place)
+        return places
 
     def repeats(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
         """Whether a row is the header of a second table, as where two files were joined."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.header import surrogate_problem
+from sweeper.model.vocabulary import surrogate_problem
 
 
 def parsed(cell: Any) -> Any:

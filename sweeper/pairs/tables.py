@@ -1,7 +1,7 @@
 """Reads a table as people save it. Every cell stays as it was written: nothing is inferred."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,8 +11,9 @@ import polars as pl
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import kind_of, read_bytes, read_text
+from sweeper.model.vocabulary import surrogate_problem
 from sweeper.pairs.delimited import delimited_rows, lines_of
-from sweeper.pairs.header import Header, Rows, row_error, surrogate_problem
+from sweeper.pairs.header import Header, Rows, row_error
 
 MAX_BYTES = 1 << 30
 _PARQUET, _WORKBOOK = (".parquet", ".pq"), (".xlsx", ".xlsm")
@@ -43,14 +44,16 @@ def read_table(
     *,
     of_texts: bool = False,
     records: Sequence[Any] | None = None,
+    extra: Collection[str] = (),
 ) -> Table:
     """Read the columns in `names`, which maps each accepted header, in lower case, to our name.
 
     `renamed` and `encoding` are the job's keys. With None for `renamed`, no job names the file.
     A table `of_texts` needs only the first of them, and may be a bare list of texts. With
-    `records`, as a JSON array would hold them, no file is read.
+    `records`, as a JSON array would hold them, no file is read. The `extra` columns are read too,
+    but do not make a row the header, and are still listed as ignored.
     """
-    header, kind = Header(path, names, renamed or {}, 1 if of_texts else 2), kind_of(path)
+    header, kind = Header(path, names, renamed or {}, 1 if of_texts else 2, extra), kind_of(path)
     lines: list[int] = []
     if records is not None:
         frame = _collect(path, _record_rows(((0, record) for record in records), header), lines)
@@ -93,7 +96,7 @@ def _parquet(data: bytes, header: Header) -> pl.DataFrame:
     try:
         names = list(pl.scan_parquet(data).collect_schema())
         wanted = {names[place]: name for name, place in header.adopt(names).items()}
-        if len(wanted) < header.needed:
+        if len(header.match(names)) < header.needed:
             raise header.absent(names)
         return (
             pl.scan_parquet(data)
@@ -130,9 +133,9 @@ def _record_rows(records: Iterator[tuple[int, Any]], header: Header) -> Rows:
             raise row_error(header.path, row, line, problem)
         values = list(record.values())
         cells = {name: values[place] for name, place in header.adopt(list(record)).items()}
-        if not cells and not row:
-            raise header.absent(list(record))
-        if not cells:
+        if not cells.keys() - header.extra:
+            if not row:
+                raise header.absent(list(record))
             raise row_error(header.path, row, line, f"it has none of {', '.join(header.names)}")
         for name, value in cells.items():
             if not isinstance(value, str | None):

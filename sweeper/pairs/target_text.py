@@ -84,6 +84,8 @@ def _encode(
             problem = _explain_joining(context, text, template)
         elif not added:
             problem = "nothing is left of the target once it is encoded as the reply"
+        elif unknown := [token for token in added if token not in vocabulary.texts]:
+            problem = f"the id {unknown[0]} in the target y is outside the model's vocabulary"
         elif said != text and _letters(said) != _letters(text):
             problem = f"the model cannot say the target {text!r:.60}: its tokens spell {said!r:.60}"
         yield row, added, problem
