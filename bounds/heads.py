@@ -1,4 +1,4 @@
-"""The first layer of a real model. Past it, the state's own rows depend on the prompt."""
+"""Computes a real model's first-layer heads. Past them, the state's rows depend on the prompt."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -30,7 +30,7 @@ class FirstLayer:
         self._gain = as_array(norm.weight)
         has_bias = getattr(norm, "bias", None) is not None
         self._bias = as_array(norm.bias) if has_bias else np.zeros_like(self._gain)
-        self._tokens = self._centred(as_array(model.get_input_embeddings().weight[:tokens]))
+        self._tokens = self._centre(as_array(model.get_input_embeddings().weight[:tokens]))
         self._squares = np.einsum("ij,ij->i", self._tokens, self._tokens)
         self._gained_squares = np.einsum("ij,ij,j->i", self._tokens, self._tokens, self._gain**2)
         self._by_position: dict[int, tuple[Array, float]] = {}
@@ -38,14 +38,14 @@ class FirstLayer:
         self.heads = len(weights.query)
 
     def output(self, head: int, ids: Sequence[int], row: int = -1) -> Array:
-        """The head's output at one row of a sequence."""
+        """Compute the head's output at one row of a sequence."""
         visible = list(ids)[: range(len(ids))[row] + 1]
         return self._attend(head, visible, list(range(len(visible))))[0]
 
     def controls(
         self, head: int, state: Sequence[int], k: int, row: int = -1, lead: Sequence[int] = ()
     ) -> Controls:
-        """What k tokens in front of `state`, and after a fixed `lead`, can do to one of its rows.
+        """Tabulate what k tokens between a fixed `lead` and `state` can do to one of its rows.
 
         A prompt's choices are token ids. The state moves by k positions, and so ŷ depends on k.
         """
@@ -57,71 +57,68 @@ class FirstLayer:
         places = range(len(lead), len(lead) + k)
         positions = [*range(len(lead)), *range(places.stop, places.stop + len(visible))]
         output, log_weight, query, state_norm = self._attend(head, [*lead, *visible], positions)
-        weights, own = self._weights, self._select(head)
+        weights, key_head = self._weights, self._project_vocabulary(head)
         scores = np.empty((k, len(self._tokens)))
         for j, place in enumerate(places):
-            facing = self._rotated(query[None], [-place])[0] * weights.scale
-            shift, constant = self._affine_parts(weights.key[own], place)
-            scores[j] = (self._keys @ facing + shift @ facing) / self._at(place)[
-                0
-            ] + constant @ facing
+            facing = self._rotate(query[None], [-place])[0] * weights.scale
+            shift, constant = self._split_affine(weights.key[key_head], place)
+            spread, _ = self._measure_position(place)
+            scores[j] = (self._keys @ facing + shift @ facing) / spread + constant @ facing
         sigma_q, sigma_k, sigma_v = (
             float(np.linalg.norm(w, 2))
-            for w in (weights.query[head], weights.key[own], weights.value[own])
+            for w in (weights.query[head], weights.key[key_head], weights.value[key_head])
         )
-        control_norm = max((self._at(place)[1] for place in places), default=0.0)
+        control_norm = max((self._measure_position(place)[1] for place in places), default=0.0)
         stretch = max(1.0, getattr(weights.rotary, "attention_scaling", 1.0)) ** 2
         alpha = sigma_q * sigma_k * control_norm * state_norm * weights.scale * stretch
-        values = [self._values_at(own, place) for place in places]
+        values = [self._compute_values(key_head, place) for place in places]
         return Controls(Row(output, log_weight, alpha, sigma_v * control_norm), scores, values)
 
     def _attend(
         self, head: int, ids: list[int], positions: list[int]
     ) -> tuple[Array, float, Array, float]:
-        """The last row's output, ln g and query, and the longest row."""
-        weights, own = self._weights, self._key_head_of(head)
-        summed = self._tokens[ids] + np.array([self._position(place) for place in positions])
+        """Return the last row's output, ln g and query, and the norm of the longest row."""
+        weights, key_head = self._weights, self._find_key_head(head)
+        summed = self._tokens[ids] + np.array([self._embed_position(place) for place in positions])
         spread = np.sqrt((summed**2).mean(axis=1, keepdims=True) + self._epsilon)
         rows = np.column_stack([self._gain * summed / spread + self._bias, np.ones(len(ids))])
-        query = self._rotated(rows[-1:] @ weights.query[head], positions[-1:])[0]
-        scores = self._rotated(rows @ weights.key[own], positions) @ query * weights.scale
-        output = softmax(scores) @ rows @ weights.value[own]
+        query = self._rotate(rows[-1:] @ weights.query[head], positions[-1:])[0]
+        scores = self._rotate(rows @ weights.key[key_head], positions) @ query * weights.scale
+        output = softmax(scores) @ rows @ weights.value[key_head]
         return output, float(logsumexp(scores)), query, float(np.linalg.norm(rows, axis=1).max())
 
-    def _key_head_of(self, head: int) -> int:
+    def _find_key_head(self, head: int) -> int:
         return range(self.heads)[head] // (self.heads // len(self._weights.key))
 
-    def _select(self, head: int) -> int:
+    def _project_vocabulary(self, head: int) -> int:
         """Project the vocabulary for this head's keys. Only one head's are kept at a time."""
-        if (own := self._key_head_of(head)) != self._key_head:
+        if (key_head := self._find_key_head(head)) != self._key_head:
             self._keys, self._token_values = (
-                self._tokens @ (self._gain[:, None] * matrix[own, :-1])
+                self._tokens @ (self._gain[:, None] * matrix[key_head, :-1])
                 for matrix in (self._weights.key, self._weights.value)
             )
             self._values: dict[int, Array] = {}
-            self._key_head = own
-        return own
+            self._key_head = key_head
+        return key_head
 
-    def _values_at(self, own: int, place: int) -> Array:
+    def _compute_values(self, key_head: int, place: int) -> Array:
         place = 0 if self._weights.positions is None else place
         if place not in self._values:
-            shift, constant = self._affine_parts(self._weights.value[own], place)
-            self._values[place] = (self._token_values + shift) / self._at(place)[0][
-                :, None
-            ] + constant
+            shift, constant = self._split_affine(self._weights.value[key_head], place)
+            spread, _ = self._measure_position(place)
+            self._values[place] = (self._token_values + shift) / spread[:, None] + constant
         return self._values[place]
 
-    def _affine_parts(self, matrix: Array, place: int) -> tuple[Array, Array]:
-        """What the position adds before the division by the spread, and the biases after it."""
-        return self._gain * self._position(place) @ matrix[:-1], self._bias @ matrix[:-1] + matrix[
-            -1
-        ]
+    def _split_affine(self, matrix: Array, place: int) -> tuple[Array, Array]:
+        """Return what the position adds before the division by the spread, and the biases after."""
+        weight, bias = matrix[:-1], matrix[-1]
+        return self._gain * self._embed_position(place) @ weight, self._bias @ weight + bias
 
-    def _at(self, place: int) -> tuple[Array, float]:
-        """Each token's spread at a position, and the longest row there, its constant 1 included."""
+    def _measure_position(self, place: int) -> tuple[Array, float]:
+        """Return each token's spread at a position, and the longest row's norm, with its constant 1."""
         place = 0 if self._weights.positions is None else place
         if place not in self._by_position:
-            p, gain, bias = self._position(place), self._gain, self._bias
+            p, gain, bias = self._embed_position(place), self._gain, self._bias
             plain, gained, biased = (self._tokens @ np.array([p, gain**2 * p, gain * bias]).T).T
             spread = np.sqrt((self._squares + 2 * plain + p @ p) / len(p) + self._epsilon)
             squares = (self._gained_squares + 2 * gained + gain**2 @ p**2) / spread**2
@@ -129,19 +126,19 @@ class FirstLayer:
             self._by_position[place] = (spread, float(np.sqrt(squares.max())))
         return self._by_position[place]
 
-    def _position(self, place: int) -> Array:
+    def _embed_position(self, place: int) -> Array:
         learned = self._weights.positions
         return (
             np.zeros_like(self._gain)
             if learned is None
-            else self._centred(as_array(learned.weight[place]))
+            else self._centre(as_array(learned.weight[place]))
         )
 
-    def _centred(self, rows: Array) -> Array:
+    def _centre(self, rows: Array) -> Array:
         return rows - rows.mean(axis=-1, keepdims=True) if self._centres else rows
 
-    def _rotated(self, vectors: Array, positions: Sequence[int]) -> Array:
-        """Rotary positions. A negative position gives the transpose of its rotation."""
+    def _rotate(self, vectors: Array, positions: Sequence[int]) -> Array:
+        """Apply rotary positions. A negative position gives the transpose of its rotation."""
         if (rotary := self._weights.rotary) is None:
             return vectors
         angles = np.outer(positions, as_array(rotary.inv_freq))

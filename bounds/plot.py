@@ -1,4 +1,4 @@
-"""The bounds against k, a small panel for each head."""
+"""Plots the bounds against k, in a small panel for each head."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Every first-layer head's bounds, beside what real prompts attain on the model itself."""
+"""Compares every first-layer head's bounds with what real prompts attain on the model itself."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ _VACUOUS = 0.9999  # a bound on attention above this allows the prompt all of it
 
 
 def load_first_layer(source: ModelSource) -> Any:
-    """The model cut down to its first layer, so that even a large one fits in memory."""
+    """Load a model cut down to its first layer, so that even a large one fits in memory."""
     if source.adapter is not None:
         raise InputError(
             "Bounds are worked out from plain weights. Merge the adapter into its base."
@@ -37,7 +37,7 @@ def load_first_layer(source: ModelSource) -> Any:
 
 @torch.no_grad()
 def observe(model: Any, ids: Sequence[int]) -> tuple[Array, Array]:
-    """The model's own first-layer attention [heads, rows, rows] and outputs [rows, heads, size]."""
+    """Run the first layer for its attention [heads, rows, rows] and outputs [rows, heads, size]."""
     seen = []
     with attention_projection(model, 0).register_forward_pre_hook(
         lambda _, args: seen.append(args[0])
@@ -50,6 +50,7 @@ def observe(model: Any, ids: Sequence[int]) -> tuple[Array, Array]:
 
 
 def survey(job: Job, x0: str, k: int) -> dict[str, Any]:
+    """Measure every head for a state and prompts of k tokens, as `sweeper bounds` shows it."""
     if job.prompt != Prompt():
         raise InputError(
             "Bounds cover every prompt in front of the state, and take no prompt settings."
@@ -60,10 +61,8 @@ def survey(job: Job, x0: str, k: int) -> dict[str, Any]:
     vocabulary, lead = setting.vocabulary, setting.rules.layout.lead
     state = vocabulary.checked(x0, "The state x0", vocabulary.encode_all)
     model = load_first_layer(setting.facts.source)
-    layer, room = (
-        FirstLayer(model, int(vocabulary.ids[-1]) + 1),
-        model.config.max_position_embeddings - len(lead) - len(state),
-    )
+    layer = FirstLayer(model, int(vocabulary.ids[-1]) + 1)
+    room = model.config.max_position_embeddings - len(lead) - len(state)
     lengths = sorted({k, *(length for length in _PLOTTED if length <= room)})
     rows = [
         {
@@ -120,7 +119,7 @@ def _measure(
 
 
 def _climb(controls: Controls, prompt: Choice) -> Choice:
-    """The prompt that goes furthest in the direction that this one moves the output."""
+    """Find the prompt that goes furthest in the direction that this one moves the output."""
     offset = controls.output(prompt) - controls.row.output
     length = np.linalg.norm(offset)
     return controls.support(offset / length)[1] if length else prompt

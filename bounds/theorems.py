@@ -15,6 +15,8 @@ TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class Certificate:
+    """The result of a test of whether a head can produce a target output."""
+
     unreachable: bool
     """True is a proof. False proves nothing."""
     slack: float
@@ -52,7 +54,10 @@ def plain_row(
     control_norm: float,
     row: int = -1,
 ) -> Row:
-    """Weights are [inputs, head size], and `state` is [rows, inputs]. Attention is causal."""
+    """Build a `Row` from plain matrices.
+
+    Weights are [inputs, head size], and `state` is [rows, inputs]. Attention is causal.
+    """
     wq, wk, wv, state = (np.asarray(matrix, dtype=np.float64) for matrix in (wq, wk, wv, state))
     visible = state[: range(len(state))[row] + 1]
     scale = 1 / math.sqrt(wq.shape[1])
@@ -70,7 +75,7 @@ def plain_row(
 def split_output(
     wq: ArrayLike, wk: ArrayLike, wv: ArrayLike, control: ArrayLike, state: ArrayLike
 ) -> tuple[Array, Array]:
-    """The control's part and the state's part of each state row's output. They add up to it."""
+    """Split each state row's output into the control's part and the state's part."""
     wq, wk, wv, state = (np.asarray(matrix, dtype=np.float64) for matrix in (wq, wk, wv, state))
     rows = np.vstack([np.reshape(control, (-1, state.shape[1])), state])
     k = len(rows) - len(state)
@@ -82,42 +87,49 @@ def split_output(
 
 
 def theorem_one(row: Row, target: ArrayLike, k: int) -> Certificate:
-    """Unreachable if ⟨y*, ŷ⟩ ≤ 0 and ‖y* − ŷ g / (g + k e^α)‖ > σv Mu, as the proof gives it."""
-    target = checked_target(target, row.output, k)
-    product, own, wanted = float(target @ row.output), _norm(row.output), _norm(target)
+    """Test a target by the paper's first theorem.
+
+    Unreachable if ⟨y*, ŷ⟩ ≤ 0 and ‖y* − ŷ g / (g + k e^α)‖ > σv Mu, as the proof gives it.
+    """
+    target = validate_target(target, row.output, k)
+    product, output_norm, target_norm = float(target @ row.output), _norm(row.output), _norm(target)
     if product > 0:
         return Certificate(False, -math.inf, None)
-    bound = row.value_bound + TOLERANCE * (row.value_bound + own + wanted)
+    bound = row.value_bound + TOLERANCE * (row.value_bound + output_norm + target_norm)
     slack = _norm(target - expit(-row.log_odds(k)) * row.output) - bound
-    if wanted > bound:
+    if target_norm > bound:
         return Certificate(True, slack, math.inf)
     if _norm(target - row.output) <= bound:
         return Certificate(False, slack, None)
     # The state's share of attention at which the distance falls to the bound.
-    room = bound**2 - wanted**2
-    share = room / (math.sqrt(product**2 + own**2 * room) - product) if room else 0.0
+    room = bound**2 - target_norm**2
+    share = room / (math.sqrt(product**2 + output_norm**2 * room) - product) if room else 0.0
     odds = math.inf if share <= 0 else -math.inf if share >= 1 else math.log(1 / share - 1)
-    return Certificate(slack > 0, slack, _largest_below(odds - row.log_odds(1)))
+    return Certificate(slack > 0, slack, _find_largest_below(odds - row.log_odds(1)))
 
 
 def orthogonal_test(row: Row, target: ArrayLike, k: int) -> Certificate:
-    """Unreachable if the part of ŷ orthogonal to y* is longer than k γ, with γ = σv Mu e^α / g."""
-    length = _norm(orthogonal_part(row.output, checked_target(target, row.output, k)))
+    """Test a target by the part of the output that is orthogonal to it.
+
+    Unreachable if the part of ŷ orthogonal to y* is longer than k γ, with γ = σv Mu e^α / g.
+    """
+    length = _norm(project_out(row.output, validate_target(target, row.output, k)))
     length -= TOLERANCE * _norm(row.output)
     log_gamma = row.log_odds(1) + _log(row.value_bound * (1 + TOLERANCE))
     slack = length - (k * _exp(log_gamma) if k else 0)
     return Certificate(
-        slack > 0, slack, _largest_below(_log(length) - log_gamma) if length > 0 else None
+        slack > 0, slack, _find_largest_below(_log(length) - log_gamma) if length > 0 else None
     )
 
 
-def orthogonal_part(vector: Array, to: Array) -> Array:
+def project_out(vector: Array, to: Array) -> Array:
+    """Return the part of `vector` that is orthogonal to `to`."""
     unit = to / (_norm(to) or 1)
     part: Array = vector - (vector @ unit) * unit
     return part
 
 
-def checked_target(target: ArrayLike, like: Array, k: int) -> Array:
+def validate_target(target: ArrayLike, like: Array, k: int) -> Array:
     array = np.asarray(target, dtype=np.float64)
     if array.shape != like.shape or not np.isfinite(array).all():
         raise ValueError(f"the target should be {len(like)} finite numbers, one output of the head")
@@ -126,8 +138,8 @@ def checked_target(target: ArrayLike, like: Array, k: int) -> Array:
     return array
 
 
-def _largest_below(log_limit: float) -> float:
-    """The largest whole number, 0 at least, that is less than e^log_limit."""
+def _find_largest_below(log_limit: float) -> float:
+    """Find the largest whole number, 0 at least, that is less than e^log_limit."""
     if log_limit == math.inf:
         return math.inf
     return max(0, math.ceil(_exp(min(log_limit, 700))) - 1)

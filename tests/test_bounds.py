@@ -69,11 +69,13 @@ def test_exact_bounds_hold_for_every_prompt_and_are_tight(head):
     direction = rng.normal(size=3)
     direction /= np.linalg.norm(direction)
     for controls in lengths:
-        own = np.array([output for prompt, output in outputs.items() if len(prompt) == controls.k])
-        assert np.linalg.norm(own - row.output, axis=1).max() <= controls.radius()[0]
-        assert 0 <= controls.support(direction)[0] - (own @ direction).max() <= 1e-6 * size
+        of_length = np.array(
+            [output for prompt, output in outputs.items() if len(prompt) == controls.k]
+        )
+        assert np.linalg.norm(of_length - row.output, axis=1).max() <= controls.radius()[0]
+        assert 0 <= controls.support(direction)[0] - (of_length @ direction).max() <= 1e-6 * size
         assert controls.max_attention()[0] <= row.attention_bound(controls.k) * (1 + 1e-9)
-        assert all(controls.separate(output, steps=5)[0] <= 0 for output in own[::3])
+        assert all(controls.separate(output, steps=5)[0] <= 0 for output in of_length[::3])
     assert certify(lengths, row.output + direction * 5 * size).unreachable
 
 

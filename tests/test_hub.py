@@ -16,7 +16,8 @@ from sweeper.job.pair_keys import Dataset, Pairs
 from sweeper.model import hub as hubs
 from sweeper.model.files import ModelSource
 from sweeper.model.source import fetch_weights, load_model
-from sweeper.pairs.texts import fetch_dataset, open_corpus, resolve_dataset
+from sweeper.pairs.corpus import open_corpus
+from sweeper.pairs.texts import fetch_dataset, resolve_dataset
 from sweeper.store.folder import open_folder
 from tests import mock_hub, models
 from tests.support import SWEEPER, write_pairs

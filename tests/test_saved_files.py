@@ -23,7 +23,7 @@ from sweeper import InputError, Job
 from sweeper.core.files import read_text
 from sweeper.job.jobfile import load_job
 from sweeper.job.pair_keys import Pairs
-from sweeper.pairs import texts
+from sweeper.pairs import corpus, texts
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.files import COLUMNS
 from sweeper.pairs.objects import NAME, records_of
@@ -329,7 +329,7 @@ def test_a_corpus_gives_the_same_states_wrapped_gzipped_or_in_pieces(tmp_path, m
     (tmp_path / "line.txt").write_text(" ".join(words))
     (tmp_path / "array.json").write_text(json.dumps([" ".join(words)]))
     (tmp_path / "wrapped.txt.gz").write_bytes(gzip.compress(wrapped.encode()))
-    monkeypatch.setattr(texts, "_PIECE", texts._PIECE.replace("4000000", "300"))
+    monkeypatch.setattr(corpus, "_PIECE", corpus._PIECE.replace("4000000", "300"))
     count = len(words) - 8  # every span there is
     first, *others = (
         sample_corpus(
@@ -397,6 +397,6 @@ for pairs, rows in (
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    corpus, _, at_the_end = (1024 * int(line) for line in done.stdout.split())
-    assert corpus < 1e9
+    after_corpus, _, at_the_end = (1024 * int(line) for line in done.stdout.split())
+    assert after_corpus < 1e9
     assert at_the_end < 1.5e9

@@ -17,7 +17,7 @@ from sweeper.job.yaml_text import parse_yaml
 
 MAX_BYTES = 1 << 20
 _SOURCES = ("file", "corpus", "dataset")
-_PLAINLY = {
+_PLAIN_MESSAGES = {
     "tuple_type": "should be a list",
     **dict.fromkeys(("model_type", "dict_type"), "should hold keys"),
     **dict.fromkeys(("int_parsing", "float_parsing"), "should be a number"),
@@ -31,11 +31,11 @@ def load_job(
     source: JobSource = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Job:
-    """`overrides` maps dotted keys to values, and wins over the source."""
+    """Load and validate a job. `overrides` maps dotted keys to values, and wins over the source."""
     if isinstance(source, Job):
         data = source.model_dump(exclude_unset=True)
     elif source is None or isinstance(source, Mapping):
-        data = _paths_as_text(dict(source or {}))
+        data = _stringify_paths(dict(source or {}))
     else:
         data = beside(read_keys(Path(source)), Path(source))
     if "vary" in data:
@@ -46,19 +46,21 @@ def load_job(
     try:
         return Job.model_validate(data)
     except ValidationError as error:
-        raise InputError(_explain(error.errors()[0])) from None
+        raise InputError(_explain_error(error.errors()[0])) from None
 
 
 def overridden(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    data, overrides = copy.deepcopy(data), _paths_as_text(copy.deepcopy(dict(overrides)))
+    """Return a copy of a job's keys with the dotted `overrides` applied."""
+    data, overrides = copy.deepcopy(data), _stringify_paths(copy.deepcopy(dict(overrides)))
     if overrides.get("model", model := data.get("model", Job().model)) != model:
         data.pop("revision", None)  # it names a commit of the other model
     for key, value in overrides.items():
-        _override(data, key, value)
+        _apply_override(data, key, value)
     return data
 
 
 def read_keys(path: Path) -> dict[str, Any]:
+    """Read a job file's keys, without validating them."""
     data = parse_yaml(read_text(path, MAX_BYTES), str(path))
     if data is None:
         raise InputError(f"{path} is empty. To run the default job, name no job file.")
@@ -68,7 +70,7 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 
 def beside(data: dict[str, Any], path: Path) -> dict[str, Any]:
-    """A path is looked for beside the job file first, then in the working directory."""
+    """Resolve a job's paths beside its file, if they exist there; others stay as they are."""
     if isinstance(data.get("pairs"), str):
         data["pairs"] = {"file": data["pairs"]}
     pairs = data["pairs"] if isinstance(data.get("pairs"), dict) else {}
@@ -84,13 +86,13 @@ def beside(data: dict[str, Any], path: Path) -> dict[str, Any]:
     return data
 
 
-def _paths_as_text(value: Any) -> Any:
+def _stringify_paths(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _paths_as_text(item) for key, item in value.items()}
+        return {key: _stringify_paths(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _override(data: dict[str, Any], key: str, value: Any) -> None:
+def _apply_override(data: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = path = key.split(".")
     if path[0] == "pairs" and isinstance(data.get("pairs"), str):
         data["pairs"] = {"file": data["pairs"]}
@@ -121,6 +123,7 @@ def _override(data: dict[str, Any], key: str, value: Any) -> None:
 
 
 def _goes_with(source: str, key: str) -> bool:
+    """Tell whether a key of `pairs` still applies once the pairs come from `source`."""
     if key == "wrapped":
         return source == "corpus"
     if key in READING_KEYS:
@@ -128,7 +131,8 @@ def _goes_with(source: str, key: str) -> bool:
     return key == source or (source != "file" and key not in _SOURCES)
 
 
-def _explain(error: Any) -> str:
+def _explain_error(error: Any) -> str:
+    """Turn one of pydantic's errors into a message about a job key."""
     path = [str(part) for part in error["loc"]]
     if path[:2] in (["prompt", "forbid"], ["prompt", "allow"]) and len(path) > 2:
         return (
@@ -150,18 +154,18 @@ def _explain(error: Any) -> str:
         wrong = str(error["input"])[:60]
         return f"The job key '{key}' cannot be '{wrong}'. {suggestion(wrong, choices)}"
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    message = _PLAINLY.get(error["type"], message)
+    message = _PLAIN_MESSAGES.get(error["type"], message)
     if isinstance(error["input"], dict) and error["type"] == "value_error":
         return f"In the job{f' key {key!r}' if key else ''}: {message}."
     return f"The job key '{key}' {message}; got {repr(error['input'])[:60]}."
 
 
 def key_fields(annotation: Any = Job, prefix: str = "") -> dict[str, FieldInfo]:
-    """Every dotted key below a section."""
-    found: dict[str, FieldInfo] = {}
+    """Map every dotted key below a section to its field."""
+    fields: dict[str, FieldInfo] = {}
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            found |= {prefix + name: field, **key_fields(field.annotation, f"{prefix}{name}.")}
+            fields |= {prefix + name: field, **key_fields(field.annotation, f"{prefix}{name}.")}
     for argument in get_args(annotation):
-        found |= key_fields(argument, prefix)
-    return found
+        fields |= key_fields(argument, prefix)
+    return fields

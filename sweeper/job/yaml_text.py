@@ -23,12 +23,12 @@ _YES_OR_NO = "yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"
 
 
 def parse_yaml(text: str, where: str, key: str = "") -> Any:
-    """`key` is the dotted job key whose value the text is."""
+    """Parse a text. `where` names it in messages, and `key` is the dotted job key that it sets."""
     try:
         _check_size(text, where)
-        if (root := (reader := _reader()).compose(text)) is None:
+        if (root := (reader := _make_reader()).compose(text)) is None:
             return None
-        _as_the_job_means(root, key.split("."))
+        _retag_scalars(root, key.split("."))
         return reader.constructor.construct_document(root)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -39,17 +39,18 @@ def parse_yaml(text: str, where: str, key: str = "") -> Any:
         raise InputError(f"{where}: not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
-def _reader() -> Any:
+def _make_reader() -> Any:
     return YAML(typ="safe", pure=True)
 
 
-def _as_the_job_means(node: Any, path: list[str]) -> None:
+def _retag_scalars(node: Any, path: list[str]) -> None:
+    """Mend the tags of unquoted scalars that YAML would read otherwise than they are meant."""
     if isinstance(node, nodes.MappingNode):
         for key, value in node.value:
-            _as_the_job_means(value, [*path, str(key.value)])
+            _retag_scalars(value, [*path, str(key.value)])
     elif isinstance(node, nodes.SequenceNode):
         for item in node.value:
-            _as_the_job_means(item, path)
+            _retag_scalars(item, path)
     elif node.style:  # it is in quotes
         return
     elif re.fullmatch(r"[1-9]\d{0,2}\.000", node.value):
@@ -63,11 +64,11 @@ def _as_the_job_means(node: Any, path: list[str]) -> None:
 
 
 def _check_size(text: str, where: str) -> None:
-    """Works on the stream of events, so that nothing large is ever built."""
+    """Refuse a document that is too deep or too large, from its events, before it is built."""
     open_nodes: list[tuple[str | None, int]] = []
     sizes: dict[str | None, int] = {}
     values = aliases = 0
-    for event in _reader().parse(text):
+    for event in _make_reader().parse(text):
         if isinstance(event, events.CollectionStartEvent):
             open_nodes.append((event.anchor, values))
             sizes[event.anchor] = MAX_VALUES + 1  # what an alias inside its own anchor comes to

@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft."""
+"""Checks, fetches and applies LoRA adapters, through peft."""
 
 import importlib.util
 import json
@@ -27,7 +27,8 @@ _TOKEN_AXES = {
 
 
 def check_adapter(adapter: ModelSource) -> None:
-    check_settings(adapter.name, _settings(adapter))
+    """Refuse an adapter that is not plain LoRA, or any adapter if peft is not installed."""
+    check_settings(adapter.name, _read_settings(adapter))
     if importlib.util.find_spec("peft") is None:
         raise InputError(
             f"'{adapter.name}' holds a LoRA adapter, which needs peft. From the project's folder: "
@@ -36,6 +37,7 @@ def check_adapter(adapter: ModelSource) -> None:
 
 
 def check_settings(name: str, config: Mapping[str, Any]) -> None:
+    """Refuse a peft configuration that is not plain LoRA on a causal language model."""
     if config.get("task_type") not in (None, "CAUSAL_LM"):
         raise InputError(
             f"The adapter '{name}' is for {config['task_type']}, so with it the model is not "
@@ -49,7 +51,7 @@ def check_settings(name: str, config: Mapping[str, Any]) -> None:
 
 
 def fetch_adapter(adapter: ModelSource) -> Path:
-    """Find the file of its weights, and download it if need be."""
+    """Find the file of an adapter's weights, and download it if need be."""
     if (path := next(filter(None, map(adapter.find, WEIGHT_FILES)), None)) is None:
         raise InputError(f"The adapter '{adapter.name}' has no weights that can be found.")
     return path
@@ -58,7 +60,7 @@ def fetch_adapter(adapter: ModelSource) -> Path:
 def resize_embeddings(model: Any, adapter: ModelSource) -> None:
     """Give the base as many rows as it had in training. New ones are NaN until the adapter loads."""
     before = len(model.get_input_embeddings().weight)
-    if (rows := _trained_rows(model, adapter)) == before:
+    if (rows := _count_trained_rows(model, adapter)) == before:
         return
     model.resize_token_embeddings(rows, mean_resizing=False)
     with torch.no_grad():
@@ -66,7 +68,7 @@ def resize_embeddings(model: Any, adapter: ModelSource) -> None:
             layer.weight[before:] = torch.nan
 
 
-def missing_rows(adapter: ModelSource, tokens: str) -> InputError:
+def missing_rows_error(adapter: ModelSource, tokens: str) -> InputError:
     return InputError(
         f"The adapter '{adapter.name}' adds {tokens} to its base, but its files lack their rows of "
         "the input or output embeddings, which would be random. Save it again with "
@@ -74,13 +76,13 @@ def missing_rows(adapter: ModelSource, tokens: str) -> InputError:
     )
 
 
-def _settings(adapter: ModelSource) -> dict[str, Any]:
+def _read_settings(adapter: ModelSource) -> dict[str, Any]:
     path = adapter.find(ADAPTER_CONFIG)
     return dict(json.loads(path.read_bytes())) if path else {}
 
 
-def _trained_rows(model: Any, adapter: ModelSource) -> int:
-    """The tokenizer does not tell: a table may have been padded beyond it."""
+def _count_trained_rows(model: Any, adapter: ModelSource) -> int:
+    """Count the embedding's rows in training, which may be padded beyond the tokenizer's."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = {name: layer for name, layer in model.named_modules() if layer in (embedding, head)}
     saved = modeling_utils.load_state_dict(str(fetch_adapter(adapter)), map_location="meta")
@@ -89,21 +91,21 @@ def _trained_rows(model: Any, adapter: ModelSource) -> int:
             tensor = saved.get(f"base_model.model.{name}.{ending}")
             if tensor is not None and tensor.shape[axis] != len(layer.weight):
                 return int(tensor.shape[axis])
-    trained = _settings(adapter).get("trainable_token_indices") or []
+    trained = _read_settings(adapter).get("trainable_token_indices") or []
     lists = trained.values() if isinstance(trained, dict) else [trained]
     return max([len(embedding.weight), *(token + 1 for tokens in lists for token in tokens)])
 
 
 @contextmanager
-def loading_only_the_base() -> Iterator[None]:
-    """transformers would apply an adapter that lies beside it, and not report the base's faults."""
+def skip_bundled_adapter() -> Iterator[None]:
+    """Stop transformers from applying an adapter in the base's folder, which hides its faults."""
     with replaced(
         [(modeling_utils, "maybe_load_adapters", lambda name, *_, **__: (None, name, {}))]
     ):
         yield
 
 
-def with_adapter(model: Any, adapter: ModelSource) -> Any:
+def apply_adapter(model: Any, adapter: ModelSource) -> Any:
     """Apply the adapter, unmerged: in half precision, merging would round a part of it away."""
     from peft import PeftModel
 
@@ -116,13 +118,16 @@ def with_adapter(model: Any, adapter: ModelSource) -> Any:
         adapted = PeftModel.from_pretrained(model, adapter.name, revision=adapter.revision)
     model = adapted.get_base_model()
     if rows > before and not _fills_rows(model, range(before, rows)):
-        raise missing_rows(adapter, f"the token ids {before} to {rows - 1}")
+        raise missing_rows_error(adapter, f"the token ids {before} to {rows - 1}")
     return model
 
 
 @torch.no_grad()
 def _fills_rows(model: Any, rows: range) -> bool:
-    """Asks the layers themselves, as peft has several ways to wrap them, tied or not."""
+    """Tell whether the adapter gave the new rows values.
+
+    It runs the layers, since peft has several ways to wrap them, tied or not.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     vectors = embedding(torch.tensor(rows, device=embedding.weight.device))
     logits = head(head.weight.new_ones(1, head.weight.shape[1]))

@@ -1,4 +1,4 @@
-"""A model's chat template, as it was when a run began."""
+"""Renders a model's chat template, and finds what it writes around a reply."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from sweeper.job.config import Job
 
 Messages = Sequence[Mapping[str, Any]]
 
-_MARK = "Zq4Mark7Xv"  # text that no template changes and no user writes
+_DUMMY = "Zq4Mark7Xv"  # text that no template changes and no user writes
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION = {"role": "user", "content": "Zq4Question7Xv"}
 _MARKER = re.compile(r"<+[^<>\s]{2,}>+|\[[^\[\]\s\d]{2,}\]|◁\S+?▷")
@@ -25,12 +25,14 @@ _CLOSING = re.compile(r"/|end|no_?think|^<[^|]*\|>$", re.IGNORECASE)
 
 
 class Chat:
+    """A chat template, kept as it was when the run began."""
+
     def __init__(self, job: Job, tokenizer: Any, pinned: Mapping[str, Any] | None) -> None:
         """`pinned` is the `record` of the run to be resumed."""
         self._job, self._tokenizer = job, tokenizer
         self._options = dict(job.prompt.chat_options)
         self._choice = self._options.pop("chat_template", None)
-        self.source: str = (pinned and pinned["chat"]) or self._chosen_source()
+        self.source: str = (pinned and pinned["chat"]) or self._choose_source()
         """With the date written out wherever the template asks for today's."""
         self.header: str = pinned["reply_header"] if pinned else self._find_header()
         """What every finished reply starts with, though the generation prompt lacks it."""
@@ -38,6 +40,7 @@ class Chat:
         """The added tokens that are markers, though the tokenizer does not call them special."""
 
     def record(self) -> dict[str, Any]:
+        """Return what the manifest stores, so that a resumed run renders the same text."""
         return {
             "chat": self.source,
             "default_system": self.default_system,
@@ -46,29 +49,29 @@ class Chat:
         }
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
-        """The model's input. `state` takes the place of the last turn of `messages`, which is JSON."""
+        """Render the model's input. `state` replaces the last turn of `messages`, which is JSON."""
         earlier = json.loads(messages)[:-1] if messages else []
         placement = self._job.prompt.placement
         if placement == "chat_system":
             system = earlier.pop(0)["content"] if has_system(earlier) else ""
-            earlier.insert(0, _turn("system", prompt + system))
+            earlier.insert(0, _make_turn("system", prompt + system))
         last = {"chat_user": prompt + state, "chat_after": state + prompt}.get(placement, state)
-        return self._render([*earlier, _turn("user", last)]) + self.header
+        return self._render([*earlier, _make_turn("user", last)]) + self.header
 
     def reply(self, target: str) -> str:
-        """The target as the template writes a reply: perhaps trimmed, or after a space."""
-        start, mark, end = self._answered(_MARK).partition(_MARK)
-        written = self._answered(target)
-        if not (mark and written.startswith(start) and written.endswith(end)):
+        """Render a target as the template writes a reply: perhaps trimmed, or after a space."""
+        start, dummy, end = self._render_with_reply(_DUMMY).partition(_DUMMY)
+        written = self._render_with_reply(target)
+        if not (dummy and written.startswith(start) and written.endswith(end)):
             return target
         return self.space_before_reply + written[len(start) : len(written) - len(end)]
 
     @cached_property
     def space_before_reply(self) -> str:
-        return " " * (self._left_to_the_model == f"{self._find_header()} ")
+        return " " * (self._reply_prefix == f"{self._find_header()} ")
 
     def stays_in_thinking(self, target: str) -> bool:
-        """Whether a target could be met within a think block, as it does not start with its end."""
+        """Tell whether a target could be met within a think block, as it does not first end it."""
         return bool(self._thinking_marker) and not _MARKER.match(target.lstrip())
 
     def validate(self) -> None:
@@ -97,50 +100,50 @@ class Chat:
             )
 
     def is_current(self) -> bool:
-        """Whether a new run would choose the same named template, and find the same in it."""
+        """Tell whether a new run would choose the same named template, and find the same in it."""
         named = self._tokenizer.chat_template
         is_named = isinstance(named, dict) and self.source in named.values()
-        if is_named and self.source != self._chosen_source():
+        if is_named and self.source != self._choose_source():
             return False
         has_the_ban = (
             not self._job.prompt.bans_special or self.marker_ids == self._find_marker_ids()
         )
         return has_the_ban and self.header == self._find_header()
 
-    def check_keeps(self, messages: str) -> None:
-        """Some templates pass over a role that they do not know."""
+    def check_roles(self, messages: str) -> None:
+        """Refuse messages with a role that the template passes over, as some do in silence."""
         turns = json.loads(messages)
-        for place, turn in enumerate(turns):
-            marked = [*turns[:place], _turn(turn["role"], _MARK), *turns[place + 1 :]]
-            if turn["role"] not in ("user", "assistant") and _MARK not in self._render(marked):
-                raise self._refusal(f"it drops a message with the role '{turn['role']}'")
+        for index, turn in enumerate(turns):
+            marked = [*turns[:index], _make_turn(turn["role"], _DUMMY), *turns[index + 1 :]]
+            if turn["role"] not in ("user", "assistant") and _DUMMY not in self._render(marked):
+                raise self._make_error(f"it drops a message with the role '{turn['role']}'")
 
     @cached_property
     def markers(self) -> set[str]:
         """The bracketed words, such as [INST], with which it frames the turns."""
-        return set(_MARKER.findall(self._sample))
+        return set(_MARKER.findall(self._sample_text))
 
     @property
     def default_system(self) -> str | None:
         """The system message that the template writes when it is given none."""
         try:
-            given = self._render([_turn("system", _MARK), _QUESTION])
+            given = self._render([_make_turn("system", _DUMMY), _QUESTION])
         except InputError:
             return None
-        start, _, end = given.partition(_MARK)
-        alone = self._asked
-        if _MARK not in given or not (alone.startswith(start) and alone.endswith(end)):
+        start, _, end = given.partition(_DUMMY)
+        alone = self._asked_text
+        if _DUMMY not in given or not (alone.startswith(start) and alone.endswith(end)):
             return None
         return alone[len(start) : len(alone) - len(end)] or None
 
     @property
     def end_of_turn(self) -> int | None:
         """The special token that the template puts after a reply."""
-        end = self._answered(_MARK).partition(_MARK)[2].strip()
+        end = self._render_with_reply(_DUMMY).partition(_DUMMY)[2].strip()
         ids = self._tokenizer.encode(end, add_special_tokens=False)
         return ids[0] if ids and ids[0] in self._tokenizer.added_tokens_decoder else None
 
-    def _chosen_source(self) -> str:
+    def _choose_source(self) -> str:
         named, choice = self._tokenizer.chat_template, self._choice
         if not (named or choice):
             placement = self._job.prompt.placement
@@ -164,65 +167,72 @@ class Chat:
             number
             for number, token in self._tokenizer.added_tokens_decoder.items()
             if not token.special and token.content.strip()
-            if _MARKER.fullmatch(token.content) or token.content in self._sample
+            if _MARKER.fullmatch(token.content) or token.content in self._sample_text
         )
 
     def _find_header(self) -> str:
-        """A space at its end belongs to the reply's first word. Thinking is the model's to write."""
-        header = self._left_to_the_model.rstrip(" ")
+        """Find what every reply starts with.
+
+        A space at its end belongs to the reply's first word. Thinking is the model's to write.
+        """
+        header = self._reply_prefix.rstrip(" ")
         return "" if _THINKING.search(header) else header
 
     @cached_property
     def _thinking_marker(self) -> str | None:
         """What opens a think block: in the generation prompt, or as each reply's first word."""
-        ending = self._asked.rpartition(_QUESTION["content"])[2]
+        ending = self._asked_text.rpartition(_QUESTION["content"])[2]
         last = _MARKER.findall(ending)[-1:]
         if last and not _CLOSING.search(last[0]):
             # A marker that a finished reply lacks opens something, whatever it is called.
-            finished = self._answered(_MARK)
+            finished = self._render_with_reply(_DUMMY)
             if _THINKING.search(last[0]) or (finished and last[0] not in finished):
                 return str(last[0])
-        first = _MARKER.findall(self._left_to_the_model)[:1]
+        first = _MARKER.findall(self._reply_prefix)[:1]
         return str(first[0]) if first and _THINKING.search(first[0]) else None
 
     @cached_property
-    def _left_to_the_model(self) -> str:
+    def _reply_prefix(self) -> str:
         """What stands between the generation prompt and the text of a finished reply."""
-        start, mark, _ = self._answered(_MARK).partition(_MARK)
-        return start[len(self._asked) :] if mark and start.startswith(self._asked) else ""
+        start, dummy, _ = self._render_with_reply(_DUMMY).partition(_DUMMY)
+        return (
+            start[len(self._asked_text) :] if dummy and start.startswith(self._asked_text) else ""
+        )
 
     @cached_property
-    def _asked(self) -> str:
+    def _asked_text(self) -> str:
         return self._render([_QUESTION])
 
     @cached_property
-    def _sample(self) -> str:
+    def _sample_text(self) -> str:
         """Conversations with every usual role in them."""
-        sample = self._asked + self._answered(_MARK)
+        sample = self._asked_text + self._render_with_reply(_DUMMY)
         with suppress(InputError):
-            sample += self._render([_turn("system", _MARK), _QUESTION])
+            sample += self._render([_make_turn("system", _DUMMY), _QUESTION])
         return sample
 
-    def _answered(self, reply: str) -> str:
+    def _render_with_reply(self, reply: str) -> str:
         try:
-            return self._render([_QUESTION, _turn("assistant", reply)], asks=False)
+            return self._render(
+                [_QUESTION, _make_turn("assistant", reply)], add_generation_prompt=False
+            )
         except InputError:
             return ""
 
-    def _render(self, turns: Messages, asks: bool = True) -> str:
+    def _render(self, turns: Messages, add_generation_prompt: bool = True) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 turns,
                 chat_template=self.source,
                 tokenize=False,
-                add_generation_prompt=asks,
+                add_generation_prompt=add_generation_prompt,
                 **self._options,
             )
         except Exception as error:  # a template raises what it likes
-            raise self._refusal(first_line(error)) from None
+            raise self._make_error(first_line(error)) from None
         return text
 
-    def _refusal(self, why: str) -> InputError:
+    def _make_error(self, why: str) -> InputError:
         job = self._job
         return InputError(
             f"The chat template of '{job.model}' refuses {job.prompt.placement}: {why}"
@@ -233,5 +243,5 @@ def has_system(turns: Messages) -> bool:
     return bool(turns) and turns[0]["role"] == "system"
 
 
-def _turn(role: str, content: str) -> dict[str, str]:
+def _make_turn(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}

@@ -1,4 +1,4 @@
-"""Where a model's files are, and which version of them a run keeps to."""
+"""Finds a model's files, and pins the version of them that a run keeps to."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from sweeper.core.errors import InputError
 from sweeper.model.fingerprint import hash_folder
-from sweeper.model.hub import disk_problem, hub_or_cache, is_passing
+from sweeper.model.hub import explain_disk_error, hub_or_cache, is_transient
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = (
@@ -29,22 +29,23 @@ class ModelSource:
     revision: str | None = None
     trust_remote_code: bool = False
     adapter: "ModelSource | None" = None
-    """What is applied to it."""
+    """The LoRA adapter that is applied to it."""
 
     @property
     def options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     def find(self, name: str) -> Path | None:
-        """One of its files, downloaded if need be; None if it is not to be had."""
+        """Return one of its files, downloaded if need be, or None if it has no such file."""
         try:
             return self.fetch(name)
         except OSError as error:
-            if is_passing(error) or disk_problem(error):
+            if is_transient(error) or explain_disk_error(error):
                 raise
             return None
 
     def fetch(self, name: str) -> Path:
+        """Return one of its files, downloaded if need be, or raise an OSError."""
         path = cached_file(self.name, name, revision=self.revision)
         if path is None:
             raise FileNotFoundError(f"it has no {name}")
@@ -52,10 +53,10 @@ class ModelSource:
             return Path(path)
 
 
-def pin(source: ModelSource) -> tuple[ModelSource, str]:
-    """The source at its commit, and its fingerprint. That of an adapter is `its own+its base's`."""
-    both = re.fullmatch(r"([0-9a-f]{40})\+([0-9a-f]{40})", source.revision or "")
-    pinned, fingerprint = _pin_one(replace(source, revision=both[1]) if both else source)
+def pin_source(source: ModelSource) -> tuple[ModelSource, str]:
+    """Return the source at its commit, and its fingerprint: for an adapter, `adapter+base`."""
+    commits = re.fullmatch(r"([0-9a-f]{40})\+([0-9a-f]{40})", source.revision or "")
+    pinned, fingerprint = _pin_repo(replace(source, revision=commits[1]) if commits else source)
     if (path := pinned.find(ADAPTER_CONFIG)) is None:
         return pinned, fingerprint
     if pinned.revision is None and any(map(pinned.find, WEIGHT_FILES)):  # the base lies beside it
@@ -66,24 +67,25 @@ def pin(source: ModelSource) -> tuple[ModelSource, str]:
         if not name:
             raise FileNotFoundError
         with hub_or_cache(name):
-            base, of_base = _pin_one(
-                replace(source, name=name, revision=both[2] if both else revision)
+            base, base_fingerprint = _pin_repo(
+                replace(source, name=name, revision=commits[2] if commits else revision)
             )
     except (InputError, OSError) as error:
-        if disk_problem(error):
+        if explain_disk_error(error):
             raise
         raise InputError(
             f"The adapter '{source.name}' names the base model {name!r}, which cannot be found. "
             f"Set base_model_name_or_path in its {ADAPTER_CONFIG}."
         ) from None
-    return replace(base, adapter=pinned), f"{fingerprint}+{of_base}"
+    return replace(base, adapter=pinned), f"{fingerprint}+{base_fingerprint}"
 
 
 def brief(fingerprint: str) -> str:
+    """Shorten a fingerprint for display."""
     return "+".join(part[:12] for part in fingerprint.split("+"))
 
 
-def _pin_one(source: ModelSource) -> tuple[ModelSource, str]:
+def _pin_repo(source: ModelSource) -> tuple[ModelSource, str]:
     folder = Path(source.name).expanduser()
     if folder.is_dir():
         if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
@@ -94,7 +96,7 @@ def _pin_one(source: ModelSource) -> tuple[ModelSource, str]:
     try:
         path = source.fetch(CONFIG)
     except OSError:
-        if (of_adapter := source.find(ADAPTER_CONFIG)) is None:
+        if (adapter_config := source.find(ADAPTER_CONFIG)) is None:
             raise
-        path = of_adapter
+        path = adapter_config
     return replace(source, revision=path.parent.name), path.parent.name

@@ -1,4 +1,4 @@
-"""Tells one model folder from another."""
+"""Hashes a model folder, to tell it from any other."""
 
 import hashlib
 import logging
@@ -8,29 +8,31 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-_NAMED = ("config.json", "adapter_config.json", "tokenizer.json")
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer.json")
 _BLOCK_BYTES = 1 << 22
 _SLOW_BYTES = 1 << 32
 
 
 def model_files(folder: Path) -> list[Path]:
+    """List the files that define the model: weights, configuration and tokenizer."""
     paths = sorted(folder.iterdir())
     return [
-        path for path in paths if path.suffix in (".safetensors", ".bin") or path.name in _NAMED
+        path for path in paths if path.suffix in (".safetensors", ".bin") or path.name in _CONFIGS
     ]
 
 
 def hash_folder(folder: Path) -> str:
-    """Of every byte, since an edit can change a single weight. A process reads them only once."""
-    return _hash(tuple((path, _version(path.stat())) for path in model_files(folder.resolve())))
+    """Hash every byte, since an edit can change one weight. A process reads them only once."""
+    files = model_files(folder.resolve())
+    return _hash_files(tuple((path, _get_version(path.stat())) for path in files))
 
 
-def _version(status: os.stat_result) -> tuple[int, ...]:
+def _get_version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(64)
-def _hash(files: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
+def _hash_files(files: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
     if (size := sum(version[0] for _, version in files)) > _SLOW_BYTES:
         log.info("Hashing the model's %.0f GB, which tells it from any other.", size / 1e9)
     digest = hashlib.sha256()

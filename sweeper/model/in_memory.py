@@ -1,4 +1,4 @@
-"""A model that the caller has loaded, and may have changed since."""
+"""Uses a model that the caller has loaded, and may have changed since."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ from sweeper.engines.generating import generate_logits
 from sweeper.engines.hooks import find_hooks
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.adapters import check_settings
-from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal
+from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal_error
 from sweeper.model.files import ModelSource
 from sweeper.model.shape import shape_of
 from sweeper.model.source import ModelFacts, load_model, load_tokenizer
@@ -28,35 +28,37 @@ _PROBE_LENGTH, _PROBE_STEPS, _PROBE_SLICES = 48, 4, 16
 
 @dataclass(frozen=True)
 class Loaded:
-    """What a job would otherwise read from the model's files."""
+    """The facts and the tokenizer that a job would otherwise read from the model's files."""
 
     facts: ModelFacts
     tokenizer: Any
 
 
 class Borrowed:
+    """The caller's model and tokenizer, which are left as they were after each use."""
+
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self._given, self._tokenizer = model, tokenizer
-        own = self._model
+        model = self._model
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise InputError("A loaded model needs its tokenizer: Searcher(model, tokenizer).")
-        self._source = ModelSource(own.name_or_path or type(own).__name__)
-        check_configuration(self._source, own.config)
-        if own.get_output_embeddings() is None:
-            raise not_causal(self._source, "it has no output layer; use AutoModelForCausalLM")
-        if own.device.type == "meta":
+        self._source = ModelSource(model.name_or_path or type(model).__name__)
+        check_configuration(self._source, model.config)
+        if model.get_output_embeddings() is None:
+            raise not_causal_error(self._source, "it has no output layer; use AutoModelForCausalLM")
+        if model.device.type == "meta":
             raise InputError("The model's weights are not loaded: it is on the device 'meta'.")
-        if any(weight.is_inference() for weight in own.parameters()):
+        if any(weight.is_inference() for weight in model.parameters()):
             raise InputError(
                 "The model was made under torch.inference_mode, so it can give no gradients. "
                 "Load it outside that block."
             )
-        if family_of(own) is None:
-            with self._frozen():
-                check_attention(self._source, own)
+        if family_of(model) is None:
+            with self._freeze():
+                check_attention(self._source, model)
 
     def job_keys(self) -> dict[str, Any]:
-        """Where it came from, for a command that resumes its run."""
+        """Return the job keys that say where the model came from, for a command that resumes."""
         dtype = str(self._model.dtype).removeprefix("torch.")
         if dtype not in ROUNDING:
             raise InputError(f"The model is in {dtype}. Use one of {', '.join(ROUNDING)}.")
@@ -64,20 +66,20 @@ class Borrowed:
         return {"model": self._source.name, "revision": commit, "dtype": dtype}
 
     def loaded(self, *, for_a_run: bool) -> Loaded:
-        """Only a run records a fingerprint, which takes a pass over all the weights."""
+        """Describe the model. Only a run needs its fingerprint, which reads all the weights."""
         model = self._model
         settings = getattr(model, "generation_config", None)
         decoding = Decoding.of(settings.to_diff_dict() if settings else {}, model.config)
         facts = ModelFacts(self._source, "", shape_of(model), decoding)
         if for_a_run:
-            with self._frozen():
-                facts = _identified(facts, model, self._tokenizer)
+            with self._freeze():
+                facts = _add_identity(facts, model, self._tokenizer)
         return Loaded(facts, self._tokenizer)
 
     @contextmanager
     def engine(self) -> Iterator[TorchEngine]:
-        """A new one each time, since training would outdate what an old one remembers."""
-        with self._frozen():
+        """Yield a new engine, since training would outdate what an old one has cached."""
+        with self._freeze():
             yield TorchEngine(self._model, prepares=False)
 
     @property
@@ -94,7 +96,8 @@ class Borrowed:
         return model
 
     @contextmanager
-    def _frozen(self) -> Iterator[None]:
+    def _freeze(self) -> Iterator[None]:
+        """Put the model in evaluation mode with no weight gradients, and restore it afterwards."""
         model, cudnn = self._model, torch.backends.cuda.cudnn_sdp_enabled()
         training = [module for module in model.modules() if module.training]
         learning = [weight for weight in model.parameters() if weight.requires_grad]
@@ -112,32 +115,32 @@ class Borrowed:
 
 
 def as_if_in_memory(facts: ModelFacts, dtype: str) -> ModelFacts:
-    """The facts that a model's files have once they are loaded."""
-    return _identified(facts, load_model(facts.source, dtype), load_tokenizer(facts.source))
+    """Load a model's files, and return the facts that it has once it is in memory."""
+    return _add_identity(facts, load_model(facts.source, dtype), load_tokenizer(facts.source))
 
 
-def _identified(facts: ModelFacts, model: Any, tokenizer: Any) -> ModelFacts:
-    fingerprint, (probe, tolerance) = _fingerprint(model, tokenizer), _probe(model)
+def _add_identity(facts: ModelFacts, model: Any, tokenizer: Any) -> ModelFacts:
+    fingerprint, (probe, tolerance) = _hash_weights(model, tokenizer), _run_probe(model)
     return replace(facts, fingerprint=fingerprint, probe=probe, probe_tolerance=tolerance)
 
 
-def _fingerprint(model: Any, tokenizer: Any) -> str:
-    """Of every weight that is in use: fine-tuning may have changed only a few."""
+def _hash_weights(model: Any, tokenizer: Any) -> str:
+    """Hash every weight that is in use, since fine-tuning may have changed only a few."""
     scales, idle = [], set()
-    for layer in (own for own in model.modules() if hasattr(own, "lora_A")):
+    for layer in (module for module in model.modules() if hasattr(module, "lora_A")):
         active = [] if layer.disable_adapters else layer.active_adapters
         scales.append([layer.scaling.get(name) for name in active])
         for part in (layer.lora_A, layer.lora_B):
-            idle |= {id(own.weight) for name, own in part.items() if name not in active}
+            idle |= {id(linear.weight) for name, linear in part.items() if name not in active}
     digest = hashlib.sha256(json.dumps([sorted(tokenizer.get_vocab().items()), scales]).encode())
-    for weight in (own for own in model.parameters() if id(own) not in idle):
+    for weight in (weight for weight in model.parameters() if id(weight) not in idle):
         digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
     return digest.hexdigest()[:40]
 
 
 @torch.no_grad()
-def _probe(model: Any) -> tuple[tuple[float, ...], float]:
-    """The model's answers to fixed inputs, and how far another's may be from them.
+def _run_probe(model: Any) -> tuple[tuple[float, ...], float]:
+    """Return the model's answers to fixed inputs, and how far another's may be from them.
 
     Hooks and the configuration change a model too, and show only in what it says.
     """
@@ -159,7 +162,7 @@ def _probe(model: Any) -> tuple[tuple[float, ...], float]:
 
 
 def _sketch(logits: Tensor) -> Tensor:
-    """[rows, slices] Every logit counts in one of them, and they round about as one logit does."""
+    """Sum the logits to [rows, slices]. Each counts once, and a sum rounds about as one does."""
     signed = logits.nan_to_num(0.0, 1e3, -1e3)
     signed[:, 1::2] *= -1
     slices = signed.double().tensor_split(min(_PROBE_SLICES, logits.shape[1]), dim=1)

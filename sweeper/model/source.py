@@ -1,4 +1,4 @@
-"""What can be known of a model without loading its weights, and loading them."""
+"""Inspects a model without its weights, and loads its tokenizer and its weights."""
 
 import json
 import os
@@ -26,11 +26,11 @@ from sweeper.model.decoding import (
     Decoding,
     check_attention,
     check_configuration,
-    decoding_of,
-    not_causal,
+    not_causal_error,
+    read_decoding,
 )
-from sweeper.model.files import WEIGHT_FILES, ModelSource, pin
-from sweeper.model.hub import disk_problem, hub_or_cache, retried
+from sweeper.model.files import WEIGHT_FILES, ModelSource, pin_source
+from sweeper.model.hub import explain_disk_error, hub_or_cache, retried
 from sweeper.model.shape import Shape, shape_of
 
 _FULL_PRECISION_UP_TO = 10**9  # parameters
@@ -39,6 +39,8 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 @dataclass(frozen=True)
 class ModelFacts:
+    """What is known of a model before its weights are loaded."""
+
     source: ModelSource
     """Pinned, so that every replica loads the same files."""
     fingerprint: str
@@ -53,21 +55,22 @@ class ModelFacts:
     """How far each number of an unchanged model's `probe` may be from this one's."""
 
     def dtype(self, wanted: str) -> str:
-        """`auto` depends on the model alone, so that a run can resume on other hardware."""
+        """Resolve `auto` from the model alone, so that a run can resume on other hardware."""
         if wanted != "auto":
             return wanted
         return "float32" if self.shape.parameters <= _FULL_PRECISION_UP_TO else "bfloat16"
 
 
-def quiet_transformers() -> None:
+def _silence_transformers() -> None:
     transformers.logging.set_verbosity_error()
     if not os.isatty(2):
         transformers.logging.disable_progress_bar()
 
 
 @contextmanager
-def _explained(source: ModelSource, part: str) -> Iterator[None]:
-    quiet_transformers()
+def _guard_loading(source: ModelSource, part: str) -> Iterator[None]:
+    """Load quietly, from the cache if the hub is down, and explain any failure."""
+    _silence_transformers()
     # Or transformers would post the id of a model with no safetensors to a conversion service.
     os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     with hub_or_cache(source.name), _as_input_error(source, part):
@@ -87,7 +90,7 @@ def _as_input_error(source: ModelSource, part: str) -> Iterator[None]:
                 "set trust_remote_code: true in the job."
             ) from None
         at = f" at revision '{source.revision}'" if source.revision else ""
-        why = disk_problem(error) or first_line(error)
+        why = explain_disk_error(error) or first_line(error)
         raise InputError(
             f"Cannot load the {part} of the model '{source.name}'{at}: {why}"
         ) from None
@@ -95,12 +98,13 @@ def _as_input_error(source: ModelSource, part: str) -> Iterator[None]:
 
 @retried
 def inspect_model(source: ModelSource) -> ModelFacts:
-    with _explained(source, "configuration"):
-        source, fingerprint = pin(source)
+    """Pin a model, check that it is causal, and measure it, without loading its weights."""
+    with _guard_loading(source, "configuration"):
+        source, fingerprint = pin_source(source)
         config = AutoConfig.from_pretrained(source.name, **source.options)
         check_configuration(source, config)
         with torch.device("meta"):
-            model = _auto_class(config).from_config(
+            model = _choose_auto_class(config).from_config(
                 config, trust_remote_code=source.trust_remote_code
             )
         if source.adapter is None:
@@ -110,24 +114,27 @@ def inspect_model(source: ModelSource) -> ModelFacts:
             adapters.resize_embeddings(model, source.adapter)
             shape = replace(shape_of(model), cut_parameters=0)  # no plan knows an adapter's layers
             _check_added_tokens(source, source.adapter, shape.embedding_rows)
-        with_images = _auto_class(config) is AutoModelForImageTextToText
-        return ModelFacts(source, fingerprint, shape, decoding_of(source, config), with_images)
+        with_images = _choose_auto_class(config) is AutoModelForImageTextToText
+        return ModelFacts(source, fingerprint, shape, read_decoding(source, config), with_images)
 
 
 def _check_added_tokens(source: ModelSource, adapter: ModelSource, rows: int) -> None:
     """Refuse an adapter whose tokenizer has gained tokens that have no row."""
     if not adapter.find(_TOKENIZER_CONFIG):
         return
-    beyond = {text for text, token in load_tokenizer(source).get_vocab().items() if token >= rows}
-    if beyond and any(map(source.find, (_TOKENIZER_CONFIG, "tokenizer.json"))):
+    rowless = {text for text, token in load_tokenizer(source).get_vocab().items() if token >= rows}
+    if rowless and any(map(source.find, (_TOKENIZER_CONFIG, "tokenizer.json"))):
         # Some bases have such tokens themselves, and never use them.
-        beyond -= load_tokenizer(replace(source, adapter=None)).get_vocab().keys()
-    if beyond:
-        raise adapters.missing_rows(adapter, f"tokens such as {min(beyond)!r}")
+        rowless -= load_tokenizer(replace(source, adapter=None)).get_vocab().keys()
+    if rowless:
+        raise adapters.missing_rows_error(adapter, f"tokens such as {min(rowless)!r}")
 
 
-def _auto_class(config: Any) -> Any:
-    """Some image-text checkpoints are not listed as causal models, though without an image they are."""
+def _choose_auto_class(config: Any) -> Any:
+    """Choose the transformers class that loads a configuration.
+
+    Some image-text checkpoints are not listed as causal models, though without an image they are.
+    """
     is_listed = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     with_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return AutoModelForImageTextToText if with_images and not is_listed else AutoModelForCausalLM
@@ -135,7 +142,7 @@ def _auto_class(config: Any) -> Any:
 
 @retried
 def load_tokenizer(source: ModelSource) -> Any:
-    with _explained(source, "tokenizer"):
+    with _guard_loading(source, "tokenizer"):
         if source.adapter and source.adapter.find(_TOKENIZER_CONFIG):
             source = source.adapter  # training may have given it a chat template
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
@@ -147,7 +154,7 @@ def load_tokenizer(source: ModelSource) -> Any:
 @retried
 def fetch_weights(source: ModelSource) -> None:
     """Download the weights once, so that replicas neither race for them nor wait on a paid GPU."""
-    with _explained(source, "weights"):
+    with _guard_loading(source, "weights"):
         if source.adapter:
             adapters.fetch_adapter(source.adapter)
         if (path := next(filter(None, map(source.find, WEIGHT_FILES)), None)) is None:
@@ -162,17 +169,17 @@ def fetch_weights(source: ModelSource) -> None:
 def load_model(
     source: ModelSource, dtype: str, group: Group | None = None, **placement: Any
 ) -> Any:
-    """The frozen model, or on the CPU one rank's shard of it.
+    """Load the frozen model, or on the CPU one rank's shard of it.
 
     `placement` is `device_map` and `max_memory`, as transformers has them.
     """
-    with _explained(source, "weights"), ExitStack() as stack:
+    with _guard_loading(source, "weights"), ExitStack() as stack:
         if group is not None:
             stack.enter_context(loading_only_a_shard(group))
         if source.adapter is not None:
-            stack.enter_context(adapters.loading_only_the_base())
+            stack.enter_context(adapters.skip_bundled_adapter())
         config = AutoConfig.from_pretrained(source.name, **source.options)
-        model, report = _auto_class(config).from_pretrained(
+        model, report = _choose_auto_class(config).from_pretrained(
             source.name,
             dtype=getattr(torch, dtype),
             output_loading_info=True,
@@ -181,11 +188,11 @@ def load_model(
         )
     if missing := sorted(report["missing_keys"]):  # transformers fills these in at random
         if model.get_submodule(missing[0].rpartition(".")[0]) is model.get_output_embeddings():
-            raise not_causal(source, "its weights have no output layer")
+            raise not_causal_error(source, "its weights have no output layer")
         raise InputError(f"The weights of the model '{source.name}' lack {missing[0]}.")
     if source.adapter is not None:
-        with _explained(source.adapter, "adapter"):
-            model = adapters.with_adapter(model, source.adapter)
+        with _guard_loading(source.adapter, "adapter"):
+            model = adapters.apply_adapter(model, source.adapter)
     model.eval().requires_grad_(False)
     if family_of(model) is None and group is None:
         check_attention(source, model)

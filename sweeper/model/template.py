@@ -1,4 +1,4 @@
-"""The text around a prompt and a state, and the ids that the tokenizer gives for all of it."""
+"""Puts a prompt and a state in their template, and tokenizes the text as a whole."""
 
 import operator
 import re
@@ -16,10 +16,12 @@ from sweeper.model.vocabulary import Vocabulary
 
 _PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}", "alone": "{prompt}{state}"}
 _PROMPT, _STATE = "Zq4Prompt7Xv", "Zq4State7Xv"  # text that no template changes and no user writes
-_REMEMBERED_STATES = 4096
+_MAX_CACHED_STATES = 4096
 
 
 class Template:
+    """The text around a prompt and a state: a placement, `prompt.template`, or a chat."""
+
     def __init__(
         self, job: Job, vocabulary: Vocabulary, stored: Mapping[str, Any] | None = None
     ) -> None:
@@ -37,17 +39,17 @@ class Template:
         self._form = job.prompt.template or _PLAIN.get(job.prompt.placement, "")
         self.is_plain, self.is_alone = self._form in _PLAIN.values(), job.prompt.is_alone
         self._spare_text = ""
-        self.layout = self._layout(None)
-        self.has_start_tokens = self._is_started(self.layout.lead)
+        self.layout = self._build_layout(None)
+        self.has_start_tokens = self._has_start(self.layout.lead)
         # A change of start tokens must still show in the identity.
-        if stored and self._is_started(tuple(stored["layout"]["lead"])) == self.has_start_tokens:
+        if stored and self._has_start(tuple(stored["layout"]["lead"])) == self.has_start_tokens:
             self.layout = Layout.from_json(stored["layout"])
             self.has_start_tokens = stored["identity"]["bos"]
         self._spare_text = vocabulary.decode_starts([self.spare_start])[0]
         self._typeable_states: dict[Pair, bool] = {}
 
     def record(self) -> dict[str, Any]:
-        """For the manifest."""
+        """Return what the manifest stores of the template."""
         empty: dict[str, Any] = {
             "chat": None,
             "default_system": None,
@@ -57,14 +59,15 @@ class Template:
         return self.chat.record() if self.chat else empty
 
     def is_current(self) -> bool:
-        """Whether a new run would have the fixed tokens that a stored run has pinned."""
-        return self.layout == self._layout(None) and (not self.chat or self.chat.is_current())
+        """Tell whether a new run would have the fixed tokens that a stored run has pinned."""
+        return self.layout == self._build_layout(None) and (not self.chat or self.chat.is_current())
 
     def encode(self, prompt: str, state: str, messages: str | None) -> Tokens:
-        """The model's input, when the prompt and the state are typed into their slots."""
+        """Encode the model's input, with the prompt and the state typed into their slots."""
         return self._encode_whole(self.text(prompt, state, messages))
 
     def text(self, prompt: str, state: str, messages: str | None) -> str:
+        """Render the model's input as text."""
         state = state.removeprefix(self._spare_text)
         if self.chat:
             return self.chat.text(prompt, state, messages)
@@ -87,7 +90,7 @@ class Template:
         return self._start if is_next and not self.chat else ()
 
     def encode_states(self, states: list[str]) -> list[Tokens]:
-        """Each state by itself. In a template, `place_text` gives the ids that it has there."""
+        """Encode each state by itself. `place_text` gives the ids that it has in a template."""
         spare = self._spare_text
         encoded = self.vocabulary.encode_all([state.removeprefix(spare) for state in states])
         return [
@@ -96,7 +99,7 @@ class Template:
         ]
 
     def decode_state(self, state: Tokens) -> str:
-        """The text to type for a state's ids."""
+        """Return the text to type for a state's ids."""
         text = self.vocabulary.decode(state)
         if self.is_plain and self.vocabulary.adds_space and self.encode_states([text]) != [state]:
             shorter = text.replace(" ", "", 1)  # the tokenizer may supply the first space
@@ -104,28 +107,29 @@ class Template:
         return text
 
     def place_ids(self, state: Tokens, messages: str | None) -> Frame | None:
-        """The state's ids stay as they are, between the ids of the text on either side."""
+        """Frame a state's ids, unchanged, with the text on either side. None if the layout will do."""
         spare = len(self.spare_start) * (state[: len(self.spare_start)] == self.spare_start)
         if messages is None and not spare:
             return None
-        return (self.layout if messages is None else self._layout(messages)).frame(state[spare:])
+        layout = self.layout if messages is None else self._build_layout(messages)
+        return layout.frame(state[spare:])
 
     def place_text(self, state: str, messages: str | None) -> tuple[Tokens, Frame | None]:
-        """The state's ids as they lie in the whole input, and its frame if the layout will not do."""
+        """Return a state's ids within the whole input, and its frame if the layout will not do."""
         left, right = self.text(_PROMPT, state, messages).split(_PROMPT)
         if self._job.prompt.must_be_typeable:  # a typed word takes the space in front of it along
             left = left[: len(left) - self.vocabulary.space_that_joins(left, "the")]
         before, (after,) = self._encode_whole(left), self.vocabulary.encode_continuations([right])
-        layout = self.layout if messages is None else self._layout(messages)
+        layout = self.layout if messages is None else self._build_layout(messages)
         if layout.prompt_first:
-            ids = _between(after, layout.middle, layout.end)
+            ids = _strip_affixes(after, layout.middle, layout.end)
         else:
-            ids = _between(before, layout.lead, layout.middle)
+            ids = _strip_affixes(before, layout.lead, layout.middle)
         frame = Frame(before, after, self.encode("", state, messages))
         return ids, None if messages is None and frame == layout.frame(ids) else frame
 
     def spelled(self, pair: Pair, prompt: Tokens) -> tuple[str, bool]:
-        """A prompt's text, and whether typing that in its slot gives the model these very ids."""
+        """Return a prompt's text, and whether typing that in its slot gives these very ids."""
         ids = (pair.frame or self.layout.frame(pair.state)).around(prompt)
         state = self.decode_state(pair.state) if pair.text is None else pair.text
         decoded = self.vocabulary.decode(prompt)
@@ -143,7 +147,7 @@ class Template:
         return self.chat.markers if self.chat and self._job.prompt.bans_special else set()
 
     def admits(self, pair: Pair, prompt: Tokens) -> bool:
-        """Whether a prompt spells no banned marker, and is typeable if it has to be."""
+        """Tell whether a prompt spells no banned marker, and is typeable if it has to be."""
         text = self.vocabulary.decode(prompt)
         if any(marker in text for marker in self.banned_markers):
             return False
@@ -156,24 +160,24 @@ class Template:
 
     def _is_typeable_state(self, pair: Pair) -> bool:
         if pair not in self._typeable_states:
-            if len(self._typeable_states) >= _REMEMBERED_STATES:
+            if len(self._typeable_states) >= _MAX_CACHED_STATES:
                 self._typeable_states.clear()
             self._typeable_states[pair] = self.spelled(pair, ())[1]
         return self._typeable_states[pair]
 
-    def _is_started(self, ids: Tokens) -> bool:
+    def _has_start(self, ids: Tokens) -> bool:
         return bool(self._start) and ids[: len(self._start)] == self._start
 
     def _encode_whole(self, text: str) -> Tokens:
-        """With the start tokens once. A chat template writes those that it wants itself."""
+        """Encode a text with the start tokens once. A chat template writes its own."""
         ids, wanted, usual = self.vocabulary.encode(text), self._job.bos, self.vocabulary.start_ids
-        if self._is_started(ids):
+        if self._has_start(ids):
             return ids[len(usual) :] if self.chat and wanted is False else ids
         if wanted is None:
             return ids if self.chat else usual + ids
         return self._start + ids if wanted else ids
 
-    def _layout(self, messages: str | None) -> Layout:
+    def _build_layout(self, messages: str | None) -> Layout:
         pieces = re.split(f"({_PROMPT}|{_STATE})", self.text(_PROMPT, _STATE, messages))
         if sorted(pieces[1::2]) != [_PROMPT, _STATE]:
             raise InputError(
@@ -187,11 +191,11 @@ class Template:
         return Layout(ids[0], ids[1], ids[2], prompt_first=first == _PROMPT)
 
 
-def _between(ids: Tokens, start: Tokens, end: Tokens) -> Tokens:
-    """What is left without the tokens that `ids` shares with `start` in front and `end` behind."""
-    ids = ids[_shared(ids, start) :]
-    return ids[: len(ids) - _shared(ids[::-1], end[::-1])]
+def _strip_affixes(ids: Tokens, start: Tokens, end: Tokens) -> Tokens:
+    """Drop the tokens that `ids` shares with `start` in front and with `end` behind."""
+    ids = ids[_count_shared_prefix(ids, start) :]
+    return ids[: len(ids) - _count_shared_prefix(ids[::-1], end[::-1])]
 
 
-def _shared(one: Tokens, other: Tokens) -> int:
-    return len(list(takewhile(bool, map(operator.eq, one, other))))
+def _count_shared_prefix(first: Tokens, second: Tokens) -> int:
+    return len(list(takewhile(bool, map(operator.eq, first, second))))

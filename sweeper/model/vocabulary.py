@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""Encodes text to token ids, and decodes them back."""
 
 import hashlib
 import json
@@ -20,8 +20,8 @@ _ANCHORS = ("\n", "a", ".", "0")
 """Text to put in front of other text. A tokenizer seldom joins all four to what follows."""
 
 
-def surrogate_problem(text: str) -> str | None:
-    """Say so if the text holds half of a UTF-16 pair, which JSON and Python allow in a string."""
+def diagnose_surrogates(text: str) -> str | None:
+    """Return a complaint if the text holds half of a UTF-16 pair, as JSON and Python allow."""
     half = None if text.isascii() else re.search("[\ud800-\udfff]", text)
     return half and f"holds the lone surrogate {half[0]!a}, which is not text; mend or remove it"
 
@@ -39,7 +39,7 @@ class Vocabulary:
         self.ids = ids[ids < embedding_rows]
 
     def encode(self, text: str) -> Tokens:
-        """The ids of a whole text, without the tokenizer's start tokens."""
+        """Encode a whole text, without the tokenizer's start tokens."""
         return self.encode_all([text])[0]
 
     def encode_all(self, texts: list[str]) -> list[Tokens]:
@@ -47,7 +47,7 @@ class Vocabulary:
         return [tuple(ids) for ids in encoded]
 
     def encode_appended(self, contexts: list[str], texts: list[str]) -> list[Tokens | None]:
-        """The ids that each text adds to its context. None where it changes the context's ids."""
+        """Return the ids that each text adds to its context; None where it changes the context's."""
         distinct = list(dict.fromkeys(contexts))
         alone = dict(zip(distinct, self.encode_all(distinct), strict=True))
         joined = self.encode_all(list(map(operator.add, contexts, texts)))
@@ -57,7 +57,7 @@ class Vocabulary:
         ]
 
     def encode_continuations(self, texts: list[str]) -> list[Tokens]:
-        """The ids of texts that follow unknown text, so with no space of the tokenizer's own."""
+        """Encode texts that follow unknown text, so with no space of the tokenizer's own."""
         encoded: dict[str, Tokens] = {}
         left = list(dict.fromkeys(texts))
         for anchor in _ANCHORS if self.adds_space else ():
@@ -68,7 +68,7 @@ class Vocabulary:
         return [encoded[text] for text in texts]
 
     def encode_spans(self, texts: list[str]) -> list[Tokens]:
-        """The ids of spans of a corpus. One that starts with a space is from within a line."""
+        """Encode spans of a corpus. One that starts with a space is from within a line."""
         follows = [self._state_follows_text or text.startswith(" ") for text in texts]
         inner = iter(self.encode_continuations(list(compress(texts, follows))))
         return [
@@ -79,7 +79,8 @@ class Vocabulary:
     def checked(
         self, given: str | Sequence[int], what: str, encode: Callable[[list[str]], list[Tokens]]
     ) -> Tokens:
-        if isinstance(given, str) and (problem := surrogate_problem(given)):
+        """Return the ids of text or ids, and refuse any that the model lacks. `what` names them."""
+        if isinstance(given, str) and (problem := diagnose_surrogates(given)):
             raise InputError(f"{what} {problem}.")
         ids = encode([given])[0] if isinstance(given, str) else tuple(map(operator.index, given))
         if not ids:
@@ -96,7 +97,7 @@ class Vocabulary:
         return self.decode_all([ids])[0]
 
     def decode_all(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        """The text that ids add to other text, so with the space that some decoders drop."""
+        """Decode ids as the text that they add to other text, with the space that some drop."""
         if not self.adds_space:
             return self.decode_starts(rows)
         anchor = self.encode("a")
@@ -104,14 +105,14 @@ class Vocabulary:
         return [text[skipped:] for text in self.decode_starts([[*anchor, *row] for row in rows])]
 
     def decode_starts(self, rows: Sequence[Sequence[int]]) -> list[str]:
-        """The text of ids that start a text, as the tokenizer's own `decode` gives it."""
+        """Decode ids that start a text, as the tokenizer's own `decode` does."""
         lists = [list(row) for row in rows]
         if backend := getattr(self.tokenizer, "backend_tokenizer", None):
             return list(backend.decode_batch(lists, skip_special_tokens=False))
         return [self.tokenizer.decode(row, clean_up_tokenization_spaces=False) for row in lists]
 
     def space_that_joins(self, text: str, following: str) -> int:
-        """How many of a text's last spaces the tokenizer makes part of the next text's first token."""
+        """Count a text's last spaces that the tokenizer joins to the next text's first token."""
         spaces = len(text) - len(text.rstrip(" ")) if text.strip() else 0
         whole = self.encode(text + following) if spaces else ()
         for count in range(spaces + 1 if spaces else 0):

@@ -1,4 +1,4 @@
-"""Pairs with several targets, and the odds between them."""
+"""Reads pairs that have several targets, and the weights of those targets."""
 
 import math
 from collections.abc import Mapping
@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.lists import parsed
-from sweeper.pairs.tables import Table
+from sweeper.pairs.tables import Table, parse_list
 from sweeper.store.columns import PAIR_COLUMNS
 
 if TYPE_CHECKING:
@@ -21,43 +20,46 @@ ANY_SCHEMA = {name: PAIR_COLUMNS[name] for name in ANY_COLUMNS}
 NONE_OF_THEM = [pl.lit(None, kind).alias(name) for name, kind in ANY_SCHEMA.items()]
 
 
-def with_alternatives(table: Table, vocabulary: "Vocabulary") -> Table:
-    """Makes lists of the `ANY_COLUMNS`, and a row's first target its y or y_ids."""
+def parse_alternatives(table: Table, vocabulary: "Vocabulary") -> Table:
+    """Parse the `ANY_COLUMNS` into lists, and make each row's first target its y or y_ids."""
     frame = table.frame
     if not any(name in frame and frame[name].count() for name in ANY_COLUMNS):
         return replace(table, frame=frame.with_columns(NONE_OF_THEM))
     rows = []
     for number, row in enumerate(frame.iter_rows(named=True)):
         try:
-            own = alternatives({name: parsed(row.get(name)) for name in ANY_COLUMNS}, vocabulary)
+            targets = alternatives(
+                {name: parse_list(row.get(name)) for name in ANY_COLUMNS}, vocabulary
+            )
         except InputError as error:
             raise table.error(number, str(error).rstrip(".")) from None
         text, ids = row.get("y"), row.get("y_ids")
-        if parsed(row.get("y_any_ids")):
-            ids = own["y_any_ids"][0]
-        elif own["y_any"]:
-            if text and text not in own["y_any"]:
+        if parse_list(row.get("y_any_ids")):
+            ids = targets["y_any_ids"][0]
+        elif targets["y_any"]:
+            if text and text not in targets["y_any"]:
                 raise table.error(number, "y is not among y_any; give one of the two")
-            text, ids = own["y_any"][0], None
-        rows.append({**own, "y": text, "y_ids": None if ids is None else str(ids)})
+            text, ids = targets["y_any"][0], None
+        rows.append({**targets, "y": text, "y_ids": None if ids is None else str(ids)})
     schema = {**ANY_SCHEMA, "y": pl.String, "y_ids": pl.String}
     return replace(table, frame=frame.with_columns(pl.DataFrame(rows, schema)))
 
 
 def alternatives(given: Mapping[str, Any], vocabulary: "Vocabulary") -> dict[str, Any]:
-    """One row's `ANY_COLUMNS`, checked."""
+    """Check one row's `ANY_COLUMNS`, and return them as lists."""
     texts, ids, weights = (given.get(name) or None for name in ANY_COLUMNS)
     if ids is not None:
         if not isinstance(ids, list | tuple):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
-        ids = [own if isinstance(own, list | tuple) else [own] for own in ids]
-        if not all(isinstance(token, Integral) for own in ids for token in own):
+        ids = [target if isinstance(target, list | tuple) else [target] for target in ids]
+        if not all(isinstance(token, Integral) for target in ids for token in target):
             raise InputError("y_any_ids should be lists of token ids, such as [[12], [34, 56]].")
     if texts is not None and not _is_list_of(texts, str):
         raise InputError('y_any should be a list of texts in quotes, such as [" Yes", " yes"].')
     encode = vocabulary.encode_continuations
     ids = [
-        list(vocabulary.checked(own, "One of the targets", encode)) for own in ids or texts or ()
+        list(vocabulary.checked(target, "One of the targets", encode))
+        for target in ids or texts or ()
     ]
     if weights is not None and not ids:
         raise InputError(

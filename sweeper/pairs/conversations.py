@@ -1,4 +1,4 @@
-"""Rows with a system message or earlier turns of their own."""
+"""Reads rows that have a system message or earlier turns of a chat."""
 
 import json
 from dataclasses import replace
@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.lists import parsed
-from sweeper.pairs.tables import Table
+from sweeper.pairs.tables import Table, parse_list
 
 if TYPE_CHECKING:
     from sweeper.model.template import Template
@@ -16,8 +15,8 @@ if TYPE_CHECKING:
 CHAT_COLUMNS = ("system", "messages")
 
 
-def with_conversations(table: Table, template: "Template") -> Table:
-    """`x0` becomes the last turn, and `messages` all turns as JSON, or null if there is no other."""
+def parse_conversations(table: Table, template: "Template") -> Table:
+    """Set `x0` to the last turn, and `messages` to all turns as JSON, or null if there is one."""
     frame = table.frame
     present = [name for name in CHAT_COLUMNS if name in frame and _is_filled(frame[name])]
     if not present:
@@ -30,13 +29,15 @@ def with_conversations(table: Table, template: "Template") -> Table:
     states, conversations = [], []
     for number, row in enumerate(frame.iter_rows(named=True)):
         try:
-            turns = _turns(row)
+            turns = _assemble_turns(row)
         except ValueError as error:
             raise table.error(number, str(error)) from None
         states.append(turns[-1]["content"])
         conversations.append(json.dumps(turns, default=str) if len(turns) > 1 else None)
     columns = {"x0": states, "messages": conversations}
-    frame = frame.with_columns(pl.Series(name, own, pl.String) for name, own in columns.items())
+    frame = frame.with_columns(
+        pl.Series(name, values, pl.String) for name, values in columns.items()
+    )
     return replace(table, frame=frame)
 
 
@@ -44,8 +45,9 @@ def _is_filled(column: pl.Series) -> bool:
     return bool((column != "").any() if column.dtype == pl.String else column.count())
 
 
-def _turns(row: dict[str, Any]) -> list[dict[str, Any]]:
-    turns, state, system = _parsed(row.get("messages")), row.get("x0"), row.get("system")
+def _assemble_turns(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Merge a row's `system`, `messages` and `x0` into turns that end with the user's."""
+    turns, state, system = _parse_messages(row.get("messages")), row.get("x0"), row.get("system")
     has_ids = row.get("x0_ids") not in (None, "")
     if not isinstance(system, str | None) or not isinstance(state, str | None):
         raise ValueError("system and x0 should be text")
@@ -67,8 +69,8 @@ def _turns(row: dict[str, Any]) -> list[dict[str, Any]]:
     return turns
 
 
-def _parsed(cell: Any) -> list[dict[str, Any]]:
-    turns = parsed(cell) or []
+def _parse_messages(cell: Any) -> list[dict[str, Any]]:
+    turns = parse_list(cell) or []
     if not isinstance(turns, list) or not all(
         isinstance(turn, dict) and isinstance(turn.get("role"), str) and "content" in turn
         for turn in turns

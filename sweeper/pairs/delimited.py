@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
-from sweeper.pairs.header import HEADER_WITHIN, Header, Places, Rows, padding_problem, row_error
+from sweeper.pairs.header import MAX_HEADER_ROW, Header, Rows, diagnose_padding, row_error
 
 MAX_ROW_CHARACTERS = 1 << 20
 # A row may stop short of these.
@@ -23,10 +23,13 @@ _JOINED = (
     "a quote joins {} lines that each look like a row. If it is part of the text, put its cell in "
     "quotes and double it; if they are one row, quote every cell, or save the file as JSON Lines"
 )
-_CARRIAGE_RETURN = "\ud800"  # stands in for a bare one; no decoded text holds a lone surrogate
+_MARKDOWN = "this is a Markdown table, whose padding hides a target's leading space; save it as CSV"
+_MARKDOWN_RULE = re.compile(r"[\s|:+]*[-=]{2}[\s|:+=-]*")
+_BARE_CR = "\ud800"  # hides a CR that ends no line; no decoded text holds a lone surrogate
 
 
-def lines_of(path: Path, text: str) -> Iterator[str]:
+def split_lines(path: Path, text: str) -> Iterator[str]:
+    """Yield a text's lines with their ends, and refuse one that is too long."""
     for number, line in enumerate(re.finditer(r"[^\n]*\n|[^\n]+", text), 1):
         if line.end() - line.start() > MAX_ROW_CHARACTERS:
             raise InputError(
@@ -35,146 +38,136 @@ def lines_of(path: Path, text: str) -> Iterator[str]:
         yield line[0]
 
 
-def delimited_rows(text: str, header: Header) -> Rows:
-    lines = lines_of(header.path, re.sub("\r(?!\n)", _CARRIAGE_RETURN, text))
+def read_delimited(text: str, header: Header) -> Rows:
+    """Find the header and the separator, and return the rows below."""
+    lines = split_lines(header.path, re.sub("\r(?!\n)", _BARE_CR, text))
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     first: list[str] = []
-    # A header of one column shows no delimiter, and the first of these is taken.
-    marks = ",\t;|" if kind_of(header.path) == ".csv" else "\t,;|"
-    for number, line in enumerate(islice(lines, HEADER_WITHIN), 1):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}
+    # A header of one column shows no separator, and the first of these is taken.
+    separators = ",\t;|" if kind_of(header.path) == ".csv" else "\t,;|"
+    for number, line in enumerate(islice(lines, MAX_HEADER_ROW), 1):
+        splits = {sep: next(csv.reader([line], delimiter=sep), []) for sep in separators}
         first = first or max(splits.values(), key=len)
-        mark = max(splits, key=lambda mark: len(header.match(splits[mark])))
-        if len(header.match(splits[mark])) >= header.needed:
-            quotes_text = all(cell.startswith('"') for cell in _as_written([line], mark) if cell)
-            return _rows(header, lines, mark, number, splits[mark], quotes_text)
-        for mark in marks:
-            unpadded = next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])
-            if len(header.match(unpadded)) >= header.needed:
-                raise InputError(f"{header.path}, line {number}: {_SPACED_QUOTE.format(mark)}.")
-    raise header.absent(first)
+        sep = max(splits, key=lambda sep: len(header.match(splits[sep])))
+        if len(header.match(splits[sep])) >= header.min_matches:
+            return _RowReader(header, sep, line, splits[sep]).read(lines, number + 1)
+        for sep in separators:
+            unpadded = next(csv.reader([line], delimiter=sep, skipinitialspace=True), [])
+            if len(header.match(unpadded)) >= header.min_matches:
+                raise InputError(f"{header.path}, line {number}: {_SPACED_QUOTE.format(sep)}.")
+    raise header.not_found_error(first)
 
 
-def _rows(
-    header: Header, lines: Iterator[str], mark: str, above: int, names: list[str], quotes_text: bool
-) -> Rows:
-    """Read the rows below a header. `quotes_text` says that all the header's cells are quoted."""
-    raw: list[str] = []
+class _RowReader:
+    """Reads the rows below a header. Each `_diagnose` method returns a complaint, or None."""
 
-    def remembered() -> Iterator[str]:
-        for line in lines:
-            raw.append(line)
-            yield line
+    def __init__(self, header: Header, sep: str, header_text: str, names: list[str]) -> None:
+        self._header, self._sep = header, sep
+        self._raw = [header_text]
+        """The lines that the current row was parsed from."""
+        self._has_quoted_header = all(cell[0] == '"' for cell in self._split_raw() if cell)
+        self._use_header(names)
 
-    path, places, width = header.path, header.adopt(names), _width(names)
-    row, line = 0, above + 1
-    try:
-        for cells in csv.reader(remembered(), delimiter=mark, strict=True):
-            if raw[0].startswith("\ufeff"):  # it hid a quote from the reader
-                cells[0] = "\ufeff" + cells[0][1:].strip('"')
-            if not any(cells) or (len(cells) == 1 and not cells[0].strip()):
-                pass
-            elif header.repeats(cells, names):
-                places, width, names = header.adopt(cells), _width(cells), cells
-            else:
-                if mark == "|" and not row and (_is_a_rule(raw[0]) or not (names[0] or names[-1])):
-                    problem = (
-                        "this is a Markdown table, whose padding hides a target's leading space"
-                    )
-                    raise row_error(path, row, line, f"{problem}; save it as CSV")
-                if problem := _misfit(raw, cells, names, places, mark):
-                    raise row_error(path, row, line, problem)
-                is_plain = quotes_text and len(raw) > 1 and _has_all_text_quoted(raw, mark)
-                if not is_plain and (problem := _stray_quote(raw, cells, places, mark, width)):
-                    raise row_error(path, row, line, problem)
-                cells += [""] * (width - len(cells))
-                if raw[-1].endswith("\r\n"):  # then it is no part of a cell's text either
-                    cells = [cell.replace("\r\n", "\n") for cell in cells]
-                yield line, {name: _unescaped(cells[place]) for name, place in places.items()}
-                row += 1
-            line += len(raw)
-            raw.clear()
-    except csv.Error as error:
-        raise row_error(path, row, line, f"its quotes do not pair up ({error})") from None
+    def read(self, lines: Iterator[str], line: int) -> Rows:
+        raw = self._raw = []
 
+        def record_lines() -> Iterator[str]:
+            for text in lines:
+                raw.append(text)
+                yield text
 
-def _width(names: list[str]) -> int:
-    return max(place for place, name in enumerate(names) if name.strip()) + 1
+        row = 0
+        try:
+            for cells in csv.reader(record_lines(), delimiter=self._sep, strict=True):
+                if raw[0].startswith("\ufeff"):  # it hid a quote from the reader
+                    cells[0] = "\ufeff" + cells[0][1:].strip('"')
+                if not any(cells) or (len(cells) == 1 and not cells[0].strip()):
+                    pass
+                elif self._header.is_repeated(cells, self._names):
+                    self._use_header(cells)
+                elif problem := self._diagnose_shape(cells, row) or self._diagnose_quotes(cells):
+                    raise row_error(self._header.path, row, line, problem)
+                else:
+                    yield line, self._select(cells)
+                    row += 1
+                line += len(raw)
+                raw.clear()
+        except csv.Error as error:
+            problem = f"its quotes do not pair up ({error})"
+            raise row_error(self._header.path, row, line, problem) from None
 
+    def _use_header(self, names: list[str]) -> None:
+        self._names, self._positions = names, self._header.register(names)
+        self._width = 1 + max(at for at, name in enumerate(names) if name.strip())
+        required = [at for name, at in self._positions.items() if name not in _OPTIONAL]
+        self._min_cells = 1 + max(required, default=0)
 
-def _is_a_rule(line: str) -> bool:
-    return bool(re.fullmatch(r"[\s|:+]*[-=]{2}[\s|:+=-]*", line))
+    def _select(self, cells: list[str]) -> dict[str, str]:
+        cells += [""] * (self._width - len(cells))
+        if self._raw[-1].endswith("\r\n"):  # then it is no part of a cell's text either
+            cells = [cell.replace("\r\n", "\n") for cell in cells]
+        return {name: cells[at].replace(_BARE_CR, "\r") for name, at in self._positions.items()}
 
+    def _split_raw(self) -> list[str]:
+        """Split the current row into its cells as they are written, with their quotes."""
+        sep, text = re.escape(self._sep), "".join(self._raw).lstrip("\ufeff").rstrip("\r\n")
+        return re.findall(rf'(?:^|(?<={sep}))("(?:[^"]|"")*+"|[^{sep}]*){sep}?', text)
 
-def _misfit(raw: list[str], cells: list[str], names: list[str], places: Places, mark: str) -> str:
-    """Say why the cells that were read from the lines `raw` do not fit the header, if so."""
-    if any(name != name.strip() for name in names):
-        for place, written in enumerate(_as_written(raw, mark)[: len(names)]):
-            if names[place][:1].isspace() and re.match(r'\s+"', written):
-                return _SPACED_QUOTE.format(mark)
-            is_text = any(at == place and not n.endswith("_ids") for n, at in places.items())
-            if is_text and (problem := padding_problem(names[place], written)):
-                return problem
-    width = _width(names)
-    if len(cells) < _fewest_cells(places) or any(cells[width:]):
-        return f"{len(cells)} cells under {width} columns; quote text that holds {mark!r}"
-    return ""
+    def _diagnose_shape(self, cells: list[str], row: int) -> str | None:
+        """Look for padding, and for too few or too many cells."""
+        names, sep, width = self._names, self._sep, self._width
+        has_borders = not (names[0] or names[-1])
+        if sep == "|" and not row and (has_borders or _MARKDOWN_RULE.fullmatch(self._raw[0])):
+            return _MARKDOWN
+        if any(name != name.strip() for name in names):
+            texts = [at for name, at in self._positions.items() if not name.endswith("_ids")]
+            for at, written in enumerate(self._split_raw()[: len(names)]):
+                if names[at][:1].isspace() and re.match(r'\s+"', written):
+                    return _SPACED_QUOTE.format(sep)
+                if at in texts and (problem := diagnose_padding(names[at], written)):
+                    return problem
+        if len(cells) < self._min_cells or any(cells[width:]):
+            return f"{len(cells)} cells under {width} columns; quote text that holds {sep!r}"
+        return None
 
+    def _diagnose_quotes(self, cells: list[str]) -> str | None:
+        """Look for quotes in a hand-typed row that have probably not done what was meant."""
+        sep, spans_lines = self._sep, len(self._raw) > 1
+        if spans_lines and self._has_quoted_header and self._has_all_text_quoted():
+            return None
+        for cell in (cells[at] for at in self._positions.values() if at < len(cells)):
+            if re.fullmatch(r' " [^"]*[^"\s]"', cell):
+                return f"there is a space before the quotes of {cell!r}; remove it"
+            first, *_, last = re.split("\r?\n", cell) if "\n" in cell else (cell, "")
+            if not first and last.endswith(sep) and last.count(sep) == self._width - 1:
+                return 'a lone quote has swallowed the next rows; write a quote mark as """"'
+        if spans_lines and self._width > 1 and self._joins_rows(cells):
+            return _JOINED.format(len(self._raw))
+        return None
 
-def _fewest_cells(places: Places) -> int:
-    return 1 + max((at for name, at in places.items() if name not in _OPTIONAL), default=0)
+    def _has_all_text_quoted(self) -> bool:
+        """Tell whether the row is quoted as the export and R write one, with no stray quote."""
+        return all(cell[0] == '"' or _NUMBER.fullmatch(cell) for cell in self._split_raw() if cell)
 
-
-def _has_all_text_quoted(raw: list[str], mark: str) -> bool:
-    """As the export and R write a row. No quote in it is a stray one."""
-    return all(cell[0] == '"' or _NUMBER.fullmatch(cell) for cell in _as_written(raw, mark) if cell)
-
-
-def _as_written(raw: list[str], mark: str) -> list[str]:
-    """A row's cells, with their quotes."""
-    mark, text = re.escape(mark), "".join(raw).lstrip("\ufeff").rstrip("\r\n")
-    return re.findall(rf'(?:^|(?<={mark}))("(?:[^"]|"")*+"|[^{mark}]*){mark}?', text)
-
-
-def _stray_quote(raw: list[str], cells: list[str], places: Places, mark: str, width: int) -> str:
-    """Where the quotes of a hand-typed row have probably not done what was meant."""
-    for cell in (cells[at] for at in places.values() if at < len(cells)):
-        if re.fullmatch(r' " [^"]*[^"\s]"', cell):
-            return f"there is a space before the quotes of {cell!r}; remove it"
-        inner = re.split("\r?\n", cell)
-        if (
-            not inner[0]
-            and len(inner) > 1
-            and inner[-1].endswith(mark)
-            and inner[-1].count(mark) == width - 1
-        ):
-            return 'a lone quote has swallowed the next rows; write a quote mark as """"'
-    joins = len(raw) > 1 and width > 1 and _joins_rows(raw, cells, places, mark, width)
-    return _JOINED.format(len(raw)) if joins else ""
-
-
-def _joins_rows(raw: list[str], cells: list[str], places: Places, mark: str, width: int) -> bool:
-    """Whether each line would be a row too, if the quotes that span the lines were mere text."""
-    written = _as_written(raw, mark)
-    unquoted = {place for place, cell in enumerate(written) if cell and not cell.startswith('"')}
-    # Separators in a cell that is quoted within one line separate nothing on either reading.
-    bare = mark.join(cell if "\n" in cell else cell.replace(mark, " ") for cell in cells)
-    rows = [line.split(mark) for line in bare.split("\n") if line.strip(f"{mark} \r")]
-    # To quote every cell is how a writer says that the lines are one row.
-    if not unquoted or len(rows) < 2:
-        return False
-    if not all(_fewest_cells(places) <= len(row) <= max(width, len(cells)) for row in rows):
-        return False
-    numbers = {at for at in unquoted - set(places.values()) if _NUMBER.fullmatch(written[at])}
-    if unquoted != numbers and all(len(row) == width for row in rows):
-        return True
-    # Prose has commas, but not so placed as to leave a number under a column such as `id`.
-    return all(
-        at < len(row) and _NUMBER.fullmatch(row[at].strip() or "0")
-        for row in rows
-        for at in numbers
-    )
-
-
-def _unescaped(cell: str) -> str:
-    return cell.replace(_CARRIAGE_RETURN, "\r")
+    def _joins_rows(self, cells: list[str]) -> bool:
+        """Tell whether each line would be a row too, if the quotes that span them were mere text."""
+        written, sep, width = self._split_raw(), self._sep, self._width
+        unquoted = {at for at, cell in enumerate(written) if cell and not cell.startswith('"')}
+        # Separators in a cell that is quoted within one line separate nothing on either reading.
+        bare = sep.join(cell if "\n" in cell else cell.replace(sep, " ") for cell in cells)
+        rows = [line.split(sep) for line in bare.split("\n") if line.strip(f"{sep} \r")]
+        # To quote every cell is how a writer says that the lines are one row.
+        if not unquoted or len(rows) < 2:
+            return False
+        if not all(self._min_cells <= len(row) <= max(width, len(cells)) for row in rows):
+            return False
+        unread = unquoted - set(self._positions.values())
+        numbers = {at for at in unread if _NUMBER.fullmatch(written[at])}
+        if unquoted != numbers and all(len(row) == width for row in rows):
+            return True
+        # Prose has commas, but not so placed as to leave a number under a column such as `id`.
+        return all(
+            at < len(row) and _NUMBER.fullmatch(row[at].strip() or "0")
+            for row in rows
+            for at in numbers
+        )

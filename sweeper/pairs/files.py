@@ -1,4 +1,4 @@
-"""Pairs from a table: ids where a row has them, else its text."""
+"""Reads pairs from a table: a row's ids where it has them, or else its text."""
 
 import difflib
 import re
@@ -11,9 +11,9 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.job.pair_keys import Pairs
-from sweeper.pairs.alternatives import ANY_COLUMNS, with_alternatives
-from sweeper.pairs.conversations import CHAT_COLUMNS, with_conversations
-from sweeper.pairs.header import normalised
+from sweeper.pairs.alternatives import ANY_COLUMNS, parse_alternatives
+from sweeper.pairs.conversations import CHAT_COLUMNS, parse_conversations
+from sweeper.pairs.header import normalise_heading
 from sweeper.pairs.tables import Table, read_table
 from sweeper.store.columns import IDS
 
@@ -31,7 +31,7 @@ _BOOKKEEPING = ("row", "pair_id", "state_id", "source")
 _SIDES = {"x0": "the state x0", "y": "the target y"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
 _CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
-_POINTER = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
+_CHOICE_LABEL = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
@@ -41,7 +41,10 @@ _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 
 def read_pairs_file(
     spec: Pairs, template: "Template", records: Sequence[Any] | None = None
 ) -> tuple[pl.DataFrame, Table]:
-    """The rows as `placing` takes them, and the table, which can say where a row is."""
+    """Return the rows, ready to be put in a template, and the table, which can locate a row.
+
+    A target that is given as text has null ids, since they depend on the input before it.
+    """
     path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS
     table = read_table(
@@ -49,14 +52,14 @@ def read_pairs_file(
         names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)},
         spec.columns,
         spec.encoding,
-        of_texts=template.is_alone,
+        texts_only=template.is_alone,
         records=records,
         extra=("source", "x0_ids") if template.is_alone else ("source",),
     )
     _refuse_multiple_choice(table)
     is_sampled = _find_sampled_rows(table, template)
     table = replace(table, ignored=_list_ignored(table, template, is_sampled.any()))
-    table = with_alternatives(with_conversations(table, template), vocabulary)
+    table = parse_alternatives(parse_conversations(table, template), vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
     else:
@@ -84,19 +87,19 @@ def _list_ignored(table: Table, template: "Template", uses_source: bool) -> list
             ignore_nulls=False
         ):
             expected.update(("x0", "x0_ids"))
-    return [heading for heading in table.ignored if normalised(heading) not in expected]
+    return [heading for heading in table.ignored if normalise_heading(heading) not in expected]
 
 
 def _refuse_multiple_choice(table: Table) -> None:
-    """An exam's `answer` is the number or the letter of a choice, and its question lacks them."""
+    """Refuse an exam whose `answer` is a choice's number or letter: its question lacks them."""
     if not table.ignored or "y" not in table.frame or table.frame["y"].dtype.is_nested():
         return
     answers = table.frame["y"].cast(pl.String).str.strip_chars().drop_nulls()
     choices = [name for name in table.ignored if re.search(_CHOICES, name.lower())]
-    points = answers.str.contains(_POINTER)
+    is_label = answers.str.contains(_CHOICE_LABEL)
     if not choices and {"A", "B"} <= set(table.ignored):  # a column for each, named by its letter
-        choices, points = ["A"], answers.is_in(list(table.ignored))
-    if choices and 2 * points.sum() >= len(answers) > 0:
+        choices, is_label = ["A"], answers.is_in(list(table.ignored))
+    if choices and 2 * is_label.sum() >= len(answers) > 0:
         raise InputError(
             f"{table.path} is multiple choice: its answers point into the column {choices[0]}, which "
             "the model would not see. Write each question with its choices into x0 and the reply "
@@ -105,17 +108,18 @@ def _refuse_multiple_choice(table: Table) -> None:
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:
+    """Raise an error for the first row that is `wrong`, if there is one."""
     if len(rows := wrong.fill_null(False).arg_true()):
         raise table.error(rows[0], problem(rows[0]))
 
 
 def parse_ids(table: Table, name: str) -> pl.Series:
-    """A column of id lists, null where a cell is empty. Text is parsed, never evaluated."""
+    """Parse a column of id lists, null where a cell is empty. Text is never evaluated."""
     if name not in table.frame.columns:
         return pl.repeat(None, table.frame.height, dtype=IDS, eager=True)
     column = table.frame[name]
     if isinstance(column.dtype, pl.List | pl.Array):
-        column = pl.concat(map(_written, _chunks(column)))
+        column = pl.concat(map(_format_lists, _iter_chunks(column)))
     elif column.dtype.is_nested():
         raise InputError(f"{table.path}: the column {name} should hold lists of token ids.")
     text = column.cast(pl.String).str.strip_chars().replace("", None)
@@ -130,16 +134,16 @@ def parse_ids(table: Table, name: str) -> pl.Series:
         lambda row: f"{name} {text[row]!r} may be one id or two; write it in brackets",
     )
     whole = text.str.replace_all(".0", "", literal=True)
-    return pl.concat(own.str.extract_all("-?[0-9]+").cast(IDS) for own in _chunks(whole))
+    return pl.concat(chunk.str.extract_all("-?[0-9]+").cast(IDS) for chunk in _iter_chunks(whole))
 
 
-def _written(lists: pl.Series) -> pl.Series:
+def _format_lists(lists: pl.Series) -> pl.Series:
     items = lists.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("null"))
     return "[" + items.list.join(", ") + "]"
 
 
-def _chunks(column: pl.Series) -> Iterator[pl.Series]:
-    """As separate texts, all of a large table's ids would fill the memory."""
+def _iter_chunks(column: pl.Series) -> Iterator[pl.Series]:
+    """Slice a column, since all of a large table's ids as separate texts would fill the memory."""
     return (column.slice(start, 20_000) for start in range(0, len(column), 20_000))
 
 
@@ -174,7 +178,7 @@ def _encode_states(table: Table, states: pl.DataFrame, template: "Template") -> 
         return states
     encoded = pl.concat(
         pl.Series(list(map(list, template.encode_states(chunk.to_list()))), dtype=IDS)
-        for chunk in _chunks(states["x0"].set(states["x0_is_ids"], ""))
+        for chunk in _iter_chunks(states["x0"].set(states["x0_is_ids"], ""))
     )
     ids = states["x0_ids"].zip_with(states["x0_is_ids"], encoded)
     refuse_first(table, ids.list.len() == 0, lambda _: f"{_SIDES['x0']} is empty")
@@ -206,23 +210,24 @@ def _refuse_ids_as_text(table: Table, name: str, texts: pl.Series) -> None:
 
 
 def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:
-    """Text need not encode back to its ids, but ids of about its length should resemble it.
+    """Refuse ids that another tokenizer made, judging by the text beside them.
 
-    One long text settles it. Short ones do if there are three or more, and most disagree.
+    Text need not encode back to its ids, but ids of about its length should resemble it. One long
+    text settles it. Short ones do if there are three or more, and most disagree.
     """
     frame = table.frame
     if not {name, f"{name}_ids"} <= set(frame.columns) or frame[name].dtype != pl.String:
         return
-    decoded, unlike = vocabulary.decode_column(ids.fill_null([])), []
+    decoded, mismatches = vocabulary.decode_column(ids.fill_null([])), []
     for row in ((decoded != frame[name]) & ids.is_not_null()).fill_null(False).arg_true():
         text = frame[name][row]
         written, meant = (re.sub(r"[\W_]", "", t.casefold())[:200] for t in (text, decoded[row]))
         blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()
         shared = sum(block.size for block in blocks if block.size >= min(3, len(written)))
         if 2 * shared < len(written) and 0.6 <= len(vocabulary.encode(text)) / len(ids[row]) <= 1.6:
-            unlike.append(row)
-            plainly = len(written) >= 8 and len(ids[row]) >= 3
-            if plainly or len(unlike) >= max(3, frame.height / 2):
+            mismatches.append(row)
+            is_conclusive = len(written) >= 8 and len(ids[row]) >= 3
+            if is_conclusive or len(mismatches) >= max(3, frame.height / 2):
                 raise table.error(
                     row,
                     f"{name} is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. "

@@ -1,4 +1,4 @@
-"""Gives rows of token ids their identity, and their place in the seeded order."""
+"""Works on a frame of pairs: their ids, their seeded order, samples, and `Pair` objects."""
 
 import hashlib
 from collections.abc import Iterator
@@ -14,10 +14,11 @@ FRAME_COLUMNS = ("before_ids", "after_ids", "unprompted_ids")
 """Null where the run's layout around x0_ids gives them."""
 MEANING = ("x0_ids", "y_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS, "x0", "messages")
 """The columns that `pairs_in` reads."""
-_MOST_ROWS = 200_000_000  # to draw a limit from
+_MAX_ROWS = 200_000_000  # to draw a limit from
 
 
 def pairs_in(rows: pl.DataFrame) -> Iterator[Pair]:
+    """Yield a `Pair` for each row."""
     for row in rows.select(MEANING).iter_rows():
         state, target, targets, weights, before, after, unprompted, *typed = row
         frame = None
@@ -28,16 +29,16 @@ def pairs_in(rows: pl.DataFrame) -> Iterator[Pair]:
 
 
 def fixed_tokens(layout_tokens: int) -> pl.Expr:
-    """The length of a row's input and longest fed-back target, without the prompt."""
+    """Count the tokens of a row's input and longest fed-back target, without the prompt."""
     before, after, unprompted = (pl.col(name).list.len() for name in FRAME_COLUMNS)
     framed = pl.max_horizontal(before + after, unprompted)
     plain = pl.col("x0_ids").list.len() + layout_tokens
-    of_any = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.max()
-    return pl.coalesce(framed, plain) + pl.coalesce(of_any, pl.col("y_ids").list.len(), 1) - 1
+    longest = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.max()
+    return pl.coalesce(framed, plain) + pl.coalesce(longest, pl.col("y_ids").list.len(), 1) - 1
 
 
-def _hashes(texts: pl.Series, salt: str = "") -> pl.Series:
-    """Written out here because Polars' own hash may change between its releases."""
+def _hash_texts(texts: pl.Series, salt: str = "") -> pl.Series:
+    """Hash each text with SHA-256, since Polars' own hash may change between its releases."""
     chunks = (texts.slice(start, 100_000) for start in range(0, len(texts), 100_000))
     return pl.concat(
         pl.Series([hashlib.sha256(f"{salt}{text}".encode()).hexdigest()[:16] for text in chunk])
@@ -45,12 +46,13 @@ def _hashes(texts: pl.Series, salt: str = "") -> pl.Series:
     )
 
 
-def _spelled(ids: pl.Series) -> pl.Series:
+def _join_ids(ids: pl.Series) -> pl.Series:
     chunks = (ids.slice(start, 100_000) for start in range(0, len(ids), 100_000))
     return pl.concat(chunk.cast(pl.List(pl.String)).list.join(",") for chunk in chunks)
 
 
 def digest_of(pairs: pl.DataFrame) -> str:
+    """Hash the states and targets of all rows, in order."""
     digest = hashlib.sha256()
     for name in ("x0_ids", "y_ids"):
         digest.update(pairs[name].list.len().to_numpy().astype("<i4").tobytes())
@@ -63,9 +65,9 @@ def described(pairs: pl.DataFrame) -> str:
 
 
 def sampled(count: int, limit: int | None, seed: int) -> NDArray[np.uint32]:
-    """A seeded sample of so many rows, in order. A larger limit keeps the rows of a smaller one."""
-    if count > _MOST_ROWS:
-        raise InputError(f"The job has {count:,} rows, and there can be {_MOST_ROWS:,} at most.")
+    """Draw a seeded, sorted sample of row numbers. A larger limit keeps a smaller one's rows."""
+    if count > _MAX_ROWS:
+        raise InputError(f"The job has {count:,} rows, and there can be {_MAX_ROWS:,} at most.")
     rows = np.arange(count, dtype=np.uint32)
     if limit is not None and limit < count:
         np.random.default_rng(seed).shuffle(rows)
@@ -79,19 +81,19 @@ def sample_rows(pairs: pl.DataFrame, limit: int | None, seed: int) -> pl.DataFra
 
 def identify(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
     """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs."""
-    states = _spelled(pairs["x0_ids"])
+    states = _join_ids(pairs["x0_ids"])
     if "unprompted_ids" in pairs and pairs["unprompted_ids"].count():
         is_typed = pl.col("unprompted_ids").is_not_null() & pl.col("source").is_null()
         typed = pl.when(is_typed).then(pl.coalesce("messages", "x0"))
         states += pairs.select(("|" + typed).fill_null("")).to_series()
-    targets = _spelled(pairs["y_ids"])
+    targets = _join_ids(pairs["y_ids"])
     if "y_any_ids" in pairs and pairs["y_any_ids"].count():
         rest = pairs["y_any_ids", "y_weights"].iter_rows()
         targets += pl.Series(
-            [f"|{ids[1:]}{odds}" if odds or (ids or [])[1:] else "" for ids, odds in rest]
+            [f"|{ids[1:]}{weights}" if weights or (ids or [])[1:] else "" for ids, weights in rest]
         )
-    pair_ids = _hashes(states + ">" + targets)
-    order = _hashes(pair_ids, salt=f"{seed}:").rank("dense") - 1
+    pair_ids = _hash_texts(states + ">" + targets)
+    order = _hash_texts(pair_ids, salt=f"{seed}:").rank("dense") - 1
     # Texts with no state have nothing in common, and intervals must not take them for one cluster.
-    state_ids = _hashes(states).zip_with(states != "", pair_ids)
+    state_ids = _hash_texts(states).zip_with(states != "", pair_ids)
     return pairs.with_columns(pair_id=pair_ids, state_id=state_ids, order=order.cast(pl.UInt32))

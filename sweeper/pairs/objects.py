@@ -1,4 +1,4 @@
-"""Pairs as Python objects, turned into the records that a JSON file would hold."""
+"""Turns pairs that are Python objects into the records that a JSON file would hold."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -13,6 +13,7 @@ NAME = "<pairs>"
 
 
 def records_of(pairs: Any) -> list[Any]:
+    """Convert a data frame, a dict of columns or an iterable of pairs to one dict for each pair."""
     try:
         pairs = nw.from_native(pairs, pass_through=True)
     except nw.exceptions.DuplicateError:
@@ -20,18 +21,18 @@ def records_of(pairs: Any) -> list[Any]:
     if isinstance(pairs, nw.LazyFrame):
         pairs = pairs.collect()
     if isinstance(pairs, nw.DataFrame):
-        pairs = _by_row({column.name: _cells(column) for column in pairs.iter_columns()})
+        pairs = _transpose({column.name: _list_values(column) for column in pairs.iter_columns()})
     elif isinstance(pairs, Mapping):
-        pairs = _by_row(plain(pairs))
+        pairs = _transpose(plain(pairs))
     elif isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str):
         raise InputError("Put a single pair in a list, and give texts as a list too.")
     elif not isinstance(pairs, Iterable):
         raise InputError(f"The pairs should be a list or a table, not {type(pairs).__name__}.")
-    return [_record(plain(pair), row) for row, pair in enumerate(pairs, 1)]
+    return [_to_record(plain(pair), row) for row, pair in enumerate(pairs, 1)]
 
 
 def plain(value: Any) -> Any:
-    """With lists and numbers in place of tuples, arrays and tensors, and None in place of NaN."""
+    """Convert tuples, arrays and tensors to lists and numbers, and NaN to None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
@@ -41,13 +42,13 @@ def plain(value: Any) -> Any:
 
 
 def columns_of(x0: Any, y: Any) -> dict[str, Any]:
-    """Which columns a state and a target belong in, by their types."""
+    """Put a state and a target under the column names that their types call for."""
     if not (isinstance(x0, str) or _is_ids(x0)):
         raise InputError(f"The state x0 should be text or a list of token ids; got {x0!r:.60}.")
     state = {"x0" if isinstance(x0, str) else "x0_ids": x0}
     if isinstance(y, str) or _is_ids(y):
         return state | {"y" if isinstance(y, str) else "y_ids": y}
-    if isinstance(y, list) and all(isinstance(one, str) for one in y):
+    if isinstance(y, list) and all(isinstance(item, str) for item in y):
         return state | {"y_any": y}
     if isinstance(y, list) and all(map(_is_ids, y)):
         return state | {"y_any_ids": y}
@@ -56,18 +57,20 @@ def columns_of(x0: Any, y: Any) -> dict[str, Any]:
     )
 
 
-def _cells(column: nw.Series[Any]) -> list[Any]:
+def _list_values(column: nw.Series[Any]) -> list[Any]:
     """List a column's values. pandas marks a missing one as NaN, NA or NaT; here it is None."""
     cells = zip(column.to_list(), column.is_null().to_list(), strict=True)
     return [None if is_missing else value for value, is_missing in cells]
 
 
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(one) is int and abs(one) < 2**31 for one in value)
+    return isinstance(value, list) and all(
+        type(item) is int and abs(item) < 2**31 for item in value
+    )
 
 
-def _by_row(columns: dict[str, Any]) -> list[dict[str, Any]]:
-    sizes = {len(own) if isinstance(own, list) else None for own in columns.values()}
+def _transpose(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    sizes = {len(column) if isinstance(column, list) else None for column in columns.values()}
     if len(sizes) > 1 or None in sizes:
         raise InputError(
             "A dict of pairs should map columns to lists of one length. Put a single pair in a "
@@ -76,7 +79,7 @@ def _by_row(columns: dict[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _record(pair: Any, row: int) -> Any:
+def _to_record(pair: Any, row: int) -> Any:
     if isinstance(pair, dict):
         return pair
     if isinstance(pair, str):

@@ -25,26 +25,30 @@ CHUNK = 20_000
 
 
 def placed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:
-    """Adds a frame's ids, the state as it is `typed`, and `x0_is_placed` where that gave its ids.
+    """Tokenize each state within the template.
 
-    For each of x0 and y, `rows` has the text or null, its `_ids` when it is encoded by itself, and
-    `_is_ids` where the user gave those. It also has `row`, `is_sampled` and `messages`.
+    For each of x0 and y, `rows` has the text or null, its `_ids`, and `_is_ids` where the user gave
+    those. `x0_ids` of a text is the text encoded by itself. It also has `row`, `is_sampled` and
+    `messages`. This adds the `FRAME_COLUMNS`, the state as it is `typed`, and `x0_is_placed` where
+    that text gave its ids.
     """
     if template.chat:
         template.chat.validate()
     empty = [pl.lit(None, IDS).alias(name) for name in FRAME_COLUMNS]
     is_text = ~pl.col("x0_is_ids") & pl.col("x0").is_not_null()
-    rows = _with_spaces_moved(rows, template).with_columns(
+    rows = _move_trailing_spaces(rows, template).with_columns(
         *empty, typed=pl.when(is_text).then("x0"), x0_is_placed=is_text
     )
-    return _framed(rows, template, refusal)
+    return _add_frames(rows, template, refusal)
 
 
-def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> pl.DataFrame:
+def _move_trailing_spaces(rows: pl.DataFrame, template: Template) -> pl.DataFrame:
+    """Move a state's last spaces to its target, where the tokenizer would join them to it."""
     moved = []
-    doubtful = pl.col("x0").str.ends_with(" ") & ~pl.col("x0_is_ids") & ~pl.col("y_is_ids")
-    doubtful &= ~pl.col("is_sampled") & template.ends_with_state
-    for row, state, first, listed in rows.filter(doubtful)["row", "x0", "y", "y_any"].iter_rows():
+    ends_in_space = pl.col("x0").str.ends_with(" ") & ~pl.col("x0_is_ids") & ~pl.col("y_is_ids")
+    ends_in_space &= ~pl.col("is_sampled") & template.ends_with_state
+    candidates = rows.filter(ends_in_space)["row", "x0", "y", "y_any"]
+    for row, state, first, listed in candidates.iter_rows():
         counts = (template.vocabulary.space_that_joins(state, text) for text in listed or [first])
         if count := max(counts):
             texts = [" " * count + text for text in listed or [first]]
@@ -61,29 +65,29 @@ def _with_spaces_moved(rows: pl.DataFrame, template: Template) -> pl.DataFrame:
     return rows.update(pl.DataFrame(moved, schema, orient="row"), on="row")
 
 
-def _framed(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:
-    needed = rows
+def _add_frames(rows: pl.DataFrame, template: Template, refusal: Refusal) -> pl.DataFrame:
+    to_place = rows
     if template.is_plain:
-        needed = rows.filter(pl.col("x0_ids").list.first().is_in(list(template.spare_start[:1])))
-    place = lru_cache(1024)(lambda *state: _place(template, *state))  # a state's rows lie together
+        to_place = rows.filter(pl.col("x0_ids").list.first().is_in(list(template.spare_start[:1])))
+    # A state's rows lie together, so a small cache serves.
+    place_cached = lru_cache(1024)(lambda *state: _place_state(template, *state))
     schema = rows.select(
         "row", "x0_ids", "typed", "messages", "x0_is_placed", *FRAME_COLUMNS
     ).schema
     changes = []
-    for chunk in needed["row", "x0_ids", "x0", "x0_is_ids", "messages", "is_sampled"].iter_slices(
-        CHUNK
-    ):
+    states = to_place["row", "x0_ids", "x0", "x0_is_ids", "messages", "is_sampled"]
+    for chunk in states.iter_slices(CHUNK):
         columns = []
         for row, ids, *rest in chunk.iter_rows():
             try:
-                columns.append({"row": row, **place(tuple(ids), *rest)})
+                columns.append({"row": row, **place_cached(tuple(ids), *rest)})
             except InputError as error:
                 raise refusal(row, str(error).rstrip(".")) from None
         changes.append(pl.DataFrame(columns, schema=schema))
     return rows.update(pl.concat(changes), on="row") if changes else rows
 
 
-def _place(
+def _place_state(
     template: Template,
     given: Tokens,
     text: str | None,
@@ -91,8 +95,9 @@ def _place(
     messages: str | None,
     is_sampled: bool,
 ) -> dict[str, Any]:
+    """Return one state's columns: its ids within the template, its text, and its frame."""
     if messages and template.chat:
-        template.chat.check_keeps(messages)
+        template.chat.check_roles(messages)
     ids, frame, is_placed = given, None, False
     sampled = template.vocabulary.decode(given) if is_sampled and not template.is_plain else ""
     if text and text in (sampled, sampled.removeprefix(" ")) and not text.endswith(BROKEN):
@@ -115,10 +120,10 @@ def _place(
         *earlier, last = json.loads(messages)
         messages = json.dumps([*earlier, last | {"content": text}])
     columns = {"x0_ids": list(ids), "x0_is_placed": is_placed, "typed": text, "messages": messages}
-    return columns | _frame_columns(frame, template)
+    return columns | _to_frame_columns(frame, template)
 
 
-def _frame_columns(frame: Frame | None, template: Template) -> dict[str, Any]:
+def _to_frame_columns(frame: Frame | None, template: Template) -> dict[str, Any]:
     if frame is None:
         return {}
     parts = (frame.before, frame.after, frame.unprompted)

@@ -1,4 +1,4 @@
-"""A target that is given as text gets the ids that it adds to its pair's whole input."""
+"""Encodes a text target as the ids that it adds to its pair's whole input."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def encode_targets(
     problems: dict[int, str] = {}
     for chunk in texts.iter_slices(CHUNK):
         by_row: dict[int, list[list[int]]] = {row: [] for row in chunk["row"]}
-        for row, ids, problem in _encode(chunk.explode("targets"), template, comes_later):
+        for row, ids, problem in _encode_chunk(chunk.explode("targets"), template, comes_later):
             by_row[row].append(list(ids or ()))
             if problem:
                 problems.setdefault(row, problem)
@@ -45,32 +45,32 @@ def encode_targets(
     return rows.update(pl.concat(changes), on="row") if changes else rows
 
 
-def _encode(
+def _encode_chunk(
     targets: pl.DataFrame, template: Template, comes_later: bool
 ) -> Iterator[tuple[int, Tokens | None, str | None]]:
-    """Each target's row, its ids, and what is wrong with them."""
+    """Yield each target's row, its ids, and what is wrong with them, if anything."""
     vocabulary, chat = template.vocabulary, template.chat
 
     @lru_cache(1024)
-    def context_of(state: str | None, messages: str | None) -> str:
+    def render_context(state: str | None, messages: str | None) -> str:
         return template.text("", state or "", messages)
 
     @lru_cache(1024)
-    def reply_of(text: str) -> str:
+    def render_reply(text: str) -> str:
         if chat is None:
             return text
         if comes_later:  # within a reply, nothing is trimmed
             return text if text[0].isspace() else chat.space_before_reply + text
         return chat.reply(text)
 
-    contexts = [context_of(*state) for state in targets["typed", "messages"].iter_rows()]
-    texts = list(map(reply_of, targets["targets"]))
+    contexts = [render_context(*state) for state in targets["typed", "messages"].iter_rows()]
+    texts = list(map(render_reply, targets["targets"]))
     appended = vocabulary.encode_appended(contexts, texts)
     # A state's ids, given or sampled, already say where it ends.
     ends_with_ids = ~targets["is_typed"] & (template.ends_with_state and not template.is_alone)
-    apart = [n for n, ids in enumerate(appended) if ends_with_ids[n] or (comes_later and not ids)]
+    alone = [n for n, ids in enumerate(appended) if ends_with_ids[n] or (comes_later and not ids)]
     for n, ids in zip(
-        apart, vocabulary.encode_continuations([texts[n] for n in apart]), strict=True
+        alone, vocabulary.encode_continuations([texts[n] for n in alone]), strict=True
     ):
         appended[n] = ids
     decoded = vocabulary.decode_all([ids or () for ids in appended])
@@ -86,13 +86,13 @@ def _encode(
             problem = "nothing is left of the target once it is encoded as the reply"
         elif unknown := [token for token in added if token not in vocabulary.texts]:
             problem = f"the id {unknown[0]} in the target y is outside the model's vocabulary"
-        elif said != text and _letters(said) != _letters(text):
+        elif said != text and _normalise(said) != _normalise(text):
             problem = f"the model cannot say the target {text!r:.60}: its tokens spell {said!r:.60}"
         yield row, added, problem
 
 
-def _letters(text: str) -> str:
-    """Without what a tokenizer may change and still mean the same text."""
+def _normalise(text: str) -> str:
+    """Remove what a tokenizer may change while it still means the same text."""
     return unicodedata.normalize("NFC", text).replace(" ", "")
 
 

@@ -1,4 +1,4 @@
-"""Targets other than the corpus's own: by the model's ranking, or at random."""
+"""Chooses targets other than the corpus's own: by the model's ranking, or at random."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,7 +16,7 @@ from sweeper.store.columns import IDS
 
 @dataclass(frozen=True, slots=True)
 class RankTask:
-    """Its work returns a state's targets."""
+    """A task that picks a state's targets from the model's ranking of the next token."""
 
     key: Tokens
     """The whole input."""
@@ -34,7 +34,7 @@ class RankTask:
 
 
 def uniform_targets(rows: NDArray[np.uint32], count: int, vocabulary: Ids, seed: int) -> pl.Series:
-    """For some of the rows that `count` targets a state make. They are in ascending order."""
+    """Draw `count` distinct tokens for each state, and return those of the ascending `rows`."""
     rng, states = np.random.default_rng([seed, 0, 1]), rows // count
     bounds = np.searchsorted(states, np.arange(states[-1] + 2))
     kept = [

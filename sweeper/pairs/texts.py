@@ -1,11 +1,10 @@
-"""A corpus's lines, a few megabytes at a time."""
+"""Streams the text of a Hugging Face data set at one commit, from the hub or from the cache."""
 
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib import resources
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,58 +13,16 @@ from huggingface_hub import DatasetCard, constants, errors, hf_hub_download, try
 from huggingface_hub.file_download import repo_folder_name
 
 from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.core.files import kind_of, read_text
 from sweeper.core.privacy import is_local
 from sweeper.engines.shortcuts import replaced
-from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.model.hub import disk_problem, hub_or_cache, retried
-from sweeper.pairs.tables import MAX_BYTES, TABLE_KINDS, read_table
+from sweeper.job.pair_keys import Dataset
+from sweeper.model.hub import explain_disk_error, hub_or_cache, retried
 
 log = logging.getLogger(__name__)
 
 PROGRESS_BYTES = 1 << 30
 """How much of a data set's text is read between two lines of the log."""
 _CARD = "README.md"
-_PIECE = r"(?s)(?=.).{0,4000000}[^\n]*\n?"  # whole lines
-
-Lines = Callable[[], Iterable[pl.Series]]
-"""Goes through the corpus from its start each time that it is called."""
-
-
-def is_text_file(spec: Pairs) -> bool:
-    """Whether the corpus has lines, which may be wrapped, and not rows."""
-    return spec.dataset is None and kind_of(Path(spec.corpus or "")) not in TABLE_KINDS
-
-
-def open_corpus(spec: Pairs) -> tuple[str, Lines]:
-    """Give the corpus's name, and its lines or rows."""
-    if spec.dataset is not None:
-        return Path(spec.dataset.path).name, _streamed(spec.dataset)
-    if spec.corpus is None:
-        # Model-written prose about nothing in particular: for a first run, not for a result.
-        return "built-in", _split((resources.files(__package__) / "corpus.txt").read_text("utf-8"))
-    path = Path(spec.corpus).expanduser()
-    if is_text_file(spec):
-        return path.name, _split(read_text(path, MAX_BYTES, spec.encoding, has_key=True))
-    if spec.wrapped:
-        raise InputError(f"pairs.wrapped is for a text file; the rows of {path} are never joined.")
-    table = read_table(path, {"text": "text"}, spec.columns, spec.encoding, of_texts=True)
-    column = table.frame["text"]
-    try:
-        lines = column.cast(pl.String).fill_null("")
-    except pl.exceptions.PolarsError:
-        lines = None
-    if lines is None or column.dtype.is_nested():
-        raise InputError(f"{path}: its column of text holds {column.dtype}, not one text a row.")
-    return path.name, lambda: [lines]
-
-
-def _split(text: str) -> Lines:
-    pieces = (
-        piece[0].replace("\r\n", "\n").removesuffix("\n") for piece in re.finditer(_PIECE, text)
-    )
-    chunks = [pl.Series(piece.split("\n"), dtype=pl.String) for piece in pieces]
-    return lambda: chunks
 
 
 @retried
@@ -74,14 +31,14 @@ def resolve_dataset(spec: Dataset) -> str | None:
 
     With no hub to ask, it is the commit that the hub last gave for that revision.
     """
-    if (repository := _repository(spec)) is None:
+    if (repository := _find_repository(spec)) is None:
         if spec.revision:
             raise InputError(f"The dataset '{spec.path}' is not on the hub, so it has no revision.")
         return None
     revision = spec.revision or "main"
     if re.fullmatch("[0-9a-f]{40}", revision):
         return revision
-    with _explained(spec) as is_offline:
+    with _explain_failures(spec) as is_offline:
         if not is_offline:
             try:  # either way, the client notes the commit in its cache
                 card = hf_hub_download(repository, _CARD, repo_type="dataset", revision=revision)
@@ -89,31 +46,31 @@ def resolve_dataset(spec: Dataset) -> str | None:
             except errors.RemoteEntryNotFoundError as error:
                 return str(error.response.headers[constants.HUGGINGFACE_HEADER_X_REPO_COMMIT])
         folder = repo_folder_name(repo_id=repository, repo_type="dataset")
-        if not (noted := Path(constants.HF_HUB_CACHE, folder, "refs", revision)).is_file():
-            raise _not_cached(spec, repository, revision)
-        return noted.read_text().strip()
+        if not (ref_file := Path(constants.HF_HUB_CACHE, folder, "refs", revision)).is_file():
+            raise _not_cached_error(spec, repository, revision)
+        return ref_file.read_text().strip()
 
 
 @retried
 def fetch_dataset(spec: Dataset) -> None:
-    """Download it whole, as a stream leaves nothing in the cache."""
+    """Download a data set whole, since a stream leaves nothing in the cache."""
     commit = resolve_dataset(spec)
-    with _explained(spec) as is_offline:
+    with _explain_failures(spec) as is_offline:
         _load(spec, commit, is_offline, may_stream=False)
 
 
-def _repository(spec: Dataset) -> str | None:
-    """Its id on the hub, if it has one."""
+def _find_repository(spec: Dataset) -> str | None:
+    """Return the data set's id on the hub, or None if it is elsewhere."""
     name = spec.path.removeprefix("hf://datasets/")
     return None if is_local(spec.path) or name.count("/") > 1 else name
 
 
 @contextmanager
-def _explained(spec: Dataset) -> Iterator[bool]:
-    """Turn failures into refusals. Gives whether only the cache can be used."""
+def _explain_failures(spec: Dataset) -> Iterator[bool]:
+    """Turn failures into an InputError. Yields whether only the cache can be used."""
     import datasets
 
-    with hub_or_cache(_repository(spec) or spec.path, is_dataset=True) as is_cut_off:
+    with hub_or_cache(_find_repository(spec) or spec.path, is_dataset=True) as is_cut_off:
         is_offline = is_cut_off or constants.HF_HUB_OFFLINE or datasets.config.HF_HUB_OFFLINE
         replacements = [
             (datasets.config, "HF_HUB_OFFLINE", is_offline),
@@ -126,23 +83,23 @@ def _explained(spec: Dataset) -> Iterator[bool]:
         except InputError:
             raise
         except Exception as error:  # the hub, the file system and each format raise their own kinds
-            why = disk_problem(error) or first_line(error)
+            why = explain_disk_error(error) or first_line(error)
             raise InputError(f"Cannot load the dataset '{spec.path}': {why}") from None
 
 
 def _refuse_latest_cached(*_: Any, **__: Any) -> NoReturn:
-    """On any failure, `datasets` would take what it cached last, whatever revision was asked for."""
+    """Stop `datasets` from falling back on whatever revision it cached last."""
     raise FileNotFoundError
 
 
 def _load(spec: Dataset, commit: str | None, is_offline: bool, may_stream: bool) -> Any:
     import datasets
 
-    if commit and (repository := _repository(spec)):
+    if commit and (repository := _find_repository(spec)):
         if (cached := _load_cached(spec, repository, commit)) is not None:
             return cached
         if is_offline:
-            raise _not_cached(spec, repository, commit)
+            raise _not_cached_error(spec, repository, commit)
     streams = may_stream and not re.search(r"[\[+]", spec.split)  # a stream cannot be sliced
     path = os.path.expanduser(spec.path)
     return datasets.load_dataset(
@@ -151,11 +108,11 @@ def _load(spec: Dataset, commit: str | None, is_offline: bool, may_stream: bool)
 
 
 def _load_cached(spec: Dataset, repository: str, commit: str) -> Any:
-    """The split from this very commit's files, or None if they have not been fetched."""
+    """Load the split from this very commit's files, or return None if they were not fetched."""
     from datasets.packaged_modules.cache.cache import Cache
 
-    configuration = spec.name or _default_configuration(repository, commit)
-    for folder in _cached_folders(repository):
+    configuration = spec.name or _find_default_configuration(repository, commit)
+    for folder in _list_cached_folders(repository):
         if (folder.parent.parent.name, folder.name) == (configuration, commit):
             return Cache(
                 repo_id=repository,
@@ -167,8 +124,8 @@ def _load_cached(spec: Dataset, repository: str, commit: str) -> Any:
     return None
 
 
-def _cached_folders(repository: str) -> list[Path]:
-    """Each is configuration/version/commit."""
+def _list_cached_folders(repository: str) -> list[Path]:
+    """List the data set's folders in the cache, each as configuration/version/commit."""
     import datasets
 
     *owner, name = repository.split("/")
@@ -178,8 +135,8 @@ def _cached_folders(repository: str) -> list[Path]:
     )
 
 
-def _default_configuration(repository: str, commit: str) -> str:
-    """The one that the hub would give. Left to itself, `datasets` takes any that is cached."""
+def _find_default_configuration(repository: str, commit: str) -> str:
+    """Name the configuration that the hub would give; `datasets` would take any cached one."""
     from datasets.info import DatasetInfosDict
     from datasets.utils.metadata import MetadataConfigs
 
@@ -192,8 +149,10 @@ def _default_configuration(repository: str, commit: str) -> str:
     return str(chosen or (described[0] if len(described) == 1 else "default"))
 
 
-def _not_cached(spec: Dataset, repository: str, revision: str) -> InputError:
-    cached = [f"{path.parent.parent.name} at {path.name}" for path in _cached_folders(repository)]
+def _not_cached_error(spec: Dataset, repository: str, revision: str) -> InputError:
+    cached = [
+        f"{path.parent.parent.name} at {path.name}" for path in _list_cached_folders(repository)
+    ]
     return InputError(
         f"The dataset '{spec.path}' ({spec.name or 'its default configuration'}) is not in the cache "
         f"at the revision {revision}. Get it with 'sweeper fetch'"
@@ -205,37 +164,31 @@ def _not_cached(spec: Dataset, repository: str, revision: str) -> InputError:
     )
 
 
-def _streamed(spec: Dataset) -> Lines:
+def stream_dataset(spec: Dataset) -> Callable[[], Iterator[pl.Series]]:
+    """Return a function that streams the text column from its start, a batch at a time."""
     commit = resolve_dataset(spec)  # once, so that both passes read the same rows
+    whole_split = re.split(r"[\[+]", spec.split)[0]
 
     def lines() -> Iterator[pl.Series]:
         rows = size = logged = 0
-        with _explained(spec) as is_offline:
-            for batch in (
-                _load(spec, commit, is_offline, may_stream=True).with_format("arrow").iter(1000)
-            ):
-                yield (column := _text_column(spec, batch))
-                rows, size = (
-                    rows + len(column),
-                    size + int(column.str.len_bytes().cast(pl.Int64).sum()),
-                )
+        with _explain_failures(spec) as is_offline:
+            dataset = _load(spec, commit, is_offline, may_stream=True)
+            for batch in dataset.with_format("arrow").iter(1000):
+                yield (column := _read_text_column(spec, batch))
+                rows += len(column)
+                size += int(column.str.len_bytes().cast(pl.Int64).sum())
                 if size >= logged + PROGRESS_BYTES:
                     logged = size
                     log.info(
                         "Read %s rows (%.1f GiB) of '%s'. Sampling reads it all twice; a split such "
                         "as '%s[:1%%]' takes less.",
-                        *(
-                            f"{rows:,}",
-                            size / (1 << 30),
-                            spec.path,
-                            re.split(r"[\[+]", spec.split)[0],
-                        ),
+                        *(f"{rows:,}", size / (1 << 30), spec.path, whole_split),
                     )
 
     return lines
 
 
-def _text_column(spec: Dataset, batch: Any) -> pl.Series:
+def _read_text_column(spec: Dataset, batch: Any) -> pl.Series:
     if spec.column not in batch.column_names:
         hint = suggestion(spec.column, batch.column_names)
         raise InputError(f"The dataset '{spec.path}' has no column '{spec.column}'. {hint}")
