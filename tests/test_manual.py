@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The environment is there already, and `make test` is what runs this.
 _PREAMBLE = f"""set -e
+python3() {{ [ "$*" = "-m venv .venv" ]; mkdir -p .venv/bin; touch .venv/bin/activate; }}
 make() {{
   [ "$1" = sweep ] || set -- --dry-run "$@"
   command make -C {ROOT} -o {sys.prefix}/installed VENV={sys.prefix} OUT="$PWD/runs/first" "$@"
@@ -38,7 +39,7 @@ def followed(page, folder, family):
 
 @pytest.mark.slow
 def test_the_readme(tmp_path, family):
-    swept, installed, snippet = followed("README.md", tmp_path, family)
+    installed, swept, snippet = followed("README.md", tmp_path, family)
     assert "40 pairs" in swept and "the model then says" in swept
     assert "␣sky␣green" in installed and snippet == " sky green\n"
     assert pl.read_csv(tmp_path / "first.csv").height == 40
