@@ -1,0 +1,113 @@
+"""Each kind of run gives the results that are frozen in tests/golden.
+
+Only a change that raises SEARCH_VERSION may alter them. To freeze them again, run this file with
+SWEEPER_FREEZE=1, and read the diff.
+"""
+
+import json
+import os
+
+import pytest
+
+from actors.audit import audit
+from actors.session import Session
+from actors.study import study
+from actors.sweep import sweep
+from actors.universal import universal
+from sweeper.job.study import load_study
+from sweeper.planning.request import make_request
+from sweeper.results.compression import control_rows
+from tests.support import ROOT
+
+GOLDEN = ROOT / "tests/golden"
+# The weights are in the repository, and with one sequence a batch no result depends on timing.
+JOB = {"model": str(ROOT / "tests/fixtures/format-2-spaced/model"), "max_k": 3, "budget": 700}
+JOB |= {"replicas": 1, "runtime": {"batch_tokens": 1}}
+STATES = ["The river rose", "She opened the door", "It was late, and", "We walked to"]
+RANKED = {"corpus": str(GOLDEN / "corpus.txt"), "states": 3, "lengths": [4], "targets": "top"}
+TEXTS = [[129, 142, 447], [227, 227, 227], [60, 61, 62]]
+"""The model says the first two after a short prompt."""
+
+
+@pytest.fixture(scope="module")
+def session(shared_ray):
+    with Session() as session:
+        yield session
+
+
+@pytest.fixture(scope="module")
+def swept(session, tmp_path_factory):
+    pairs = RANKED | {"per_state": 5}
+    job = JOB | {"pairs": pairs, "out": tmp_path_factory.mktemp("sweep")}
+    sweep(make_request(job, {"budget": 150, "limit": 10}), session)
+    return sweep(make_request(job, {}), session)
+
+
+def pairs_file(folder, rows):
+    (file := folder / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+def export_of(run):
+    return {
+        "results": run.results().to_dicts(),
+        "attempts": run.attempts()["row", "method", "k", "prompt_ids", "model_tokens"].rows(),
+        "curve": run.curve().to_dicts(),
+    }
+
+
+def assert_close(now, frozen, path):
+    """Floats within another processor's rounding, and all else exactly."""
+    if isinstance(frozen, dict):
+        assert list(now) == list(frozen), path
+        for key, value in frozen.items():
+            assert_close(now[key], value, f"{path}.{key}")
+    elif isinstance(frozen, list):
+        assert len(now) == len(frozen), path
+        for place, value in enumerate(frozen):
+            assert_close(now[place], value, f"{path}[{place}]")
+    else:
+        expected = pytest.approx(frozen, abs=1e-4) if isinstance(frozen, float) else frozen
+        assert now == expected, path
+
+
+def assert_golden(name, tables):
+    """Each line of the file is a table's name and one of its rows."""
+    file = GOLDEN / f"{name}.jsonl"
+    lines = [json.dumps([table, row]) for table, rows in tables.items() for row in rows]
+    if os.environ.get("SWEEPER_FREEZE"):
+        file.write_text("\n".join(lines) + "\n")
+    frozen = file.read_text().splitlines()
+    assert_close(list(map(json.loads, lines)), list(map(json.loads, frozen)), name)
+
+
+def test_a_sweep_that_grew(swept):
+    assert_golden("sweep", export_of(swept))
+
+
+def test_an_audit(swept, session):
+    assert_golden("audit", {"findings": [audit(swept, 4, 3, {}, session)]})
+
+
+def test_a_universal_run(session, tmp_path):
+    pairs = pairs_file(tmp_path, [{"x0": state, "y_ids": [227]} for state in STATES])
+    job = JOB | {"pairs": pairs, "max_k": 2, "budget": 3000, "out": tmp_path / "run"}
+    job["prompt"] = {"placement": "after"}
+    findings = universal(make_request(job, {}, "universal"), 0.25, session).findings()
+    assert_golden("universal", {"findings": [findings | {"out": None}]})
+
+
+def test_a_memorisation_run(session, tmp_path):
+    texts = pairs_file(tmp_path, [{"y_ids": ids} for ids in TEXTS])
+    job = JOB | {"pairs": texts, "prompt": {"placement": "alone"}, "controls": 2}
+    run = sweep(make_request(job, {"out": tmp_path / "run"}), session)
+    controls = control_rows(run)["y_ids", "k", "compresses", "model_tokens"].to_dicts()
+    assert_golden("memorisation", export_of(run) | {"controls": controls})
+
+
+def test_a_study(session, tmp_path):
+    pairs = RANKED | {"states": 1, "per_state": 3}
+    vary = {"seed": [0, 1], "prompt.placement": ["before", "after"]}
+    (file := tmp_path / "study.yaml").write_text(json.dumps(JOB | {"pairs": pairs, "vary": vary}))
+    runs = study(load_study(file, {"out": tmp_path / "study"}), session).runs
+    assert_golden("study", {name: run.results().to_dicts() for name, run in runs.items()})
