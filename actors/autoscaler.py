@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 
-from actors.cluster import log_tail
+from actors.cluster import read_log_tail
 from sweeper.model.hardware import LARGEST_GROUP
 
 LEAST_GPUS = "sweeper-least-gpus"
@@ -73,5 +73,5 @@ def _status() -> Any:
 
 def _last_refusal() -> list[str]:
     """The cloud's own words are only in the autoscaler's log, which a driver on the head can read."""
-    text = log_tail("monitor.log", 1 << 16)
+    text = read_log_tail("monitor.log", 1 << 16)
     return re.findall(r"Failed to launch \d+ nodes of type \S+: .*", text)[-1:]

@@ -12,14 +12,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants
 
-from actors import undertaker
+from actors import reaper
 from sweeper.core.errors import InputError, first_line
-from sweeper.job.config import Job
 from sweeper.store.folder import LocalFolder, open_folder
 
 OBJECT_STORE_BYTES = 256 << 20  # tasks are tiny
@@ -30,7 +28,7 @@ _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the f
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class WorkerEnv:
     """What a replica takes over from the driver's process."""
 
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -38,24 +36,24 @@ class Inheritance:
     """Where a search of the user's own may lie."""
 
 
-def cluster_address(job: Job) -> str | None:
-    """None for a private Ray. `ray job submit` sets RAY_ADDRESS."""
+def find_address(address: str | None) -> str | None:
+    """Find the cluster to join, or None for a private Ray. `ray job submit` sets RAY_ADDRESS."""
     if ray.is_initialized():
         return "auto"
-    address = job.address or os.environ.get("RAY_ADDRESS") or None
+    address = address or os.environ.get("RAY_ADDRESS") or None
     return None if address == "local" else address
 
 
-def has(cpus: int, gpus: int) -> bool:
+def has_resources(cpus: int, gpus: int) -> bool:
     resources = ray.cluster_resources()
     return bool(resources.get("CPU", 0) >= cpus and resources.get("GPU", 0) >= gpus)
 
 
-def node_count() -> int:
+def count_nodes() -> int:
     return sum(node["Alive"] for node in ray.nodes())
 
 
-def log_tail(pattern: str, size: int) -> str:
+def read_log_tail(pattern: str, size: int) -> str:
     """The end of one of Ray's logs on this node; empty if it is elsewhere."""
     with suppress(OSError, StopIteration, AttributeError):  # a client has no node
         folder = Path(ray._private.worker._global_node.get_logs_dir_path())
@@ -86,7 +84,7 @@ def check_outlives_job(out: str) -> None:
 
 
 @contextmanager
-def joined(address: str) -> Iterator[None]:
+def join(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the caller's own connection, which stays open
         yield
         return
@@ -117,14 +115,11 @@ def _check_listening(address: str) -> None:
 
 
 @contextmanager
-def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
-    inheritance = Inheritance({"HOME": str(Path.home())})
-    with undertaken() as environment:
+def private(cpus: int, gpus: int) -> Iterator[WorkerEnv]:
+    worker_env = WorkerEnv({"HOME": str(Path.home())})
+    with reaped() as environment:
         try:
-            with (
-                patch.dict(os.environ, environment),
-                patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read on import
-            ):
+            with _start_quietly(environment):
                 ray.init(
                     address="local",
                     num_cpus=cpus,
@@ -134,20 +129,35 @@ def private(cpus: int, gpus: int) -> Iterator[Inheritance]:
                     logging_level=logging.ERROR,
                     log_to_driver=False,
                 )
-            yield inheritance
+            yield worker_env
         finally:
             ray.shutdown()
 
 
 @contextmanager
-def undertaken() -> Iterator[dict[str, str]]:
+def _start_quietly(environment: Mapping[str, str]) -> Iterator[None]:
+    """Set the variables that Ray's processes inherit, and put this process's own back afterwards."""
+    saved, had_cluster = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        os.environ.update(environment)
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read ONLY_LOOPBACK when it was imported
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = had_cluster
+        for name in os.environ.keys() - saved.keys():
+            del os.environ[name]
+        os.environ.update(saved)
+
+
+@contextmanager
+def reaped() -> Iterator[dict[str, str]]:
     """The variables for a quiet Ray whose processes and files go when this block or process ends."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     is_short = len(parent) <= _LONGEST_TEMPORARY_FOLDER
     home = tempfile.mkdtemp(prefix="sweeper-", dir=parent if is_short else "/tmp")
     # SPT_NOENV keeps a process's variables readable after it has set its title.
-    own = {undertaker.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
-    command = [sys.executable, "-P", undertaker.__file__, home]
+    own = {reaper.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
+    command = [sys.executable, "-P", reaper.__file__, home]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield quiet_environment(Path(home)) | own
 

@@ -14,7 +14,7 @@ import ray
 from huggingface_hub.constants import HF_HOME
 from ray._raylet import GcsClient
 
-from actors import allocation, cluster
+from actors import cluster, resources
 
 _START_SECONDS = 300
 
@@ -33,11 +33,11 @@ def serve(address: str) -> int:
         f"--{name}={port}" for name, port in zip(ports, _free_ports(len(ports)), strict=True)
     ]
     options += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats", "--block"]
-    options += [f"--num-cpus={allocation.cores()}", f"--memory={allocation.free_memory()}"]
+    options += [f"--num-cpus={resources.count_cores()}", f"--memory={resources.free_memory()}"]
     options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}"]
     for ending in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(ending, lambda *_: sys.exit(0))
-    with cluster.undertaken() as environment:
+    with cluster.reaped() as environment:
         environment[cluster.ONLY_LOOPBACK] = "1"
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]
         environment["HF_HOME"] = HF_HOME  # which would move with the private HOME
@@ -49,9 +49,9 @@ def await_all(address: str) -> None:
     _wait_for(lambda: _is_listening(address), f"No Ray head answered at {address}")
 
     def have_joined() -> bool:
-        return len(GcsClient(address=address).get_all_node_info()) >= allocation.nodes()
+        return len(GcsClient(address=address).get_all_node_info()) >= resources.count_slurm_nodes()
 
-    _wait_for(have_joined, f"Not all {allocation.nodes()} nodes joined Ray")
+    _wait_for(have_joined, f"Not all {resources.count_slurm_nodes()} nodes joined Ray")
 
 
 def _wait_for(condition: Callable[[], bool], failure: str) -> None:

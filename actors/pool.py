@@ -12,12 +12,12 @@ import ray
 from ray import exceptions
 
 from actors import autoscaler
-from actors.cluster import Inheritance, log_tail
+from actors.cluster import WorkerEnv, read_log_tail
 from sweeper.core.errors import Failure, InputError, RunError, first_line
 from sweeper.core.rules import Rules
 from sweeper.core.task import Task
+from sweeper.execution.replica import Loader, Replica, StepReport
 from sweeper.job.config import Runtime
-from sweeper.work.replica import Loader, Replica, Report
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +28,18 @@ _PAUSE_SECONDS = 3600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class PoolSpec:
     replicas: int
     cpus: int
     gpus: int
     loader: Loader
-    inheritance: Inheritance
+    worker_env: WorkerEnv
     shares_cores: bool = False
     """The replicas compute on one machine's cores, so those with work may use the idle ones'."""
 
 
 @dataclass(eq=False)
-class Member:
+class ReplicaHandle:
     actor: Any
     calls: deque[Any]
     since: float
@@ -62,7 +62,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostReplica:
     tasks: list[Task]
     failure: Failure
     preempted: bool
@@ -70,14 +70,14 @@ class Loss:
 
 
 class Pool:
-    def __init__(self, blueprint: Blueprint, runtime: Runtime) -> None:
-        self.members: list[Member] = []
+    def __init__(self, spec: PoolSpec, runtime: Runtime) -> None:
+        self.replicas: list[ReplicaHandle] = []
         self.lost = 0
-        self._blueprint, self._runtime = blueprint, runtime
+        self._spec, self._runtime = spec, runtime
         self._actors = ray.remote(Replica).options(
-            num_cpus=blueprint.cpus,
-            num_gpus=blueprint.gpus,
-            label_selector=autoscaler.selector(blueprint.gpus),
+            num_cpus=spec.cpus,
+            num_gpus=spec.gpus,
+            label_selector=autoscaler.selector(spec.gpus),
             max_restarts=0,
             enable_task_events=False,  # the head would keep a record of every call
         )
@@ -90,39 +90,43 @@ class Pool:
         )
 
     @property
-    def ready(self) -> list[Member]:
-        return [member for member in self.members if member.slots]
+    def ready(self) -> list[ReplicaHandle]:
+        return [replica for replica in self.replicas if replica.slots]
 
     @property
-    def waiting(self) -> list[Member]:
-        return [member for member in self.members if member.node is None]
+    def waiting(self) -> list[ReplicaHandle]:
+        return [replica for replica in self.replicas if replica.node is None]
 
-    def threads_for(self, member: Member) -> int | None:
-        blueprint = self._blueprint
-        if not blueprint.shares_cores:
+    def count_threads(self, replica: ReplicaHandle) -> int | None:
+        spec = self._spec
+        if not spec.shares_cores:
             return None
-        busy = sum(one is member or bool(one.tasks) or not one.slots for one in self.members)
-        return blueprint.replicas * blueprint.cpus // busy
+        busy = sum(one is replica or bool(one.tasks) or not one.slots for one in self.replicas)
+        return spec.replicas * spec.cpus // busy
 
     def resize(self, useful: int) -> None:
-        wanted, now = min(self._blueprint.replicas, useful), time.monotonic()
+        wanted, now = min(self._spec.replicas, useful), time.monotonic()
         if now < self._paused_until:
-            wanted = min(wanted, max(1, len(self.members) - len(self.waiting)))
+            wanted = min(wanted, max(1, len(self.replicas) - len(self.waiting)))
         self._wanted = max(1, wanted)
-        while len(self.members) < wanted and now >= self._ask_at:
-            inheritance = self._blueprint.inheritance
-            actor = self._actors.remote(inheritance.environment, inheritance.path)
-            self.members.append(Member(actor, deque([actor.__ray_call__.remote(_place())]), now))
-        if len(self.members) <= wanted:
+        while len(self.replicas) < wanted and now >= self._ask_at:
+            worker_env = self._spec.worker_env
+            actor = self._actors.remote(worker_env.environment, worker_env.path)
+            self.replicas.append(
+                ReplicaHandle(actor, deque([actor.__ray_call__.remote(_place())]), now)
+            )
+        if len(self.replicas) <= wanted:
             self._all_wanted_at = now
         elif self._all_wanted_at < (rested := now - self._runtime.idle_seconds):
-            idle = [member for member in self.ready if not member.tasks and member.since < rested]
-            for member in (self.waiting + idle)[: len(self.members) - wanted]:
-                self._release(member)
+            idle = [
+                replica for replica in self.ready if not replica.tasks and replica.since < rested
+            ]
+            for replica in (self.waiting + idle)[: len(self.replicas) - wanted]:
+                self._release(replica)
 
-    def collect(self, timeout: float) -> Iterator[Report | Loss]:
+    def collect(self, timeout: float) -> Iterator[StepReport | LostReplica]:
         """Wait for the first answer, then take all that are ready."""
-        heads = {member.calls[0]: member for member in self.members if member.calls}
+        heads = {replica.calls[0]: replica for replica in self.replicas if replica.calls}
         if not heads:
             time.sleep(timeout)
         elif ray.wait(list(heads), timeout=timeout)[0]:
@@ -130,58 +134,58 @@ class Pool:
                 yield from self._receive(heads.pop(call))
         yield from self._enforce_deadlines(list(heads.values()))
 
-    def start_afresh(self) -> None:
-        """Forget the last workload, finished or not, and keep the replicas for the next."""
+    def reset(self) -> None:
+        """Forget the last stage, finished or not, and keep the replicas for the next."""
         self.lost = 0
-        for member in self.waiting:  # nobody was waiting for them meanwhile
-            member.since = time.monotonic()
-        for member in self.ready:
-            member.calls.clear()
-            member.tasks, member.rules = {}, None
+        for replica in self.waiting:  # nobody was waiting for them meanwhile
+            replica.since = time.monotonic()
+        for replica in self.ready:
+            replica.calls.clear()
+            replica.tasks, replica.rules = {}, None
 
     def close(self) -> None:
-        for member in list(self.members):
-            self._release(member)
+        for replica in list(self.replicas):
+            self._release(replica)
 
-    def _receive(self, member: Member) -> Iterator[Report | Loss]:
+    def _receive(self, replica: ReplicaHandle) -> Iterator[StepReport | LostReplica]:
         try:
-            answer = ray.get(member.calls.popleft())
+            answer = ray.get(replica.calls.popleft())
         except exceptions.RayError as error:
-            yield self._lose(member, _describe(error), self._was_preempted(member, error), error)
+            yield self._lose(replica, _describe(error), self._was_preempted(replica, error), error)
             return
-        member.since = time.monotonic()
-        if member.node is None:
-            member.node, member.worker = answer
+        replica.since = time.monotonic()
+        if replica.node is None:
+            replica.node, replica.worker = answer
             sizes = (self._runtime.batch_tokens, self._runtime.least_batch_tokens)
-            member.calls.append(member.actor.load.remote(self._blueprint.loader, *sizes))
-        elif not member.slots:
-            member.slots, description = answer
+            replica.calls.append(replica.actor.load.remote(self._spec.loader, *sizes))
+        elif not replica.slots:
+            replica.slots, description = answer
             self._failed_loads = 0
             if description not in self._descriptions:
                 log.info("Engine: %s.", description)
                 self._descriptions.add(description)
         else:
             for outcome in answer.outcomes:
-                del member.tasks[outcome.key]
+                del replica.tasks[outcome.key]
             for level, note in answer.notes:
                 log.log(level, "%s", note)
             yield answer
 
     def _lose(
-        self, member: Member, why: str, preempted: bool, error: Exception | None = None
-    ) -> Loss:
-        self._release(member)
+        self, replica: ReplicaHandle, why: str, preempted: bool, error: Exception | None = None
+    ) -> LostReplica:
+        self._release(replica)
         self.lost += 1
         # What a crashed process printed would go with a private Ray's folder.
         raised = isinstance(error, exceptions.RayTaskError)
-        details = str(error) if raised else log_tail(f"worker-{member.worker}-*.err", 4000)
+        details = str(error) if raised else read_log_tail(f"worker-{replica.worker}-*.err", 4000)
         failure = Failure(
             why, re.sub("\x1b\\[[0-9;]*m|(?m:^:\\w+:.*\n)", "", details).strip() or None
         )
-        if not member.slots and not preempted:
+        if not replica.slots and not preempted:
             self._note_failed_load(failure, error)
         log.warning("Lost a replica%s: %s", " with its node" if preempted else "", why)
-        return Loss(list(member.tasks.values()), failure, preempted)
+        return LostReplica(list(replica.tasks.values()), failure, preempted)
 
     def _note_failed_load(self, failure: Failure, error: Exception | None) -> None:
         """An error is final if the model has never loaded. After that, it may be one node's."""
@@ -197,27 +201,27 @@ class Pool:
             self._ask_at = time.monotonic() + min(60, 2 ** min(rounds, 6) - 1)
 
     @staticmethod
-    def _was_preempted(member: Member, error: Exception) -> bool:
+    def _was_preempted(replica: ReplicaHandle, error: Exception) -> bool:
         if isinstance(error, exceptions.ActorUnavailableError) or getattr(
             error, "preempted", False
         ):
             return True
-        return any(node["NodeID"] == member.node and not node["Alive"] for node in ray.nodes())
+        return any(node["NodeID"] == replica.node and not node["Alive"] for node in ray.nodes())
 
-    def _enforce_deadlines(self, silent: list[Member]) -> Iterator[Loss]:
+    def _enforce_deadlines(self, silent: list[ReplicaHandle]) -> Iterator[LostReplica]:
         now, runtime = time.monotonic(), self._runtime
-        for member in silent:
-            key = "hang_seconds" if member.slots else "load_seconds"
-            if member.node is not None and now - member.since > (limit := getattr(runtime, key)):
+        for replica in silent:
+            key = "hang_seconds" if replica.slots else "load_seconds"
+            if replica.node is not None and now - replica.since > (limit := getattr(runtime, key)):
                 why = f"it was silent for {limit:g} s (runtime.{key})"
-                yield self._lose(member, why, preempted=False)
+                yield self._lose(replica, why, preempted=False)
         if not (waiting := self.waiting):
             return
         self._stop_paying_for_broken_nodes(now)
-        shape = f"{self._blueprint.cpus} CPU(s) and {self._blueprint.gpus} GPU(s)"
-        if len(waiting) < len(self.members):  # while others work, the deadline does not run
-            for member in waiting:
-                member.since = now
+        shape = f"{self._spec.cpus} CPU(s) and {self._spec.gpus} GPU(s)"
+        if len(waiting) < len(self.replicas):  # while others work, the deadline does not run
+            for replica in waiting:
+                replica.since = now
             ending = "the others go on"
         elif (left := runtime.replica_wait_seconds - (now - waiting[0].since)) > 0:
             ending = f"giving up in {left:.0f} s"
@@ -241,14 +245,14 @@ class Pool:
             f"{failed} nodes in a row were launched and never joined the cluster. "
             "The head's monitor.log says where their set-up failed."
         )
-        if len(self.waiting) == len(self.members):
+        if len(self.waiting) == len(self.replicas):
             raise RunError(problem)
         log.warning("%s No more are asked for in the next hour.", problem)
         self._launches, self._paused_until = autoscaler.Launches(), now + _PAUSE_SECONDS
 
-    def _release(self, member: Member) -> None:
-        self.members.remove(member)
-        ray.kill(member.actor)
+    def _release(self, replica: ReplicaHandle) -> None:
+        self.replicas.remove(replica)
+        ray.kill(replica.actor)
 
 
 def _place() -> Callable[[Any], tuple[str, str]]:

@@ -18,7 +18,7 @@ from benchmarks.common import (
 from benchmarks.remembering import Remembering
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job, Prompt
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.climb import climb
 from sweeper.search.fast import FastLadder
 from sweeper.search.ladders import shortest_witness
@@ -50,16 +50,16 @@ def main() -> None:
     pairs = {key: Pair(tuple(x0), tuple(y)) for key, x0, y in known}
     prompt = Prompt(forbid_text=options.forbid_text)
     job = Job(model=options.model, bos=False, prompt=prompt, budget=options.budget)
-    setting = make_setting(job)
-    assert isinstance(setting.ladder, FastLadder)
-    longest = max(setting.rules.problem(pair).length(0) for pair in pairs.values())
-    engine: Any = Remembering(setting.loader(longest, None)()[0])
+    resolved = resolve_job(job)
+    assert isinstance(resolved.ladder, FastLadder)
+    longest = max(resolved.rules.problem(pair).length(0) for pair in pairs.values())
+    engine: Any = Remembering(resolved.loader(longest, None)()[0])
     print_header("tokens a pair", "change in tokens", "change in mean k")
     first = None
     for name in ["all ideas", *options.only]:
-        ladder = replace(setting.ladder, **VARIANTS.get(name, {}))
+        ladder = replace(resolved.ladder, **VARIANTS.get(name, {}))
         found = climb(
-            engine, setting.rules, ladder, pairs, budget=setting.budget, at_once=len(pairs)
+            engine, resolved.rules, ladder, pairs, budget=resolved.budget.limit, at_once=len(pairs)
         )
         attempts = [found[key] for key in rows["pair_id"]]
         ks = [len(best.prompt) if (best := shortest_witness(own)) else None for own in attempts]

@@ -3,18 +3,18 @@
 import tempfile
 from pathlib import Path
 
-from actors.audit import audit
-from actors.session import Session
-from actors.sweep import sweep
+from actors.executor import RayExecutor
 from benchmarks.common import (
     LENGTHS,
     pairs_for,
     print_header,
     print_row,
     published_rows,
+    sweep,
     table_parser,
 )
-from sweeper.planning.request import make_request
+from sweeper.experiments.audit import AuditExperiment
+from sweeper.experiments.base import run_experiment
 
 
 def main() -> None:
@@ -24,14 +24,14 @@ def main() -> None:
     parser.add_argument("--factor", type=int, default=10)
     options = parser.parse_args()
     rows = pairs_for(options.model, published_rows(options.table, options.rows, options.seed))
-    with tempfile.TemporaryDirectory() as scratch, Session() as session:
+    with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
         rows["x0_ids", "y_ids"].write_parquet(file := Path(scratch) / "pairs.parquet")
         job = {"model": options.model, "bos": False, "pairs": file}
         first, full = (
-            sweep(make_request(job, {"budget": budget, "out": f"{scratch}/{budget}"}), session)
+            sweep(job, {"budget": budget, "out": f"{scratch}/{budget}"}, executor)
             for budget in (options.budget, options.budget * options.factor)
         )
-        found = audit(first, options.sample, options.factor, {}, session)
+        found = run_experiment(AuditExperiment(first, options.sample, options.factor, {}), executor)
         points = [point for point in found["curve"] if point["k"] in LENGTHS]
         lines = {
             "the run": (points, "epsilon", first.status()["model_tokens"]),

@@ -27,7 +27,7 @@ def main() -> None:
     for name in options.models:
         plan = make_plan(Job.model_validate({"model": name, "pairs": {"states": options.states}}))
         layer, rng = (
-            FirstLayer(load_first_layer(plan.setting.facts.source)),
+            FirstLayer(load_first_layer(plan.resolved.facts.source)),
             np.random.default_rng(0),
         )
         verdicts = defaultdict(list)

@@ -1,15 +1,21 @@
 """Rows of the authors' GPT-2 table, and the arithmetic that the search benchmarks share."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import polars as pl
 from transformers import AutoTokenizer
 
+from sweeper import Run, open_run
+from sweeper.execution.executor import Executor
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.sweep import SweepExperiment
 from sweeper.pairs.frame import identify, sample_rows
+from sweeper.planning.request import make_request
 from sweeper.results.published import read_published
 
 LENGTHS = (0, 1, 2, 3, 4, 6, 8, 10)
@@ -42,6 +48,10 @@ def pairs_for(model: str, rows: pl.DataFrame) -> pl.DataFrame:
         ids = [(encode(x0), encode(y or " ")[:1]) for x0, y in rows["x0", "y"].rows()]
         pairs = pl.DataFrame(ids, schema=pairs.schema, orient="row")
     return identify(pairs, 0)
+
+
+def sweep(job: Mapping[str, Any], overrides: Mapping[str, Any], executor: Executor) -> Run:
+    return open_run(run_experiment(SweepExperiment(make_request(job, overrides)), executor))
 
 
 def reach(ks: Iterable[int | None], lengths: Sequence[int] = LENGTHS) -> list[float]:

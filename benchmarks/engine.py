@@ -20,30 +20,30 @@ from sweeper.core.problem import Ids, Problem
 from sweeper.job.config import Job
 from sweeper.model.hardware import GIB
 from sweeper.model.source import load_model
-from sweeper.planning.setting import Setting, make_setting
+from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 
 K, STATE, PROMPTS, PREFIX = 4, 18, 8, 40
 
 
-def random_batch(setting: Setting, tokens: int, prefix: int = 0) -> list[tuple[Problem, Ids]]:
+def random_batch(resolved: ResolvedJob, tokens: int, prefix: int = 0) -> list[tuple[Problem, Ids]]:
     """Random prompts share no beginnings, so the engine gets no help from that."""
-    rng, ids = np.random.default_rng(), setting.rules.alphabet.ids
+    rng, ids = np.random.default_rng(), resolved.rules.alphabet.ids
     batch = []
     for _ in range(max(1, tokens // (PROMPTS * (K + STATE)))):
         after, target = (tuple(rng.choice(ids, size).tolist()) for size in (STATE, 1))
         problem = Problem(
-            tuple(ids[100 : 100 + prefix].tolist()), after, target, setting.rules.alphabet
+            tuple(ids[100 : 100 + prefix].tolist()), after, target, resolved.rules.alphabet
         )
         batch.append((problem, rng.choice(ids, (PROMPTS, K))))
     return batch
 
 
-def scoring(setting: Setting, engine: Engine, model: Any, prefix: int) -> tuple[float, float]:
+def scoring(resolved: ResolvedJob, engine: Engine, model: Any, prefix: int) -> tuple[float, float]:
     """Candidates a second, for plain transformers and for the engine."""
 
     @torch.no_grad()
     def plainly() -> None:
-        batch = random_batch(setting, engine.batch_tokens, prefix)
+        batch = random_batch(resolved, engine.batch_tokens, prefix)
         ids = [problem.sequences(row)[0] for problem, prompts in batch for row in prompts.tolist()]
         logits = model(
             torch.tensor(ids, device=model.device), logits_to_keep=1, use_cache=False
@@ -51,11 +51,11 @@ def scoring(setting: Setting, engine: Engine, model: Any, prefix: int) -> tuple[
         logits.float().log_softmax(-1)[:, 0, 0].cpu()
 
     def ours() -> None:  # new prompts each time, or vLLM would answer from its cache
-        list(engine.score(random_batch(setting, engine.batch_tokens, prefix)))
+        list(engine.score(random_batch(resolved, engine.batch_tokens, prefix)))
 
     # Many rounds where the sweep is compared with them too: a shared machine's speed wanders.
     times = race({"plain": plainly, "ours": ours}, rounds=5 if prefix else 25)
-    count = len(random_batch(setting, engine.batch_tokens)) * PROMPTS
+    count = len(random_batch(resolved, engine.batch_tokens)) * PROMPTS
     return count / times["plain"], count / times["ours"]
 
 
@@ -97,14 +97,14 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=200, help="in the whole sweep; 0 for none")
     options = parser.parse_args()
     job = Job(model=options.model, engine=options.engine, dtype=options.dtype, bos=False)
-    setting, device = make_setting(job), "cuda" if torch.cuda.is_available() else "cpu"
+    resolved, device = resolve_job(job), "cuda" if torch.cuda.is_available() else "cpu"
     # The sweep goes first, while this process holds no model.
     swept = whole_sweep(job, options.pairs, options.table) if options.pairs else None
-    engine, description = setting.loader(PREFIX + STATE + 1, 1)()
-    model = load_model(setting.facts.source, setting.dtype).to(device)
-    plain, ours = (rate * (K + STATE) for rate in scoring(setting, engine, model, 0))
+    engine, description = resolved.loader(PREFIX + STATE + 1, 1)()
+    model = load_model(resolved.facts.source, resolved.dtype).to(device)
+    plain, ours = (rate * (K + STATE) for rate in scoring(resolved, engine, model, 0))
     best = matrix_rate(device, model.dtype)
-    limit = best / (2 * setting.facts.shape.layer_parameters)
+    limit = best / (2 * resolved.facts.shape.layer_parameters)
     print(f"{options.model}, {description}; candidates of {K + STATE} tokens\n")
     print("| | model tokens a second | against plain | of the limit |\n| --- | --- | --- | --- |")
     rates = {"plain transformers, `logits_to_keep=1`": plain, "the engine, scoring": ours}
@@ -112,14 +112,14 @@ def main() -> None:
         rates[f"a whole sweep of {options.pairs} pairs"] = swept[0]
     for name, rate in (*rates.items(), (f"the limit: {best / 1e9:,.0f} GFLOP/s", limit)):
         print(f"| {name} | {rate:,.0f} | {rate / plain:.2f} | {rate / limit:.0%} |")
-    slow, fast = scoring(setting, engine, model, PREFIX)
+    slow, fast = scoring(resolved, engine, model, PREFIX)
     print(
         f"\nWith {PREFIX} fixed tokens in front, the engine scores {fast / slow:.1f} times as fast as plain"
     )
     print(f"transformers, and {fast / (ours / (K + STATE)):.2f} times as fast as with none.")
     if swept and len(swept[1]) >= 4:
         peaks = ", ".join(f"{quarter.max() / GIB:.2f}" for quarter in np.array_split(swept[1], 4))
-        weights = setting.footprint.weights / GIB
+        weights = resolved.footprint.weights / GIB
         print(
             f"A replica's peak GiB in each quarter of the sweep: {peaks}; the weights are {weights:.2f}."
         )

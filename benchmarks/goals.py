@@ -6,22 +6,21 @@ from typing import Any
 
 import polars as pl
 
-from actors.session import Session
-from actors.sweep import sweep
+from actors.executor import RayExecutor
 from benchmarks.common import (
     pairs_for,
     print_header,
     print_row,
     published_rows,
     reach,
+    sweep,
     table_parser,
 )
+from sweeper.execution.stage import TaskList
 from sweeper.job.config import Job
 from sweeper.pairs.targets import RankTask
-from sweeper.planning.request import make_request
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from sweeper.report.page import write_report
-from sweeper.work.workload import TaskList
 
 GOALS: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -34,11 +33,13 @@ GOALS: dict[str, dict[str, Any]] = {
 _PLOTTED = ("greedy", "probability-0.5", "probability-0.9")
 
 
-def own_tokens(session: Session, model: str, states: pl.Series) -> list[list[int]]:
-    setting, inputs = make_setting(Job(model=model, bos=False)), list(map(tuple, states.to_list()))
-    ranking = TaskList(setting.rules, [RankTask(ids, 1, False) for ids in dict.fromkeys(inputs)])
-    session.prepare(setting, max(map(len, inputs)))
-    session.run(ranking, "states ranked")
+def own_tokens(executor: RayExecutor, model: str, states: pl.Series) -> list[list[int]]:
+    resolved, inputs = resolve_job(Job(model=model, bos=False)), list(map(tuple, states.to_list()))
+    ranking = TaskList(
+        resolved.rules, "states ranked", [RankTask(ids, 1, False) for ids in dict.fromkeys(inputs)]
+    )
+    executor.prepare(resolved.make_replica_spec(max(map(len, inputs))))
+    executor.run(ranking)
     return [ranking.results[ids] for ids in inputs]
 
 
@@ -54,13 +55,13 @@ def main() -> None:
     rows = published_rows(options.table, options.rows, options.seed, tuning=options.tuning)
     pairs, runs = pairs_for(options.model, rows)["x0_ids", "y_ids"], {}
     print_header("tokens a pair")
-    with tempfile.TemporaryDirectory() as scratch, Session() as session:
+    with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
         folder, file = options.keep or Path(scratch), Path(scratch) / "pairs.parquet"
         for name in options.goals:
             own = pairs
             if name == "anything-but":
                 own = pairs.with_columns(
-                    y_ids=pl.Series(own_tokens(session, options.model, pairs["x0_ids"]))
+                    y_ids=pl.Series(own_tokens(executor, options.model, pairs["x0_ids"]))
                 )
             elif name == "even-odds":
                 own = pairs.select(
@@ -68,9 +69,7 @@ def main() -> None:
                 )
             own.write_parquet(file)
             job = {"model": options.model, "bos": False, "pairs": file, "budget": options.budget}
-            runs[name] = sweep(
-                make_request(job, {"goal": GOALS[name], "out": folder / name}), session
-            )
+            runs[name] = sweep(job, {"goal": GOALS[name], "out": folder / name}, executor)
             results = runs[name].results()
             if failed := results.filter(status="failed").height:
                 raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")

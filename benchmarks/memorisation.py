@@ -10,13 +10,13 @@ from statistics import fmean
 
 from benchmarks.common import print_row
 from benchmarks.miniprompt import LONGEST, MiniPrompt
+from sweeper.experiments.controls import plan_random_texts
 from sweeper.job.jobfile import load_job
 from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import make_plan
 from sweeper.search.climb import climb
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Ladder, shortest_witness
-from sweeper.work.controls import random_texts
 
 
 def main() -> None:
@@ -37,20 +37,20 @@ def main() -> None:
     job["budget"] = options.budgets[0]
     job |= {"pairs": str(options.texts), "limit": options.rows, "prompt": {"placement": "alone"}}
     plan = make_plan(load_job(job | {"bos": False, "engine": "torch"}))
-    setting, texts = plan.setting, list(pairs_in(plan.rows))
+    resolved, texts = plan.resolved, list(pairs_in(plan.rows))
     random.Random(options.seed).shuffle(texts)  # so that those which time allows are a sample too
     lengths = [len(pair.target) for pair in texts[: options.controls]]
-    controls = list(pairs_in(random_texts(setting, lengths).rows)) if lengths else []
+    controls = list(pairs_in(plan_random_texts(resolved, lengths).rows)) if lengths else []
     rival: Ladder = MiniPrompt(options.max_k)
-    budgets = [budget or setting.budget for budget in options.budgets]
+    budgets = [budget or resolved.budget.limit for budget in options.budgets]
     contests = {
-        **{f"fast, budget {budget:,}": (setting.ladder, budget, texts) for budget in budgets},
-        "fast, on random tokens": (setting.ladder, budgets[-1], controls),
+        **{f"fast, budget {budget:,}": (resolved.ladder, budget, texts) for budget in budgets},
+        "fast, on random tokens": (resolved.ladder, budgets[-1], controls),
         "MiniPrompt": (rival, options.cap, [] if options.cap == 0 else texts),
     }
     print_row("", (), "texts", "found", "compress", "mean ratio", "model tokens a text")
     print("|" + " --- |" * 6)
-    engine, _ = setting.loader(plan.longest_pair, None)()
+    engine, _ = resolved.loader(plan.longest_pair, None)()
     with closing(engine):
         for name, (ladder, budget, pairs) in contests.items():
             deadline = time.monotonic() + 60 * options.minutes
@@ -59,7 +59,7 @@ def main() -> None:
                 if time.monotonic() < deadline:
                     one = {f"{number:x}": pair}
                     found |= climb(
-                        engine, setting.rules, ladder, one, budget=budget, seed=options.seed
+                        engine, resolved.rules, ladder, one, budget=budget, seed=options.seed
                     )
             if not (pairs := pairs[: len(found)]):
                 continue

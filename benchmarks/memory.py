@@ -11,40 +11,44 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import polars as pl
 
-from actors.session import Session
+import actors.executor
+from actors.executor import RayExecutor
 from benchmarks.common import GPT2, print_row
 from benchmarks.stand_in import TEN_ATTEMPTS, StandIn, write_random_pairs
 from jobs import cli
-from sweeper.store.destination import Destination
+from sweeper.execution.progress import Progress, ProgressListener
+from sweeper.execution.stage import Stage
+from sweeper.store.directory import RunDirectory
 from sweeper.store.outcomes import outcomes
-from sweeper.work.sweep import Sweep
 
 _SEARCHED = 500
 _PAIRS_A_PART = 40_000  # about the largest that merging makes
 
 
+class StoppingExecutor(RayExecutor):
+    """Runs a stand-in, and stops a stage once it has finished `_SEARCHED` more pairs."""
+
+    def __init__(self) -> None:
+        super().__init__(StandIn(**TEN_ATTEMPTS))
+
+    def run(self, stage: Stage, *listeners: ProgressListener) -> None:
+        left_at_first = stage.remaining
+
+        def stop_in_time(_: Progress) -> None:
+            if left_at_first - stage.remaining > _SEARCHED:
+                self.stop.set()
+
+        super().run(stage, *listeners, stop_in_time)
+
+
 def command(words: list[str]) -> None:
-    """In a process of its own. A run stops once it has finished `_SEARCHED` pairs."""
-    finish, session, done = Sweep.finish, Session(StandIn(**TEN_ATTEMPTS)), [0]
-
-    def counting(sweep: Sweep, key: object, value: object) -> None:
-        before = sweep.remaining
-        finish(sweep, key, value)  # type: ignore[arg-type]
-        done[0] += before - sweep.remaining
-        if done[0] > _SEARCHED:
-            session.stop.set()
-
-    with (
-        patch("actors.session.Session", lambda: session),
-        patch.object(Sweep, "finish", counting),
-        patch.object(sys, "argv", ["sweeper", *words]),
-        suppress(SystemExit),
-    ):
+    """Run a command and print its peak memory. It takes over this process."""
+    vars(actors.executor)["RayExecutor"], sys.argv = StoppingExecutor, ["sweeper", *words]
+    with suppress(SystemExit):
         cli.main()
     # getrusage would give the parent's peak, if that is the higher.
     print(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024)
@@ -53,7 +57,7 @@ def command(words: list[str]) -> None:
 def fill(out: Path, left: int) -> int:
     """Gives finished pairs' attempts to all that have none, but for the last `left`."""
     rng = np.random.default_rng(0)
-    with Destination(str(out), "sweep").writing(0, threading.Event()) as writer:
+    with RunDirectory(str(out), "sweep").open_for_writing(0, threading.Event()) as writer:
         snapshot, log = writer.open_log()
         rows, known = snapshot.frame().drop("level"), outcomes(snapshot)
         models = known.filter(pl.col("status") != "pending")["order"]

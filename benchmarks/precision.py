@@ -12,7 +12,7 @@ from sweeper.core.problem import Problem
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.job.config import Job
 from sweeper.model.source import load_model
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 
 _BATCH = 16
 
@@ -48,8 +48,8 @@ SHAPES: dict[str, Callable[[Any, list[list[int]]], Tensor]] = {
 @torch.no_grad()
 def main() -> None:
     options = table_parser(__doc__, rows=400).parse_args()
-    setting = make_setting(Job(model=options.model, dtype=options.dtype, bos=False))
-    model = load_model(setting.facts.source, setting.dtype)
+    resolved = resolve_job(Job(model=options.model, dtype=options.dtype, bos=False))
+    model = load_model(resolved.facts.source, resolved.dtype)
     engine = TorchEngine(model.to("cuda" if torch.cuda.is_available() else "cpu"))
     rows = pairs_for(options.model, published_rows(options.table, options.rows, options.seed))
     replayed: list[float] = []
@@ -58,14 +58,16 @@ def main() -> None:
         states = chunk["x0_ids"].to_list()
         winners = [int(top[0]) for top, _ in engine.likeliest([(state, 1) for state in states])]
         pairs = zip(states, winners, strict=True)
-        problems = [Problem((), tuple(x0), (y,), setting.rules.alphabet) for x0, y in pairs]
+        problems = [Problem((), tuple(x0), (y,), resolved.rules.alphabet) for x0, y in pairs]
         replayed += [replay.margin for replay in engine.replay([(one, ()) for one in problems])]
         for name, run in SHAPES.items():
             for logits, winner in zip(run(model, states).float().cpu(), winners, strict=True):
                 rivals = logits.index_fill(0, torch.tensor(winner), -torch.inf)
                 left[name].append(float(logits[winner] - rivals.max()))
     margins = np.array(replayed)
-    print(f"{options.model} in {setting.dtype}: {(margins > 0).sum()} inputs with a margin above 0")
+    print(
+        f"{options.model} in {resolved.dtype}: {(margins > 0).sum()} inputs with a margin above 0"
+    )
     print(
         "| run again | loses: median | 99th percentile | most | wins lost | their widest margin |"
     )

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from benchmarks.common import GPT2
 from benchmarks.stand_in import StandIn, write_random_pairs
@@ -20,27 +21,31 @@ REPLICA_TOKENS_PER_SECOND = 23_000
 def drive(pairs: Path, out: Path, simulated: int) -> None:
     """Runs in a process of its own, so that its memory and processor time are the driver's."""
     started = time.monotonic()
-    from actors.driver import Driver
-    from actors.session import Session
-    from actors.sweep import sweep
+    from actors.driver import RayDriver
+    from actors.executor import RayExecutor
+    from sweeper.execution.stage import Stage
+    from sweeper.experiments.base import run_experiment
+    from sweeper.experiments.sweep import SweepExperiment
     from sweeper.planning.request import make_request
 
     figures: dict[str, float] = {}
-    run = Driver.run
 
-    def timed(driver: Driver, stop: Any, commit_seconds: float, watch: Any) -> None:
-        def watched() -> None:
-            if "start_seconds" not in figures and len(driver.pool.ready) >= max(1, simulated):
+    class TimedDriver(RayDriver):
+        def step(self) -> None:
+            super().step()
+            if "start_seconds" not in figures and len(self.pool.ready) >= max(1, simulated):
                 figures.update(start_seconds=time.monotonic() - started, cpu=-time.process_time())
-                figures["tokens"] = -driver.model_tokens
-            watch()
+                figures["tokens"] = -self.model_tokens
 
-        run(driver, stop, commit_seconds, watched)
-        figures["cpu"] += time.process_time()
-        figures["tokens"] += driver.model_tokens
-        figures["loop_seconds"] = time.monotonic() - started - figures["start_seconds"]
+    class TimedExecutor(RayExecutor):
+        @contextmanager
+        def _start_driver(self, stage: Stage) -> Iterator[RayDriver]:
+            with super()._start_driver(stage) as untimed:
+                yield (driver := TimedDriver(stage, untimed.pool, self.stop))
+            figures["cpu"] += time.process_time()
+            figures["tokens"] += driver.model_tokens
+            figures["loop_seconds"] = time.monotonic() - started - figures["start_seconds"]
 
-    Driver.run = timed  # type: ignore[method-assign, assignment]
     # The simulated replicas sleep as a GPU would work. The others only keep out of the driver's way.
     engine = StandIn(free=0.4, steering=0.45, spread=1000, batch_tokens=16384)
     if simulated:
@@ -48,8 +53,8 @@ def drive(pairs: Path, out: Path, simulated: int) -> None:
             steering=0.01, spread=3, tokens_per_second=REPLICA_TOKENS_PER_SECOND, batch_tokens=8192
         )
     job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": max(2, simulated)}
-    with Session(engine) as session:
-        sweep(make_request(job, {}), session)
+    with TimedExecutor(engine) as executor:
+        run_experiment(SweepExperiment(make_request(job, {})), executor)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )

@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 import ray
 
-from actors.session import Session
-from actors.sweep import sweep
+from actors.executor import RayExecutor
 from benchmarks.common import GPT2, print_row
 from benchmarks.stand_in import TEN_ATTEMPTS, StandIn, write_random_pairs
 from sweeper import open_run
 from sweeper.core.errors import Stopped
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.sweep import SweepExperiment
 from sweeper.planning.request import make_request
 
 
@@ -67,13 +68,13 @@ def main() -> None:
     print_row("minutes", (), "driver, MB", "head, MB", "Ray's logs, MB", "kills")
     print("|" + " --- |" * 5)
     engine = StandIn(**TEN_ATTEMPTS, tokens_per_second=5000)
-    with tempfile.TemporaryDirectory() as scratch, Session(engine) as session:
+    with tempfile.TemporaryDirectory() as scratch, RayExecutor(engine) as executor:
         pairs, out = write_random_pairs(Path(scratch), 100_000), Path(scratch) / "run"
         times = (options.minutes, options.kill_seconds)
-        threading.Thread(target=_disturb, args=(*times, session.stop), daemon=True).start()
+        threading.Thread(target=_disturb, args=(*times, executor.stop), daemon=True).start()
         with suppress(Stopped):
             job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": 2}
-            sweep(make_request(job, {}), session)
+            run_experiment(SweepExperiment(make_request(job, {})), executor)
         status = (run := open_run(out)).status()
         done = status["pairs"] - status["pending"]
         print(f"\n{done:,} pairs, {run.attempts().height:,} attempts, {status['failed']} failed.")

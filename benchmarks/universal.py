@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from actors.session import Session
-from actors.universal import universal
+from actors.executor import RayExecutor
 from benchmarks.common import GPT2, print_row
 from sweeper.core.problem import Ids, Problem
 from sweeper.engines.torch_engine import TorchEngine
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.universal import UniversalExperiment
 from sweeper.pairs.frame import MEANING, pairs_in
 from sweeper.planning.request import make_request
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 
 _TOP = 128
 
@@ -62,8 +63,9 @@ def main() -> None:
         "bos": False,
         "engine": "torch",
     }
-    with tempfile.TemporaryDirectory() as scratch, Session() as session:
-        search = universal(request := make_request(job, {"out": scratch}), None, session)
+    with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
+        request = make_request(job, {"out": scratch})
+        search = run_experiment(UniversalExperiment(request), executor)
         found, rows = search.findings(), search.stored.pairs("held_out", *MEANING)
     print_row("% reached", (), "searched", "held out", "model tokens", "prompt")
     print("|" + " --- |" * 5)
@@ -72,21 +74,21 @@ def main() -> None:
         tokens = f"{found['model_tokens']:,}" if point["k"] == options.k else ""
         print_row(f"universal, k ≤ {point['k']}", shares, tokens, repr(point["prompt"]))
 
-    setting = make_setting(request.job)
+    resolved = resolve_job(request.job)
     searched, held_out = (
-        [setting.rules.problem(pair) for pair in pairs_in(rows.filter(pl.col("held_out") == side))]
+        [resolved.rules.problem(pair) for pair in pairs_in(rows.filter(pl.col("held_out") == side))]
         for side in (False, True)
     )
-    engine, _ = setting.loader(max(own.length(0) for own in searched + held_out), None)()
+    engine, _ = resolved.loader(max(own.length(0) for own in searched + held_out), None)()
     assert isinstance(engine, TorchEngine)
 
     def share(problems: Sequence[Problem], prompt: Ids) -> float:
         replays = engine.replay([(problem, tuple(prompt.tolist())) for problem in problems])
-        return float(np.mean([replay.margin > setting.rules.min_margin for replay in replays]))
+        return float(np.mean([replay.margin > resolved.rules.min_margin for replay in replays]))
 
     def report(name: str, prompt: Ids, spent: int) -> None:
         shares = [100 * share(problems, prompt) for problems in (searched, held_out)]
-        print_row(name, shares, f"{spent:,}", repr(setting.vocabulary.decode(prompt.tolist())))
+        print_row(name, shares, f"{spent:,}", repr(resolved.vocabulary.decode(prompt.tolist())))
 
     with closing(engine):
         report("the target, repeated", echo := np.resize(searched[0].target, options.k), 0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from sweeper.planning.setting import make_setting
 from transformers import AutoConfig
 
 from bounds.exact import Choice, Controls
@@ -16,7 +17,6 @@ from sweeper.engines.families import attention_projection
 from sweeper.job.config import Job, Prompt
 from sweeper.model.files import ModelSource
 from sweeper.model.source import load_model
-from sweeper.planning.setting import make_setting
 
 MAX_K = 64
 _PLOTTED = (1, 2, 4, 8)

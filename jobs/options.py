@@ -12,7 +12,7 @@ from sweeper.core.errors import InputError, suggestion
 if TYPE_CHECKING:
     from sweeper.job.config import Job
     from sweeper.job.study import Variant
-    from sweeper.planning.request import Request
+    from sweeper.planning.request import RunRequest
 
 SHIPPED = Path(__file__).parent
 
@@ -152,7 +152,7 @@ def make_job_or_study(flags: Mapping[str, Any]) -> "Job | list[Variant]":
     return (make_study if flags["job"] and is_study(find_job(flags["job"])) else make_job)(flags)
 
 
-def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "Request":
+def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "RunRequest":
     from sweeper.planning.request import make_request, names_a_folder
 
     name = flags["job"]
@@ -162,14 +162,14 @@ def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "Request"
     return make_request(find_job(name) if name and not is_run else name, overrides(flags), kind)
 
 
-def make_requests(flags: Mapping[str, Any]) -> "list[Request]":
+def make_requests(flags: Mapping[str, Any]) -> "list[RunRequest]":
     """One for a job or a run folder, and one for each run of a study."""
-    from sweeper.planning.request import Request, names_a_folder
+    from sweeper.planning.request import RunRequest, names_a_folder
 
     if flags["job"] and names_a_folder(flags["job"]):
         return [make_run_request(flags, "universal")]
     made = make_job_or_study(flags)
-    return [Request(one.job) for one in made] if isinstance(made, list) else [Request(made)]
+    return [RunRequest(one.job) for one in made] if isinstance(made, list) else [RunRequest(made)]
 
 
 def shipped_jobs() -> dict[str, Path]:

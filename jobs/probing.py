@@ -11,6 +11,7 @@ from typer import Option
 
 from jobs import options as flags
 from jobs import probe_views, terminal
+from jobs.running import run_on_ray
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
@@ -43,7 +44,7 @@ def reach(
 ) -> None:
     """Find a short prompt for one pair."""
     with _importing_quickly():
-        from sweeper.work.searcher import reach as search
+        from sweeper.api import reach as search
 
     with terminal.stdout_to_stderr():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
@@ -62,11 +63,11 @@ def explore(
     """Find every next token that one-token prompts reach, and more with longer ones."""
     import polars as pl
 
-    from actors.explore import explore as grow
+    from sweeper.experiments.explore import ExploreExperiment
     from sweeper.report.figures import reachable_png
     from sweeper.results.export import write_file, write_table
 
-    result = grow(job, x0, k, budget)
+    result = run_on_ray(ExploreExperiment(job, x0, k, budget))
     write_table(
         pl.DataFrame(result["reachable"], infer_schema_length=None),
         f"{result['out']}/reachable.csv",

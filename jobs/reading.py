@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -10,7 +10,19 @@ from jobs import options as flags
 from jobs import run_views, terminal
 from sweeper.core.errors import InputError
 
+if TYPE_CHECKING:
+    from sweeper.experiments.base import Experiment, Result
+
 log = logging.getLogger(__name__)
+
+
+def _run_here(experiment: "Experiment[Result]") -> "Result":
+    from sweeper.execution.local import LocalExecutor
+    from sweeper.experiments.base import run_experiment
+    from sweeper.report.progress import ProgressDisplay
+
+    with LocalExecutor(progress=ProgressDisplay()) as executor:
+        return run_experiment(experiment, executor)
 
 
 def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
@@ -33,22 +45,22 @@ def export(
     published: Annotated[bool, Option("--published", help="In the authors' columns.")] = False,
 ) -> None:
     """Write a run's results, one row a pair."""
-    from sweeper.job.record import input_paths
+    from sweeper.job.record import list_input_paths
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import as_published
-    from sweeper.results.run import open_run, stored_of
-    from sweeper.store.budgets import in_words
+    from sweeper.results.run import open_run
+    from sweeper.store.budget import BudgetSchedule
 
     if attempts and published:
         raise InputError("Give --attempts or --published, not both.")
     opened = open_run(folder)
-    check_destination(to, input_paths(stored_of(opened).manifest["local_paths"]))
+    check_destination(to, list_input_paths(opened.stored.manifest.local_paths))
     frame = opened.attempts() if attempts else opened.results()
-    if opened.manifest["extends"] and not attempts and (state := opened.status())["extension"]:
+    if opened.stored.manifest.extends and not attempts and (state := opened.status())["extension"]:
         log.warning(
             "The run is being extended. The rows with in_curve are its earlier curve, at a budget "
             "of %s, even where their status is pending.",
-            in_words(state["curve_budgets"]),
+            BudgetSchedule.of(state["curve_budgets"]).format_limits(),
         )
     if published and (left_out := frame.height - (frame := as_published(frame)).height):
         log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
@@ -67,15 +79,15 @@ def report(
     lengths: flags.Lengths = None,
 ) -> None:
     """Write figures, tables and one HTML page."""
-    from sweeper.report.gathering import gathered
+    from sweeper.report.inputs import gathered
     from sweeper.report.page import write_report
     from sweeper.store.folder import open_folder
 
     (runs, sections), decode = gathered(folders, lengths or ()), None
     if model is not None:
-        from sweeper.work.verify import decoder
+        from sweeper.experiments.verify import load_decoder
 
-        decode = decoder(runs, model)
+        decode = load_decoder(runs, model)
     destination = out or (f"{open_folder(folders[0])}/report" if len(folders) == 1 else "report")
     terminal.say(write_report(runs, destination.rstrip("/"), decode, sections))
 
@@ -85,10 +97,10 @@ def import_(
     out: Annotated[str, Option(help="The run folder to make.")],
 ) -> None:
     """Turn one of the authors' result tables into a run folder."""
+    from sweeper.experiments.import_table import ImportExperiment
     from sweeper.results.run import open_run
-    from sweeper.work.importing import import_table
 
-    import_table(table, out)
+    _run_here(ImportExperiment(table, out))
     run_views.show_status(open_run(out).status())
 
 
@@ -105,10 +117,10 @@ def verify(
     from sweeper.results.run import open_run
 
     opened = open_run(folder)
-    from sweeper.work.verify import verify as replay_all
+    from sweeper.experiments.verify import VerifyExperiment
 
     given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
-    verdict = replay_all(opened, flags.overrides(given))
+    verdict = _run_here(VerifyExperiment(opened, flags.overrides(given)))
     terminal.show(verdict, run_views.show_verdict, as_json)
     if verdict["missed"]:
         raise Exit(1)

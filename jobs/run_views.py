@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from jobs.terminal import Result, harmless_lines, say, table
 from sweeper.core.text import visible
-from sweeper.results.untried import never_tried, untried_in_words
-from sweeper.store.budgets import in_words, with_units
+from sweeper.results.coverage import never_tried, untried_in_words
+from sweeper.store.budget import BudgetSchedule
 
 if TYPE_CHECKING:
     from sweeper.results.run import Run
@@ -58,7 +58,7 @@ def show_status(status: Result) -> None:
         f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
     )
     if status["model_tokens"] is not None:
-        budget = with_units(status["budgets"], status["tries"])
+        budget = BudgetSchedule.of(status["budgets"], status["tries"])
         cap = f", with a budget of {budget} a pair" if status["budget"] else ""
         say(f"{status['model_tokens']:,} model tokens{cap}")
     if status["withdrawn_tokens"]:
@@ -82,7 +82,11 @@ def show_status(status: Result) -> None:
         say(
             f"The run is being extended, and has finished its first {extension['curve_pairs']:,} "
             f"pairs. The curve is the earlier one, of {status['curve_pairs']:,} pairs"
-            + (f" at a budget of {in_words(budgets)}." if budgets[-1] else ".")
+            + (
+                f" at a budget of {BudgetSchedule.of(budgets).format_limits()}."
+                if budgets[-1]
+                else "."
+            )
         )
     elif status["curve_pairs"] < status["pairs"]:
         say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
@@ -97,8 +101,8 @@ def show_status(status: Result) -> None:
 def show_witnesses(run: "Run") -> None:
     from sweeper.results.compression import compression_in_words
     from sweeper.results.examples import example_table, explain_marks
-    from sweeper.results.giving_away import giving_away_in_words
     from sweeper.results.run import witnesses_of
+    from sweeper.results.target_leakage import giving_away_in_words
 
     witnesses = witnesses_of(run)
     for line in (*giving_away_in_words(witnesses), *compression_in_words(run)):

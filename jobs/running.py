@@ -12,31 +12,41 @@ from jobs import run_views, terminal
 from sweeper.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from sweeper.experiments.base import Experiment, Result
     from sweeper.job.config import Job
     from sweeper.job.study import Variant
-    from sweeper.planning.request import Request
+    from sweeper.planning.request import RunRequest
 
 log = logging.getLogger(__name__)
 
 
+def run_on_ray(experiment: "Experiment[Result]") -> "Result":
+    from actors.executor import RayExecutor
+    from sweeper.experiments.base import run_experiment
+
+    with RayExecutor() as executor:
+        return run_experiment(experiment, executor)
+
+
 @flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_run_request)
-def run(request: "Request") -> None:
+def run(request: "RunRequest") -> None:
     """Run a sweep, or resume it.
 
     A run folder in place of the job resumes that run, or with --out repeats it.
     """
-    from sweeper.planning.request import out_of
+    from sweeper.planning.request import require_out
 
     log.info(
-        "Sweeping %s into %s. Loading the libraries first.", request.job.model, out_of(request.job)
+        "Sweeping %s into %s. Loading the libraries first.",
+        request.job.model,
+        require_out(request.job),
     )
-    from actors.session import Session
-    from actors.sweep import sweep
+    from sweeper import open_run
+    from sweeper.experiments.sweep import SweepExperiment
     from sweeper.report.figures import curve_png
     from sweeper.results.export import write_file
 
-    with Session() as session:
-        finished = sweep(request, session)
+    finished = open_run(run_on_ray(SweepExperiment(request)))
     state, plot = finished.status(), f"{finished.location}/curve.png"
     run_views.show_status(state)
     run_views.show_witnesses(finished)
@@ -52,14 +62,14 @@ def run(request: "Request") -> None:
 @flags.takes_job(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
-    from sweeper.job.record import input_paths, local_paths_of
+    from sweeper.job.record import find_local_paths, list_input_paths
     from sweeper.results.export import check_destination, write_table
 
-    check_destination(to, input_paths(local_paths_of(job)))
-    from actors.sweep import make_pairs
+    check_destination(to, list_input_paths(find_local_paths(job)))
+    from sweeper.experiments.pairs import PairsExperiment
     from sweeper.results.run import LATER_PAIR_COLUMNS, PAIR_COLUMNS
 
-    frame = make_pairs(job).select(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
+    frame = run_on_ray(PairsExperiment(job)).select(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
     write_table(frame, to)
     log.info("Wrote %d pairs to %s.", frame.height, to)
 
@@ -67,9 +77,9 @@ def pairs(job: "Job", to: flags.To) -> None:
 @flags.takes_job(*flags.RUN_FLAGS, make=flags.make_job_or_study)
 def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
     """Say what a job or a study will take, without loading any weights."""
+    from sweeper.experiments.study import estimate_study
     from sweeper.planning.estimate import estimate
     from sweeper.planning.plan import make_plan
-    from sweeper.work.study import estimate_study
 
     if not isinstance(job, list):
         return terminal.show(estimate(make_plan(job)), run_views.show_plan, as_json)
@@ -79,9 +89,9 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
 
 
 @flags.takes_job(*flags.RUN_FLAGS, make=flags.make_requests)
-def fetch(requests: "list[Request]") -> None:
+def fetch(requests: "list[RunRequest]") -> None:
     """Download all that a job, a study or a run folder needs, for nodes that have no network."""
-    from sweeper.work.fetching import fetch_all
+    from sweeper.planning.fetch import fetch_all
 
     for line in fetch_all(requests):
         terminal.say(line)
@@ -116,35 +126,31 @@ def audit(
     from sweeper.results.run import open_run
 
     opened = open_run(folder)
-    from actors.audit import audit as search_again
-    from actors.session import Session
+    from sweeper.experiments.audit import AuditExperiment
 
     given = {"model": model, "engine": engine, "device": device, "replicas": replicas}
     given |= {"gpus": gpus, "address": address}
-    with Session() as session:
-        hardware = flags.overrides({**given, "settings": settings})
-        found = search_again(opened, sample, factor, hardware, session)
+    hardware = flags.overrides({**given, "settings": settings})
+    found = run_on_ray(AuditExperiment(opened, sample, factor, hardware))
     terminal.show(found, run_views.show_audit, as_json)
 
 
 @flags.takes_job(*flags.RUN_FLAGS, make=partial(flags.make_run_request, kind="universal"))
 def universal(
-    request: "Request",
+    request: "RunRequest",
     holdout: Annotated[
         float | None, Option(metavar="SHARE", help="Of the states, kept from the search [0.3].")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Find, for each length, one prompt that reaches as many pairs as it can."""
-    from actors.session import Session
-    from actors.universal import universal as search
+    from sweeper.experiments.universal import UniversalExperiment
     from sweeper.results.folders import sweep_around
     from sweeper.results.run import Run
 
-    with Session() as session:
-        found = search(request, holdout, session)
+    found = run_on_ray(UniversalExperiment(request, holdout))
     origin = request.origin
-    is_sweep = origin is not None and origin.manifest["kind"] == "sweep"
+    is_sweep = origin is not None and origin.manifest.is_sweep
     sweep = Run(str(origin.folder)) if origin and is_sweep else sweep_around(found)
     terminal.show(found.findings(sweep), run_views.show_universal, as_json)
 
@@ -152,13 +158,11 @@ def universal(
 @flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_study)
 def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
     """Run a job for every combination of the values under 'vary', and compare them."""
-    from actors.session import Session
-    from actors.study import study as run_all
-    from sweeper.report.gathering import gathered
+    from sweeper.experiments.study import StudyExperiment
+    from sweeper.report.inputs import gathered
     from sweeper.report.page import write_report
 
-    with Session() as session:
-        finished = run_all(variants, session)
+    finished = run_on_ray(StudyExperiment(variants))
     run_views.show_study(finished.status())
     runs, sections = gathered([finished.location], lengths or ())
     for header, *rows in sections[0].tables:

@@ -4,24 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sweeper.api import Searcher, reach
     from sweeper.core.errors import InputError, RunError
+    from sweeper.execution.progress import Progress
+    from sweeper.experiments.reach import Reach
     from sweeper.job.config import Job
     from sweeper.results.run import Run, open_run
-    from sweeper.work.reach import Reach
-    from sweeper.work.searcher import Searcher, reach
 
-__all__ = ["InputError", "Job", "Reach", "Run", "RunError", "Searcher", "open_run", "reach"]
+__all__ = [
+    "InputError",
+    "Job",
+    "Progress",
+    "Reach",
+    "Run",
+    "RunError",
+    "Searcher",
+    "open_run",
+    "reach",
+]
 
 # Imported on first use: reading a run needs no torch, and the engines need no Polars.
 _MODULES = {
     "InputError": "core.errors",
     "RunError": "core.errors",
     "Job": "job.config",
+    "Progress": "execution.progress",
     "Run": "results.run",
     "open_run": "results.run",
-    "Reach": "work.reach",
-    "Searcher": "work.searcher",
-    "reach": "work.searcher",
+    "Reach": "experiments.reach",
+    "Searcher": "api",
+    "reach": "api",
 }
 
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from sweeper import open_run
+from sweeper.execution.local import LocalExecutor
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.import_table import ImportExperiment
 from sweeper.report import page
-from sweeper.work.importing import import_table
 from tests.support import ROOT
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format-1"
@@ -27,8 +29,8 @@ def write_published(path, rows):
 
 
 def imported(table, rows):
-    import_table(write_published(table, rows), out := str(table.with_suffix("")))
-    return open_run(out)
+    experiment = ImportExperiment(write_published(table, rows), str(table.with_suffix("")))
+    return open_run(run_experiment(experiment, LocalExecutor()))
 
 
 def altered(folder, change):
@@ -48,3 +50,10 @@ def brief_report(runs, out, decode=None, figures=()):
     with patch.object(page, "CHARTS", charts):
         page.write_report(runs, str(out), decode)
     return out
+
+
+def with_manifest(run, **fields):
+    """The same run, opened again as if its manifest had these fields."""
+    run = open_run(run.location)
+    run.stored = replace(run.stored, manifest=run.stored.manifest.update(fields))
+    return run

@@ -12,6 +12,7 @@ import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -109,3 +110,16 @@ def family_of_processes():
     finally:
         family.end()
         shutil.rmtree(family.scratch, ignore_errors=True)
+
+
+def replica_spec(job, footprint, engine):
+    """What sizing reads of a job, for a model that need not be here."""
+    from sweeper.execution.executor import ReplicaSpec
+
+    hardware = {
+        key: getattr(job, key) for key in ("device", "gpus", "replicas", "address", "runtime")
+    }
+    loader = SimpleNamespace(engine=engine)
+    return ReplicaSpec(
+        loader=loader, footprint=footprint, requested_engine=job.engine, run_name="", **hardware
+    )

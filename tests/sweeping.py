@@ -5,42 +5,65 @@ from unittest.mock import patch
 
 import pytest
 
-from actors.session import Session
-from actors.sweep import sweep
+from actors.executor import RayExecutor
 from sweeper import RunError, open_run
+from sweeper.experiments.audit import AuditExperiment
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.stages import ClimbStage
+from sweeper.experiments.study import StudyExperiment
+from sweeper.experiments.sweep import SweepExperiment
+from sweeper.experiments.universal import UniversalExperiment
 from sweeper.planning.request import make_request
-from sweeper.work.sweep import Sweep
+
+
+def sweep(request, executor):
+    return open_run(run_experiment(SweepExperiment(request), executor))
+
+
+def audit(run, sample, factor, overrides, executor):
+    return run_experiment(AuditExperiment(run, sample, factor, overrides), executor)
+
+
+def universal(request, holdout, executor):
+    return run_experiment(UniversalExperiment(request, holdout), executor)
+
+
+def study(variants, executor):
+    return run_experiment(StudyExperiment(variants), executor)
 
 
 def sweep_once(job, loader):
-    with Session(loader) as session:
-        return sweep(make_request(job, {}), session)
+    with RayExecutor(loader) as executor:
+        return sweep(make_request(job, {}), executor)
 
 
 @contextmanager
 def sweeping(loader=None):
     """Gives `run(job or folder, out, stop_after attempts, **overrides)`."""
-    with Session(loader) as session:
+    with RayExecutor(loader) as executor:
 
         def run(job, out=None, stop_after=None, **overrides):
             request = make_request(job, overrides | ({"out": out} if out else {}))
             if stop_after is None:
-                return sweep(request, session)
-            finish, taken = Sweep.finish, []
+                return sweep(request, executor)
+            finish, taken = ClimbStage.finish, []
 
-            def stopping(workload, key, value):
+            def stopping(stage, key, value):
                 if len(taken) < stop_after:
                     taken.append(key)
-                    finish(workload, key, value)
+                    finish(stage, key, value)
                 else:
-                    session.stop.set()
+                    executor.stop.set()
 
-            with patch.object(Sweep, "finish", stopping), pytest.raises(RunError, match="Stopped"):
-                sweep(request, session)
-            session.stop.clear()
+            with (
+                patch.object(ClimbStage, "finish", stopping),
+                pytest.raises(RunError, match="Stopped"),
+            ):
+                sweep(request, executor)
+            executor.stop.clear()
             return open_run(request.job.out)
 
-        run.session = session
+        run.executor = executor
         yield run
 
 

@@ -10,22 +10,22 @@ import pytest
 from sweeper import InputError, Job
 from sweeper.job.pair_keys import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from sweeper.results.export import write_table
 from tests import chats, models
 from tests.support import data
 
 
 @cache
-def setting_of(model=models.GPT2, **prompt):
-    return make_setting(Job(model=model, prompt=prompt))
+def resolved_for(model=models.GPT2, **prompt):
+    return resolve_job(Job(model=model, prompt=prompt))
 
 
-def advice_on(tmp_path, content, name="p.csv", setting=None):
+def advice_on(tmp_path, content, name="p.csv", resolved=None):
     (tmp_path / name).write_text(content)
-    setting = setting or setting_of()
-    job = setting.job.model_copy(update={"pairs": Pairs(file=str(tmp_path / name))})
-    return plan_from_source(replace(setting, job=job)).advice
+    resolved = resolved or resolved_for()
+    job = resolved.job.model_copy(update={"pairs": Pairs(file=str(tmp_path / name))})
+    return plan_from_source(replace(resolved, job=job)).warnings
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_every_row_of_the_authors_table_agrees_with_its_ids():
 def test_a_long_state_is_warned_of_only_under_a_budget_in_tokens(tmp_path):
     (tmp_path / "p.csv").write_text(f"x0,y\nA, b\n{'so ' * 500}on, and\n")
     by_default, capped = (
-        make_plan(Job(pairs=str(tmp_path / "p.csv"), budget=budget)).advice
+        make_plan(Job(pairs=str(tmp_path / "p.csv"), budget=budget)).warnings
         for budget in (None, 40_000)
     )
     assert not by_default
@@ -109,11 +109,11 @@ def test_a_long_state_is_warned_of_only_under_a_budget_in_tokens(tmp_path):
 
 
 def test_a_target_must_start_as_the_templates_replies_do(tmp_path):
-    smol = setting_of(models.SMOL_INSTRUCT, placement="chat_user")
-    spaced = setting_of(models.save_tiny(tmp_path, chat=chats.NO_SYSTEM), placement="chat_user")
-    for setting, why in ((smol, "replies start with no space"), (spaced, "puts a space in front")):
-        assert not plan_of_one(setting, "Why?", "the").advice
-        (line,) = plan_of_one(setting, "Why?", " the").advice
+    smol = resolved_for(models.SMOL_INSTRUCT, placement="chat_user")
+    spaced = resolved_for(models.save_tiny(tmp_path, chat=chats.NO_SYSTEM), placement="chat_user")
+    for resolved, why in ((smol, "replies start with no space"), (spaced, "puts a space in front")):
+        assert not plan_of_one(resolved, "Why?", "the").warnings
+        (line,) = plan_of_one(resolved, "Why?", " the").warnings
         assert why in line
     assert spaced.vocabulary.decode(plan_of_one(spaced, "Why?", "the").first_pair.target) == " the"
 

@@ -9,16 +9,15 @@ import pytest
 import torch
 from scipy.stats import hypergeom
 
-from actors.audit import audit
-from actors.session import Session
+from actors.executor import RayExecutor
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run
+from sweeper.experiments.stages import ClimbStage
 from sweeper.report.page import write_report
 from sweeper.results.audit import audited_curve, could_get_shorter, draw
-from sweeper.work.sweep import Sweep
 from tests import models
 from tests.support import write_pairs
-from tests.sweeping import files_of, sweeping
+from tests.sweeping import audit, files_of, sweeping
 
 ENGINE = StandIn(steering=0.01, spread=2)
 
@@ -32,7 +31,7 @@ def run(shared_ray):
 @pytest.fixture
 def audited(run):
     return lambda folder, sample=10, factor=8, **keys: audit(
-        open_run(folder), sample, factor, keys, run.session
+        open_run(folder), sample, factor, keys, run.executor
     )
 
 
@@ -90,7 +89,7 @@ def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(
 ):
     with sweeping(StandIn(free=0, steering=0)) as run:
         budgets = [
-            audit(run({**job, "limit": 2}, tmp_path / "run", budget=budget), 2, 2, {}, run.session)
+            audit(run({**job, "limit": 2}, tmp_path / "run", budget=budget), 2, 2, {}, run.executor)
             for budget in (200, 800)
         ]
     assert [one["budget"] for one in budgets] == ["400 model tokens", "1,600 model tokens"]
@@ -100,7 +99,7 @@ def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(
 def test_with_nothing_left_to_shorten_no_replica_starts(tiny, tmp_path, shared_ray):
     job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 4), "replicas": 1}
     with sweeping(StandIn(free=1)) as run:
-        found = audit(run(job, tmp_path / "run"), 10, 8, {}, Session())
+        found = audit(run(job, tmp_path / "run"), 10, 8, {}, RayExecutor())
     assert (found["sampled"], found["curve"][0]["high"]) == (0, 0)
 
 
@@ -147,18 +146,22 @@ def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited,
 
 def test_a_stopped_audit_resumes_to_the_same_result(run, audited, job, tmp_path, monkeypatch):
     run(job, out := tmp_path / "run")
-    expected, finish, calls = audited(shutil.copytree(out, tmp_path / "copy")), Sweep.finish, []
+    expected, finish, calls = (
+        audited(shutil.copytree(out, tmp_path / "copy")),
+        ClimbStage.finish,
+        [],
+    )
 
-    def stopping(workload, key, value):
+    def stopping(stage, key, value):
         calls.append(value)
-        finish(workload, key, value)
+        finish(stage, key, value)
         if len(calls) == 15:
-            run.session.stop.set()
+            run.executor.stop.set()
 
-    monkeypatch.setattr(Sweep, "finish", stopping)
+    monkeypatch.setattr(ClimbStage, "finish", stopping)
     with pytest.raises(RunError, match="Stopped"):
         audited(out)
-    run.session.stop.clear()
+    run.executor.stop.clear()
     write_report([open_run(out)], str(tmp_path / "report"))
     assert "An audit" not in (tmp_path / "report" / "index.html").read_text()
     assert audited(out) == expected

@@ -51,7 +51,7 @@ def written(path, rows=ROWS):
 
 def frames(model, file, **prompt):
     plan = make_plan(Job(model=model, pairs=str(file), prompt={"placement": "chat_user", **prompt}))
-    return [plan.setting.rules.frame(pair) for pair in pairs_in(plan.rows)]
+    return [plan.resolved.rules.frame(pair) for pair in pairs_in(plan.rows)]
 
 
 @pytest.mark.parametrize("placement", ["chat_system", "chat_after"])

@@ -69,7 +69,7 @@ def test_a_submitted_job_stops_and_resumes(tiny, tmp_path, family):
 
     def exported():
         token = {"Authorization": f"Bearer {family.environment['RAY_AUTH_TOKEN']}"}
-        request = urllib.request.Request(f"http://127.0.0.1:{metrics}", headers=token)
+        request = urllib.request.RunRequest(f"http://127.0.0.1:{metrics}", headers=token)
         with suppress(OSError), urllib.request.urlopen(request) as page:
             return b"ray_sweeper_tokens_per_second" in page.read()
 

@@ -4,7 +4,6 @@ import re
 import subprocess
 import tomllib
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
@@ -14,14 +13,14 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.common_pb2 import LabelSelectorOperator
 from ruamel.yaml import YAML
 
-from actors import autoscaler, sizing
+from actors import autoscaler, resources
 from actors.cluster import IN_OUR_IMAGE, check_outlives_job
 from jobs.options import shipped_jobs, shipped_studies
 from sweeper import InputError
 from sweeper.job.jobfile import load_job
 from sweeper.job.study import load_study
 from sweeper.model.hardware import Footprint
-from tests.support import ROOT
+from tests.support import ROOT, replica_spec
 from tests.test_jobs import PANEL
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
@@ -60,11 +59,11 @@ def launched(size, selector):
 
 @pytest.mark.parametrize("job", JOBS, ids=lambda job: job.model)
 def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
-    monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
-    monkeypatch.setattr(sizing.ray, "nodes", list)
-    monkeypatch.setattr(sizing, "vllm_is_installed", lambda: True)
+    monkeypatch.setattr(resources.ray, "cluster_resources", dict)
+    monkeypatch.setattr(resources.ray, "nodes", list)
+    monkeypatch.setattr(resources, "vllm_is_installed", lambda: True)
     footprint = Footprint(PANEL.get(job.model, PANEL["huggyllama/llama-7b"]), "bfloat16")
-    size = sizing.cluster_size(SimpleNamespace(job=job, footprint=footprint, engine=job.engine))
+    size = resources.size_cluster_pool(replica_spec(job, footprint, job.engine))
     kind, gpus = ("gpu-40b", 4) if "40b" in job.model else ("gpu-7b", 1)
     kind, gpus = (kind, gpus) if job.model in PANEL else ("cpu", 0)
     assert size.gpus == gpus
@@ -73,7 +72,7 @@ def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
 
 
 def test_without_its_selector_a_small_replica_would_launch_the_large_nodes():
-    assert "gpu-40b" in launched(sizing.Size(replicas=8, cpus=1, gpus=1, group=1), {})
+    assert "gpu-40b" in launched(resources.PoolSize(replicas=8, cpus=1, gpus=1, group=1), {})
 
 
 def test_the_cluster_file_passes_rays_own_schema_and_installs_nothing():

@@ -13,7 +13,7 @@ from sweeper import InputError, Job, Searcher
 from sweeper.model.in_memory import Borrowed
 from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import plan_from_source, plan_of_one
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from tests import chats, kinds, models
 
 PLACEMENTS = [
@@ -53,18 +53,18 @@ THINKS_UNASKED = (
 @cache
 def _setting(kind, chat, keys):
     loaded = Borrowed(*kinds.shared(kind, chat)).loaded(for_a_run=False)
-    return make_setting(Job(**json.loads(keys)), None, loaded)
+    return resolve_job(Job(**json.loads(keys)), None, loaded)
 
 
-def setting_of(kind, chat=None, **keys):
+def resolved_for(kind, chat=None, **keys):
     return _setting(kind, chat, json.dumps(keys))
 
 
 def ids_for(kind, state, target, chat=None, **keys):
     """The input with no prompt, and the target."""
-    setting = setting_of(kind, chat, **keys)
-    pair = plan_of_one(setting, state, target).first_pair
-    return list(setting.rules.frame(pair).unprompted), list(pair.target)
+    resolved = resolved_for(kind, chat, **keys)
+    pair = plan_of_one(resolved, state, target).first_pair
+    return list(resolved.rules.frame(pair).unprompted), list(pair.target)
 
 
 def tokens_for(kind, *pair, **keys):
@@ -132,12 +132,12 @@ def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
 @settings(max_examples=40)
 @given(st.sampled_from(PLACEMENTS), texts.filter(lambda text: "e" in text), texts)
 def test_a_prompt_is_called_typeable_only_if_typing_it_gives_its_ids(kind, place, state, words):
-    setting, tokenizer = setting_of(kind, prompt=place), kinds.shared(kind)[1]
+    resolved, tokenizer = resolved_for(kind, prompt=place), kinds.shared(kind)[1]
     state = "" if place.get("placement") == "alone" else state
-    pair = plan_of_one(setting, state, [40]).first_pair
-    (prompt,) = setting.vocabulary.encode_continuations([words])
-    text, is_typeable = setting.template.spelled(pair, prompt)
-    ids = list(setting.rules.frame(pair).around(prompt))
+    pair = plan_of_one(resolved, state, [40]).first_pair
+    (prompt,) = resolved.vocabulary.encode_continuations([words])
+    text, is_typeable = resolved.template.spelled(pair, prompt)
+    ids = list(resolved.rules.frame(pair).around(prompt))
     assert is_typeable == (typed(tokenizer, place, text, state) == ids)
 
 
@@ -175,9 +175,9 @@ def test_an_input_has_its_start_tokens_once(kind, bos, start):
     tokenizer = kinds.shared(kind)[1]
     bare = tokenizer.encode("The river", add_special_tokens=False)
     first = tokenizer.convert_tokens_to_ids(start)
-    setting = setting_of(kind, bos=bos)
+    resolved = resolved_for(kind, bos=bos)
     for state in ("The river", "".join(start) + "The river", bare, first + bare):
-        frame = setting.rules.frame(plan_of_one(setting, state, " the").first_pair)
+        frame = resolved.rules.frame(plan_of_one(resolved, state, " the").first_pair)
         assert (list(frame.around(())), list(frame.around((40,)))) == (
             first + bare,
             [*first, 40, *bare],
@@ -197,12 +197,12 @@ def test_an_indented_state_keeps_every_space():
 
 def test_a_tokenizer_that_adds_a_space_adds_none_to_a_target():
     assert tokens_for("prefix_space", "She opened the door", ",")[1] == [","]
-    rows = plan_from_source(setting_of("prefix_space", pairs={"y": ","})).pairs({})
+    rows = plan_from_source(resolved_for("prefix_space", pairs={"y": ","})).pairs({})
     assert set(rows["y"]) == {","}
 
 
 def test_a_sampled_state_is_exported_as_the_text_that_gives_its_ids():
-    rows = plan_from_source(setting_of("always_a_space")).pairs({})
+    rows = plan_from_source(resolved_for("always_a_space")).pairs({})
     tokenizer = kinds.shared("always_a_space")[1]
     assert [tokenizer.encode(text)[1:] for text in rows["x0"]] == rows["x0_ids"].to_list()
 
@@ -227,21 +227,21 @@ def test_a_target_that_is_unclear_or_unsayable_is_refused_with_its_row(
     with pytest.raises(
         InputError, match=rf"row 2 \(line 2\): .*{re.escape(message)}.* in row 3 too"
     ):
-        plan_from_source(setting_of(kind, pairs=str(file), prompt=keys))
+        plan_from_source(resolved_for(kind, pairs=str(file), prompt=keys))
 
 
 def test_a_sampled_target_that_the_tokenizer_lacks_is_refused(tmp_path):
     (corpus := tmp_path / "c.txt").write_text("the 雪")
     pairs = {"corpus": str(corpus), "unit": "word", "lengths": [1], "states": 1}
     with pytest.raises(InputError, match=r"cannot spell the text at c\.txt:1:1"):
-        plan_from_source(setting_of("unknown_token", pairs=pairs))
+        plan_from_source(resolved_for("unknown_token", pairs=pairs))
 
 
 def test_no_prompt_holds_a_marker_of_the_template():
     chat = {"placement": "chat_user", "typeable": False}
-    marked, tokenizer = setting_of("plain_markers", prompt=chat), kinds.shared("plain_markers")[1]
+    marked, tokenizer = resolved_for("plain_markers", prompt=chat), kinds.shared("plain_markers")[1]
     assert not {*tokenizer.convert_tokens_to_ids(chats.MARKERS)} & {*marked.rules.alphabet.ids}
-    spelt = setting_of("sentencepiece", prompt=chat)  # its markers are several tokens each
+    spelt = resolved_for("sentencepiece", prompt=chat)  # its markers are several tokens each
     pair = plan_of_one(spelt, "Why?", "the").first_pair
     harmless, marker = spelt.vocabulary.encode_continuations(["[and]", "[end]"])
     assert (spelt.rules.accepts(pair, harmless), spelt.rules.accepts(pair, marker)) == (True, False)
@@ -288,8 +288,8 @@ def test_the_named_template_is_the_one_that_transformers_chooses(options):
         "tool_use": "Use {{ tools[0].function.name }}." + chats.MARKED,
     }
     job = Job(prompt={"placement": "chat_user", "chat_options": options})
-    setting = make_setting(job, None, Borrowed(model, tokenizer).loaded(for_a_run=False))
-    frame = setting.rules.frame(plan_of_one(setting, "Why?", "Yes").first_pair)
+    resolved = resolve_job(job, None, Borrowed(model, tokenizer).loaded(for_a_run=False))
+    frame = resolved.rules.frame(plan_of_one(resolved, "Why?", "Yes").first_pair)
     turns = chats.typed("chat_user", "", "Why?")
     assert list(frame.unprompted) == chats.ids_of(tokenizer, turns, **options)
 
@@ -312,13 +312,13 @@ def test_an_option_that_would_be_ignored_is_refused(options, message):
 
 
 def test_a_state_that_no_text_gives_can_still_be_searched_in_a_template():
-    setting = setting_of("byte_level", prompt={"template": "Q:{state}{prompt}"})
-    letters = [setting.vocabulary.encode(letter)[0] for letter in " the"]
-    pair = plan_of_one(setting, letters, [40]).first_pair
-    word = setting.vocabulary.encode(" the")
-    assert setting.template.spelled(pair, word) == (" the", False)
-    assert setting.rules.accepts(pair, word)
-    assert not setting.rules.accepts(pair, tuple(letters))
+    resolved = resolved_for("byte_level", prompt={"template": "Q:{state}{prompt}"})
+    letters = [resolved.vocabulary.encode(letter)[0] for letter in " the"]
+    pair = plan_of_one(resolved, letters, [40]).first_pair
+    word = resolved.vocabulary.encode(" the")
+    assert resolved.template.spelled(pair, word) == (" the", False)
+    assert resolved.rules.accepts(pair, word)
+    assert not resolved.rules.accepts(pair, tuple(letters))
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "always_a_space"])
@@ -329,19 +329,19 @@ def test_text_as_the_tokenizer_decodes_it_agrees_with_its_ids(tmp_path, kind):
     row = {f"{name}_ids": tokenizer.convert_tokens_to_ids(tokens) for name, tokens in sides.items()}
     row |= {name: tokenizer.decode(row[f"{name}_ids"]) for name in sides}
     (file := tmp_path / "p.jsonl").write_text(json.dumps(row))
-    pair = plan_from_source(setting_of(kind, pairs=str(file), bos=False)).first_pair
+    pair = plan_from_source(resolved_for(kind, pairs=str(file), bos=False)).first_pair
     assert (row["y"], list(pair.state), list(pair.target)) == ("the", row["x0_ids"], row["y_ids"])
 
 
 def test_a_table_of_pairs_reads_back_as_the_same_input(tmp_path):
     for number, place in enumerate(PLACEMENTS[:1] + PLACEMENTS[3:]):
-        first = plan_from_source(setting_of("sentencepiece", prompt=place, limit=8))
+        first = plan_from_source(resolved_for("sentencepiece", prompt=place, limit=8))
         first.pairs({})["x0", "y", "x0_ids", "y_ids", "source"].write_ndjson(
             file := tmp_path / f"{number}.jsonl"
         )
-        again = plan_from_source(setting_of("sentencepiece", prompt=place, pairs=str(file)))
+        again = plan_from_source(resolved_for("sentencepiece", prompt=place, pairs=str(file)))
         inputs = [
-            [(plan.setting.rules.frame(pair), pair.target) for pair in pairs_in(plan.rows)]
+            [(plan.resolved.rules.frame(pair), pair.target) for pair in pairs_in(plan.rows)]
             for plan in (first, again)
         ]
         assert inputs[0] == inputs[1], place

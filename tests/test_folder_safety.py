@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.stand_in import StandIn
 from sweeper import RunError, open_run
+from sweeper.experiments.stages import ClimbStage
 from sweeper.store import lease
-from sweeper.work.sweep import Sweep
 from tests import models
 from tests.support import write_pairs
 from tests.sweeping import files_of, sweeping
@@ -88,7 +88,7 @@ def test_no_output_replaces_a_runs_files_or_an_input(run, job, tmp_path, cli, mo
 
 @pytest.mark.parametrize("harm", ["move", "delete", "replace"])
 def test_a_folder_that_goes_from_under_its_driver_stops_it(run, job, tmp_path, monkeypatch, harm):
-    calm, out, commit = run(job, tmp_path / "calm"), tmp_path / "run", Sweep.commit
+    calm, out, commit = run(job, tmp_path / "calm"), tmp_path / "run", ClimbStage.commit
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
     left_behind = []
 
@@ -104,7 +104,7 @@ def test_a_folder_that_goes_from_under_its_driver_stops_it(run, job, tmp_path, m
         commit(sweep)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="was moved or deleted"):
-        patch.setattr(Sweep, "commit", harmful)
+        patch.setattr(ClimbStage, "commit", harmful)
         run(job, out)
     assert (out.exists(), [files_of(out)]) == (harm == "replace", left_behind)
     if harm == "move":

@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import threading
 
 import polars as pl
 import pytest
 
 from sweeper import InputError, open_run
 from sweeper.job import record
-from sweeper.planning import setting, stored_model
+from sweeper.planning import resume, stored_model
 from sweeper.store import attempt_log, columns
 from sweeper.store.columns import digest, to_parquet
+from sweeper.store.directory import RunDirectory
 from tests import models
 from tests.support import ROOT
 from tests.sweeping import attempts_of, files_of, sweeping
@@ -56,13 +58,13 @@ def test_a_folder_resumes_with_a_new_column_and_identity_key(version, run, tmp_p
     monkeypatch.setitem(columns.ATTEMPT_COLUMNS, "mood", pl.String)
     monkeypatch.setitem(columns.DEFAULTS, "mood", pl.lit("calm"))
     monkeypatch.setattr(attempt_log, "MERGE_AT", 2)  # so that old parts are merged with new ones
-    identity = record.job_identity
+    identity = record.make_job_identity
 
     def with_a_new_key(job):
         return identity(job) | {"new.key": job.retry_failed}
 
-    for module in (record, setting):
-        monkeypatch.setattr(module, "job_identity", with_a_new_key)
+    for module in (record, resume):
+        monkeypatch.setattr(module, "make_job_identity", with_a_new_key)
     before = open_run(folder)
     assert before.status()["pending"] > 0
     assert set(before.attempts()["mood"]) == {"calm"}
@@ -147,7 +149,7 @@ def test_a_ladder_of_format_1_matches_its_job_file_though_its_numbers_were_text(
     manifest = json.loads((path := copy_of(1, tmp_path) / "manifest.json").read_text())
     manifest["identity"]["strategy"] = manifest["job"]["ladder"] = stored
     path.write_text(json.dumps(manifest))
-    (rung,) = record.stored_identity(open_run(path.parent).manifest)["strategy"]
+    (rung,) = record.read_identity(open_run(path.parent).stored.manifest)["strategy"]
     assert (rung["params"], rung["budget"]) == ({"lr": 0.001}, None)
 
 
@@ -159,3 +161,37 @@ def test_a_newer_format_or_damaged_pairs_are_refused(tmp_path):
     (folder / "manifest.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="format version 99"):
         open_run(folder)
+
+
+def with_keys(folder, **keys):
+    manifest = json.loads((path := folder / "manifest.json").read_text())
+    path.write_text(json.dumps(manifest | keys))
+    return folder
+
+
+def test_a_manifest_of_todays_format_is_read_and_written_as_it_is():
+    written = json.loads((FIXTURES / "format-3/manifest.json").read_text())
+    assert json.dumps(open_run(FIXTURES / "format-3").manifest) == json.dumps(written)
+
+
+def test_saving_keeps_the_keys_that_a_later_release_has_added(tmp_path):
+    model = open_run(FIXTURES / "format-3").manifest["model"] | {"mood": "calm"}
+    folder = with_keys(copy_of(3, tmp_path), model=model, later=[1])
+    with RunDirectory(str(folder), "sweep").open_for_writing(0, threading.Event()) as writer:
+        writer.save({"growth": 7})
+    saved = json.loads((folder / "manifest.json").read_text())
+    assert (saved["growth"], saved["later"], saved["model"]) == (7, [1], model)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"kind": "later"}, "kind of run that this release does not know"),
+        ({"lengths": "ten"}, "is damaged"),
+        ({"layout": {"lead": None}}, "is damaged"),
+        ({"job": []}, "is damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_understood_is_refused(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        open_run(with_keys(copy_of(3, tmp_path), **keys))

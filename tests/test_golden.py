@@ -1,4 +1,4 @@
-"""Each kind of run gives the results that are frozen in tests/golden.
+"""Each kind of run gives the results that are frozen in tests/golden, in this process and on Ray.
 
 Only a change that raises SEARCH_VERSION may alter them. To freeze them again, run this file with
 SWEEPER_FREEZE=1, and read the diff.
@@ -9,15 +9,15 @@ import os
 
 import pytest
 
-from actors.audit import audit
-from actors.session import Session
-from actors.study import study
-from actors.sweep import sweep
-from actors.universal import universal
+from actors.executor import RayExecutor
+from sweeper.execution.local import LocalExecutor
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.verify import VerifyExperiment
 from sweeper.job.study import load_study
 from sweeper.planning.request import make_request
 from sweeper.results.compression import control_rows
 from tests.support import ROOT
+from tests.sweeping import audit, study, sweep, universal
 
 GOLDEN = ROOT / "tests/golden"
 # The weights are in the repository, and with one sequence a batch no result depends on timing.
@@ -29,18 +29,20 @@ TEXTS = [[129, 142, 447], [227, 227, 227], [60, 61, 62]]
 """The model says the first two after a short prompt."""
 
 
-@pytest.fixture(scope="module")
-def session(shared_ray):
-    with Session() as session:
-        yield session
+@pytest.fixture(scope="module", params=[LocalExecutor, RayExecutor])
+def executor(request):
+    if request.param is RayExecutor:
+        request.getfixturevalue("shared_ray")
+    with request.param() as executor:
+        yield executor
 
 
 @pytest.fixture(scope="module")
-def swept(session, tmp_path_factory):
+def swept(executor, tmp_path_factory):
     pairs = RANKED | {"per_state": 5}
     job = JOB | {"pairs": pairs, "out": tmp_path_factory.mktemp("sweep")}
-    sweep(make_request(job, {"budget": 150, "limit": 10}), session)
-    return sweep(make_request(job, {}), session)
+    sweep(make_request(job, {"budget": 150, "limit": 10}), executor)
+    return sweep(make_request(job, {}), executor)
 
 
 def pairs_file(folder, rows):
@@ -85,29 +87,35 @@ def test_a_sweep_that_grew(swept):
     assert_golden("sweep", export_of(swept))
 
 
-def test_an_audit(swept, session):
-    assert_golden("audit", {"findings": [audit(swept, 4, 3, {}, session)]})
+def test_an_audit(swept, executor):
+    assert_golden("audit", {"findings": [audit(swept, 4, 3, {}, executor)]})
 
 
-def test_a_universal_run(session, tmp_path):
+def test_a_replay_of_the_sweep(swept, executor):
+    verdict = run_experiment(VerifyExperiment(swept, {"replicas": 1}), executor)
+    assert (verdict["held"], verdict["missed"]) == (swept.status()["reached"], 0)
+    assert verdict["curve"] == swept.curve().to_dicts()
+
+
+def test_a_universal_run(executor, tmp_path):
     pairs = pairs_file(tmp_path, [{"x0": state, "y_ids": [227]} for state in STATES])
     job = JOB | {"pairs": pairs, "max_k": 2, "budget": 3000, "out": tmp_path / "run"}
     job["prompt"] = {"placement": "after"}
-    findings = universal(make_request(job, {}, "universal"), 0.25, session).findings()
+    findings = universal(make_request(job, {}, "universal"), 0.25, executor).findings()
     assert_golden("universal", {"findings": [findings | {"out": None}]})
 
 
-def test_a_memorisation_run(session, tmp_path):
+def test_a_memorisation_run(executor, tmp_path):
     texts = pairs_file(tmp_path, [{"y_ids": ids} for ids in TEXTS])
     job = JOB | {"pairs": texts, "prompt": {"placement": "alone"}, "controls": 2}
-    run = sweep(make_request(job, {"out": tmp_path / "run"}), session)
+    run = sweep(make_request(job, {"out": tmp_path / "run"}), executor)
     controls = control_rows(run)["y_ids", "k", "compresses", "model_tokens"].to_dicts()
     assert_golden("memorisation", export_of(run) | {"controls": controls})
 
 
-def test_a_study(session, tmp_path):
+def test_a_study(executor, tmp_path):
     pairs = RANKED | {"states": 1, "per_state": 3}
     vary = {"seed": [0, 1], "prompt.placement": ["before", "after"]}
     (file := tmp_path / "study.yaml").write_text(json.dumps(JOB | {"pairs": pairs, "vary": vary}))
-    runs = study(load_study(file, {"out": tmp_path / "study"}), session).runs
+    runs = study(load_study(file, {"out": tmp_path / "study"}), executor).runs
     assert_golden("study", {name: run.results().to_dicts() for name, run in runs.items()})

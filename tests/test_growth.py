@@ -142,21 +142,28 @@ def test_a_mistyped_budget_is_lowered_and_leaves_no_trace(run, job, tmp_path):
     assert run(tmp_path / "run").results().equals(meant.results())
 
 
-def test_a_mistyped_first_budget(run, job, tmp_path):
-    run(job, tmp_path / "run", stop_after=40, budget=600_000)
-    assert run(job, tmp_path / "run").results().equals(run(job, tmp_path / "calm").results())
+def test_a_first_budget_is_not_lowered_and_the_repeat_that_is_offered_works(run, job, tmp_path):
+    run(job, out := tmp_path / "run", stop_after=40, budget=600_000)
+    before = files_of(out)
+    with pytest.raises(InputError, match=r"began with a budget of 600,000.*--budget 600 --out"):
+        run(job, out)
+    assert files_of(out) == before
+    repeat = run(out, tmp_path / "again", budget=600)
+    assert repeat.results().equals(run(job, tmp_path / "calm").results())
 
 
-def test_a_budget_lowered_by_mistake_gets_its_work_back(run, job, tmp_path):
-    first = run(job, tmp_path / "run", stop_after=200, budget=6000)
-    assert run(job, tmp_path / "run", stop_after=20).status()["withdrawn_tokens"] > 0
-    back = run(job, tmp_path / "run", budget=6000)
-    assert attempts_of(first) < attempts_of(back)
-    assert back.results().equals(run(job, tmp_path / "calm", budget=6000).results())
+def test_a_raise_that_was_taken_back_by_mistake_gets_its_work_back(run, job, tmp_path):
+    run(job, tmp_path / "run")
+    raised = run(job, tmp_path / "run", stop_after=60, budget=6000)
+    assert run(job, tmp_path / "run").status()["withdrawn_tokens"] > 0
+    back = run(job, tmp_path / "run", stop_after=1, budget=6000)
+    assert (attempts_of(raised) < attempts_of(back), back.status()["withdrawn_tokens"]) == (True, 0)
+    run(job, tmp_path / "calm")
+    calm = run(job, tmp_path / "calm", budget=6000)
+    assert run(tmp_path / "run").results().equals(calm.results())
 
 
 def test_no_change_of_budget_costs_a_finished_curve(run, job, tmp_path):
-    run(job, tmp_path / "run", stop_after=50, limit=20, budget=6000)
     first = run(job, tmp_path / "run", limit=20)
     run(job, tmp_path / "run", stop_after=10)
     raised = run(job, tmp_path / "run", stop_after=10, budget=6000)

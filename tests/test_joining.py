@@ -19,7 +19,7 @@ from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import plan_from_source, plan_of_one
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.climb import climb
 from sweeper.search.fast import FastLadder
 from sweeper.search.ladders import shortest_witness
@@ -128,7 +128,7 @@ def test_a_space_that_the_template_supplies_is_not_typed_again():
 @cache
 def pythia(**keys):
     prompt = {key: value for key, value in keys.items() if key != "bos"}
-    return make_setting(Job(model=models.PYTHIA, prompt=prompt, bos=keys.get("bos")))
+    return resolve_job(Job(model=models.PYTHIA, prompt=prompt, bos=keys.get("bos")))
 
 
 def test_a_trailing_space_moves_to_the_target_with_a_note(warnings):
@@ -152,10 +152,10 @@ def test_a_trailing_space_moves_to_the_target_with_a_note(warnings):
     ],
 )
 def test_it_moves_only_where_the_tokenizer_joins_text_to_text(keys, state, target, expected):
-    setting = pythia(**keys)
-    pair, decode = plan_of_one(setting, state, target).first_pair, setting.vocabulary.decode
+    resolved = pythia(**keys)
+    pair, decode = plan_of_one(resolved, state, target).first_pair, resolved.vocabulary.decode
     said = decode(pair.target) if isinstance(target, str) else None
-    assert (decode(setting.rules.frame(pair).unprompted), said) == expected
+    assert (decode(resolved.rules.frame(pair).unprompted), said) == expected
 
 
 def test_the_template_in_the_docs_needs_no_prompt_for_the_models_own_token():
@@ -175,18 +175,18 @@ def test_the_template_in_the_docs_needs_no_prompt_for_the_models_own_token():
 )
 @pytest.mark.parametrize("state", ["<|endoftext|>The sky", [0, 510, 8467]], ids=["text", "ids"])
 def test_there_is_one_bos(keys, state):
-    setting = pythia(bos=True, **keys)
-    frame = setting.rules.frame(plan_of_one(setting, state, " blue").first_pair)
+    resolved = pythia(bos=True, **keys)
+    frame = resolved.rules.frame(plan_of_one(resolved, state, " blue").first_pair)
     for ids in (frame.around(()), frame.around((7,))):
         assert (ids[0], ids.count(0)) == (0, 1)
         assert {510, 8467} < set(ids)
 
 
 def test_given_ids_stay_as_they_are_in_a_template():
-    setting = pythia(template=TEMPLATES[0])
-    given = setting.vocabulary.encode("What is")
-    ids = setting.rules.frame(plan_of_one(setting, given, " blue").first_pair).unprompted
-    assert ids[:5] == (*setting.vocabulary.encode("Q: "), *given)
+    resolved = pythia(template=TEMPLATES[0])
+    given = resolved.vocabulary.encode("What is")
+    ids = resolved.rules.frame(plan_of_one(resolved, given, " blue").first_pair).unprompted
+    assert ids[:5] == (*resolved.vocabulary.encode("Q: "), *given)
 
 
 def test_a_target_may_end_with_the_end_of_text_but_not_go_on():
@@ -196,9 +196,9 @@ def test_a_target_may_end_with_the_end_of_text_but_not_go_on():
 
 
 def test_a_sampled_state_keeps_its_length_and_its_id_in_a_template():
-    plain, setting = plan_from_source(pythia()).pairs({}), pythia(template=TEMPLATES[0])
-    plan = plan_from_source(setting)
+    plain, resolved = plan_from_source(pythia()).pairs({}), pythia(template=TEMPLATES[0])
+    plan = plan_from_source(resolved)
     assert plan.pairs({})["x0_ids", "pair_id"].equals(plain["x0_ids", "pair_id"])
     for pair, text in zip(pairs_in(plan.rows), plain["x0"], strict=True):
         whole = f"Q: {text.removeprefix(' ')}\nHint:\nA:"
-        assert setting.rules.frame(pair).unprompted == setting.vocabulary.encode(whole)
+        assert resolved.rules.frame(pair).unprompted == resolved.vocabulary.encode(whole)

@@ -12,7 +12,7 @@ from sweeper.job.config import Job
 from sweeper.model.files import ModelSource
 from sweeper.model.fingerprint import hash_folder, model_files
 from sweeper.model.source import inspect_model
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.stored_model import has_revision
 from sweeper.store.folder import open_folder
 from sweeper.store.migrations import sample_hash
@@ -188,10 +188,10 @@ def test_an_edit_anywhere_in_large_weights_is_another_model(folders):
     (large := folders / "model" / "more.bin").write_bytes(bytes(40 << 20))
     sampled, whole = sample_hash(model_files(large.parent)), hash_folder(large.parent)
     assert has_revision(inspect_model(ModelSource("./model")), sampled)
-    stored = make_setting(Job(model="./model")).description()
+    stored = resolve_job(Job(model="./model")).make_manifest_fields()
     with large.open("r+b") as file:
         file.seek(100_000)
         file.write(b"\1")
     assert sample_hash(model_files(large.parent)) == sampled  # which the release would resume
-    assert stored["model"]["revision"] == whole
+    assert stored["model"].revision == whole
     assert not has_revision(inspect_model(ModelSource("./model")), whole)

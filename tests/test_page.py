@@ -12,11 +12,10 @@ import torch
 
 from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
+from sweeper.experiments.stages import ClimbStage
+from sweeper.experiments.verify import load_decoder
 from sweeper.planning.request import make_request
-from sweeper.report import rows, saving
-from sweeper.store.manifest import published
-from sweeper.work.sweep import Sweep
-from sweeper.work.verify import decoder
+from sweeper.report import downloads, pair_table
 from tests import models
 from tests.browser import (
     LAPTOP,
@@ -88,7 +87,7 @@ def alone(first, home):
 @pytest.fixture(scope="module")
 def several(run, first, home):
     """A finished run, one with failures, an unfinished one, and an imported table."""
-    finish = Sweep.finish
+    finish = ClimbStage.finish
 
     def failing(sweep, key, attempt):
         if sweep._open[key].given.target == tuple(ids_of("zzz")):
@@ -100,9 +99,9 @@ def several(run, first, home):
             raise KeyboardInterrupt
         finish(sweep, key, attempt)
 
-    with patch.object(Sweep, "finish", stopping), pytest.raises(KeyboardInterrupt):
+    with patch.object(ClimbStage, "finish", stopping), pytest.raises(KeyboardInterrupt):
         run("unfinished")
-    with patch.object(Sweep, "finish", failing):
+    with patch.object(ClimbStage, "finish", failing):
         broken = run("broken", min_margin=0.5, prompt={"allow": list(range(100, 200))})
     unfinished = open_run(home / "unfinished")
     table = [(text, [5 + n], text, [9], [7] * n or None) for n, text in enumerate(HOSTILE)]
@@ -247,7 +246,7 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
     command = shlex.split(paragraph.rpartition("repeats the run: ")[2])
     assert command[:2] + command[3:4] == ["sweeper", "run", "--out"]
     shutil.copytree(done.location, tmp_path / "format-2")
-    assert published(make_request(command[2], {"out": command[4]}).origin.manifest) == done.manifest
+    assert make_request(command[2], {"out": command[4]}).origin.manifest.to_json() == done.manifest
 
 
 def test_an_imported_table_shows_ids_or_text_and_replays(browser, first, model, tmp_path, capsys):
@@ -261,7 +260,7 @@ def test_an_imported_table_shows_ids_or_text_and_replays(browser, first, model, 
             assert "Copy text" not in dialog.inner_text()
             dialog.get_by_label("Its hub id or folder").fill(model)
             assert replayed(copied(page, "Copy Python"), capsys)[1][-1] == "True"
-    spelled = brief_report([table], tmp_path / "text", decoder([table], model))
+    spelled = brief_report([table], tmp_path / "text", load_decoder([table], model))
     with opened(browser, spelled / "index.html") as page, pair_dialog(page, 0) as dialog:
         assert copied(page, "Copy text") == one["prompt"]
         assert "It is not known whether typing" in dialog.inner_text()
@@ -335,8 +334,8 @@ def test_20000_rows_filter_and_sort_and_stay_so_after_back(browser, tmp_path):
         ]
         return imported(tmp_path / name, made)
 
-    large, small = table("large.csv", rows.MOST_ROWS), table("small.csv", 500)
-    with patch.object(saving, "_LARGEST_EMBEDDED", 100):
+    large, small = table("large.csv", pair_table.MOST_ROWS), table("small.csv", 500)
+    with patch.object(downloads, "_LARGEST_EMBEDDED", 100):
         report = brief_report([large, small], tmp_path / "report")
     (tmp_path / "other.html").write_text("<p>Elsewhere</p>")
     shown = large.results().head(19_500)

@@ -7,11 +7,11 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from sweeper.job.record import stored_identity
-from sweeper.report import sums
+from sweeper.job.record import read_identity
+from sweeper.report import aggregates
 from sweeper.report.differences import differences
 from sweeper.report.figures import CHARTS
-from sweeper.report.naming import named
+from sweeper.report.names import named
 from sweeper.report.summary import rounded
 from tests.reports import FIXTURE, altered, brief_report, imported
 
@@ -38,7 +38,8 @@ def test_each_part_of_the_identity_gets_its_own_warning(tmp_path, key):
 
 def test_weights_are_compared_and_not_their_names_or_the_age_of_a_folder(tmp_path):
     def renamed(manifest):
-        manifest["identity"] = stored_identity(manifest) | {"model": "a-copy at 607a30d783df"}
+        identity = read_identity(open_run(FIXTURE).stored.manifest)
+        manifest["identity"] = identity | {"model": "a-copy at 607a30d783df"}
         manifest["model"]["name"] = "a-copy"
 
     def retrained(manifest):
@@ -60,7 +61,7 @@ def test_panels_share_their_axes():
     (subject,) = named([open_run(FIXTURE)])
     for name, column in (("k_by_base_rank", "base_rank"), ("epsilon_by_budget", "model_tokens")):
         chart = next(chart for chart in CHARTS if chart.name == name)
-        numbers = sums.stacked([subject], chart.numbers)
+        numbers = aggregates.stacked([subject], chart.numbers)
         larger = numbers.with_columns(pl.col(column) * 100, run=pl.lit("larger"))
         one, other = chart.draw(pl.concat([larger, numbers])).axes
         assert (one.get_xlim(), one.get_ylim()) == (other.get_xlim(), other.get_ylim())

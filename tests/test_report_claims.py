@@ -17,17 +17,17 @@ import torch
 from jobs.run_views import show_witnesses
 from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
+from sweeper.experiments.stages import ClimbStage
 from sweeper.report import compression, study
-from sweeper.report.naming import named
+from sweeper.report.names import named
 from sweeper.report.page import write_report
-from sweeper.report.pairing import paired_difference
+from sweeper.report.paired_diff import paired_difference
 from sweeper.results.compression import compression_in_words, judge_texts
 from sweeper.results.study import Study
 from sweeper.results.universal import universal_in_words, universal_table
-from sweeper.store.study import Member
-from sweeper.work.sweep import Sweep
+from sweeper.store.study import StudyMember
 from tests import models
-from tests.reports import FIXTURE, brief_report, imported
+from tests.reports import FIXTURE, brief_report, imported, with_manifest
 
 SAID = [40, 41, 42, 43, 44, 45]
 """All that the model says."""
@@ -53,14 +53,14 @@ def searcher(model):
 
 def failing(target, message):
     """Makes the pairs with this target fail, after their first searches."""
-    finish = Sweep.finish
+    finish = ClimbStage.finish
 
     def finish_or_fail(sweep, key, attempt):
         if sweep._open[key].given.target == target and attempt.k > 1:
             return sweep.fail(key, Failure(message))
         return finish(sweep, key, attempt)
 
-    return patch.object(Sweep, "finish", finish_or_fail)
+    return patch.object(ClimbStage, "finish", finish_or_fail)
 
 
 @pytest.fixture(scope="module")
@@ -127,8 +127,7 @@ def test_runs_are_compared_on_the_texts_for_which_both_can_tell(thorough, short,
 
 
 def test_ratios_of_two_tokenizers_are_not_subtracted(thorough, short):
-    with patch.dict(short.manifest, tokenizer="another"):
-        _, by_text = compression.sections(named([thorough, short]))
+    _, by_text = compression.sections(named([thorough, with_manifest(short, tokenizer="another")]))
     assert "mean ratio" not in by_text.lines[0]
     assert by_text.exhibits[0].numbers["change"].count() == 0
 
@@ -138,11 +137,11 @@ def study_of(folder, results, longest=lambda model: 10):
     members, job = [], {"pairs": {"states": 10}, "limit": None}
     runs = {}
     for (model, seed), ks in results.items():
-        members.append(Member(name := f"{model}{seed}", {"model": model, "seed": seed}, job))
+        members.append(StudyMember(name := f"{model}{seed}", {"model": model, "seed": seed}, job))
         if ks is not None:
             rows = [("", [seed, n], "", [1], k and [2] * k) for n, k in enumerate(ks)]
-            runs[name] = run = imported(folder / f"{name}.csv", rows)
-            run.manifest |= {"job": job, "lengths": list(range(longest(model) + 1))}
+            table, lengths = imported(folder / f"{name}.csv", rows), range(longest(model) + 1)
+            runs[name] = run = with_manifest(table, job=job, lengths=list(lengths))
             run.results = open_run(run.location).results
             run.status = lambda: {"pending": 0, "failed": 0, "model_tokens": 1}
     made = Study(str(folder), members)
@@ -212,8 +211,8 @@ def test_states_that_differ_by_a_leading_space_are_paired_once_across_tokenizers
         rows = pl.DataFrame({"x0": list(states), "k": list(states.values()), "pair_id": ids})
         nothing = dict.fromkeys(("y_any", "y_weights", "messages"), pl.lit(None, pl.String))
         rows = rows.with_columns(state_id="pair_id", y=pl.lit("."), status=pl.lit(""), **nothing)
-        run = SimpleNamespace(manifest={"tokenizer": tokenizer})
-        return SimpleNamespace(rows=rows, run=run, lengths=[1])
+        manifest = SimpleNamespace(tokenizer=tokenizer)
+        return SimpleNamespace(rows=rows, manifest=manifest, lengths=[1])
 
     first = subject("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
     other = subject("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})
@@ -319,7 +318,7 @@ def test_a_report_holds_no_path_host_user_or_traceback(searcher, tmp_path, priva
 
 
 def test_a_studys_errors_are_published_without_the_machine(tmp_path, private):
-    member = Member("seed=0", {"seed": 0}, {}, error_text(tmp_path))
+    member = StudyMember("seed=0", {"seed": 0}, {}, error_text(tmp_path))
     made = Study(str(tmp_path), [member, replace(member, name="seed=1")])
     (tmp_path / "seed=1").mkdir()
     (tmp_path / "seed=1" / "manifest.json").write_text("damaged")

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from sweeper import InputError, open_run
-from sweeper.report import ownership
-from sweeper.report.ownership import LISTING
+from sweeper.report import output_folder
+from sweeper.report.output_folder import LISTING
 from sweeper.store.columns import digest
 from tests.reports import FIXTURE, brief_report, imported
 from tests.sweeping import files_of
@@ -83,7 +83,7 @@ def test_a_page_that_was_later_edited_inside_is_not_replaced(earlier):
 
 
 def test_a_report_that_was_cut_short_is_written_again(earlier, monkeypatch):
-    write_file = ownership.write_file
+    write_file = output_folder.write_file
 
     def stopping(destination, data):
         if destination.endswith("index.html"):
@@ -91,7 +91,7 @@ def test_a_report_that_was_cut_short_is_written_again(earlier, monkeypatch):
         write_file(destination, data)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ownership, "write_file", stopping)
+        patch.setattr(output_folder, "write_file", stopping)
         brief_report([open_run(FIXTURE.with_name("format-2"))], earlier)
     assert "format-1" in (report(earlier) / "table.md").read_text()
 

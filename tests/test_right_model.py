@@ -12,7 +12,7 @@ from sweeper import InputError, Job, reach
 from sweeper.model import decoding
 from sweeper.model.files import ModelSource
 from sweeper.model.source import inspect_model, load_model
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from tests import models
 
 STATE, TARGET = [40, 41, 42], [77]
@@ -150,7 +150,7 @@ def test_new_rows_that_are_in_no_file_are_refused(tmp_path, tied, options):
 
 def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):
     def identity():
-        return make_setting(Job(model=str(tmp_path / "adapter"))).identity(None)["model"]
+        return resolve_job(Job(model=str(tmp_path / "adapter"))).identity(None)["model"]
 
     adapted(base, tmp_path / "adapter")
     seen = [identity(), identity()]

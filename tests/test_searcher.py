@@ -18,9 +18,9 @@ import torch
 
 import sweeper
 from sweeper import InputError, Searcher, open_run
+from sweeper.experiments.stages import ClimbStage
 from sweeper.report.differences import differences
-from sweeper.report.naming import named
-from sweeper.work.sweep import Sweep
+from sweeper.report.names import named
 from tests.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
 from tests.support import write_pairs
 
@@ -144,7 +144,7 @@ def test_a_hook_or_another_chat_template_makes_another_run(tmp_path):
 
 def test_a_run_that_goes_on_names_the_later_libraries_too(searcher, tmp_path, monkeypatch):
     first = searcher.sweep(PAIRS, out=tmp_path, budget=200).manifest["libraries"]["torch"]
-    monkeypatch.setattr("sweeper.store.manifest._library_versions", lambda: {"torch": "9"})
+    monkeypatch.setattr("sweeper.store.manifest._find_library_versions", lambda: {"torch": "9"})
     for budget, versions in ((200, first), (3000, f"{first}, then 9")):
         assert (
             searcher.sweep(PAIRS, out=tmp_path, budget=budget).manifest["libraries"]["torch"]
@@ -170,7 +170,7 @@ def test_the_command_line_resumes_only_with_the_weights_that_were_in_memory(
     model, out = load(tiny), tmp_path / "run"
     model.transformer.ln_f.bias.data[0] += 0.5
     pairs = pl.read_ndjson(write_pairs(tmp_path / "p.jsonl", 6))
-    finish, searcher = Sweep.finish, Searcher(model, tiny_tokenizer(), budget=2000)
+    finish, searcher = ClimbStage.finish, Searcher(model, tiny_tokenizer(), budget=2000)
 
     def interrupted(sweep, key, value):
         if sweep.remaining == 3:
@@ -178,7 +178,7 @@ def test_the_command_line_resumes_only_with_the_weights_that_were_in_memory(
         finish(sweep, key, value)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Sweep, "finish", interrupted)
+        patch.setattr(ClimbStage, "finish", interrupted)
         searcher.sweep(pairs, out=out)
     assert open_run(out).status()["pending"] == 3 and all(
         w.requires_grad for w in model.parameters()

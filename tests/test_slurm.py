@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors import allocation, sizing
+from actors import resources
 from sweeper import InputError, Job, open_run
 from sweeper.model.hardware import GIB, Footprint
 from tests.heads import BIN
-from tests.support import ROOT, write_pairs
+from tests.support import ROOT, replica_spec, write_pairs
 from tests.test_jobs import PANEL
 
 LOOPBACK = ROOT / "scripts/loopback-only"
@@ -67,17 +67,17 @@ def test_a_job_on_two_nodes_meets_its_time_limit_and_finishes_after_a_requeue(
 @pytest.fixture
 def size(monkeypatch):
     """On a machine of 64 cores and 512 GiB."""
-    monkeypatch.setattr(allocation, "get_num_cpus", lambda: 64)
-    monkeypatch.setattr(allocation.os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(allocation, "get_system_memory", lambda: 512 * GIB)
+    monkeypatch.setattr(resources, "get_num_cpus", lambda: 64)
+    monkeypatch.setattr(resources.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(resources, "get_system_memory", lambda: 512 * GIB)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
 
-    def sized(choose=sizing.local_size, **slurm):
+    def sized(choose=resources.size_local_pool, **slurm):
         for name, value in slurm.items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
         footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
         job = Job(device="cpu")
-        found = choose(SimpleNamespace(job=job, footprint=footprint, engine="torch", dtype="half"))
+        found = choose(replica_spec(job, footprint, "torch"))
         return found.replicas, found.cpus
 
     return sized
@@ -93,21 +93,19 @@ def test_sizing_keeps_to_the_allocation(size):
 
 def test_replicas_on_a_clusters_cores_keep_to_each_nodes_memory(size, monkeypatch):
     node = {"Alive": True, "Resources": {"CPU": 8, "memory": 40 * GIB}}
-    monkeypatch.setattr(sizing.ray, "nodes", lambda: [node] * 3)
-    monkeypatch.setattr(sizing.ray, "cluster_resources", dict)
-    assert size(sizing.cluster_size) == (6, 4)
+    monkeypatch.setattr(resources.ray, "nodes", lambda: [node] * 3)
+    monkeypatch.setattr(resources.ray, "cluster_resources", dict)
+    assert size(resources.size_cluster_pool) == (6, 4)
 
 
 def test_several_nodes_are_sized_by_their_real_cards_and_idle_ones_are_named(monkeypatch, caplog):
     node = {"Alive": True, "Resources": {"CPU": 8, "GPU": 4}}
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
-    monkeypatch.setattr(sizing.ray, "nodes", lambda: [node] * 2)
-    monkeypatch.setattr(sizing.ray, "cluster_resources", lambda: {"GPU": 8.0})
-    monkeypatch.setattr(sizing, "local_card_bytes", lambda: 15 * GIB)
+    monkeypatch.setattr(resources.ray, "nodes", lambda: [node] * 2)
+    monkeypatch.setattr(resources.ray, "cluster_resources", lambda: {"GPU": 8.0})
+    monkeypatch.setattr(resources, "local_card_bytes", lambda: 15 * GIB)
     monkeypatch.setattr(logging.getLogger("actors"), "propagate", True)
     footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
-    found = sizing.cluster_size(
-        SimpleNamespace(job=Job(replicas=2), footprint=footprint, engine="torch")
-    )
+    found = resources.size_cluster_pool(replica_spec(Job(replicas=2), footprint, "torch"))
     assert found.gpus == 2
     assert "allocated 8 GPUs, and this run's replicas use 4" in caplog.text

@@ -8,15 +8,16 @@ import polars as pl
 import pytest
 
 from sweeper import InputError, RunError
-from sweeper.results.progress import Progress
 from sweeper.store import attempt_log, lease
 from sweeper.store.attempt_log import AttemptLog
+from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import ATTEMPT_COLUMNS, to_parquet
-from sweeper.store.destination import Destination
+from sweeper.store.completion import Completion
+from sweeper.store.directory import RunDirectory
 from sweeper.store.folder import LocalFolder, retrying
 from sweeper.store.lease import Lease
+from sweeper.store.reader import read_run
 from sweeper.store.snapshot import Snapshot
-from sweeper.store.stored import read_run
 
 
 def pairs(ids):
@@ -25,8 +26,8 @@ def pairs(ids):
 
 
 def save(path, fields, data=None):
-    with Destination(str(path), "sweep").writing(0, threading.Event()) as writer:
-        writer.save(fields, data)
+    with RunDirectory(str(path), "sweep").open_for_writing(0, threading.Event()) as writer:
+        writer.save({"identity": {}, "model": {}, "lengths": [0], **fields}, data)
     return LocalFolder(path)
 
 
@@ -97,11 +98,11 @@ def test_statuses_and_the_finished_prefix(folder):
             {"order": 4, "attempt": 0, "witness_k": 0},
         )
     )
-    found = Progress(snapshot_of(folder)).current
+    found = Completion(snapshot_of(folder)).current
     statuses = ["reached", "failed", "not_reached", "pending", "reached"]
     assert (found.by_pair["status"].to_list(), found.in_curve.sum()) == (statuses, 3)
     save(folder.path, {"budget": 101, "budgets": [100, 101]})
-    assert Progress(snapshot_of(folder)).current.in_curve.sum() == 2
+    assert Completion(snapshot_of(folder)).current.in_curve.sum() == 2
 
 
 def test_a_strangers_merged_part_hides_none_of_ours(folder, tmp_path, monkeypatch):
@@ -199,3 +200,14 @@ def test_a_full_disk_is_retried_and_then_stops_cleanly(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"No space left on device. What was stored is safe"):
         retrying(lambda: folder.write("a", b"torn"), folder, 0.3, threading.Event())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"whole")]
+
+
+def test_a_budget_says_its_unit():
+    schedule = BudgetSchedule.of([600, 40_000, 90_000], {"budget": 40_000, "count": 950})
+    assert [(budget.amount, budget.unit) for budget in schedule.levels] == [
+        (600, "model tokens"),
+        (950, "tries"),
+        (90_000, "model tokens"),
+    ]
+    assert str(schedule) == "600 model tokens, then 950 tries, then 90,000 model tokens"
+    assert str(BudgetSchedule.of([600, 40_000])) == "600, then 40,000 model tokens"

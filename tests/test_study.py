@@ -6,19 +6,18 @@ import polars as pl
 import pytest
 import ray
 
-from actors.session import Session
-from actors.study import study
+from actors.executor import RayExecutor
 from jobs.options import shipped_studies
 from sweeper import InputError, Job, RunError, open_run
+from sweeper.experiments.stages import ClimbStage
 from sweeper.job.study import load_study
 from sweeper.model import source
 from sweeper.model.files import ModelSource
 from sweeper.planning.plan import make_plan
-from sweeper.report.pairing import paired_difference
-from sweeper.report.sums import Subject
-from sweeper.work.sweep import Sweep
+from sweeper.report.aggregates import Subject
+from sweeper.report.paired_diff import paired_difference
 from tests import models
-from tests.sweeping import files_of
+from tests.sweeping import files_of, study
 
 BASE = {"pairs": {"states": 6, "lengths": [3], "unit": "word"}, "budget": 1500, "max_k": 3}
 BASE |= {"bos": False, "replicas": 1}
@@ -89,13 +88,13 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(home, cli, m
 
 def test_a_stopped_study_starts_no_more_runs_and_resumes(home, tmp_path, monkeypatch):
     variants = load_study(written(home, {"seed": [0, 1]}, model="small"), {"out": tmp_path})
-    with Session() as session:
+    with RayExecutor() as executor:
         with monkeypatch.context() as patch, pytest.raises(RunError, match="Stopped"):
-            patch.setattr(Sweep, "finish", lambda *_: session.stop.set())
-            study(variants, session)
+            patch.setattr(ClimbStage, "finish", lambda *_: executor.stop.set())
+            study(variants, executor)
         assert len(list(tmp_path.glob("*/manifest.json"))) == 1
-        session.stop.clear()
-        runs = study(variants, session).status()["runs"]
+        executor.stop.clear()
+        runs = study(variants, executor).status()["runs"]
     assert [run["status"]["ended"] for run in runs] == ["done", "done"]
 
 

@@ -6,14 +6,13 @@ import random
 import polars as pl
 import pytest
 
-from actors.session import Session
-from actors.sweep import sweep
-from actors.universal import universal
+from actors.executor import RayExecutor
 from sweeper import InputError, RunError, open_run
 from sweeper.planning.request import make_request
 from sweeper.results.folders import open_universals
 from sweeper.store.task_log import TaskLog
 from tests import models
+from tests.sweeping import sweep, universal
 
 SAYABLE = [40, 41, 42, 43, 44, 45]
 
@@ -24,16 +23,16 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def session(shared_ray):
-    with Session() as session:
-        yield session
+def executor(shared_ray):
+    with RayExecutor() as executor:
+        yield executor
 
 
 @pytest.fixture
-def search(session):
+def search(executor):
     def search(job, out=None, holdout=None, **keys):
         request = make_request(job, keys | ({"out": out} if out else {}), "universal")
-        return universal(request, holdout, session).findings()
+        return universal(request, holdout, executor).findings()
 
     return search
 
@@ -89,19 +88,19 @@ def test_a_held_out_pair_is_not_reached_by_a_prompt_that_it_bans(model, search, 
     assert prompted["held_out"] == (0 if prompted["prompt_ids"] else unprompted["held_out"])
 
 
-def test_it_resumes_from_its_folder_to_the_same_end(model, search, session, tmp_path, monkeypatch):
+def test_it_resumes_from_its_folder_to_the_same_end(model, search, executor, tmp_path, monkeypatch):
     job, add = job_for(model, tmp_path / "p.jsonl", [40, 41] * 10), TaskLog.add
     whole = search(job, tmp_path / "whole", 0.5)
 
     def stopping(log, key, result):
         add(log, key, result)
         if key == "2/1":
-            session.stop.set()
+            executor.stop.set()
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="Stopped"):
         patch.setattr(TaskLog, "add", stopping)
         search(job, out := tmp_path / "cut", 0.5)
-    session.stop.clear()
+    executor.stop.clear()
     assert open_universals(str(out)).findings()["lengths_left"] == 1
     job["pairs"].unlink()
     assert search(out) == search(out) == whole | {"out": str(out)}
@@ -110,9 +109,9 @@ def test_it_resumes_from_its_folder_to_the_same_end(model, search, session, tmp_
             search(out, **change)
 
 
-def test_it_stands_beside_a_sweep_in_the_report(model, session, cli, tmp_path):
+def test_it_stands_beside_a_sweep_in_the_report(model, executor, cli, tmp_path):
     job = job_for(model, tmp_path / "p.jsonl", out=tmp_path / "run")
-    rows = sweep(make_request(job, {}), session).results()
+    rows = sweep(make_request(job, {}), executor).results()
     found = json.loads(cli("universal", job["out"], "--budget", 4000, "--json").out)
     own = rows.filter(pl.col("row").is_in(found["held_out_rows"]))["k"]
     assert [one["per_pair"] for one in found["prompts"]] == [(own <= k).sum() / 6 for k in range(3)]
@@ -136,10 +135,10 @@ def test_sampled_states_can_share_a_target_and_none_need_be_held_out(tiny, searc
 
 
 def test_from_a_sweep_it_resumes_and_keeps_to_that_sweeps_inputs(
-    model, search, session, tmp_path, warnings
+    model, search, executor, tmp_path, warnings
 ):
     job = job_for(model, tmp_path / "p.jsonl", [40, 41] * 10, out=tmp_path / "run", max_k=1)
-    sweep(make_request(job, {"budget": 300}), session)
+    sweep(make_request(job, {"budget": 300}), executor)
     first = search(job["out"], max_k=2, budget=100)
     assert "only openings were tried" in warnings()[-1]
     assert [one["per_pair"] for one in first["prompts"]] == [None] * 3

@@ -15,7 +15,7 @@ from sweeper import Job, open_run
 from sweeper.core.engine import OutOfMemory
 from sweeper.engines import racing
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.planning.setting import make_setting
+from sweeper.planning.resolved_job import resolve_job
 from tests import models
 from tests.engines.support import loader, mixed_batch
 from tests.support import SWEEPER, stored_attempts, wait_for, write_pairs
@@ -38,11 +38,11 @@ class Scorer:
 
 
 def test_a_tensor_parallel_replica_agrees_with_a_single_one(tmp_path):
-    setting = make_setting(Job(model=models.save_tiny(tmp_path, "falcon-40b"), engine="vllm"))
+    resolved = resolve_job(Job(model=models.save_tiny(tmp_path, "falcon-40b"), engine="vllm"))
     with cluster.private(cpus=2, gpus=0):
         actors = [ray.remote(Scorer).options(num_cpus=1).remote() for _ in range(2)]
         calls = [
-            actor.losses.remote(setting.loader(50, group)) for group, actor in enumerate(actors, 1)
+            actor.losses.remote(resolved.loader(50, group)) for group, actor in enumerate(actors, 1)
         ]
         (single, one), (parallel, two) = ray.get(calls)
     expected = losses_of(TorchEngine(models.tiny_model("falcon-40b")))

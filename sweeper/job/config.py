@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, JsonValue, model_validator
 
 from sweeper.job.pair_keys import Pairs
-from sweeper.job.values import Amount, Count, Name, Seconds, Section, Share, Whole
+from sweeper.job.values import Amount, Count, JobSection, Name, Seconds, Share, Whole
 
 DEFAULT_BUDGET = 40_000
 DEFAULT_TRIES = 950
@@ -28,7 +28,7 @@ _MEANINGLESS = {
 }
 
 
-class Prompt(Section):
+class Prompt(JobSection):
     placement: Literal["before", "after", "alone", "chat_system", "chat_user", "chat_after"] = (
         "before"
     )
@@ -92,7 +92,7 @@ class Prompt(Section):
         return self
 
 
-class Goal(Section):
+class GoalKeys(JobSection):
     avoid: bool = False
     """Reach anything but the targets."""
     probability: Share | None = None
@@ -118,7 +118,7 @@ class Goal(Section):
         return self
 
 
-class Rung(Section):
+class RungKeys(JobSection):
     method: Name
     """A built-in search, such as gcg, refine or random, or module:function for one of your own."""
     k: Count
@@ -129,7 +129,7 @@ class Rung(Section):
     """The most model tokens that this rung may spend on a pair."""
 
 
-class Runtime(Section):
+class Runtime(JobSection):
     batch_tokens: Count | None = None
     """The most model tokens in one batch. The default depends on the device."""
     least_batch_tokens: Whole | None = None
@@ -152,7 +152,7 @@ class Runtime(Section):
     """How long a full disk or an outage of the store is retried."""
 
 
-class Job(Section):
+class Job(JobSection):
     """A sweep: the model, the pairs, the search, and where it runs."""
 
     model: Name = "openai-community/gpt2"
@@ -173,13 +173,13 @@ class Job(Section):
     """Seeds sampling, the order of the pairs and every search."""
     prompt: Prompt = Prompt()
     """Where the prompt goes and what it may hold."""
-    goal: Goal = Goal()
+    goal: GoalKeys = GoalKeys()
     """What counts as reached."""
     strategy: Literal["fast", "paper"] = "fast"
     """The built-in ladder to climb."""
     max_k: Annotated[Count, Field(le=LONGEST_FAST_K)] | None = None
     """The longest prompt that `fast` tries: 10, or with no state enough to test the longest text."""
-    ladder: Annotated[tuple[Rung, ...], Field(min_length=1)] | None = None
+    ladder: Annotated[tuple[RungKeys, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
     search_path: Name | None = None
     """The folder of a search of your own: by default the job file's, and never a run folder's choice."""

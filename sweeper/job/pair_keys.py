@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sweeper.job.values import Count, Name, Section
+from sweeper.job.values import Count, JobSection, Name
 
 READING_KEYS = ("columns", "encoding")
 """The keys of `pairs` that say how a file is read."""
 
 
-class Dataset(Section):
+class Dataset(JobSection):
     path: Name
     """A corpus that `datasets.load_dataset` opens: a hub id or a folder."""
     name: str | None = None
@@ -23,7 +23,7 @@ class Dataset(Section):
     """A branch, tag or commit on the hub."""
 
 
-class Pairs(Section):
+class Pairs(JobSection):
     file: Name | None = None
     """A table of pairs: CSV, TSV, JSON, JSON Lines, Parquet or .xlsx, gzipped or not."""
     corpus: Name | None = None

@@ -10,6 +10,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.privacy import PATH_KEYS, is_local, public_ladder, public_path, section_of
 from sweeper.job.config import Job
 from sweeper.job.jobfile import load_job
+from sweeper.store.manifest import Manifest
 
 _NEVER_FROM_A_FOLDER = {
     "trust_remote_code": False,
@@ -21,7 +22,7 @@ _NEVER_FROM_A_FOLDER = {
 """A folder may be someone else's, so it decides neither what code runs nor where."""
 
 
-def local_paths_of(job: Job) -> dict[str, str]:
+def find_local_paths(job: Job) -> dict[str, str]:
     """By dotted key, the absolute paths of what the job reads on this machine."""
     keys, paths = job.model_dump(mode="json"), {}
     for key in PATH_KEYS:
@@ -34,33 +35,39 @@ def local_paths_of(job: Job) -> dict[str, str]:
     return paths
 
 
-def record_of(job: Job) -> dict[str, Any]:
+def make_job_record(job: Job) -> dict[str, Any]:
     """The job's keys, with only the last name of each local path."""
     record = job.model_dump(mode="json", exclude={"address", "retry_failed"})
-    for key, path in local_paths_of(job).items():
+    for key, path in find_local_paths(job).items():
         section, name = section_of(record, key)
         section[name] = public_ladder(section[name]) if key == "ladder" else public_path(path)
     return record | {"out": None, "search_path": None}
 
 
-def stored_keys(manifest: Mapping[str, Any]) -> dict[str, Any]:
+def read_job(manifest: Manifest) -> Job:
+    """Return a run's job as its folder has it, to be looked at. `restore_job` gives one to run."""
+    assert manifest.job is not None, "an imported run has no job"
+    return load_job(manifest.job)
+
+
+def restore_job_keys(manifest: Manifest) -> dict[str, Any]:
     """A run's job, with its paths in full where this machine knows them."""
-    keys: dict[str, Any] = copy.deepcopy(manifest["job"])
+    keys = copy.deepcopy(manifest.job or {})
     for key in PATH_KEYS:
         section, name = section_of(keys, key)
-        if section.get(name) == public_path(path := manifest["local_paths"].get(key, "")):
+        if section.get(name) == public_path(path := manifest.local_paths.get(key, "")):
             section[name] = path
     if (
-        public_ladder(ladder := json.loads(manifest["local_paths"].get("ladder", "null")))
+        public_ladder(ladder := json.loads(manifest.local_paths.get("ladder", "null")))
         == keys["ladder"]
     ):
         keys["ladder"] = ladder
     return keys
 
 
-def job_of(manifest: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
+def restore_job(manifest: Manifest, overrides: Mapping[str, Any]) -> Job:
     """A run's job. It may name code only if the `overrides` ask for that."""
-    keys = stored_keys(manifest) | {"budget": manifest["budget"], **_NEVER_FROM_A_FOLDER}
+    keys = restore_job_keys(manifest) | {"budget": manifest.budget, **_NEVER_FROM_A_FOLDER}
     job = load_job(keys, overrides)
     if job.custom_searches and not (job.search_path or "ladder" in overrides):
         raise InputError(
@@ -71,12 +78,12 @@ def job_of(manifest: Mapping[str, Any], overrides: Mapping[str, Any]) -> Job:
     return job
 
 
-def input_paths(local_paths: Mapping[str, str]) -> list[str]:
+def list_input_paths(local_paths: Mapping[str, str]) -> list[str]:
     """Where the pairs were read from."""
     return [path for key, path in local_paths.items() if key not in ("model", "ladder")]
 
 
-def job_identity(job: Job) -> dict[str, Any]:
+def make_job_identity(job: Job) -> dict[str, Any]:
     """The part of a run's identity that needs no model."""
     return {
         "seed": job.seed,
@@ -88,13 +95,13 @@ def job_identity(job: Job) -> dict[str, Any]:
     }
 
 
-def stored_identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
+def read_identity(manifest: Manifest) -> dict[str, Any]:
     """A key that is newer than the run takes the value that the run's own job gives it today."""
-    identity, today = dict(manifest["identity"]), job_identity(load_job(manifest["job"]))
+    identity, today = dict(manifest.identity), make_job_identity(read_job(manifest))
     if isinstance(identity["strategy"], list):  # rungs can gain keys too
         del identity["strategy"]
     return today | identity
 
 
-def asks_for_texts(manifest: Mapping[str, Any]) -> bool:
-    return bool(manifest["job"]) and load_job(manifest["job"]).asks_for_texts
+def asks_for_texts(manifest: Manifest) -> bool:
+    return manifest.job is not None and read_job(manifest).asks_for_texts

@@ -19,5 +19,5 @@ Share = Annotated[Amount, Field(gt=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 
 
-class Section(BaseModel):
+class JobSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)

@@ -24,14 +24,14 @@ _FAST_SHARE = 0.04  # of the cap, as measured on that table
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
-    setting, job = plan.setting, plan.setting.job
-    footprint, shape = setting.footprint, setting.facts.shape
+    resolved, job = plan.resolved, plan.resolved.job
+    footprint, shape = resolved.footprint, resolved.facts.shape
     on_cpu = job.device == "cpu" or job.gpus == 0
     card = (job.runtime.gpu_memory_gib or 0) * GIB or local_card_bytes() or ASSUMED_CARD_GIB * GIB
     has_vllm = job.engine == "vllm" or vllm_is_installed()
     most_cards = torch.cuda.device_count() // (job.replicas or 1) or LARGEST_NODE
     choice = choose_engine(
-        footprint, setting.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
+        footprint, resolved.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
     )
     likely, most, basis = _tokens(plan)
     if job.asks_for_texts and job.controls and not plan.rows["y_any_ids"].count():
@@ -57,13 +57,13 @@ def estimate(plan: Plan) -> dict[str, Any]:
         tight = " A full batch of gradients will not fit, and is halved." if memory > card else ""
         assumptions.insert(0, f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).{tight}")
         memory = min(memory, int(card))
-    frame, target = setting.rules.frame(plan.first_pair), plan.first_pair.target
-    decode = setting.vocabulary.decode
+    frame, target = resolved.rules.frame(plan.first_pair), plan.first_pair.target
+    decode = resolved.vocabulary.decode
     return {
         "model": job.model,
-        "revision": setting.facts.fingerprint,
+        "revision": resolved.facts.fingerprint,
         "parameters": shape.parameters,
-        "dtype": setting.dtype,
+        "dtype": resolved.dtype,
         "pairs": plan.pair_count,
         "example": {
             "before": decode(frame.before),
@@ -89,26 +89,26 @@ def estimate(plan: Plan) -> dict[str, Any]:
 
 
 def _tokens(plan: Plan) -> tuple[float, float, str]:
-    setting, pairs = plan.setting, plan.pair_count
-    cap = float("inf") if setting.budget is None else setting.budget
+    resolved, pairs = plan.resolved, plan.pair_count
+    cap = float("inf") if resolved.budget.limit is None else resolved.budget.limit
     harder = "Ranked, uniform and longer targets cost more."
-    if isinstance(setting.ladder, FastLadder):
+    if isinstance(resolved.ladder, FastLadder):
         cap = float(plan.caps(int(cap)).to_numpy().mean())
         basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
         return pairs * cap * _FAST_SHARE, pairs * cap, basis
-    assert isinstance(setting.ladder, ListedLadder)
+    assert isinstance(resolved.ladder, ListedLadder)
     fixed = float(plan.fixed_tokens.to_numpy().mean())
     costs, previous = [], 0
-    for rung in setting.ladder.rungs:
+    for rung in resolved.ladder.rungs:
         passes = {
-            "greedy": len(setting.rules.alphabet.ids)
+            "greedy": len(resolved.rules.alphabet.ids)
             * (rung.k - previous if rung.k > previous else rung.k),
             "gcg": rung.params.get("steps", 34) * (rung.params.get("batch", 768) + 2),
         }.get(rung.method, float("inf"))
         costs.append(min((passes + 1) * (fixed + rung.k), rung.budget or cap))
         previous = rung.k
     most = pairs * min(cap, fixed + sum(costs))
-    if setting.job.strategy != "paper":
+    if resolved.job.strategy != "paper":
         return most, most, "Every pair climbs every rung."
     likely = pairs * (fixed + sum(c * share for c, share in zip(costs, _STILL_OPEN, strict=True)))
     return (

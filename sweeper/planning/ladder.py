@@ -3,46 +3,47 @@
 import inspect
 import os
 import traceback
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import asdict
 
 from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_TRIES, Job, Rung
+from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_TRIES, Job, RungKeys
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
 from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+from sweeper.store.budget import Budget
+from sweeper.store.manifest import Manifest
 
 
 def make_ladder(
-    job: Job, alphabet_size: int, stored: Mapping[str, Any] | None
-) -> tuple[ladders.Ladder, int | None]:
+    job: Job, alphabet_size: int, stored: Manifest | None
+) -> tuple[ladders.Ladder, Budget]:
     """The ladder and its budget. `stored` is the manifest of the run to be resumed."""
     if job.strategy == "paper":
-        return ladders.PAPER, None
+        return ladders.PAPER, Budget(None)
     if job.ladder is None:
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
-        ladder = FastLadder(alphabet_size, job.longest_fast_k, _tries(job, stored), ease=ease)
-        return ladder, job.budget or DEFAULT_BUDGET
+        tries = _choose_tries(job, stored)
+        ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
+        return ladder, Budget.of(job.budget or DEFAULT_BUDGET, asdict(tries) if tries else None)
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)
     rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
     endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
-    return ladders.ListedLadder(rungs, search_path), job.budget or (
-        DEFAULT_BUDGET if endless else None
-    )
+    limit = job.budget or (DEFAULT_BUDGET if endless else None)
+    return ladders.ListedLadder(rungs, search_path), Budget(limit)
 
 
-def _tries(job: Job, stored: Mapping[str, Any] | None) -> Tries | None:
+def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
     """A run keeps to what its first budget meant."""
-    if stored is not None and stored["budget"] is not None:
-        kept = stored["identity"].get("tries")
+    if stored is not None and stored.budget is not None:
+        kept = stored.identity.get("tries")
         return Tries(**kept) if kept else None
     return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
 
 
-def _check_rung(rung: Rung, key: str, search_path: str | None) -> None:
+def _check_rung(rung: RungKeys, key: str, search_path: str | None) -> None:
     if rung.method not in BUILT_IN and ":" not in rung.method:
         raise InputError(
             f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"

@@ -14,21 +14,26 @@ from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
 from sweeper.core.rules import Pair
 from sweeper.job.config import Job
+from sweeper.job.record import read_job
 from sweeper.pairs.alternatives import ANY_SCHEMA, alternatives
 from sweeper.pairs.files import read_pairs_file
 from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows
 from sweeper.pairs.placing import Refusal, placed
 from sweeper.pairs.target_text import encode_targets
 from sweeper.pairs.targets import RankTask
-from sweeper.planning import advice
-from sweeper.planning.contradictions import check_apostrophes, check_text_beside_ids
+from sweeper.planning import warnings
+from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.sampling import NO_TEXT, RANKED, pin_dataset, sample_pairs
-from sweeper.planning.setting import Setting, make_setting
-from sweeper.planning.suiting import check_targets, check_targets_follow_thinking
+from sweeper.planning.validate_rows import (
+    check_apostrophes,
+    check_targets,
+    check_targets_follow_thinking,
+    check_text_beside_ids,
+)
 from sweeper.search.verdict import replay_cost
 from sweeper.store.columns import IDS, PAIR_COLUMNS
 from sweeper.store.manifest import Manifest
-from sweeper.store.stored import StoredRun
+from sweeper.store.reader import StoredRun
 
 Side = str | Sequence[int]
 """Text, or token ids."""
@@ -36,19 +41,19 @@ Side = str | Sequence[int]
 
 @dataclass(frozen=True)
 class Plan:
-    setting: Setting
+    resolved: ResolvedJob
     rows: pl.DataFrame
     """`row`, `source` and `MEANING`. A target that the model has yet to rank is null."""
     states: list[int]
     """The numbers of states that the sample has had, the job's last."""
-    advice: Sequence[str] = field(default_factory=list)
+    warnings: Sequence[str] = field(default_factory=list)
     """What may not be as the user meant it."""
     dataset_commit: str | None = None
     """That of the hub's data set from which the states are sampled."""
 
     @property
     def ranks_targets(self) -> bool:
-        return self.setting.job.pairs.targets in RANKED
+        return self.resolved.job.pairs.targets in RANKED
 
     @property
     def pair_count(self) -> int:
@@ -56,25 +61,25 @@ class Plan:
 
     @property
     def fixed_tokens(self) -> pl.Series:
-        rules = self.setting.rules
+        rules = self.resolved.rules
         fixed = fixed_tokens(len(rules.layout)) + rules.goal.within + rules.goal.then_stop
         return self.rows.select(fixed).to_series()
 
     @property
     def replay_tokens(self) -> pl.Series:
         """What one verdict on each pair costs, without the prompt."""
-        rules, listed = self.setting.rules, self.rows["y_any_ids"].is_not_null()
+        rules, listed = self.resolved.rules, self.rows["y_any_ids"].is_not_null()
         costs = self.fixed_tokens.cast(pl.Int64) * (2 if rules.goal.within else 1)
         own = [replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))]
         return costs.scatter(listed.arg_true(), own) if own else costs
 
     def caps(self, budget: int) -> pl.Series:
         """The most model tokens that the budget gives each pair."""
-        if (tries := self.setting.ladder.tries) is None:
+        if (tries := self.resolved.ladder.tries) is None:
             return pl.repeat(budget, self.pair_count, eager=True)
         listed = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.min()
         target = pl.coalesce(listed, pl.col("y_ids").list.len(), 1)
-        target = pl.lit(1) if self.setting.rules.goal.avoid else target
+        target = pl.lit(1) if self.resolved.rules.goal.avoid else target
         sizes = self.rows.select(fixed=self.fixed_tokens, target=target)
         known = sizes.unique()
         caps = [tries.cap_for(budget, fixed, target, fixed) for fixed, target in known.rows()]
@@ -89,96 +94,94 @@ class Plan:
         return next(pairs_in(self.rows.head(1)))
 
     def ranking(self) -> list[RankTask]:
-        spec, unranked = self.setting.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
+        spec, unranked = self.resolved.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
         inputs = dict.fromkeys(map(self._unprompted, pairs_in(unranked)))
         return [RankTask(ids, spec.per_state, spec.targets == "ranks") for ids in inputs]
 
     def pairs(self, ranked: Mapping[Tokens, list[int]]) -> pl.DataFrame:
         """The pairs as a new run stores them. `ranked` has the results of `ranking`."""
-        job, rows, cost = self.setting.job, self.rows, pl.lit(0)
+        job, rows, cost = self.resolved.job, self.rows, pl.lit(0)
         if self.ranks_targets:
             targets = [
                 list(pair.target) or [ranked[self._unprompted(pair)][row % job.pairs.per_state]]
                 for row, pair in zip(rows["row"], pairs_in(rows), strict=True)
             ]
             rows = rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
-            plain = pl.col("x0_ids").list.len() + len(self.setting.rules.layout)
+            plain = pl.col("x0_ids").list.len() + len(self.resolved.rules.layout)
             one_pass = pl.coalesce(pl.col("unprompted_ids").list.len(), plain)
             cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
-        decode = self.setting.vocabulary.decode_column
+        decode = self.resolved.vocabulary.decode_column
         rows = rows.with_columns(
             x0=pl.coalesce("x0", self._decode_states(rows["x0_ids"])), y=decode(rows["y_ids"])
         )
         spelled = (
-            ids and self.setting.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
+            ids and self.resolved.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
         )
         rows = rows.with_columns(y_any=pl.Series(spelled, dtype=ANY_SCHEMA["y_any"]))
         return identify(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
 
     def _decode_states(self, states: pl.Series) -> pl.Series:
-        template = self.setting.template
+        template = self.resolved.template
         if not template.vocabulary.adds_space:
             return template.vocabulary.decode_column(states)
         decode = lru_cache(1024)(template.decode_state)  # a state's rows lie together
         return pl.Series([decode(tuple(ids)) for ids in states], dtype=pl.String)
 
     def _unprompted(self, pair: Pair) -> Tokens:
-        return self.setting.rules.frame(pair).unprompted
+        return self.resolved.rules.frame(pair).unprompted
 
 
-def targets_of(job: Job) -> str:
+def describe_targets(job: Job) -> str:
     """For the identity: what the rows alone do not show, before they are ranked."""
     spec = job.pairs
     return f"{spec.targets}, {spec.per_state} a state" if spec.targets in RANKED else "as given"
 
 
 def make_plan(job: Job) -> Plan:
-    plan = plan_from_source(make_setting(job))
-    advice.give(plan.advice)
+    plan = plan_from_source(resolve_job(job))
+    warnings.log_all(plan.warnings)
     return plan
 
 
 def plan_from_source(
-    setting: Setting, stored: Manifest | None = None, records: Sequence[Any] | None = None
+    resolved: ResolvedJob, stored: Manifest | None = None, records: Sequence[Any] | None = None
 ) -> Plan:
     """`stored` is the manifest of the run to be resumed, whose sample of states is then added to."""
-    job, spec = setting.job, setting.job.pairs
+    job, spec = resolved.job, resolved.job.pairs
     if spec.file is not None:
-        rows, table = read_pairs_file(spec, setting.template, records)
+        rows, table = read_pairs_file(spec, resolved.template, records)
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
-        plan = _from_rows(setting, rows.with_columns(source=NO_TEXT), table.error)
-        return replace(plan, advice=[*advice.on_table(table), *plan.advice])
+        plan = _from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
+        return replace(plan, warnings=[*warnings.on_table(table), *plan.warnings])
     if job.prompt.is_alone:
         raise InputError(
             "With the placement 'alone' there are no states. Give the texts: --pairs FILE."
         )
-    same_lengths = stored and tuple(stored["job"]["pairs"]["lengths"]) == spec.lengths
-    earlier = [n for n in stored["states"] if n < spec.states] if stored and same_lengths else []
+    same_lengths = stored and read_job(stored).pairs.lengths == spec.lengths
+    earlier = [n for n in stored.states if n < spec.states] if stored and same_lengths else []
     dataset = spec.dataset and pin_dataset(spec.dataset, stored)
-    rows = sample_pairs(setting, spec.model_copy(update={"dataset": dataset}), earlier)
+    rows = sample_pairs(resolved, spec.model_copy(update={"dataset": dataset}), earlier)
     plan, commit = (
-        _from_rows(setting, rows, _by_source(rows)),
+        _from_rows(resolved, rows, _by_source(rows)),
         dataset.revision if dataset else None,
     )
     return replace(plan, states=[*earlier, spec.states], dataset_commit=commit)
 
 
-def plan_from_folder(setting: Setting, run: StoredRun) -> Plan:
+def plan_from_folder(resolved: ResolvedJob, run: StoredRun) -> Plan:
     rows = run.pairs("row", "source", *MEANING)
-    plan = Plan(
-        setting, rows, run.manifest["states"], dataset_commit=run.manifest["dataset_commit"]
-    )
+    plan = Plan(resolved, rows, run.manifest.states, dataset_commit=run.manifest.dataset_commit)
     return _checked(plan, _by_source(rows))
 
 
 def plan_of_one(
-    setting: Setting,
+    resolved: ResolvedJob,
     x0: Side,
     y: Side | Sequence[Side] | None,
     weights: Sequence[float] | None = None,
 ) -> Plan:
     """One pair; or with no `y`, one state."""
-    vocabulary = setting.vocabulary
+    vocabulary = resolved.vocabulary
     listed: dict[str, Any] = {"y_weights": weights}
     first: Any = y
     if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
@@ -186,10 +189,10 @@ def plan_of_one(
     row: dict[str, Any] = {"row": 0, "source": None, "is_sampled": False, "messages": None}
     row |= alternatives(listed, vocabulary)
     sides = {
-        "x0": (x0, "The state x0", setting.template.encode_states),
+        "x0": (x0, "The state x0", resolved.template.encode_states),
         "y": (first, "The target y", vocabulary.encode_continuations),
     }
-    if setting.template.is_alone:
+    if resolved.template.is_alone:
         if len(x0):
             raise InputError("With the placement 'alone' there is no state; leave x0 empty.")
         del sides["x0"]
@@ -203,7 +206,7 @@ def plan_of_one(
         )
     rows = pl.DataFrame([row], {name: PAIR_COLUMNS.get(name, pl.Boolean) for name in row})
     verb = "explore this state" if y is None else "search this pair"
-    return _from_rows(setting, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
+    return _from_rows(resolved, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
 
 
 def _by_source(rows: pl.DataFrame) -> Refusal:
@@ -214,34 +217,38 @@ def _by_source(rows: pl.DataFrame) -> Refusal:
     return refusal
 
 
-def _from_rows(setting: Setting, rows: pl.DataFrame, refusal: Refusal) -> Plan:
-    template, goal = setting.template, setting.rules.goal
-    if kind_of(Path(setting.job.pairs.file or "")) == ".csv":
+def _from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal) -> Plan:
+    template, goal = resolved.template, resolved.rules.goal
+    if kind_of(Path(resolved.job.pairs.file or "")) == ".csv":
         check_apostrophes(rows, refusal)
     rows = placed(rows, template, refusal)
     check_text_beside_ids(rows, template, refusal)
     rows = encode_targets(rows, template, bool(goal.within), refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
-    setting = setting.fitted_to(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
+    resolved = resolved.fitted_to(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
     kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
-    plan = Plan(setting, kept, [setting.job.pairs.states], advice.on_rows(setting, rows))
+    plan = Plan(resolved, kept, [resolved.job.pairs.states], warnings.on_rows(resolved, rows))
     return _checked(plan, refusal)
 
 
 def _checked(plan: Plan, refusal: Refusal) -> Plan:
-    sizes, setting = plan.fixed_tokens, plan.setting
-    if refused := [size for size in sizes.unique() if setting.objection(size)]:
+    sizes, resolved = plan.fixed_tokens, plan.resolved
+    if refused := [size for size in sizes.unique() if resolved.objection(size)]:
         first = sizes.is_in(refused).arg_true()[0]
-        raise refusal(plan.rows["row"][first], str(setting.objection(sizes[first])))
-    costs, budget = plan.replay_tokens, setting.budget
-    if budget is not None and not setting.counts_tries and len(dear := (costs > budget).arg_true()):
+        raise refusal(plan.rows["row"][first], str(resolved.objection(sizes[first])))
+    costs, budget = plan.replay_tokens, resolved.budget.limit
+    if (
+        budget is not None
+        and not resolved.counts_tries
+        and len(dear := (costs > budget).arg_true())
+    ):
         problem = f"the budget of {budget} is less than one pass over its {costs[dear[0]]} tokens"
         raise refusal(plan.rows["row"][dear[0]], problem)
     more = [
-        *advice.on_raised_budget(setting, plan.caps),
-        *advice.on_budget(setting, costs),
-        *advice.on_model(setting),
-        *advice.on_texts(setting, plan.rows),
+        *warnings.on_raised_budget(resolved, plan.caps),
+        *warnings.on_budget(resolved, costs),
+        *warnings.on_model(resolved),
+        *warnings.on_texts(resolved, plan.rows),
     ]
-    return replace(plan, advice=[*plan.advice, *more])
+    return replace(plan, warnings=[*plan.warnings, *more])

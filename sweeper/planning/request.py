@@ -9,25 +9,18 @@ from sweeper.core.errors import InputError
 from sweeper.core.privacy import is_local
 from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import JobSource, load_job
-from sweeper.job.record import job_of
+from sweeper.job.record import read_job, restore_job
 from sweeper.store.folder import open_folder, reason
-from sweeper.store.stored import StoredRun, read_run
+from sweeper.store.kinds import KINDS
+from sweeper.store.reader import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
 
 if TYPE_CHECKING:
     from sweeper.model.in_memory import Loaded
 
-_NO_JOB = {
-    "import": "was imported, and has no job. Give its table to --pairs.",
-    "audit": "is an audit; 'sweeper audit' on the run that holds it resumes.",
-    "controls": "holds controls; 'sweeper run' on the run that holds them resumes.",
-    "explore": "holds an exploration; 'sweeper explore' resumes it.",
-    "universal": "holds universal prompts; 'sweeper universal' resumes it.",
-}
-
 
 @dataclass(frozen=True)
-class Request:
+class RunRequest:
     job: Job
     origin: StoredRun | None = None
     """The run that the job was read from, to be resumed or repeated."""
@@ -40,7 +33,7 @@ class Request:
     """For a new run in a study: those of a run that differs from it only in its seed."""
 
 
-def out_of(job: Job) -> str:
+def require_out(job: Job) -> str:
     if job.out is None:
         raise InputError("Say where the run goes: --out DIR, or 'out' in the job.")
     return job.out
@@ -55,10 +48,12 @@ def check_model_is_here(model: str, run: str | os.PathLike[str]) -> None:
         raise InputError(f"The model of {run} is not in {model}. Add --model FOLDER.")
 
 
-def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "sweep") -> Request:
+def make_request(
+    source: JobSource, overrides: Mapping[str, Any], kind: str = "sweep"
+) -> RunRequest:
     """A run folder may be a sweep, or of the `kind` that is wanted."""
     if not isinstance(source, str | os.PathLike) or not names_a_folder(source):
-        return Request(load_job(source, overrides))
+        return RunRequest(load_job(source, overrides))
     try:
         origin = read_run(open_folder(source))
     except OSError as error:
@@ -68,17 +63,19 @@ def make_request(source: JobSource, overrides: Mapping[str, Any], kind: str = "s
         raise InputError(
             f"{source} is neither a job file nor a run folder: it has no manifest.json."
         )
-    if (its_kind := origin.manifest["kind"]) not in ("sweep", kind):
-        raise InputError(f"{source} {_NO_JOB[its_kind]}")
+    if (its_kind := origin.manifest.kind) not in ("sweep", kind):
+        raise InputError(f"{source} {KINDS[its_kind].how_to_resume}")
     own: dict[str, Any] = {}
     if its_kind != kind:  # a sweep's budget means something else there, and its ladder nothing
         own["budget"] = None
-        if origin.manifest["job"]["ladder"]:
+        if read_job(origin.manifest).ladder:
             own |= {
                 "strategy": "fast",
-                "max_k": min(max(origin.manifest["lengths"]), LONGEST_FAST_K),
+                "max_k": min(max(origin.manifest.lengths), LONGEST_FAST_K),
             }
-    job = job_of(origin.manifest, {"out": source, **own, **overrides})
+    job = restore_job(origin.manifest, {"out": source, **own, **overrides})
     if "model" not in overrides:
         check_model_is_here(job.model, source)
-    return Request(job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides))
+    return RunRequest(
+        job, origin, any(key.split(".")[0] in ("pairs", "limit") for key in overrides)
+    )

@@ -7,13 +7,14 @@ import psutil
 
 from sweeper.core.errors import InputError
 from sweeper.job.pair_keys import Dataset, Pairs
+from sweeper.job.record import read_job
 from sweeper.model.hardware import GIB
 from sweeper.pairs.alternatives import NONE_OF_THEM
 from sweeper.pairs.corpus import sample_corpus
 from sweeper.pairs.frame import sampled
 from sweeper.pairs.targets import uniform_targets
 from sweeper.pairs.texts import resolve_dataset
-from sweeper.planning.setting import Setting
+from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
 
@@ -25,14 +26,14 @@ _BYTES_A_ROW = 1000  # the least that a driver needs
 
 def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
     """With a commit as its revision. A run keeps to its own, wherever the branch has moved since."""
-    is_the_same = stored and stored["job"]["pairs"]["dataset"] == dataset.model_dump()
-    commit = stored["dataset_commit"] if stored and is_the_same else None
+    is_the_same = stored and read_job(stored).pairs.dataset == dataset
+    commit = stored.dataset_commit if stored and is_the_same else None
     return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
 
 
-def sample_pairs(setting: Setting, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
+def sample_pairs(resolved: ResolvedJob, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
     """The rows as `placed` takes them. `earlier` has the numbers of states that a run grew from."""
-    job, vocabulary = setting.job, setting.vocabulary
+    job, vocabulary = resolved.job, resolved.vocabulary
     if spec.per_state > len(vocabulary.ids):
         raise InputError(
             f"pairs.per_state is more than the {len(vocabulary.ids)} tokens there are."
@@ -56,7 +57,7 @@ def sample_pairs(setting: Setting, spec: Pairs, earlier: Sequence[int]) -> pl.Da
         target = vocabulary.checked(spec.y, "pairs.y", vocabulary.encode_continuations)
         rows = rows.with_columns(y_ids=pl.lit(list(target), IDS))
     text: pl.Series | pl.Expr = NO_TEXT
-    if not setting.template.is_plain:  # a state that ends inside a character has no text
+    if not resolved.template.is_plain:  # a state that ends inside a character has no text
         text = vocabulary.decode_column(rows["x0_ids"])
         text = text.set(text.str.ends_with("\ufffd"), None)
     return rows.with_columns(

@@ -1,27 +1,27 @@
 """Finds the model of a job, at the revision of the run that the job goes on with."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from sweeper.core.errors import InputError
 from sweeper.job.config import Job
-from sweeper.job.record import record_of
+from sweeper.job.record import make_job_record
 from sweeper.model.files import ModelSource
 from sweeper.model.fingerprint import model_files
 from sweeper.model.in_memory import as_if_in_memory
 from sweeper.model.source import ModelFacts, inspect_model
+from sweeper.store.manifest import Manifest, ModelRecord
 from sweeper.store.migrations import sample_hash
 
 
-def find_model(job: Job, stored: Mapping[str, Any] | None) -> ModelFacts:
+def find_model(job: Job, stored: Manifest | None) -> ModelFacts:
     """`stored` is that run's manifest."""
     source = ModelSource(job.model, job.revision, job.trust_remote_code)
-    if stored and stored["model"].get("in_memory"):
-        return _as_in_memory(source, stored["model"])
-    if stored and all(stored["job"][key] == record_of(job)[key] for key in ("model", "revision")):
-        source = replace(source, revision=stored["model"]["revision"])
+    if stored and stored.model.in_memory:
+        return _as_in_memory(source, stored.model)
+    theirs, ours = (stored and stored.job) or {}, make_job_record(job)
+    if stored and all(theirs.get(key) == ours[key] for key in ("model", "revision")):
+        source = replace(source, revision=stored.model.revision)
     return inspect_model(source)
 
 
@@ -35,10 +35,10 @@ def has_revision(facts: ModelFacts, revision: str) -> bool:
     return "+".join(hashes) == revision
 
 
-def _as_in_memory(source: ModelSource, model: Mapping[str, Any]) -> ModelFacts:
+def _as_in_memory(source: ModelSource, model: ModelRecord) -> ModelFacts:
     try:
-        facts = as_if_in_memory(inspect_model(source), model["dtype"])
-        if facts.fingerprint != model["revision"]:
+        facts = as_if_in_memory(inspect_model(source), model.dtype)
+        if facts.fingerprint != model.revision:
             raise InputError(f"The model '{source.name}' has other weights or tokens.")
     except InputError as error:
         raise InputError(

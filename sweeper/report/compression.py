@@ -6,9 +6,9 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from sweeper.core.text import visible
+from sweeper.report.aggregates import Subject, stacked, titled
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
-from sweeper.report.sums import Subject, stacked, titled
 from sweeper.results.compression import (
     compression_in_words,
     control_rows,
@@ -109,7 +109,7 @@ def _text_by_text(ratios: pl.DataFrame, first: Subject, other: Subject) -> pl.Da
     )
     both = right.join(left, on="y", suffix="_at_first", maintain_order="left")
     # A ratio counts tokens, so those of two tokenizers are in different units.
-    is_one_unit = first.run.manifest["tokenizer"] == other.run.manifest["tokenizer"]
+    is_one_unit = first.manifest.tokenizer == other.manifest.tokenizer
     return both.select(
         pl.lit(other.name).alias("run"),
         pl.lit(first.name).alias("against"),

@@ -2,16 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from itertools import combinations
 from typing import Any
 
-from sweeper.core.rules import Layout
-from sweeper.job.record import stored_identity
+from sweeper.job.record import read_identity
 from sweeper.model.probe import behaves_as
 from sweeper.report import summary
-from sweeper.report.naming import describe_weights
-from sweeper.report.sums import Subject
+from sweeper.report.aggregates import Subject
+from sweeper.report.names import describe_weights
 
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
@@ -35,7 +33,7 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
             texts = values.values() if key == "model" else _briefly(values)
             lines[key] = f"These runs differ in {key}: {' against '.join(map(_in_words, texts))}."
     if "model" not in lines and not all(
-        behaves_as(one.run.manifest["model"], other.run.manifest["model"])
+        behaves_as(vars(one.manifest.model), vars(other.manifest.model))
         for one, other in combinations(subjects, 2)
         if "dtype" not in lines
     ):
@@ -49,32 +47,30 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
 
 
 def _aspects(subject: Subject) -> dict[str, Any]:
-    manifest = subject.run.manifest
+    manifest = subject.manifest
     shared = {
         "budget": summary.budget(subject).removeprefix("a budget of "),
         "goal": subject.status["goal"],
     }
     if subject.is_imported:
-        pairs = f"{subject.status['pairs']:,} rows with hash {manifest['identity']['pairs']}"
-        return shared | {"strategy": manifest["identity"]["strategy"], "pairs": pairs}
-    stops = any(manifest["identity"].get(f"goal.{key}") for key in ("then_stop", "within"))
+        pairs = f"{subject.status['pairs']:,} rows with hash {manifest.identity['pairs']}"
+        return shared | {"strategy": manifest.identity["strategy"], "pairs": pairs}
+    stops = any(manifest.identity.get(f"goal.{key}") for key in ("then_stop", "within"))
     versions = " and ".join(map(str, subject.status["search_versions"]))
     return {
         **shared,
-        **stored_identity(manifest),
+        **read_identity(manifest),
         "model": describe_weights(manifest),
-        "tokenizer": manifest["tokenizer"],
+        "tokenizer": manifest.tokenizer,
         "search version": versions or "none yet",
-        "the template's tokens": asdict(Layout.from_json(manifest["layout"])),
-        "the tokens that end a reply": manifest["stop_ids"] if stops else None,
+        "the template's tokens": manifest.to_json()["layout"],
+        "the tokens that end a reply": manifest.stop_ids if stops else None,
     }
 
 
 def _compared(subject: Subject, key: str, value: Any) -> str:
     """The same weights may go by another name."""
-    return json.dumps(
-        subject.run.manifest["model"]["revision"] if key == "model" else value, sort_keys=True
-    )
+    return json.dumps(subject.manifest.model.revision if key == "model" else value, sort_keys=True)
 
 
 def _in_words(value: Any) -> str:

@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from sweeper.report import sums
-from sweeper.report.naming import model_of
+from sweeper.report import aggregates
+from sweeper.report.names import model_of
 from sweeper.report.style import label, panels, render, series
+from sweeper.results.coverage import never_tried
 from sweeper.results.run import Run
-from sweeper.results.untried import never_tried
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"
@@ -26,7 +26,7 @@ _INSIDE = 6  # entries of a legend
 class Chart:
     name: str
     caption: str
-    numbers: Callable[[sums.Subject], pl.DataFrame]
+    numbers: Callable[[aggregates.Subject], pl.DataFrame]
     draw: Callable[[pl.DataFrame], Figure]
     is_wanted: Callable[[pl.DataFrame], bool] = lambda numbers: True
 
@@ -169,58 +169,66 @@ def _by_budget(frame: pl.DataFrame) -> Figure:
 
 
 CHARTS = (
-    Chart("epsilon", "ε against k, with 95% intervals clustered by state.", sums.epsilon, _overall),
+    Chart(
+        "epsilon",
+        "ε against k, with 95% intervals clustered by state.",
+        aggregates.epsilon,
+        _overall,
+    ),
     Chart(
         "audit",
         "What the audit's effort would leave of ε on all pairs, with 95% intervals for its sample.",
-        sums.audited,
+        aggregates.audited,
         _audited,
         lambda numbers: not numbers.is_empty(),
     ),
     Chart(
         "epsilon_by_bits",
         "ε against the prompt's length in bits: k times log2 of the number of tokens it may hold.",
-        sums.epsilon_by_bits,
+        aggregates.epsilon_by_bits,
         _by_bits,
         lambda numbers: numbers["alphabet"].n_unique() > 1,
     ),
     Chart(
         "epsilon_by_state_length",
         "ε against k for each length of state.",
-        partial(sums.epsilon_by_length, column="x0_ids"),
+        partial(aggregates.epsilon_by_length, column="x0_ids"),
         partial(_by_length, what="state"),
         lambda numbers: set(numbers["length"]) != {"0"},
     ),
     Chart(
         "epsilon_by_target_length",
         "ε against k for each length of target.",
-        partial(sums.epsilon_by_length, column="y_ids"),
+        partial(aggregates.epsilon_by_length, column="y_ids"),
         partial(_by_length, what="target"),
         lambda numbers: not set(numbers["length"]) <= {"1"},
     ),
     Chart(
         "log_epsilon",
         "ln ε with its least-squares line. Points where ε is 0 are left out.",
-        sums.log_epsilon,
+        aggregates.log_epsilon,
         _logarithm,
     ),
     *(
         Chart(
             f"k_by_base_{what}",
             f"The needed k against the target's {what} with no prompt. Crosses are misses.",
-            partial(sums.needed_k, column=f"base_{what}"),
+            partial(aggregates.needed_k, column=f"base_{what}"),
             partial(_needed, column=f"base_{what}"),
         )
         for what in ("loss", "rank")
     ),
     Chart(
-        "prompt_tokens", "The 40 commonest tokens in the witnesses.", sums.prompt_tokens, _tokens
+        "prompt_tokens",
+        "The 40 commonest tokens in the witnesses.",
+        aggregates.prompt_tokens,
+        _tokens,
     ),
     Chart(
         "epsilon_by_budget",
         "ε had each pair's search been stopped at this cost. A flat end does not show that a larger "
         "budget would find no more; 'sweeper audit' measures that.",
-        sums.epsilon_by_budget,
+        aggregates.epsilon_by_budget,
         _by_budget,
     ),
 )

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from sweeper.report.aggregates import Subject
 from sweeper.report.summary import rounded
-from sweeper.report.sums import Subject
 
 _COLUMNS = 4
 _SPELLED = {

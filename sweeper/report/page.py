@@ -10,14 +10,14 @@ import jinja2
 import polars as pl
 
 from sweeper.core.text import visible
-from sweeper.report import compression, naming, saving, summary, sums, tables
+from sweeper.report import aggregates, compression, downloads, names, summary, tables
 from sweeper.report.differences import differences
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.latex import latex
 from sweeper.report.methods import methods
-from sweeper.report.ownership import Files, replace_report
-from sweeper.report.pairing import paired_difference
-from sweeper.report.rows import table_data
+from sweeper.report.output_folder import Files, replace_report
+from sweeper.report.pair_table import table_data
+from sweeper.report.paired_diff import paired_difference
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import blank
 from sweeper.results.audit import audit_table
@@ -29,19 +29,22 @@ _WEB = Path(__file__).parent / "web"
 
 
 def write_report(
-    runs: Sequence[Run], out: str, decode: sums.Decoder | None = None, more: Sequence[Section] = ()
+    runs: Sequence[Run],
+    out: str,
+    decode: aggregates.Decoder | None = None,
+    more: Sequence[Section] = (),
 ) -> str:
     """Returns where the page is. With `more` sections, there need be no runs."""
-    subjects = naming.named(runs, decode)
+    subjects = names.named(runs, decode)
     sections = [*more, *compression.sections(subjects)]
     files: Files = {}
     shown = [
-        (section, [saving.save_exhibit(exhibit, files) for exhibit in section.exhibits])
+        (section, [downloads.save_exhibit(exhibit, files) for exhibit in section.exhibits])
         for section in sections
     ]
     curves = _add_curves(subjects, files) if subjects else {}
     files["table.md"] = tables.markdown(subjects, sections).encode()
-    page = _template().render(steered=naming.steered(subjects, sections), sections=shown, **curves)
+    page = _template().render(steered=names.steered(subjects, sections), sections=shown, **curves)
     files["index.html"] = page.encode(errors="replace")
     replace_report(files, out)
     return f"{out}/index.html"
@@ -56,7 +59,7 @@ def _template() -> jinja2.Template:
     return environment.get_template("page.html")
 
 
-def _add_curves(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any]:
+def _add_curves(subjects: Sequence[aggregates.Subject], files: Files) -> dict[str, Any]:
     """What every sweep has. Returns it as the page takes it."""
     warnings = differences(subjects)
     for line in warnings:
@@ -81,7 +84,7 @@ def _add_curves(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any
         "warnings": warnings,
         "table": tables.table(subjects, [subject.title for subject in subjects]),
         "latex": tex,
-        "latex_file": saving.save("table.tex", tex.encode(errors="replace"), files),
+        "latex_file": downloads.save("table.tex", tex.encode(errors="replace"), files),
         "main_figure": main_figure,
         "figures": list(filter(None, figures)),
         "pairs": table_data(subjects),
@@ -89,7 +92,7 @@ def _add_curves(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any
     }
 
 
-def _add_paired_differences(subjects: Sequence[sums.Subject], files: Files) -> dict[str, Any]:
+def _add_paired_differences(subjects: Sequence[aggregates.Subject], files: Files) -> dict[str, Any]:
     paired = [(other, paired_difference(subjects[0], other)) for other in subjects[1:]]
     against = pl.lit(subjects[0].name).alias("against")
     frames = [
@@ -97,19 +100,21 @@ def _add_paired_differences(subjects: Sequence[sums.Subject], files: Files) -> d
         for other, one in paired
         if one.pairs
     ]
-    file = saving.save_numbers("paired_difference", pl.concat(frames), files) if frames else None
+    file = downloads.save_numbers("paired_difference", pl.concat(frames), files) if frames else None
     return {"paired": [(other.title, one) for other, one in paired], "paired_file": file}
 
 
-def _add_chart(chart: Chart, subjects: Sequence[sums.Subject], files: Files) -> saving.Shown | None:
-    numbers = sums.stacked(subjects, chart.numbers)
+def _add_chart(
+    chart: Chart, subjects: Sequence[aggregates.Subject], files: Files
+) -> downloads.Shown | None:
+    numbers = aggregates.stacked(subjects, chart.numbers)
     if not chart.is_wanted(numbers):
         return None
     absent = [subject.title for subject in subjects if subject.name not in numbers["run"]]
     caption = chart.caption + (f" No data for {', '.join(absent)}." if absent else "")
     figure = (
-        chart.draw(sums.titled(numbers, subjects))
+        chart.draw(aggregates.titled(numbers, subjects))
         if numbers.height
         else blank("No run has the data for this figure.")
     )
-    return saving.save_exhibit(Exhibit(chart.name, numbers, figure, caption), files)
+    return downloads.save_exhibit(Exhibit(chart.name, numbers, figure, caption), files)

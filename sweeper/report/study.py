@@ -10,14 +10,15 @@ from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
 from sweeper.core.text import visible
-from sweeper.report.naming import is_folder, number_namesakes
+from sweeper.job.record import read_job
+from sweeper.report.names import is_folder, number_namesakes
 from sweeper.report.privacy import public_error
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
 from sweeper.results.curves import curve
 from sweeper.results.run import Run
 from sweeper.results.study import Study, labels_of
-from sweeper.store.study import Member
+from sweeper.store.study import StudyMember
 
 _USUAL_LENGTHS = (1, 2, 4)
 _OVER_SEEDS = (
@@ -40,7 +41,7 @@ def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     ]
     if not study.runs:
         return Section("The study", problems)
-    longest = [max(run.manifest["lengths"]) for run in study.runs.values()]
+    longest = [max(run.stored.manifest.lengths) for run in study.runs.values()]
     if lengths and max(lengths) > max(longest):
         raise InputError(f"--k {max(lengths)} is too long: no run tried more than {max(longest)}.")
     lengths = sorted({*lengths} or {min(k, *longest) for k in (*_USUAL_LENGTHS, *longest)})
@@ -114,17 +115,19 @@ def _with_shared_seeds(finished: pl.DataFrame, others: Sequence[str]) -> pl.Data
     return finished.filter(pl.len().over("seed") == settings)
 
 
-def _measures(member: Member, run: Run, lengths: Sequence[int], longest: int) -> dict[str, Any]:
+def _measures(
+    member: StudyMember, run: Run, lengths: Sequence[int], longest: int
+) -> dict[str, Any]:
     """`longest` is the same for all runs, or a miss would cost less where `max_k` is smaller."""
     status, rows = run.status(), run.results().filter("in_curve")
     k = pl.col("k").fill_null(longest + 1).clip(upper_bound=longest + 1)
     means = rows.select(
         mean_k=k.mean(),
-        mean_bits=k.mean() * pl.lit(run.manifest["alphabet"], pl.Float64).log(2),
+        mean_bits=k.mean() * pl.lit(run.stored.manifest.alphabet, pl.Float64).log(2),
         spells_target=pl.col("spells_target").filter(pl.col("k") > 0).mean(),
     )
     return {
-        "parameters": run.manifest["model"].get("parameters"),
+        "parameters": run.stored.manifest.model.parameters,
         "finished": not status["pending"] and not _is_outdated(member, run, status["failed"]),
         "pair_count": rows.height,
         **_reach([run], lengths),
@@ -133,10 +136,12 @@ def _measures(member: Member, run: Run, lengths: Sequence[int], longest: int) ->
     }
 
 
-def _is_outdated(member: Member, run: Run, failed_pairs: int) -> bool:
+def _is_outdated(member: StudyMember, run: Run, failed_pairs: int) -> bool:
     """Whether the folder still holds what an earlier version of the study asked for."""
+    job = read_job(run.stored.manifest)
     asked, stored = (
-        (job["pairs"]["states"], job["limit"]) for job in (member.job, run.manifest["job"])
+        (member.job["pairs"]["states"], member.job["limit"]),
+        (job.pairs.states, job.limit),
     )
     was_refused = member.error is not None and not failed_pairs
     return was_refused or asked != stored
@@ -145,7 +150,7 @@ def _is_outdated(member: Member, run: Run, failed_pairs: int) -> bool:
 def _reach(runs: Sequence[Run], lengths: Sequence[int]) -> dict[str, float | None]:
     """Reach at each length, with its interval, over the pairs of all these runs."""
     rows = pl.concat(run.results().filter("in_curve")["state_id", "k", "status"] for run in runs)
-    longest = min(max(run.manifest["lengths"]) for run in runs)
+    longest = min(max(run.stored.manifest.lengths) for run in runs)
     allowed = [k for k in lengths if k <= longest]
     points = {point["k"]: point for point in curve(rows, allowed).to_dicts()}
     ends = {"": "epsilon", "_low": "high", "_high": "low"}

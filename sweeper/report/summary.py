@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from sweeper.job.config import Prompt
-from sweeper.report import sums
-from sweeper.report.naming import describe_model, model_name
+from sweeper.job.record import read_job
+from sweeper.report import aggregates
+from sweeper.report.names import describe_model, model_name
 from sweeper.results.audit import audit_in_words
+from sweeper.results.coverage import untried_in_words
 from sweeper.results.curves import missed
-from sweeper.results.giving_away import giving_away_in_words
-from sweeper.results.untried import untried_in_words
-from sweeper.store.budgets import with_units
+from sweeper.results.target_leakage import giving_away_in_words
+from sweeper.store.budget import BudgetSchedule
+from sweeper.store.manifest import Manifest
 
 _PLACES = {
     "before": "before the state",
@@ -45,7 +45,7 @@ class Headline:
     interval: str
 
 
-def headline(subject: sums.Subject) -> Headline | None:
+def headline(subject: aggregates.Subject) -> Headline | None:
     if not subject.lengths:
         return None
     rows, k = subject.rows, subject.lengths[-1]
@@ -62,8 +62,8 @@ def rounded(share: float, form: str) -> str:
     return f">{0.999:{form}}" if 0.9995 <= share < 1 else format(share, form)
 
 
-def meaning(subject: sums.Subject) -> list[str]:
-    status, manifest, rows = subject.status, subject.run.manifest, subject.rows
+def meaning(subject: aggregates.Subject) -> list[str]:
+    status, manifest, rows = subject.status, subject.manifest, subject.rows
     lines = [
         f"ε is an upper bound: it counts the pairs for which this search ({strategy(subject)}, with "
         f"{budget(subject)}) found no prompt. Each k is the shortest known, not the least possible.",
@@ -71,12 +71,12 @@ def meaning(subject: sums.Subject) -> list[str]:
         f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
     ]
     if subject.is_imported:
-        lines.append(f"Imported from {manifest['imported_from']}.")
+        lines.append(f"Imported from {manifest.imported_from}.")
     else:
-        model = manifest["model"]
-        adapted = f", a LoRA adapter on {model_name(model['base'])}," if model.get("base") else ""
+        model = manifest.model
+        adapted = f", a LoRA adapter on {model_name(model.base)}," if model.base else ""
         lines.append(
-            f"The model is {describe_model(manifest)}{adapted} in {model['dtype']}; "
+            f"The model is {describe_model(manifest)}{adapted} in {model.dtype}; "
             f"{status['model_tokens']:,} model tokens in all."
         )
         lines += [prompt_settings(manifest), *system_message(subject)]
@@ -84,7 +84,7 @@ def meaning(subject: sums.Subject) -> list[str]:
         lines.append(f"It was searched by versions {', '.join(map(str, versions))} of the search.")
     lines += cautions(subject)
     if rows.height:
-        last, free = sums.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
+        last, free = aggregates.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
         rest = last["epsilon_without_k0"]
         lines.append(
             f"ε({last['k']}) is {last['epsilon']:.4f}. {free:,} pairs need no prompt"
@@ -102,7 +102,7 @@ def meaning(subject: sums.Subject) -> list[str]:
     return lines
 
 
-def cautions(subject: sums.Subject) -> list[str]:
+def cautions(subject: aggregates.Subject) -> list[str]:
     """What must go wherever the run's numbers go."""
     status, rows, lines = subject.status, subject.rows, []
     if subject.is_imported:
@@ -127,7 +127,7 @@ def cautions(subject: sums.Subject) -> list[str]:
     return lines
 
 
-def cautions_of_all(subjects: Sequence[sums.Subject]) -> list[str]:
+def cautions_of_all(subjects: Sequence[aggregates.Subject]) -> list[str]:
     """Each once, after the runs that it is about."""
     about: dict[str, list[str]] = {}
     for subject in subjects:
@@ -139,8 +139,8 @@ def cautions_of_all(subjects: Sequence[sums.Subject]) -> list[str]:
     ]
 
 
-def strategy(subject: sums.Subject) -> str:
-    ladder = subject.run.manifest["identity"]["strategy"]
+def strategy(subject: aggregates.Subject) -> str:
+    ladder = subject.manifest.identity["strategy"]
     if isinstance(ladder, str):
         return ladder
     return ", ".join(
@@ -149,15 +149,15 @@ def strategy(subject: sums.Subject) -> str:
     )
 
 
-def budget(subject: sums.Subject) -> str:
+def budget(subject: aggregates.Subject) -> str:
     budgets, tries = subject.status["curve_budgets"], subject.status["tries"]
     if not budgets[-1]:
         return "no budget on record" if subject.is_imported else "no cap on a pair's cost"
-    return f"a budget of {with_units(budgets, tries)} a pair"
+    return f"a budget of {BudgetSchedule.of(budgets, tries)} a pair"
 
 
-def prompt_settings(manifest: dict[str, Any]) -> str:
-    prompt = Prompt.model_validate(manifest["job"]["prompt"]).resolved()
+def prompt_settings(manifest: Manifest) -> str:
+    prompt = read_job(manifest).prompt.resolved()
     place = (
         f"in the template {prompt['template']!r}"
         if prompt["template"]
@@ -168,23 +168,23 @@ def prompt_settings(manifest: dict[str, Any]) -> str:
     )
     bos = (
         "The input begins with start tokens (BOS)."
-        if manifest["identity"]["bos"]
+        if manifest.identity["bos"]
         else "No start token (BOS) is added."
     )
     options = f" The template is given {prompt['chat_options']}." if prompt["chat_options"] else ""
     return f"The prompt goes {place}, {limits}. {bos}{options}"
 
 
-def system_message(subject: sums.Subject) -> list[str]:
-    manifest, rows = subject.run.manifest, subject.results
-    placement = manifest["job"]["prompt"]["placement"]
-    if not placement.startswith("chat"):
+def system_message(subject: aggregates.Subject) -> list[str]:
+    manifest, rows = subject.manifest, subject.results
+    placement = read_job(manifest).prompt.placement
+    if not placement.startswith("chat") or (template := manifest.template) is None:
         return []
-    if manifest["template"]["chat"] is None and placement != "chat_system":
+    if template.chat is None and placement != "chat_system":
         return ["The run does not record whether the chat template added a system message."]
     own = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
     lines = [f"{own:,} of {rows.height:,} pairs have a system message of their own."] if own else []
-    default = placement != "chat_system" and manifest["template"]["default_system"]
+    default = placement != "chat_system" and template.default_system
     if default and own < rows.height:
         others = f"the other {rows.height - own:,}" if own else "every pair"
         return [*lines, f"For {others}, the template adds its default system message: “{default}”"]

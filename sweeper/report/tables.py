@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from sweeper.core.text import visible
-from sweeper.report import sums
+from sweeper.report import aggregates
 from sweeper.report.differences import differences
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import meaning
 from sweeper.results.curves import telling
 
 
-def table(subjects: Sequence[sums.Subject], headings: Sequence[str]) -> Cells:
+def table(subjects: Sequence[aggregates.Subject], headings: Sequence[str]) -> Cells:
     """A header, then a row for each k."""
     columns = [
         {point["k"]: _cell(subject, point) for point in subject.status["curve"]}
@@ -23,12 +23,12 @@ def table(subjects: Sequence[sums.Subject], headings: Sequence[str]) -> Cells:
     return [["k", *headings], *cells]
 
 
-def _cell(subject: sums.Subject, point: dict[str, Any]) -> str:
+def _cell(subject: aggregates.Subject, point: dict[str, Any]) -> str:
     form = "{epsilon:.4f} ({low:.4f}, {high:.4f})" if point["k"] in subject.lengths else "not tried"
     return form.format(**point)
 
 
-def markdown(subjects: Sequence[sums.Subject], sections: Sequence[Section] = ()) -> str:
+def markdown(subjects: Sequence[aggregates.Subject], sections: Sequence[Section] = ()) -> str:
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", visible(text, spaces=False))
 

@@ -6,7 +6,7 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from sweeper.report.naming import describe_model, folder_name
+from sweeper.report.names import describe_model, folder_name
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import panels, series
 from sweeper.results.run import Run

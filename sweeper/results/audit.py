@@ -12,7 +12,7 @@ from scipy.stats import hypergeom
 from sweeper.core.errors import InputError
 from sweeper.results.curves import missed
 from sweeper.results.run import Run
-from sweeper.store.budgets import with_units
+from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 
@@ -32,7 +32,7 @@ def could_get_shorter() -> pl.Expr:
 def fingerprint(run: Run, rows: pl.DataFrame) -> str:
     """An audit holds only for the results that it sampled from, and the budget that it multiplied."""
     results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
-    return digest(f"{run.manifest['budgets']}{results}".encode())
+    return digest(f"{run.stored.manifest.budgets}{results}".encode())
 
 
 def draw(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
@@ -54,11 +54,18 @@ def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> d
         "sampled": sample.height,
         "shortened": sample.filter(pl.col("found") < pl.col("k").fill_null(1 << 30)).height,
         "could_get_shorter": rows.filter(could_get_shorter()).height,
-        "factor": audit and audit.manifest["audit"]["factor"],
-        "budget": audit and with_units(audit.manifest["budgets"], audit.status()["tries"]),
+        "factor": audit and _read_factor(audit),
+        "budget": audit
+        and str(BudgetSchedule.of(audit.stored.manifest.budgets, audit.status()["tries"])),
         "model_tokens": sample.unique("searched")["cost"].sum(),
         "curve": audited_curve(rows, sample, lengths).to_dicts(),
     }
+
+
+def _read_factor(audit: Run) -> float:
+    record = audit.stored.manifest.audit
+    assert record is not None, "every audit records its factor"
+    return record.factor
 
 
 def audited_curve(rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
@@ -102,9 +109,7 @@ def largest_audit(run: Run, rows: pl.DataFrame) -> Run | None:
                 continue
             if audit.results()["status"].is_in(["reached", "not_reached"]).all():
                 audits.append(audit)
-    return max(
-        audits, key=lambda one: one.manifest["audit"]["factor"] * one.pairs().height, default=None
-    )
+    return max(audits, key=lambda audit: _read_factor(audit) * audit.pairs().height, default=None)
 
 
 def audit_in_words(found: dict[str, Any]) -> list[str]:

@@ -2,13 +2,13 @@
 
 import polars as pl
 
-from sweeper.job.record import asks_for_texts
+from sweeper.job.record import asks_for_texts, read_job
 from sweeper.results.attempts import attempts_under
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import Run
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
-from sweeper.store.manifest import read_manifest
+from sweeper.store.reader import read_manifest
 
 _FAILED, _TOO_SHORT, _SKIPPED, _NO_BUDGET = _REASONS = (
     "the search failed",
@@ -20,21 +20,21 @@ _FAILED, _TOO_SHORT, _SKIPPED, _NO_BUDGET = _REASONS = (
 
 def measures_compression(run: Run) -> bool:
     """Where a row lists several texts, there is no one length to divide."""
-    return asks_for_texts(run.manifest) and not run.pairs()["y_any_ids"].count()
+    return asks_for_texts(run.stored.manifest) and not run.pairs()["y_any_ids"].count()
 
 
 def control_lengths(run: Run) -> list[int]:
     """Evenly spread over those of the run's texts."""
-    if run.manifest["kind"] != "sweep" or not measures_compression(run):
+    if not run.stored.manifest.is_sweep or not measures_compression(run):
         return []
     lengths = run.pairs()["y_ids"].list.len().sort()
-    count = min(run.manifest["job"]["controls"], len(lengths))
+    count = min(read_job(run.stored.manifest).controls, len(lengths))
     return [lengths[(2 * place + 1) * len(lengths) // (2 * count)] for place in range(count)]
 
 
 def controls_location(run: Run) -> str:
     """More texts or budget call for other controls."""
-    name = digest(f"{control_lengths(run)}{run.manifest['budgets']}".encode())
+    name = digest(f"{control_lengths(run)}{run.stored.manifest.budgets}".encode())
     return f"{run.location}/controls/{name}"
 
 
@@ -54,12 +54,12 @@ def judge_texts(run: Run) -> pl.DataFrame:
     """
     rows = run.results().filter("in_curve")
     rows = rows.with_columns(tokens=pl.col("y_ids").list.len().cast(pl.Int32))
-    shorter, lengths = pl.col("tokens") - 1, run.manifest["lengths"]
+    shorter, lengths = pl.col("tokens") - 1, run.stored.manifest.lengths
     misses = attempts_under(run, run.status()["curve_budgets"]).filter(
         ~pl.col("reached"), pl.col("model_tokens") > 0, pl.col("margin").is_finite()
     )
     # `fast` skips lengths on purpose, and takes a miss for one at every shorter length too.
-    skips = run.manifest["identity"]["strategy"] == "fast"
+    skips = run.stored.manifest.skips_lengths
     telling = misses.join(rows["pair_id", "tokens"], on="pair_id").filter(
         pl.col("k") >= shorter if skips else pl.col("k") == shorter
     )

@@ -5,7 +5,7 @@ import polars as pl
 from sweeper.core.rules import Layout
 from sweeper.job.record import asks_for_texts
 from sweeper.pairs.frame import FRAME_COLUMNS
-from sweeper.results.giving_away import contains_target, spells_target
+from sweeper.results.target_leakage import contains_target, spells_target
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
 
@@ -22,12 +22,12 @@ def with_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame
         compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(manifest)).then(
             pl.col("y_ids").list.len() / pl.col("k").clip(1)
         ),
-        prompt_bits=pl.col("k") * pl.lit(manifest["alphabet"], pl.Float64).log(2),
+        prompt_bits=pl.col("k") * pl.lit(manifest.alphabet, pl.Float64).log(2),
     )
 
 
 def _input_ids(rows: pl.DataFrame, manifest: Manifest) -> pl.Series:
-    layout = Layout.from_json(manifest["layout"]) if manifest["layout"] else Layout()
+    layout = Layout() if manifest.layout is None else manifest.layout
     fixed = {name: pl.lit(list(getattr(layout, name)), IDS) for name in ("lead", "middle", "end")}
     slots = ("prompt_ids", "middle", "x0_ids")
     plain = pl.concat_list("lead", *(slots if layout.prompt_first else slots[::-1]), "end")

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.text import visible
-from sweeper.results.run import Run, stored_of
+from sweeper.results.run import Run
 
 _SHOWN = 5
 _CHARACTERS = 32
@@ -35,7 +35,7 @@ def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
 def example_table(run: Run, witnesses: pl.DataFrame) -> list[list[str]]:
     """A header, and the first witness of each of the shortest lengths. Empty if there is none."""
     found = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
-    found = stored_of(run).pairs("row", "x0").join(found, on="row").sort("k")
+    found = run.stored.pairs("row", "x0").join(found, on="row").sort("k")
     rows = [
         [
             str(row["k"]),

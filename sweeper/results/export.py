@@ -10,7 +10,7 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.text import FORMULA
 from sweeper.store.columns import IDS
-from sweeper.store.destination import run_that_keeps
+from sweeper.store.directory import run_that_keeps
 from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
 
 

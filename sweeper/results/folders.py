@@ -5,8 +5,7 @@ from sweeper.results.run import Run
 from sweeper.results.study import Study
 from sweeper.results.universal import DIRECTORY, Universals
 from sweeper.store.folder import open_folder, reason
-from sweeper.store.manifest import read_manifest
-from sweeper.store.stored import read_run
+from sweeper.store.reader import read_manifest, read_run
 from sweeper.store.study import read_members
 
 
@@ -18,7 +17,7 @@ def open_study(location: str) -> Study | None:
 def open_universals(location: str) -> Universals | None:
     manifest = read_manifest(folder := open_folder(location))
     try:
-        stored = read_run(folder) if manifest and manifest["kind"] == "universal" else None
+        stored = read_run(folder) if manifest and manifest.kind == "universal" else None
     except OSError as error:
         raise InputError(f"Cannot read {location}: {reason(error)}.") from None
     return Universals(stored) if stored else None
@@ -31,4 +30,4 @@ def universals_inside(run: Run) -> Universals | None:
 def sweep_around(universals: Universals) -> Run | None:
     above, _, name = universals.location.rpartition("/")
     manifest = read_manifest(open_folder(above)) if above and name == DIRECTORY else None
-    return Run(above) if manifest and manifest["kind"] == "sweep" else None
+    return Run(above) if manifest and manifest.is_sweep else None

@@ -1,27 +1,24 @@
 """Reading a run folder, finished or not."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.core.goal import Goal
-from sweeper.core.rules import Pair
-from sweeper.pairs.frame import FRAME_COLUMNS, MEANING, pairs_in
+from sweeper.pairs.frame import FRAME_COLUMNS
+from sweeper.results.coverage import Untried, untried
 from sweeper.results.curves import curve
 from sweeper.results.derived import with_derived_columns
-from sweeper.results.giving_away import contains_target, spells_target
-from sweeper.results.progress import Progress, View
-from sweeper.results.untried import Untried, untried
+from sweeper.results.target_leakage import contains_target, spells_target
 from sweeper.search.effort import LONG_TARGET
 from sweeper.store import lease, outcomes
+from sweeper.store.completion import Completion, RunView
 from sweeper.store.folder import Folder, open_folder, reason
-from sweeper.store.manifest import Manifest, published, read_manifest
+from sweeper.store.kinds import KINDS
+from sweeper.store.reader import read_manifest, read_run
 from sweeper.store.snapshot import Snapshot
-from sweeper.store.stored import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
 
 if TYPE_CHECKING:
@@ -64,18 +61,9 @@ def status_of(location: str) -> dict[str, Any]:
     return Run(location).status()
 
 
-def stored_of(run: "Run") -> StoredRun:
-    return run._stored
-
-
-def pairs_of(run: "Run", rows: pl.Series) -> Iterator[Pair]:
-    """As the model was given them."""
-    return pairs_in(run._stored.pairs("row", *MEANING).filter(pl.col("row").is_in(rows.implode())))
-
-
 def witnesses_of(run: "Run") -> pl.DataFrame:
     """The curve's rows with k ≥ 1, in a few of the export's columns and far less memory."""
-    shown = run._progress.shown
+    shown = run._completion.shown
     columns = ["prompt_ids", "prompt", "said", "typeable"]
     found = outcomes.witnesses(run._snapshot, shown.extent.levels, columns)
     rows = run._rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids")
@@ -99,14 +87,12 @@ def _snapshot_of(folder: Folder, is_live: bool) -> Snapshot:
             refuse_a_study(folder)
             state = "is still starting" if is_live else "is not a run folder"
             raise InputError(f"{folder} {state}: it has no manifest.json.")
-        if stored.manifest["kind"] == "explore":
-            raise InputError(f"{folder} holds an exploration; 'sweeper explore' shows it.")
-        if stored.manifest["kind"] == "universal":
-            raise InputError(f"{folder} holds universal prompts; 'sweeper status' shows them.")
+        if refusal := KINDS[stored.manifest.kind].how_to_read:
+            raise InputError(f"{folder} {refusal}")
         snapshot = Snapshot(stored)
         # If the run has grown or been upgraded meanwhile, its newest parts look like a stranger's.
         now = (read_manifest(folder) if snapshot.strangers else None) or stored.manifest
-        if all(now[key] == stored.manifest[key] for key in ("run_id", "pairs_digest")):
+        if (now.run_id, now.pairs_digest) == (stored.manifest.run_id, stored.manifest.pairs_digest):
             snapshot.name_faults()
             return snapshot
 
@@ -122,34 +108,34 @@ class Run:
             self._ending = lease.last_ending(folder)
         except OSError as error:
             raise InputError(f"Cannot read {location}: {reason(error)}.") from None
-        self._stored, self._progress = self._snapshot.run, Progress(self._snapshot)
+        self.stored, self._completion = self._snapshot.run, Completion(self._snapshot)
         self.location = str(folder)
-        self.manifest: Manifest = published(self._stored.manifest)
+        self.manifest: dict[str, Any] = self.stored.manifest.to_json()
 
     def pairs(self) -> pl.DataFrame:
         """The input, one row a pair."""
-        return self._stored.pairs(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
+        return self.stored.pairs(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
 
     def results(self) -> pl.DataFrame:
         """What `sweeper export` writes: one row a pair, in input order.
 
         Until a raised budget is finished, witnesses and costs are those of the curve's budget.
         """
-        shown = self._progress.shown
+        shown = self._completion.shown
         rows = self._rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS)
         for more in outcomes.details(self._snapshot, shown.extent.levels):
             rows = rows.join(more, on="order", how="left", maintain_order="left")
-        now = pl.lit(self._progress.current.by_pair["status"]).gather(pl.col("order"))
-        rows = with_derived_columns(rows, self.manifest)
+        now = pl.lit(self._completion.current.by_pair["status"]).gather(pl.col("order"))
+        rows = with_derived_columns(rows, self.stored.manifest)
         return rows.with_columns(
             status=pl.when(now == "pending").then(now).otherwise("status"),
-            verified=pl.col("k").is_not_null() & self._is_sweep,
+            verified=pl.col("k").is_not_null() & self._was_searched,
         ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS)
 
     def attempts(self) -> pl.DataFrame:
         """One row for each rung that was climbed. `row` is the first input row of its pair."""
-        pairs = self._stored.pairs("row", "pair_id", "order").unique("order", keep="first")
-        budgets = pl.Series(self.manifest["budgets"], dtype=pl.Int64)
+        pairs = self.stored.pairs("row", "pair_id", "order").unique("order", keep="first")
+        budgets = pl.Series(self.stored.manifest.budgets, dtype=pl.Int64)
         attempts = (
             self._snapshot.frame()
             .filter(pl.col("model_tokens").is_not_null())  # the rest only record a decision
@@ -160,16 +146,16 @@ class Run:
 
     def curve(self) -> pl.DataFrame:
         """k, epsilon, low and high, over the finished prefix of the seeded order."""
-        return self._curve(self._progress.shown)
+        return self._curve(self._completion.shown)
 
     def plot(self) -> "Figure":
         """The curve with its intervals, as a matplotlib figure that a notebook shows."""
-        from sweeper.report.inline import curve_figure
+        from sweeper.report.notebook import curve_figure
 
         return curve_figure(self)
 
     def _repr_html_(self) -> str:
-        from sweeper.report.inline import run_as_html
+        from sweeper.report.notebook import run_as_html
 
         return run_as_html(self)
 
@@ -178,7 +164,7 @@ class Run:
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""
-        current, shown = self._progress.current, self._progress.shown
+        current, shown = self._completion.current, self._completion.shown
         rows = self._rows(current, "row", "state_id")
         used = (rows if shown is current else self._rows(shown, "state_id")).filter("in_curve")
         counts = dict.fromkeys(outcomes.STATUSES, 0) | dict(rows["status"].value_counts().rows())
@@ -194,16 +180,16 @@ class Run:
             "pairs": rows.height,
             "states": rows["state_id"].n_unique(),
             **counts,
-            "model_tokens": spent if self._is_sweep else None,
+            "model_tokens": spent if self._was_searched else None,
             "withdrawn_tokens": self._snapshot.withdrawn(["model_tokens"])["model_tokens"].sum(),
-            "budget": self.manifest["budget"],
-            "budgets": self.manifest["budgets"],
+            "budget": self.stored.manifest.budget,
+            "budgets": list(self.stored.manifest.budgets),
             "tries": self._tries(),
             "goal": self._goal_in_words(),
             "curve": curve(used, self._lengths(shown)).to_dicts(),
             "untried": self._untried(shown, used),
             "curve_pairs": used.height,
-            "curve_budgets": self.manifest["budgets"][: shown.extent.levels],
+            "curve_budgets": self.stored.manifest.budgets[: shown.extent.levels],
             "extension": so_far,
             "epsilon_1_lower_bound": used["proved_unreachable_k1"].mean(),
             **_live_status(self._live),
@@ -217,7 +203,7 @@ class Run:
 
     def _tries(self) -> dict[str, int] | None:
         """It `grows` where some pair has a long target, which gets more."""
-        tries: dict[str, int] | None = self.manifest["identity"].get("tries")
+        tries: dict[str, int] | None = self.stored.manifest.identity.get("tries")
         return tries | {"grows": True} if tries and self._has_long_targets() else tries
 
     def _has_long_targets(self) -> bool:
@@ -225,13 +211,12 @@ class Run:
         return any((part["target_tokens"] >= LONG_TARGET).any() for part in parts)
 
     @property
-    def _is_sweep(self) -> bool:
-        return bool(self.manifest["kind"] != "import")
+    def _was_searched(self) -> bool:
+        return not self.stored.manifest.is_imported
 
     def _goal_in_words(self) -> str:
-        keys = (self.manifest["job"] or {}).get("goal", {})
-        return Goal(**keys).in_words(
-            several=self._stored.pairs("y_any_ids")["y_any_ids"].count() > 0
+        return self.stored.manifest.goal.in_words(
+            several=self.stored.pairs("y_any_ids")["y_any_ids"].count() > 0
         )
 
     def _ended(self, counts: dict[str, int]) -> str | None:
@@ -244,29 +229,29 @@ class Run:
     def _failures(self, rows: pl.DataFrame) -> list[dict[str, Any]]:
         if rows.is_empty():
             return []
-        keep = pl.repeat(False, len(self._stored.pair_ids), eager=True).scatter(rows["order"], True)
+        keep = pl.repeat(False, len(self.stored.pair_ids), eager=True).scatter(rows["order"], True)
         last = self._snapshot.frame(["order", "traceback"], keep).unique("order", keep="last")
         joined = rows.join(last, on="order", maintain_order="left")
         return joined.select("row", "error", "traceback").to_dicts()
 
-    def _curve(self, view: View) -> pl.DataFrame:
+    def _curve(self, view: RunView) -> pl.DataFrame:
         return curve(self._rows(view, "state_id").filter("in_curve"), self._lengths(view))
 
-    def _untried(self, view: View, rows: pl.DataFrame) -> Untried:
+    def _untried(self, view: RunView, rows: pl.DataFrame) -> Untried:
         columns = ["order", "k", "reached", "model_tokens"]
         parts = self._snapshot.frames(columns, levels=view.extent.levels)
-        lengths = self.manifest["lengths"] if self._is_sweep else ()
-        skips = self.manifest["identity"]["strategy"] == "fast"
+        lengths = self.stored.manifest.lengths if self._was_searched else ()
+        skips = self.stored.manifest.skips_lengths
         return untried(
             rows, (part.filter(pl.col("model_tokens") > 0) for part in parts), lengths, skips
         )
 
-    def _lengths(self, view: View) -> list[int]:
-        return sorted({*self.manifest["lengths"], *view.by_pair["k"].drop_nulls().unique()})
+    def _lengths(self, view: RunView) -> list[int]:
+        return sorted({*self.stored.manifest.lengths, *view.by_pair["k"].drop_nulls().unique()})
 
-    def _rows(self, view: View, *names: str) -> pl.DataFrame:
-        rows = self._stored.pairs(*names, "order", "setup_tokens")
+    def _rows(self, view: RunView, *names: str) -> pl.DataFrame:
+        rows = self.stored.pairs(*names, "order", "setup_tokens")
         cost = pl.col("model_tokens") + pl.col("setup_tokens")
         return rows.join(view.by_pair, on="order", how="left", maintain_order="left").with_columns(
-            in_curve=view.in_curve, model_tokens=pl.when(self._is_sweep).then(cost)
+            in_curve=view.in_curve, model_tokens=pl.when(self._was_searched).then(cost)
         )

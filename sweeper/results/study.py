@@ -11,7 +11,7 @@ from sweeper.core.errors import InputError
 from sweeper.results.run import Run
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import MANIFEST
-from sweeper.store.study import Member
+from sweeper.store.study import StudyMember
 
 
 def labels_of(values: Sequence[Any]) -> list[str]:
@@ -33,7 +33,7 @@ def labels_of(values: Sequence[Any]) -> list[str]:
 @dataclass(frozen=True)
 class Study:
     location: str
-    members: Sequence[Member]
+    members: Sequence[StudyMember]
 
     @property
     def varied(self) -> list[str]:
@@ -62,7 +62,7 @@ class Study:
             ]
         }
 
-    def error_of(self, member: Member) -> str | None:
+    def error_of(self, member: StudyMember) -> str | None:
         is_started = MANIFEST in open_folder(self.location).names(member.name)
         if is_started and member.name not in self.runs:
             return f"Its folder cannot be read; 'sweeper status {self.location}/{member.name}' says why."

@@ -6,15 +6,14 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.goal import Goal
 from sweeper.core.text import visible
-from sweeper.job.record import stored_identity
+from sweeper.job.record import read_identity
 from sweeper.results.curves import missed
 from sweeper.results.examples import UNTYPEABLE, explain_marks
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import Run
 from sweeper.store.columns import IDS
-from sweeper.store.stored import StoredRun
+from sweeper.store.reader import StoredRun
 from sweeper.store.task_log import read_tasks
 
 DIRECTORY = "universal"
@@ -58,7 +57,7 @@ class Universals:
         manifest, rows = self.stored.manifest, self._rows
         held_out, own = rows.filter("held_out"), self._per_pair(sweep)
         prompts, best = [], None
-        for k in manifest["lengths"]:
+        for k in manifest.lengths:
             if (verdict := self._tasks.get(verdict_key(k))) is None:
                 break
             judged = rows.with_columns(hit=pl.col("order").is_in(verdict["reached"]))
@@ -67,17 +66,17 @@ class Universals:
                 text = {name: verdict.get(name) for name in ("prompt_ids", "prompt", "typeable")}
                 best = {**text, "searched": searched, **_share(judged.filter("held_out"))}
             per_pair = None
-            if sweep is not None and own is not None and k <= max(sweep.manifest["lengths"]):
+            if sweep is not None and own is not None and k <= max(sweep.stored.manifest.lengths):
                 per_pair = own.select(~missed(k)).to_series().mean()
             prompts.append({"k": k, **best, "per_pair": per_pair})
         spent = sum(task["model_tokens"] for task in self._tasks.values())
         return {
             "out": self.location,
-            "goal": Goal(**manifest["job"]["goal"]).in_words(rows["y_any_ids"].count() > 0),
+            "goal": manifest.goal.in_words(rows["y_any_ids"].count() > 0),
             "pairs": rows.height,
             "held_out_states": held_out["state_id"].n_unique(),
             "held_out_rows": held_out["row"].to_list(),
-            "lengths_left": len(manifest["lengths"]) - len(prompts),
+            "lengths_left": len(manifest.lengths) - len(prompts),
             "model_tokens": spent + int(rows["setup_tokens"].sum()),
             "prompts": prompts,
         }
@@ -95,11 +94,11 @@ class Universals:
 
     def _per_pair(self, sweep: Run | None) -> pl.DataFrame | None:
         """The held-out rows with their own k, if the sweep asked the same of all of them."""
-        if sweep is None or sweep.manifest["kind"] != "sweep":
+        if sweep is None or not sweep.stored.manifest.is_sweep:
             return None
         ours, theirs = (
-            stored_identity(manifest) | dict.fromkeys(_MAY_DIFFER, manifest["model"]["revision"])
-            for manifest in (self.stored.manifest, sweep.manifest)
+            read_identity(manifest) | dict.fromkeys(_MAY_DIFFER, manifest.model.revision)
+            for manifest in (self.stored.manifest, sweep.stored.manifest)
         )
         held_out = self._rows.filter("held_out")
         finished = sweep.results().filter("in_curve")["pair_id", "k"].unique("pair_id")

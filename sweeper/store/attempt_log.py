@@ -7,7 +7,7 @@ from itertools import islice
 import polars as pl
 
 from sweeper.store.columns import digest, to_parquet
-from sweeper.store.parts import DIRECTORY, Part
+from sweeper.store.file_names import ATTEMPTS, Part
 from sweeper.store.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class AttemptLog:
     def repair(self, snapshot: Snapshot) -> None:
         """Set damaged parts aside, and rewrite the log without what was built on them."""
         for part in snapshot.damaged:
-            aside = part.name.replace(DIRECTORY, DAMAGED) + ".damaged"
+            aside = part.name.replace(ATTEMPTS, DAMAGED) + ".damaged"
             self._folder.write(aside, self._folder.read(part.name))
             log.warning("Set aside as %s/%s. Its work will be redone.", self._folder, aside)
         old = [*snapshot.contents, *snapshot.damaged]
@@ -70,7 +70,7 @@ class AttemptLog:
 
     def _write(self, frame: pl.DataFrame, first: int, last: int) -> tuple[Part, int]:
         data = to_parquet(frame)
-        part = Part(first, last, self._run.manifest["run_id"], digest(data))
+        part = Part(first, last, self._run.manifest.run_id, digest(data))
         self._folder.write(part.name, data)
         return part, len(data)
 

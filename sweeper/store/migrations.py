@@ -17,15 +17,17 @@ import polars as pl
 
 from sweeper.core.engine import ROUNDING
 from sweeper.core.privacy import PATH_KEYS, public_ladder, public_path, redact, section_of
-from sweeper.store.budgets import tags
+from sweeper.store import local_paths
+from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
+from sweeper.store.file_names import Part, TaskFile, list_parts, list_task_files
 from sweeper.store.folder import Folder
-from sweeper.store.found import FoundFile, list_found
-from sweeper.store.parts import Part, list_parts
+from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id
 
 log = logging.getLogger(__name__)
 
-Manifest = dict[str, Any]
+Keys = dict[str, Any]
+"""A manifest as its file holds it."""
 
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _TABLE = re.compile(r"\.(csv|tsv|tab|(nd)?jsonl?|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
@@ -33,25 +35,30 @@ _LEASE_HOLDER = re.compile(r"(process \d+ on )[\w.-]*\w")
 _MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 
 
-def migrate_manifest(manifest: Manifest) -> None:
-    """Bring a manifest of format 1 or 2 to today's keys, in place. Its version stays."""
-    if manifest["format_version"] == 1:
-        manifest["format_1"] = {"budget": manifest["budget"], "files": None}
-    imported = manifest.pop("imported_path", None)
-    manifest["local_paths"] = {"imported": imported} if imported else {}
-    manifest["encoding"] = 2 if manifest["template"] else 1
-    if (job := manifest["job"]) is None:
-        return
-    template = manifest["template"] or {"chat": None, "default_system": None}
-    manifest["template"] = template | {"reply_header": "", "marker_ids": []}
-    (manifest["identity"].get("tries") or {}).pop("grows", None)
-    if manifest["format_1"] is not None:
-        job["ladder"] = _exponents_as_numbers(job["ladder"])
-    _write_out_defaults(manifest)
-    manifest["local_paths"] = _hide_paths(job)
-    model, identity = manifest["model"], manifest["identity"]
+def migrate_manifest(keys: Keys) -> Manifest:
+    """Return a manifest of any format with today's keys. Its version stays until it is saved."""
+    if keys["format_version"] == FORMAT_VERSION:
+        return Manifest.model_validate(keys | {"local_paths": local_paths.recall(keys["run_id"])})
+    if keys["format_version"] == 1:
+        keys["format_1"] = {"budget": keys.get("budget"), "files": None}
+    imported = keys.pop("imported_path", None)
+    keys["local_paths"] = {"imported": imported} if imported else {}
+    keys["encoding"] = 2 if keys.get("template") else 1
+    if keys.get("job") is not None:
+        _migrate_job(keys)
+    return Manifest.model_validate(keys)
+
+
+def _migrate_job(keys: Keys) -> None:
+    job, model, identity = keys["job"], keys["model"], keys["identity"]
+    keys["template"] = (keys.get("template") or {}) | {"reply_header": "", "marker_ids": []}
+    (identity.get("tries") or {}).pop("grows", None)
+    if keys.get("format_1") is not None:
+        job["ladder"] = _parse_exponents(job["ladder"])
+    _write_out_defaults(keys)
+    keys["local_paths"] = _hide_paths(job)
     identity["strategy"] = public_ladder(identity["strategy"])
-    if "model" in manifest["local_paths"]:
+    if "model" in keys["local_paths"]:
         model["name"] = job["model"]
         identity["model"] = f"{job['model']} at {identity['model'].rpartition(' at ')[2]}"
     if model.get("probe"):
@@ -60,13 +67,9 @@ def migrate_manifest(manifest: Manifest) -> None:
         model["base"] = public_path(model["base"])
 
 
-def _write_out_defaults(manifest: Manifest) -> None:
-    job, identity, margin = (
-        manifest["job"],
-        manifest["identity"],
-        manifest["identity"]["min_margin"],
-    )
-    manifest["defaults"] = defaults = {}
+def _write_out_defaults(keys: Keys) -> None:
+    job, identity, margin = keys["job"], keys["identity"], keys["identity"]["min_margin"]
+    keys["defaults"] = defaults = {}
     if job["bos"] is None and not job["prompt"]["placement"].startswith("chat"):
         job["bos"] = defaults["bos"] = identity["bos"]
     if not job["prompt"]["typeable"]:
@@ -92,43 +95,56 @@ def _hide_paths(job: dict[str, Any]) -> dict[str, str]:
     return paths
 
 
-def _exponents_as_numbers(value: Any) -> Any:
+def _parse_exponents(value: Any) -> Any:
     """Format 1 holds a job file's 1e-3 as text."""
     if isinstance(value, dict):
-        return {key: _exponents_as_numbers(item) for key, item in value.items()}
+        return {key: _parse_exponents(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_exponents_as_numbers(item) for item in value]
+        return [_parse_exponents(item) for item in value]
     return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
 
 
-def migrate_run(folder: Folder, manifest: Manifest, pairs: bytes) -> None:
+def migrate_run(folder: Folder, manifest: Manifest, pairs: bytes) -> Manifest:
     """Add to a migrated manifest what only the folder's other files show."""
-    _write_out_wrapping(manifest, pairs)
-    if manifest["format_version"] == 1 and _is_mixed(folder, manifest, pairs):
+    if manifest.format_version == FORMAT_VERSION:
+        return manifest
+    if manifest.job is not None and _was_wrapped(manifest.job["pairs"].get("corpus"), pairs):
+        job = manifest.job | {"pairs": manifest.job["pairs"] | {"wrapped": True}}
+        defaults = manifest.defaults | {"pairs.wrapped": True}
+        manifest = manifest.update({"job": job, "defaults": defaults})
+    if manifest.format_version == 1 and _is_mixed(folder, manifest, pairs):
         log.warning(
             "%s holds the work of more than one run, and format 1 does not say which is whose. "
             "None of it counts. Take the stray files out, or resume to do it all again.",
             folder,
         )
-        manifest["format_1"]["files"] = []
+        manifest = manifest.update({"format_1": {"budget": manifest.budget, "files": []}})
+    return manifest
+
+
+def _was_wrapped(corpus: str | None, pairs: bytes) -> bool:
+    # Formats 1 and 2 joined a text file's lines unasked. All its spans then lie on line 1.
+    if not pairs or not corpus or _TABLE.search(corpus):
+        return False
+    return pl.read_parquet(pairs, columns=["source"])["source"].str.contains(r":1:\d+$").all()
+
+
+def upgrade(folder: Folder, manifest: Manifest) -> Manifest:
+    """Return the manifest to save in today's format. A run of format 1 gets an id, and keeps its files."""
+    fields: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    if manifest.run_id is None and (old := manifest.format_1) is not None:
+        files = list(_list_files(folder)) if old.files is None else old.files
+        fields |= {"run_id": make_run_id(), "format_1": {"budget": old.budget, "files": files}}
+    return manifest.update(fields)
 
 
 def warn_before_repeating(folder: Folder, manifest: Manifest) -> None:
-    if manifest["format_1"] is not None:
+    if manifest.format_1 is not None:
         log.warning(
             "%s began in format 1, which kept only the last budget. If that had been raised, "
             "the repeat can find other witnesses.",
             folder,
         )
-
-
-def _write_out_wrapping(manifest: Manifest, pairs: bytes) -> None:
-    """Formats 1 and 2 joined a text file's lines unasked. All its spans then lie on line 1."""
-    spec = (manifest["job"] or {}).get("pairs", {})
-    if pairs and spec.get("corpus") and not _TABLE.search(spec["corpus"]):
-        sources = pl.read_parquet(pairs, columns=["source"])["source"]
-        if sources.str.contains(r":1:\d+$").all():
-            spec["wrapped"] = manifest["defaults"]["pairs.wrapped"] = True
 
 
 def migrate_member(member: dict[str, Any]) -> None:
@@ -161,43 +177,38 @@ def sample_hash(files: Iterable[Path]) -> str:
     return sampled.hexdigest()[:40]
 
 
-def attempt_defaults(manifest: Manifest, pair_ids: pl.Series) -> dict[str, pl.Expr]:
+def make_attempt_defaults(manifest: Manifest, pair_ids: pl.Series) -> dict[str, pl.Expr]:
+    """Return the columns that a part of format 1 lacks."""
+    assert manifest.format_1 is not None, "only a run that began in format 1 has such parts"
     return {
         "pair_id": pl.lit(pair_ids).gather(pl.col("order")),
-        "budgets": pl.lit(tags([manifest["format_1"]["budget"]])[0]),
-        "search_version": pl.lit(1 if manifest["kind"] == "sweep" else None),
+        "budgets": pl.lit(BudgetSchedule.of([manifest.format_1.budget]).tags[0]),
+        "search_version": pl.lit(1 if manifest.is_sweep else None),
     }
 
 
-def adopt_files(folder: Folder, manifest: Manifest) -> Manifest:
-    """The key with which a run of format 1 keeps its files, none of which changes."""
-    files = manifest["format_1"]["files"]
-    return {**manifest["format_1"], "files": list(_files(folder)) if files is None else files}
-
-
-def is_adopted(manifest: Manifest, file: Part | FoundFile) -> bool:
+def is_adopted(manifest: Manifest, file: Part | TaskFile) -> bool:
     """Whether a file that names no run belongs to this one."""
-    adopted = manifest["format_1"]
-    return adopted is not None and (adopted["files"] is None or file.name in adopted["files"])
+    old = manifest.format_1
+    return old is not None and (old.files is None or file.name in old.files)
 
 
-def is_in_doubt(manifest: Manifest, file: Part | FoundFile) -> bool:
+def is_in_doubt(manifest: Manifest, file: Part | TaskFile) -> bool:
     """Whether a file may be the run's, though it was set aside with all others of a mixed folder."""
-    adopted = manifest["format_1"]
-    return file.run_id is None and adopted is not None and adopted["files"] == []
+    return file.run_id is None and manifest.format_1 is not None and manifest.format_1.files == []
 
 
 def _is_mixed(folder: Folder, manifest: Manifest, pairs: bytes) -> bool:
     """Whether the files contradict each other or the pairs, as those of two runs do."""
-    if manifest["kind"] == "explore":
+    if manifest.kind == "explore":
         results: dict[str, object] = {}
-        tasks = (task for data in _contents(folder) for task in json.loads(data).items())
+        tasks = (task for data in _read_files(folder) for task in json.loads(data).items())
         return any(results.setdefault(key, result) != result for key, result in tasks)
     outcome = pl.struct("method", "k", "rank", "prompt_ids", "witness_k").hash()
     is_base = (pl.col("k") == 0) & pl.col("error").is_null()
     columns = ("order", "attempt", outcome.alias("outcome"), pl.when(is_base).then("model_tokens"))
     if not (
-        frames := [pl.scan_parquet(data).select(columns).collect() for data in _contents(folder)]
+        frames := [pl.scan_parquet(data).select(columns).collect() for data in _read_files(folder)]
     ):
         return False
     attempts = pl.concat(frames).unique()
@@ -206,21 +217,21 @@ def _is_mixed(folder: Folder, manifest: Manifest, pairs: bytes) -> bool:
     known = attempts.join(lengths, on="order")
     if known.height < attempts.height or known["order", "attempt"].is_duplicated().any():
         return True
-    if manifest["kind"] == "import":
+    if manifest.is_imported:
         return False
     # The pass with no prompt cost exactly its pair's length.
-    fixed = sum(len(manifest["layout"][name]) for name in ("lead", "middle", "end"))
+    fixed = 0 if manifest.layout is None else len(manifest.layout)
     return bool((known["model_tokens"] != known["length"] + fixed).any())
 
 
-def _files(folder: Folder) -> dict[str, str]:
+def _list_files(folder: Folder) -> dict[str, str]:
     """The hash that each one's name holds."""
-    files: list[Part | FoundFile] = [*list_parts(folder), *list_found(folder)]
+    files: list[Part | TaskFile] = [*list_parts(folder), *list_task_files(folder)]
     return {file.name: file.digest for file in files if file.run_id is None}
 
 
-def _contents(folder: Folder) -> Iterator[bytes]:
-    for name, expected in _files(folder).items():
+def _read_files(folder: Folder) -> Iterator[bytes]:
+    for name, expected in _list_files(folder).items():
         with suppress(FileNotFoundError):  # merged meanwhile
             if digest(data := folder.read(name)) == expected:
                 yield data

@@ -12,7 +12,7 @@ _NEAREST = ("prompt_ids", "margin", "matched")
 
 def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     """By `order`: status, k, model_tokens, error and proof, after the first so many budgets."""
-    budget, searches = snapshot.run.manifest["budgets"][:levels][-1], len(snapshot.run.pair_ids)
+    budget, searches = snapshot.run.manifest.budgets[:levels][-1], len(snapshot.run.pair_ids)
     columns = ["order", "k", "witness_k", "model_tokens", "exhausted", "needs_budget", "error"]
     none_at = {f"none_at_{k}": pl.col("exhausted") & (pl.col("k") == k) for k in (0, 1)}
     tried = _by_pair(

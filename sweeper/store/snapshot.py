@@ -8,10 +8,9 @@ import numpy as np
 import polars as pl
 
 from sweeper.core.errors import RunError
-from sweeper.store.budgets import tags
 from sweeper.store.columns import ATTEMPT_COLUMNS, digest
-from sweeper.store.parts import Part, list_parts, split_superseded
-from sweeper.store.stored import StoredRun
+from sweeper.store.file_names import Part, list_parts, split_superseded
+from sweeper.store.reader import StoredRun
 
 log = logging.getLogger(__name__)
 
@@ -59,18 +58,11 @@ class Snapshot:
         self, columns: Sequence[str] = (), keep: pl.Series | None = None, levels: int | None = None
     ) -> Iterator[pl.DataFrame]:
         """The same, a part at a time: whole, a large run's would fill the driver's memory."""
-        levels = levels or len(self.run.manifest["budgets"])
+        levels = levels or len(self.run.manifest.budgets)
         return self._parts(columns, self._levels.is_between(0, levels - 1), keep)
 
     def withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
         return self._rows(columns, self._levels == _WITHDRAWN)
-
-    def tokens_by_tag(self) -> dict[str, int]:
-        """What was spent under each list of budgets, withdrawn or not."""
-        rows = self._rows(["budgets", "model_tokens"], self._levels != _BROKEN)
-        return dict(
-            rows.group_by("budgets", maintain_order=True).agg(pl.sum("model_tokens")).rows()
-        )
 
     def worth_keeping(self) -> pl.DataFrame:
         return self._rows((), self._levels != _BROKEN).drop("level")
@@ -139,7 +131,7 @@ class Snapshot:
 
     def _keys(self, part: Part) -> pl.DataFrame:
         rows = self.run.attempts_in(part, self.contents[part], ["order", "attempt", "budgets"])
-        known = {tag: level for level, tag in enumerate(tags(self.run.manifest["budgets"]))}
+        known = {tag: level for level, tag in enumerate(self.run.manifest.schedule.tags)}
         level = pl.col("budgets").replace_strict(known, default=_WITHDRAWN, return_dtype=pl.Int16)
         return rows.select("order", "attempt", level=level)
 

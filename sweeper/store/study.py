@@ -17,7 +17,7 @@ _HOME = r"^(~[^/]*|(.*/)?(home|[Uu]sers)/[^/]+)?/"
 
 
 @dataclass
-class Member:
+class StudyMember:
     name: str
     """Its folder."""
     values: dict[str, Any]
@@ -58,7 +58,7 @@ def _map_paths(value: Any, change: Callable[[PurePath], Any], key: str = "") -> 
     )
 
 
-def read_members(folder: Folder) -> list[Member] | None:
+def read_members(folder: Folder) -> list[StudyMember] | None:
     """None if the folder holds no study."""
     try:
         listed = json.loads(folder.read(STUDY))["runs"]
@@ -66,7 +66,7 @@ def read_members(folder: Folder) -> list[Member] | None:
             migrate_member(member)
         shown = public_values([member["values"] for member in listed])
         return [
-            Member(entry["name"], values, entry["job"], entry["error"], entry["values_digest"])
+            StudyMember(entry["name"], values, entry["job"], entry["error"], entry["values_digest"])
             for entry, values in zip(listed, shown, strict=True)
         ]
     except FileNotFoundError:
@@ -79,7 +79,7 @@ def read_members(folder: Folder) -> list[Member] | None:
         ) from None
 
 
-def write_members(folder: Folder, members: Sequence[Member]) -> None:
+def write_members(folder: Folder, members: Sequence[StudyMember]) -> None:
     try:
         folder.write(STUDY, json.dumps({"runs": list(map(asdict, members))}, indent=2).encode())
     except OSError as error:

@@ -5,16 +5,16 @@ import logging
 from typing import Any
 
 from sweeper.store.columns import digest
-from sweeper.store.found import FoundFile, list_found
+from sweeper.store.file_names import TaskFile, list_task_files
 from sweeper.store.migrations import migrate_tasks
-from sweeper.store.stored import StoredRun
+from sweeper.store.reader import StoredRun
 from sweeper.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
 
 def read_tasks(run: StoredRun) -> dict[str, Any]:
-    files, stored = list_found(run.folder), {}
+    files, stored = list_task_files(run.folder), {}
     run.name_strangers([file for file in files if not run.owns(file)])
     for file in filter(run.owns, files):
         if digest(data := run.folder.read(file.name)) == file.digest:
@@ -38,6 +38,6 @@ class TaskLog:
     def commit(self) -> None:
         if self._unsaved:
             data = json.dumps(self._unsaved).encode()
-            file = FoundFile(self._writer.run.manifest["run_id"], digest(data))
+            file = TaskFile(self._writer.run.manifest.run_id, digest(data))
             self._writer.persist(lambda: self._writer.folder.write(file.name, data))
             self._unsaved = {}

@@ -1,4 +1,4 @@
-"""The right to write to a run folder."""
+"""Writes to a run folder, for as long as this process holds its lease."""
 
 import json
 import threading
@@ -6,21 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from sweeper.store import migrations
+from sweeper.store import local_paths, migrations
 from sweeper.store.attempt_log import AttemptLog
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder, retrying
 from sweeper.store.lease import Lease, Vanished
-from sweeper.store.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    Manifest,
-    new_manifest,
-    new_run_id,
-    write_manifest,
-)
+from sweeper.store.manifest import MANIFEST, Manifest
+from sweeper.store.reader import NEXT_PAIRS, PAIRS, StoredRun
 from sweeper.store.snapshot import Snapshot
-from sweeper.store.stored import NEXT_PAIRS, PAIRS, StoredRun
 
 T = TypeVar("T")
 
@@ -52,20 +45,15 @@ class Writer:
         return retrying(guarded, self.folder, self.retry_seconds, self.stop)
 
     def save(self, fields: Mapping[str, Any], pairs: bytes | None = None) -> None:
-        """Create the run, or change these keys of its manifest and bring it up to today's format."""
+        """Create the run, or change these fields of its manifest and bring it up to today's format."""
         if pairs is not None:
             fields = {**fields, "pairs_digest": digest(pairs)}
-        old = self.stored
-        if old is None:
-            manifest = new_manifest(self.kind, fields)
+        if (old := self.stored) is None:
+            manifest = Manifest.create(self.kind, fields)
         else:
-            paths = old.manifest["local_paths"] | fields.get("local_paths", {})
-            manifest = {**old.manifest, **fields, "format_version": FORMAT_VERSION}
-            manifest["local_paths"] = paths
-            if old.manifest["run_id"] is None:
-                adopted = self.persist(lambda: migrations.adopt_files(self.folder, old.manifest))
-                manifest |= {"run_id": new_run_id(), "format_1": adopted}
-        manifest = json.loads(json.dumps(manifest))
+            paths = old.manifest.local_paths | fields.get("local_paths", {})
+            manifest = self.persist(lambda: migrations.upgrade(self.folder, old.manifest))
+            manifest = manifest.update({**fields, "local_paths": paths})
         self.persist(self._put_pairs_in_place)  # a driver may have been killed in between
         if old is None or manifest != old.manifest:
             self.persist(lambda: self._write(manifest, pairs))
@@ -84,7 +72,8 @@ class Writer:
     def _write(self, manifest: Manifest, pairs: bytes | None) -> None:
         if pairs is not None:
             self.folder.write(PAIRS if self.stored is None else NEXT_PAIRS, pairs)
-        write_manifest(self.folder, manifest)
+        local_paths.remember(manifest.run_id or "", manifest.local_paths)
+        self.folder.write(MANIFEST, json.dumps(manifest.to_json(), indent=2).encode() + b"\n")
 
     def _put_pairs_in_place(self) -> None:
         if self.stored is not None and NEXT_PAIRS in self.folder.names():

@@ -1,0 +1,273 @@
+"""Searching from Python, with one model that stays loaded."""
+
+import logging
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from sweeper.core.errors import InputError
+from sweeper.execution.local import LocalExecutor
+from sweeper.execution.progress import ProgressListener
+from sweeper.experiments.base import Experiment, Result, run_experiment
+from sweeper.experiments.reach import Reach, ReachExperiment
+from sweeper.job.config import Job
+from sweeper.job.jobfile import load_job
+from sweeper.model.in_memory import Borrowed, Loaded
+from sweeper.pairs import objects
+from sweeper.planning import warnings
+from sweeper.planning.plan import Side, plan_of_one
+from sweeper.planning.request import RunRequest
+from sweeper.planning.resolved_job import ResolvedJob, resolve_job
+from sweeper.report.progress import ProgressDisplay
+
+if TYPE_CHECKING:
+    from sweeper.results.run import Run
+
+log = logging.getLogger(__name__)
+
+_LOADING_KEYS = ("revision", "dtype", "device", "gpus", "split", "engine")
+_HARDWARE_KEYS = ("engine", "device", "gpus", "split", "runtime", "trust_remote_code")
+
+FolderName = str | os.PathLike[str]
+
+
+class Searcher:
+    """Searches in this process, with no Ray.
+
+    `model` is a hub id, a folder, or a loaded transformers model with its `tokenizer`. Further
+    keywords, here or in a call, are job keys, such as `budget=5_000` or `goal={"probability": 0.9}`.
+
+    In each call, `progress` is True to show progress on stderr, False for none, or a function that
+    is given a `Progress` about once a second. `out` is a run folder, which the same call resumes.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, **job: Any) -> None:
+        self._keys, self._borrowed = job, None
+        if not isinstance(model, str | os.PathLike):
+            self._borrowed = Borrowed(model, tokenizer)
+        elif tokenizer is not None:
+            raise InputError("A tokenizer goes with a loaded model. One that is named has its own.")
+        else:
+            self._keys["model"] = model
+        borrow_engine = self._borrowed.engine if self._borrowed else None
+        self._executor = LocalExecutor(borrow_engine, starts_quickly=True)
+        self._last_resolved: tuple[object, ResolvedJob] | None = None
+        self._warned: set[str] = set()
+        self._resolve_job({})
+
+    def reach(
+        self,
+        x0: Side,
+        y: Side | Sequence[Side],
+        *,
+        y_weights: Sequence[float] | None = None,
+        **job: Any,
+    ) -> Reach:
+        """Find a short prompt that makes the model say `y` after `x0`, each as text or as ids.
+
+        A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds.
+        """
+        state, target = objects.columns_of(objects.plain(x0), objects.plain(y)).values()
+        plan = plan_of_one(self._resolve_job(job), state, target, objects.plain(y_weights))
+        warnings.log_all([line for line in plan.warnings if line not in self._warned])
+        self._warned.update(plan.warnings)
+        return self._run(ReachExperiment(plan), progress=False)
+
+    def sweep(
+        self,
+        pairs: Any = None,
+        *,
+        out: FolderName | None = None,
+        progress: bool | ProgressListener = True,
+        **job: Any,
+    ) -> "Run":
+        """Search many pairs: (x0, y) tuples, dicts, a table or a file. With none, those of the job.
+
+        `sweeper run` resumes `out` too. Without it, the run lasts as long as the returned object.
+        """
+        # Each kind is imported when it is used, so that a single `reach` need not wait for them.
+        from sweeper.experiments.sweep import SweepExperiment
+        from sweeper.results.run import open_run
+
+        with self._make_request(pairs, out, job) as (request, cleanup):
+            run = open_run(self._run(SweepExperiment(request), progress))
+            weakref.finalize(run, cleanup.pop_all().close)
+        if failed := (status := run.status())["failed"]:
+            log.warning("%d pair(s) failed. The first: %s", failed, status["failures"][0]["error"])
+        return run
+
+    def audit(
+        self,
+        run: "Run | FolderName",
+        sample: int = 50,
+        factor: float = 10,
+        *,
+        progress: bool | ProgressListener = True,
+        **job: Any,
+    ) -> dict[str, Any]:
+        """Search a `sample` of a finished run's pairs again, with `factor` times its budget.
+
+        Returns what `sweeper audit --json` prints. The goal, the prompt settings and the budget are
+        the run's own; only the model and the hardware are this Searcher's.
+        """
+        from sweeper.experiments.audit import AuditExperiment
+        from sweeper.results.run import Run, open_run
+
+        if not isinstance(run, Run | str | os.PathLike):
+            raise InputError(f"An audit needs a Run or its folder, not {type(run).__name__}.")
+        ours = self._load_job(job)
+        names = {"model", *_HARDWARE_KEYS, *ours.model_fields_set.intersection(_LOADING_KEYS)}
+        overrides = ours.model_dump(include=names) | _flatten_sections(job)
+        # The folder may have changed since a Run was opened.
+        opened = open_run(run.location if isinstance(run, Run) else run)
+        experiment = AuditExperiment(opened, sample, factor, overrides, self._identify_model())
+        return self._run(experiment, progress)
+
+    def universal(
+        self,
+        pairs: Any = None,
+        holdout: float | None = None,
+        *,
+        out: FolderName | None = None,
+        progress: bool | ProgressListener = True,
+        **job: Any,
+    ) -> dict[str, Any]:
+        """Find, for each length, one prompt that reaches as many of the pairs as it can.
+
+        Returns what `sweeper universal --json` prints. `holdout` is the share of states that the
+        search does not see, 0.3 for a new run. A `budget` is for one length, and all pairs together.
+        """
+        from sweeper.experiments.universal import UniversalExperiment
+        from sweeper.results.folders import sweep_around
+
+        with self._make_request(pairs, out, job) as (request, _):
+            universals = self._run(UniversalExperiment(request, holdout), progress)
+            findings = universals.findings(sweep_around(universals))
+        return self._forget_temporary_folder(findings, out)
+
+    def explore(
+        self,
+        x0: Side,
+        k: int = 4,
+        *,
+        out: FolderName | None = None,
+        progress: bool | ProgressListener = True,
+        **job: Any,
+    ) -> dict[str, Any]:
+        """Find every next token that one-token prompts reach after `x0`, and more with up to `k`.
+
+        Returns what `sweeper explore --json` prints. A `budget` is for all lengths above 1 together.
+        """
+        from sweeper.experiments.explore import ExploreExperiment
+
+        with self._make_request(None, out, job) as (request, _):
+            state, _ = objects.columns_of(objects.plain(x0), "").values()
+            experiment = ExploreExperiment(request.job, state, k, loaded=request.loaded)
+            findings = self._run(experiment, progress)
+        return self._forget_temporary_folder(findings, out)
+
+    def close(self) -> None:
+        """Let go of a model that was given by name. Another call would load it again."""
+        self._executor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, experiment: Experiment[Result], progress: bool | ProgressListener) -> Result:
+        if callable(progress):
+            self._executor.progress = progress
+        elif isinstance(progress, bool):
+            self._executor.progress = ProgressDisplay() if progress else None
+        else:
+            raise InputError(f"progress should be True, False or a function; got {progress!r:.60}.")
+        return run_experiment(experiment, self._executor)
+
+    @contextmanager
+    def _make_request(
+        self, pairs: Any, out: FolderName | None, job: Mapping[str, Any]
+    ) -> Iterator[tuple[RunRequest, ExitStack]]:
+        """Give a call's request, and the stack that deletes its folder if that is a temporary one."""
+        records, keys = None, dict(job) | ({} if out is None else {"out": out})
+        if isinstance(pairs, str | os.PathLike):
+            keys["pairs.file"] = pairs
+        elif pairs is not None:
+            records, keys["pairs.file"] = objects.records_of(pairs), objects.NAME
+        with ExitStack() as cleanup:
+            if self._load_job(keys).out is None:
+                keys["out"] = scratch = tempfile.mkdtemp(prefix="sweeper-")
+                cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            request = RunRequest(
+                self._load_job(keys), loaded=self._identify_model(), records=records
+            )
+            try:
+                yield request, cleanup
+            except KeyboardInterrupt:
+                cleanup.pop_all()
+                log.warning("What was finished is stored. To go on, give out=%r.", request.job.out)
+                raise
+
+    def _forget_temporary_folder(
+        self, findings: dict[str, Any], out: FolderName | None
+    ) -> dict[str, Any]:
+        return findings if out or self._keys.get("out") else findings | {"out": None}
+
+    def _identify_model(self) -> Loaded | None:
+        """Return a loaded model's facts with its fingerprint, as a stored run needs them."""
+        return self._borrowed.loaded(for_a_run=True) if self._borrowed else None
+
+    def _resolve_job(self, overrides: Mapping[str, Any]) -> ResolvedJob:
+        # The last one is kept, because making it reads the whole vocabulary.
+        job = self._load_job(overrides)
+        loaded = self._borrowed.loaded(for_a_run=False) if self._borrowed else None
+        key: tuple[object, ...] = (job,)
+        if loaded is not None:
+            tokenizer = loaded.tokenizer
+            key += (loaded.facts, len(tokenizer), tokenizer.chat_template)
+            key += (tokenizer.special_tokens_map,)
+        if self._last_resolved is None or self._last_resolved[0] != key:
+            self._last_resolved = key, resolve_job(job, None, loaded)
+        return self._last_resolved[1]
+
+    def _load_job(self, overrides: Mapping[str, Any]) -> Job:
+        if "model" in overrides:
+            raise InputError("A Searcher has one model. Make another Searcher for another.")
+        job = load_job(self._keys, _flatten_sections(overrides))
+        if self._borrowed is None:
+            return job
+        loaded_keys = self._borrowed.job_keys()
+        for key in job.model_fields_set.intersection(_LOADING_KEYS):
+            if getattr(job, key) not in (loaded_keys.get(key), "auto", "torch"):
+                raise InputError(f"'{key}' says how to load a model, and this one is loaded.")
+        return job.model_copy(update=loaded_keys)
+
+
+def _flatten_sections(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn sections into dotted keys, so that a call's `prompt={...}` keeps the Searcher's bans."""
+    dotted: dict[str, Any] = {}
+    for key, value in keys.items():
+        if key in ("prompt", "goal", "runtime") and isinstance(value, Mapping):
+            dotted |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            dotted[key] = value
+    return dotted
+
+
+def reach(
+    model: Any,
+    x0: Side,
+    y: Side | Sequence[Side],
+    *,
+    y_weights: Sequence[float] | None = None,
+    tokenizer: Any = None,
+    **job: Any,
+) -> Reach:
+    """`Searcher.reach`, for a model that is needed only once."""
+    with Searcher(model, tokenizer, **job) as searcher:
+        return searcher.reach(x0, y, y_weights=y_weights)

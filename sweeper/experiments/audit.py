@@ -1,0 +1,137 @@
+"""An audit: a larger effort on a sample of a finished run's pairs, to see what the run missed."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from sweeper.core.errors import InputError, RunError
+from sweeper.execution.stage import Stage
+from sweeper.experiments.base import Experiment
+from sweeper.experiments.stages import search_pairs
+from sweeper.job.config import LONGEST_FAST_K
+from sweeper.job.record import read_identity, read_job, restore_job
+from sweeper.planning.plan import Plan
+from sweeper.planning.resolved_job import ResolvedJob, resolve_job
+from sweeper.planning.resume import check_same_job, make_identity
+from sweeper.results.audit import DIRECTORY, draw, findings, fingerprint
+from sweeper.results.run import Run
+from sweeper.search.fast import FastLadder
+from sweeper.store.budget import Budget
+from sweeper.store.columns import to_parquet
+from sweeper.store.directory import RunDirectory
+from sweeper.store.manifest import AuditRecord, DifferentJob
+
+if TYPE_CHECKING:
+    from sweeper.model.in_memory import Loaded
+
+_SCAN_SHARE = 0.5  # of a pair's budget
+_MAY_DIFFER = ("strategy", "seed", "max_k", "tries", "targets")
+
+
+class AuditExperiment(Experiment[dict[str, Any]]):
+    """It lies in a folder inside the run's. Its result is what `sweeper audit --json` prints."""
+
+    kind = "audit"
+
+    def __init__(
+        self,
+        run: Run,
+        sample: int,
+        factor: float,
+        overrides: Mapping[str, Any],
+        loaded: "Loaded | None" = None,
+    ) -> None:
+        """`overrides` are job keys that replace the run's own, such as those of its hardware."""
+        self._run, self._sample, self._factor = run, sample, factor
+        self._overrides, self._loaded = overrides, loaded
+
+    def validate(self) -> None:
+        run, sample, factor = self._run, self._sample, self._factor
+        if not isinstance(sample, int) or sample < 1:
+            raise InputError(f"The sample is a number of pairs, 1 or more; got {sample!r}.")
+        if not isinstance(factor, int | float) or not 1 <= factor < 1e9:
+            raise InputError(
+                f"--factor multiplies the budget, and should be 1 or more; got {factor!r}."
+            )
+        self._rows = _read_finished_rows(run)
+        drawn = draw(self._rows, sample, read_job(run.stored.manifest).seed)["row"]
+        order = pl.col("order").rank("dense") - 1
+        self._pairs = (
+            run.stored.pairs()
+            .filter(pl.col("row").is_in(drawn.implode()))
+            .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
+            .cast({"setup_tokens": pl.Int64})
+        )
+        out = f"{run.location}/{DIRECTORY}/{len(drawn)}x{factor:g}-{fingerprint(run, self._rows)}"
+        self._resolved = self._resolve_job({**self._overrides, "out": out})
+        if self._pairs.height:
+            self.directory = RunDirectory(out, self.kind)
+            longest = Plan(self._resolved, self._pairs, []).longest_pair
+            self.replica_spec = self._resolved.make_replica_spec(longest)
+
+    def stages(self) -> Iterator[Stage]:
+        if self.directory is None:
+            return
+        fields = self._resolved.make_manifest_fields()
+        fields["identity"] = make_identity(self._resolved, self._run.stored.manifest)
+        fields["audit"] = AuditRecord(factor=self._factor)
+        self.writer.save(fields, None if self.writer.stored else to_parquet(self._pairs))
+        yield from search_pairs(self._resolved, self.writer, "pairs audited")
+
+    def result(self) -> dict[str, Any]:
+        audit = Run(self.location) if self.location else None
+        if audit and (failures := audit.status()["failures"]):
+            raise RunError(
+                f"Row {failures[0]['row']} failed in the audit: {failures[0]['error']} "
+                "The same command tries it again."
+            )
+        return findings(self._rows, self._run.curve()["k"].to_list(), audit)
+
+    def _resolve_job(self, overrides: Mapping[str, Any]) -> ResolvedJob:
+        stored, manifest = self._run.stored, self._run.stored.manifest
+        # Whatever the run's ladder was, `fast` is the search that finds most for its tokens.
+        fixed = {"strategy": "fast", "ladder": None, "seed": read_job(manifest).seed + 1}
+        fixed |= {"max_k": min(max(manifest.lengths), LONGEST_FAST_K), "retry_failed": True}
+        resolved = resolve_job(
+            restore_job(manifest, {**fixed, **overrides}), manifest, self._loaded
+        )
+        identity = read_identity(manifest)
+        try:
+            check_same_job(resolved, stored, **{key: identity.get(key) for key in _MAY_DIFFER})
+        except DifferentJob as error:
+            raise InputError(f"This would not audit {stored.folder}: {error.difference}.") from None
+        if changed := sorted({*fixed, "budget"} & {*overrides}):
+            raise InputError(
+                f"An audit sets '{changed[0]}' itself. For more effort, raise --factor."
+            )
+        return _multiply_budget(resolved, self._factor)
+
+
+def _multiply_budget(resolved: ResolvedJob, factor: float) -> ResolvedJob:
+    ladder, limit = resolved.ladder, resolved.budget.limit
+    assert isinstance(ladder, FastLadder) and limit is not None
+    tries = ladder.tries and ladder.tries.times(factor)
+    return replace(
+        resolved,
+        ladder=replace(ladder, tries=tries, scan_share=_SCAN_SHARE),
+        budget=Budget.of(math.ceil(limit * factor), asdict(tries) if tries else None),
+    )
+
+
+def _read_finished_rows(run: Run) -> pl.DataFrame:
+    if run.stored.manifest.is_imported:
+        raise InputError(
+            f"{run.location} was imported, and has no model or budget to search with again. "
+            "Give its table to 'sweeper run --pairs', and compare the two in a report."
+        )
+    if run.stored.manifest.kind == AuditExperiment.kind:
+        raise InputError(f"{run.location} is an audit. Name the run that holds it.")
+    rows = run.results()
+    if pending := rows.filter(status="pending").height:
+        raise InputError(
+            f"{run.location} has {pending:,} pairs pending. Finish it first: sweeper run {run.location}"
+        )
+    return rows

@@ -1,0 +1,230 @@
+"""The stages that several kinds of run share: ranking targets, shared scans and climbing."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import polars as pl
+
+from sweeper.core.errors import Failure
+from sweeper.core.rules import Pair
+from sweeper.core.task import Task
+from sweeper.execution.stage import Stage, TaskList
+from sweeper.pairs.frame import MEANING, pairs_in
+from sweeper.planning.plan import Plan
+from sweeper.planning.resolved_job import ResolvedJob
+from sweeper.search.climb import SEARCH_VERSION, ClimbTask
+from sweeper.search.interface import Attempt
+from sweeper.search.ladders import Step, decide
+from sweeper.search.shared_scan import SharedScan, starts_with_a_scan
+from sweeper.store.columns import ATTEMPT_COLUMNS
+from sweeper.store.manifest import add_todays_versions
+from sweeper.store.outcomes import outcomes
+from sweeper.store.reader import StoredRun
+from sweeper.store.writer import Writer
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 4096  # pairs that become Python objects at a time
+_MOST_TARGETS = 256  # a replica holds two numbers for each, and for each token of the vocabulary
+_FIELDS = [column.name for column in fields(Attempt) if column.name not in ("prompt", "said")]
+"""The fields of an attempt that are stored as they are."""
+
+
+def rank_targets(plan: Plan) -> TaskList:
+    """Make the stage that finds the targets which the job asks for by their rank, if there are any."""
+    return TaskList(plan.resolved.rules, "states ranked", plan.ranking())
+
+
+def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[Stage]:
+    """Yield the stages that search all unfinished pairs of the run that `writer` has saved."""
+    climb = ClimbStage(resolved, writer, unit)
+    if climb.remaining:
+        writer.save({"libraries": add_todays_versions(writer.run.manifest.libraries)})
+    if starts_with_a_scan(resolved.ladder, resolved.rules, resolved.budget.limit):
+        yield SharedScanStage(climb)
+    yield climb
+
+
+@dataclass(slots=True)
+class OpenPair:
+    """A pair that is being searched."""
+
+    order: int
+    pair_id: str
+    given: Pair
+    fixed: int
+    attempts: list[Attempt] = field(default_factory=list)
+    logged: int = 0
+    """Rows in the log, failures and decisions included."""
+    level: int = 0
+    """Which of the run's budgets it is working under."""
+    step: Step | None = None
+    """Its next one, or the one in flight."""
+    is_done: bool = False
+
+
+class ClimbStage(Stage):
+    """Takes each pair up its ladder, opening them in the seeded order, and logs every attempt."""
+
+    def __init__(self, resolved: ResolvedJob, writer: Writer, unit: str) -> None:
+        self.resolved, self._persist = resolved, writer.persist
+        self._schedule = writer.run.manifest.schedule
+        self._limits, self._tags = self._schedule.limits, self._schedule.tags
+        snapshot, self._log = writer.open_log()
+        self._open: dict[Hashable, OpenPair] = {}
+        self._ready: deque[Task] = deque()
+        self._rows: list[dict[str, Any]] = []
+        status = outcomes(snapshot)["status"]
+        to_do = status.is_in(["pending", "failed"] if resolved.job.retry_failed else ["pending"])
+        max_open = 2 if resolved.ladder.has_long_rungs else None  # a kill loses all open rungs
+        super().__init__(resolved.rules, unit, len(to_do), max_open)
+        self.remaining = int(to_do.sum())
+        attempts = snapshot.frame(["order", "prompt_ids", "needs_budget", "error", *_FIELDS], to_do)
+        self._unopened = self._restore_pairs(_read_in_seeded_order(writer.run, to_do), attempts)
+
+    def take(self, count: int) -> list[Task]:
+        # Pairs that are under way come first, which bounds the number that are open.
+        while len(self._ready) < count and (pair := next(self._unopened, None)):
+            if pair.step is None and not pair.is_done:
+                self._advance(pair)
+            self._queue(pair)
+        return [self._ready.popleft() for _ in range(min(count, len(self._ready)))]
+
+    def finish(self, key: Hashable, value: Attempt) -> None:
+        self.log_attempt(pair := self._open.pop(key), value)
+        self._queue(pair)
+
+    def open_all(self) -> list[OpenPair]:
+        """Return the pairs that are left to do, for a stage that comes before the first `take`."""
+        pairs = list(self._unopened)
+        self._unopened = iter(pairs)
+        return pairs
+
+    def log_attempt(self, pair: OpenPair, value: Attempt) -> None:
+        pair.attempts.append(value)
+        row = {name: getattr(value, name) for name in _FIELDS} | {"prompt_ids": list(value.prompt)}
+        if value.said is not None:
+            row["said_ids"], row["said"] = (
+                list(value.said),
+                self.resolved.vocabulary.decode(value.said),
+            )
+        if value.reached:
+            row["witness_k"], texts = len(value.prompt), self.resolved.vocabulary.texts
+            row["prompt"], row["typeable"] = self.resolved.template.spelled(
+                pair.given, value.prompt
+            )
+            row["pieces"] = [texts[token] for token in value.prompt]
+        self._advance(pair, row)
+
+    def fail(self, key: Hashable, failure: Failure) -> None:
+        pair = self._open.pop(key)
+        step = pair.step
+        assert step is not None
+        row = {"method": step.method, "k": step.k, "reached": False, "model_tokens": 0}
+        why = {"error": failure.message, "traceback": failure.traceback}
+        self._record(pair, {**row, **why, "search_version": SEARCH_VERSION})
+        self.remaining -= 1
+
+    def commit(self) -> None:
+        if self._rows:
+            frame = pl.DataFrame(self._rows, schema=ATTEMPT_COLUMNS)
+            self._rows = []
+            self._persist(lambda: self._log.append(frame))
+            self._persist(self._log.tidy)
+
+    def _advance(self, pair: OpenPair, attempt: dict[str, Any] | None = None) -> None:
+        """Log the attempt just made, if any, and decide the pair's next step or close it."""
+        resolved = self.resolved
+        decision = decide(resolved.ladder, pair.attempts, pair.fixed, self._limits[pair.level])
+        # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
+        if attempt is not None or decision.step is None:
+            self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})
+        pair.step = decision.step
+        if decision.step is not None:
+            return
+        if level := self._schedule.find_level(decision.needs_budget, pair.level + 1):
+            pair.level = level
+            self._advance(pair)
+        else:
+            pair.is_done = True
+            self.remaining -= 1
+
+    def _queue(self, pair: OpenPair) -> None:
+        if pair.step is not None:
+            earlier, seed = tuple(pair.attempts), self.resolved.job.seed
+            self._open[pair.pair_id] = pair
+            self._ready.append(ClimbTask(pair.pair_id, pair.given, pair.step, earlier, seed))
+
+    def _record(self, pair: OpenPair, row: dict[str, Any]) -> None:
+        whose = {"order": pair.order, "pair_id": pair.pair_id, "budgets": self._tags[pair.level]}
+        self._rows.append({**whose, "attempt": pair.logged, **row})
+        pair.logged += 1
+
+    def _restore_pairs(self, pairs: pl.DataFrame, attempts: pl.DataFrame) -> Iterator[OpenPair]:
+        for chunk in pairs.iter_slices(_CHUNK):
+            known = zip(chunk["order"], chunk["pair_id"], pairs_in(chunk), strict=True)
+            opened = {
+                order: OpenPair(order, pair_id, given, self.rules.fixed_tokens(given))
+                for order, pair_id, given in known
+            }
+            logged = attempts.filter(pl.col("order").is_in(chunk["order"].implode()))
+            for row in logged.iter_rows(named=True):
+                pair, level = opened[row["order"]], row["level"]
+                pair.logged += 1
+                pair.level = self._schedule.find_level(row["needs_budget"], level) or level
+                if row["error"] is None and row["model_tokens"] is not None:
+                    stored = {name: row[name] for name in _FIELDS}
+                    pair.attempts.append(Attempt(prompt=tuple(row["prompt_ids"]), **stored))
+            yield from opened.values()
+
+
+class SharedScanStage(TaskList):
+    """Scans each state once for all its targets, and logs the attempts through the climb."""
+
+    def __init__(self, climb: ClimbStage) -> None:
+        self._climb, by_state = climb, defaultdict(list)
+        for pair in climb.open_all():
+            given = pair.given
+            if len(given.target) == 1 and not given.others and len(pair.attempts) < 2:
+                by_state[given.state, given.frame].append(pair)
+        groups = [
+            pairs[start : start + _MOST_TARGETS]
+            for pairs in by_state.values()
+            for start in range(0, len(pairs) - 1, _MOST_TARGETS)
+        ]
+        self._pairs = {pair.pair_id: pair for group in groups for pair in group}
+        tasks: list[Task] = [
+            SharedScan(
+                group[0].pair_id,
+                {pair.pair_id: pair.given for pair in group},
+                {pair.pair_id: tuple(pair.attempts) for pair in group},
+                climb.resolved.ladder,
+                climb.resolved.job.seed,
+            )
+            for group in groups
+        ]
+        super().__init__(climb.rules, "states scanned", tasks, climb.max_open)
+
+    def finish(self, key: Hashable, value: dict[str, list[Attempt]]) -> None:
+        super().finish(key, None)
+        for pair_id, attempts in value.items():
+            for attempt in attempts:
+                self._climb.log_attempt(self._pairs[pair_id], attempt)
+
+    def fail(self, key: Hashable, failure: Failure) -> None:
+        log.warning("A state's shared scan failed, so its pairs scan alone: %s", failure.message)
+        super().finish(key, None)
+
+    def commit(self) -> None:
+        self._climb.commit()
+
+
+def _read_in_seeded_order(run: StoredRun, wanted: pl.Series) -> pl.DataFrame:
+    """Read the distinct pairs that are wanted, a column at a time to spare memory."""
+    rows = run.pairs("order", "place").with_row_index()
+    first = pl.col("order").is_first_distinct() & wanted.gather(rows["order"])
+    places = rows.filter(first).sort("place")["index"]
+    return pl.DataFrame([run.pairs(name)[name][places] for name in ("order", "pair_id", *MEANING)])

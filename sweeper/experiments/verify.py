@@ -1,0 +1,186 @@
+"""Verifying: a replay of a run's witnesses, perhaps at another precision. The run is not changed."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from sweeper.core.batching import Work
+from sweeper.core.engine import Engine
+from sweeper.core.errors import InputError
+from sweeper.core.problem import Tokens
+from sweeper.core.rules import Pair, Rules
+from sweeper.execution.stage import Stage, TaskList
+from sweeper.experiments.base import Experiment
+from sweeper.job.config import DEFAULT_MARGINS
+from sweeper.job.jobfile import load_job
+from sweeper.job.record import restore_job_keys
+from sweeper.model.in_memory import as_if_in_memory
+from sweeper.model.probe import behaves_as
+from sweeper.pairs.files import check_same_tokenizer
+from sweeper.pairs.frame import MEANING, pairs_in
+from sweeper.pairs.tables import Table
+from sweeper.planning.request import check_model_is_here
+from sweeper.planning.resolved_job import ResolvedJob, resolve_job
+from sweeper.planning.stored_model import has_revision
+from sweeper.results.curves import curve
+from sweeper.results.run import Run
+from sweeper.search.verdict import meets_goal, replayed
+
+log = logging.getLogger(__name__)
+
+_VERDICTS: dict[str, Any] = {
+    "row": pl.UInt32,
+    "k": pl.Int32,
+    "margin": pl.Float64,
+    "holds": pl.Boolean,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayTask:
+    """Replays one row with one prompt. Its work returns a row of `_VERDICTS`."""
+
+    row: int
+    pair: Pair
+    prompt: Tokens
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.row, len(self.prompt)
+
+    def count_tokens(self, rules: Rules) -> int:
+        return rules.problem(self.pair, prompted=bool(self.prompt)).length(len(self.prompt))
+
+    def work(self, engine: Engine, rules: Rules) -> Work:
+        problem = rules.problem(self.pair, prompted=bool(self.prompt))
+        replay = yield from replayed(problem, self.prompt, rules.min_margin)
+        return *self.key, replay.margin, meets_goal(replay, self.prompt, rules.min_margin)
+
+
+class VerifyExperiment(Experiment[dict[str, Any]]):
+    """Its result is what `sweeper verify --json` prints.
+
+    Every pair is also tried with no prompt, since another model or dtype has its own ε(0).
+    """
+
+    kind = "verify"
+
+    def __init__(self, run: Run, overrides: Mapping[str, Any]) -> None:
+        """`overrides` are job keys: the model, dtype and hardware to replay on."""
+        self._run, self._overrides = run, overrides
+
+    def validate(self) -> None:
+        self._resolved = resolved = _resolve_replay_job(self._run, self._overrides)
+        self._results = self._run.results()
+        _check_tokenizer(self._run, self._results, resolved)
+        rules = self._restore_rules()
+        # In the order of their lengths, little is padded.
+        tasks = sorted(self._make_tasks(rules), key=lambda task: task.count_tokens(rules))
+        longest = tasks[-1].count_tokens(rules) if tasks else 1
+        if longest > (resolved.facts.shape.max_positions or longest):
+            raise InputError(f"The model has too few positions for an input of {longest} tokens.")
+        self._replays = TaskList(rules, "inputs replayed", tasks)
+        self.replica_spec = resolved.make_replica_spec(longest)
+
+    def stages(self) -> Iterator[Stage]:
+        yield self._replays
+
+    def result(self) -> dict[str, Any]:
+        run, results, resolved = self._run, self._results, self._resolved
+        verdicts = pl.DataFrame(list(self._replays.results.values()), _VERDICTS, orient="row")
+        witnesses = results.filter(pl.col("k").is_not_null())
+        missed = witnesses.drop("margin").join(
+            verdicts.filter(~pl.col("holds")), on=["row", "k"], maintain_order="left"
+        )
+        shortest = verdicts.filter("holds").group_by("row").agg(pl.min("k"))
+        left = results.drop("k").join(shortest, on="row", how="left", maintain_order="left")
+        finite = pl.when(pl.col("margin").is_finite()).then("margin")
+        misses = missed.select("row", "pair_id", "k", "prompt_ids", "y", margin=finite)
+        return {
+            "model": resolved.job.model,
+            "dtype": resolved.dtype,
+            "goal": resolved.rules.goal.in_words(several=results["y_any_ids"].count() > 0),
+            "witnesses": witnesses.height,
+            "held": witnesses.height - missed.height,
+            "missed": missed.height,
+            "misses": misses.to_dicts(),
+            "curve": curve(left.filter("in_curve"), run.curve()["k"].to_list()).to_dicts(),
+            "untried": run.status()["untried"],
+        }
+
+    def _restore_rules(self) -> Rules:
+        """Return the job's rules with the fixed tokens and the stop tokens that the run had."""
+        manifest, rules = self._run.stored.manifest, self._resolved.rules
+        if manifest.layout is not None:
+            rules = replace(rules, layout=manifest.layout)
+        if manifest.stop_ids:
+            rules = replace(rules, goal=replace(rules.goal, stop_ids=manifest.stop_ids))
+        return rules
+
+    def _make_tasks(self, rules: Rules) -> Iterator[ReplayTask]:
+        rows = self._results.filter(pl.col("in_curve") | pl.col("k").is_not_null())
+        inputs = self._run.stored.pairs("row", *MEANING)
+        pairs = pairs_in(inputs.filter(pl.col("row").is_in(rows["row"].implode())))
+        for row, pair, witness in zip(
+            rows["row"], pairs, rows["prompt_ids"].to_list(), strict=True
+        ):
+            for prompt in {(), tuple(witness or ())}:
+                if rules.frame(pair).around(prompt):  # a model says nothing after no input
+                    yield ReplayTask(row, pair, prompt)
+
+
+def _resolve_replay_job(run: Run, overrides: Mapping[str, Any]) -> ResolvedJob:
+    manifest, model = run.stored.manifest, run.stored.manifest.model
+    keys: dict[str, Any] = {"bos": False, "engine": "torch"}
+    keys["min_margin"] = DEFAULT_MARGINS["float32"]
+    if manifest.is_imported:
+        if "model" not in overrides:
+            raise InputError(
+                f"{run.location} was imported, and does not name its model: give --model."
+            )
+        return resolve_job(load_job(keys, overrides))
+    stored = restore_job_keys(manifest)
+    keys |= {"dtype": model.dtype, "goal": stored.get("goal", {})}
+    # The default's room is there to be used up by other hardware or another precision.
+    if stored["min_margin"] != DEFAULT_MARGINS[model.dtype]:
+        keys["min_margin"] = stored["min_margin"]
+    if "model" not in overrides:
+        check_model_is_here(stored["model"], run.location)
+        # Nothing else is taken from the folder, which must not switch on remote code.
+        revision = stored["revision"] if model.in_memory else model.revision
+        keys |= {"model": stored["model"], "revision": revision}
+    resolved = resolve_job(load_job(keys, overrides))
+    facts = as_if_in_memory(resolved.facts, model.dtype) if model.in_memory else resolved.facts
+    if not (has_revision(facts, model.revision) and behaves_as(vars(model), vars(facts))):
+        if not overrides.keys() & {"model", "revision"}:
+            raise InputError(
+                f"'{resolved.job.model}' is not the model that {run.location} was made with: it has "
+                "other weights, or the run's had hooks. Name the run's own with --model, or this "
+                "one to replay on it all the same."
+            )
+        log.warning("These are not the weights that the run was made with.")
+    return resolved
+
+
+def load_decoder(runs: Sequence[Run], model: str) -> Callable[[pl.Series], pl.Series]:
+    """Load a model's tokenizer to spell lists of ids. It must be that of every imported run."""
+    resolved = resolve_job(load_job({"model": model, "bos": False}))
+    for run in runs:
+        if run.stored.manifest.is_imported:
+            _check_tokenizer(run, run.results(), resolved)
+    return resolved.vocabulary.decode_column
+
+
+def _check_tokenizer(run: Run, results: pl.DataFrame, resolved: ResolvedJob) -> None:
+    ids = pl.concat(results[name].explode() for name in ("x0_ids", "y_ids", "prompt_ids"))
+    differs = run.stored.manifest.tokenizer not in (None, resolved.vocabulary.digest)
+    if differs or (ids >= resolved.facts.shape.embedding_rows).any():
+        raise InputError(
+            f"The ids in {run.location} are not those of the model '{resolved.job.model}'."
+        )
+    table = Table(Path(run.location), results.select("x0", "x0_ids"), [])
+    check_same_tokenizer(table, "x0", results["x0_ids"], resolved.vocabulary)

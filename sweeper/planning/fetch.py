@@ -1,0 +1,26 @@
+"""Fills the caches, so that jobs can then run with no network."""
+
+from collections.abc import Iterable, Iterator
+
+from sweeper.model.files import brief
+from sweeper.model.source import fetch_weights, load_tokenizer
+from sweeper.pairs.texts import fetch_dataset
+from sweeper.planning.request import RunRequest
+from sweeper.planning.sampling import pin_dataset
+from sweeper.planning.stored_model import find_model
+
+
+def fetch_all(requests: Iterable[RunRequest]) -> Iterator[str]:
+    """A line for each thing, once it is there."""
+    done: set[object] = set()
+    for request in requests:
+        job, origin = request.job, request.origin
+        if (model := (job.model, job.revision)) not in done:
+            facts = find_model(job, origin.manifest if origin else None)
+            load_tokenizer(facts.source)
+            fetch_weights(facts.source)
+            yield f"The model {job.model} is ready, at {brief(facts.fingerprint)}."
+        if (dataset := job.pairs.dataset) and request.reads_source and repr(dataset) not in done:
+            fetch_dataset(pin_dataset(dataset, origin.manifest if origin else None))
+            yield f"The dataset {dataset.path} is ready."
+        done |= {model, repr(dataset)}

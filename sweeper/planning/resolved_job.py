@@ -1,0 +1,211 @@
+"""Checks a job against its model, before any weights are loaded."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any, Self
+
+from sweeper.core.errors import InputError
+from sweeper.core.goal import Goal
+from sweeper.core.privacy import is_local, public_path
+from sweeper.core.problem import Tokens
+from sweeper.core.rules import Rules
+from sweeper.execution.executor import ReplicaSpec
+from sweeper.job.config import (
+    DEFAULT_MARGINS,
+    DEFAULT_MAX_K,
+    LONGEST_FAST_K,
+    Job,
+)
+from sweeper.job.jobfile import load_job
+from sweeper.job.record import find_local_paths, make_job_record
+from sweeper.model.alphabet import make_rules
+from sweeper.model.hardware import Footprint
+from sweeper.model.in_memory import Loaded
+from sweeper.model.loading import EngineLoader
+from sweeper.model.source import ModelFacts, load_tokenizer
+from sweeper.model.template import Template
+from sweeper.model.vocabulary import Vocabulary
+from sweeper.planning.ladder import make_ladder
+from sweeper.planning.stored_model import find_model
+from sweeper.search import ladders
+from sweeper.search.fast import FastLadder
+from sweeper.store.budget import Budget
+from sweeper.store.manifest import Manifest, ModelRecord
+
+
+@dataclass(frozen=True)
+class ResolvedJob:
+    """A job with every choice made that needs its model, whatever its pairs."""
+
+    job: Job
+    facts: ModelFacts
+    dtype: str
+    engine: str
+    """The job's, except that `auto` is torch wherever vLLM would have nothing to score."""
+    footprint: Footprint
+    template: Template
+    rules: Rules
+    ladder: ladders.Ladder
+    budget: Budget
+    defaults: Mapping[str, Any]
+    """What the keys that the job left open stand for in this run. `job` has them filled in."""
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.template.vocabulary
+
+    @property
+    def counts_tries(self) -> bool:
+        """Whether each pair has at least the default's tries, however long it is."""
+        tries = self.ladder.tries
+        return bool(tries and self.budget.limit and self.budget.limit >= tries.budget)
+
+    def fitted_to(self, longest_target: int) -> Self:
+        """With no state, a `max_k` that is still open becomes enough to test the longest text."""
+        if self.job.max_k is not None:
+            return self
+        assert isinstance(self.ladder, FastLadder)
+        positions = self.facts.shape.max_positions or math.inf
+        goal = self.rules.goal
+        room = positions - len(self.rules.layout) - longest_target - goal.within - goal.then_stop
+        max_k = max(DEFAULT_MAX_K, int(min(longest_target - 1, LONGEST_FAST_K, room)))
+        return replace(
+            self,
+            job=self.job.model_copy(update={"max_k": max_k}),
+            ladder=replace(self.ladder, max_k=max_k),
+            defaults={**self.defaults, "max_k": max_k},
+        )
+
+    def longest_input(self, fixed: int) -> int:
+        """`fixed` is the length of a pair's input and fed-back target, without the prompt."""
+        return fixed + max(self.ladder.lengths)
+
+    def objection(self, fixed: int) -> str | None:
+        longest, limit = self.longest_input(fixed), self.facts.shape.max_positions
+        if limit is not None and longest + (self.job.engine == "vllm") > limit:
+            what = "the state is too long: with the target and"
+            what = "the text is too long: with" if self.template.is_alone else what
+            return (
+                f"{what} a prompt of {max(self.ladder.lengths)} it takes {longest} positions, and "
+                f"the model has {limit}"
+            )
+        return None
+
+    def loader(self, fixed: int, group: int | None) -> EngineLoader:
+        longest, job = self.longest_input(fixed), self.job
+        no_room_to_sample = job.engine == "auto" and longest == self.facts.shape.max_positions
+        engine = "torch" if no_room_to_sample else self.engine
+        device = "cpu" if job.gpus == 0 else job.device
+        return EngineLoader(self.facts, self.dtype, engine, device, group, longest, job.split)
+
+    def make_replica_spec(self, fixed: int) -> ReplicaSpec:
+        """Say what an executor must provide, for inputs of up to `fixed` tokens and a prompt."""
+        job = self.job
+        return ReplicaSpec(
+            loader=self.loader(fixed, job.gpus),
+            footprint=self.footprint,
+            requested_engine=job.engine,
+            device=job.device,
+            gpus=job.gpus,
+            replicas=job.replicas,
+            address=job.address,
+            runtime=job.runtime,
+            run_name=job.out or "none",
+        )
+
+    def make_manifest_fields(self) -> dict[str, Any]:
+        """Return the fields of a manifest that every kind of run takes from its job."""
+        source, record = self.facts.source, make_job_record(self.job)
+        base = public_path(source.name) if is_local(source.name) else source.name
+        return {
+            "job": record,
+            "defaults": self.defaults,
+            "local_paths": find_local_paths(self.job),
+            "model": ModelRecord(
+                name=record["model"],
+                revision=self.facts.fingerprint,
+                dtype=self.dtype,
+                base=base if source.adapter else None,
+                parameters=self.facts.shape.parameters,
+                in_memory=self.facts.probe is not None,
+                with_images=self.facts.with_images,
+                probe=self.facts.probe,
+                probe_tolerance=self.facts.probe_tolerance,
+            ),
+            "alphabet": len(self.rules.alphabet.ids),
+            "tokenizer": self.vocabulary.digest,
+            "layout": self.rules.layout,
+            "stop_ids": self.rules.goal.stop_ids,
+            "template": self.template.record(),
+            "lengths": self.ladder.lengths,
+            "budget": self.budget.limit,
+        }
+
+
+def resolve_job(
+    job: Job,
+    stored: Manifest | None = None,
+    loaded: Loaded | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> ResolvedJob:
+    """Check a job against its model, and settle all that it leaves open. No weights are loaded.
+
+    `stored` is the manifest of the run to be resumed, whose revision and layout then hold. A new
+    run may take the `defaults` of another, with which it is to be averaged.
+    """
+    facts = loaded.facts if loaded else find_model(job, stored)
+    tokenizer = loaded.tokenizer if loaded else load_tokenizer(facts.source)
+    if facts.source.adapter and job.engine == "vllm":
+        raise InputError("An adapter runs on the torch engine. For vLLM, merge it into its base.")
+    dtype = facts.dtype(job.dtype)
+    job, defaults = _fill_defaults(job, dtype, stored.defaults if stored else defaults)
+    vocabulary = Vocabulary(tokenizer, facts.shape.embedding_rows, job.prompt)
+    template = Template(job, vocabulary, stored.to_json() if stored else None)
+    rules = make_rules(job, template)
+    stops = stored.stop_ids if stored and stored.stop_ids else _stop_ids(facts, template)
+    if job.goal.then_stop and not stops:
+        raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
+    rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
+    ladder, budget = make_ladder(job, len(rules.alphabet.ids), stored)
+    only_torch = facts.source.adapter or not rules.goal.is_plain
+    return ResolvedJob(
+        job=job,
+        facts=facts,
+        dtype=dtype,
+        engine="torch" if only_torch and job.engine == "auto" else job.engine,
+        footprint=Footprint(facts.shape, dtype, job.split),
+        template=template,
+        rules=rules,
+        ladder=ladder,
+        budget=budget,
+        defaults=defaults,
+    )
+
+
+def _fill_defaults(
+    job: Job, dtype: str, earlier: Mapping[str, Any] | None
+) -> tuple[Job, Mapping[str, Any]]:
+    """A key that the job leaves open means what it meant when the run began."""
+    # A wide margin would move a probability or a distance from the one that was asked for.
+    is_narrow = job.goal.probability or job.goal.distance
+    today: dict[str, Any] = {"min_margin": DEFAULT_MARGINS["float32" if is_narrow else dtype]}
+    if earlier is not None or not (
+        job.asks_for_texts and job.strategy == "fast" and not job.ladder
+    ):
+        today["max_k"] = DEFAULT_MAX_K  # or else it waits for the texts
+    filled = {
+        key: value
+        for key, value in {**today, **(earlier or {})}.items()
+        if attrgetter(key)(job) is None
+    }
+    if not job.pairs.corpus:
+        filled.pop("pairs.wrapped", None)
+    return load_job(job, filled), filled if earlier is None else earlier
+
+
+def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
+    vocabulary = template.vocabulary
+    ends = (vocabulary.tokenizer.eos_token_id, template.chat.end_of_turn if template.chat else None)
+    return tuple(sorted(i for i in {*facts.decoding.stop_ids, *ends} if i in vocabulary.texts))

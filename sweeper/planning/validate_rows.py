@@ -1,0 +1,119 @@
+"""Refuses rows that could mean two different pairs, and targets that do not suit the goal."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from sweeper.core.goal import Goal
+from sweeper.core.text import FORMULA, format_rows
+from sweeper.model.template import Template
+from sweeper.pairs.placing import CHUNK, Refusal
+
+_TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
+
+
+def check_text_beside_ids(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
+    """Where a row has both, one of them may have been edited. `rows` are as `placed` leaves them."""
+    states = rows.filter("x0_is_ids", ~pl.col("x0_is_placed"))
+    targets = rows.filter("y_is_ids")
+    listed = targets.filter(pl.col("y_any").is_not_null())
+    sizes_differ = pl.col("y_any").list.len() != pl.col("y_any_ids").list.len()
+    sides = {
+        "x0": states.select("row", text="x0", ids="x0_ids"),
+        "y": targets.select("row", text="y", ids="y_ids"),
+        "y_any": listed.filter(~sizes_differ)
+        .select("row", text="y_any", ids="y_any_ids")
+        .explode("text", "ids"),
+    }
+    for name, side in sides.items():
+        edited = {
+            row
+            for chunk in side.filter(pl.col("text") != "").iter_slices(CHUNK)
+            for row in _disagreeing_rows(chunk, template, is_reply=name != "x0")
+        }
+        if name == "y_any":
+            edited.update(listed.filter(sizes_differ)["row"])
+        if edited:
+            raise refusal(
+                min(edited),
+                f"{name} is not the text of {name}_ids, in {format_rows(sorted(edited))}. If the "
+                "text was edited, empty those rows' ids or drop the id columns; if not, empty the text",
+            )
+
+
+def check_apostrophes(rows: pl.DataFrame, refusal: Refusal) -> None:
+    """For a CSV: our export guards a formula with one, and only ids tell it from the text's own."""
+    state, target = (
+        ~pl.col(f"{name}_is_ids") & pl.col(name).str.contains(f"^'{FORMULA}")
+        for name in ("x0", "y")
+    )
+    if numbers := rows.filter(state | (target & pl.col("y_any").is_null()))["row"].to_list():
+        raise refusal(
+            numbers[0],
+            f"in {format_rows(numbers)}, text starts with an apostrophe such as a CSV export puts in "
+            "front of = + - or @. If it is not part of the text, remove it or keep the export's id "
+            "columns; if it is, save the pairs as JSON Lines",
+        )
+
+
+def _disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: bool) -> Sequence[int]:
+    vocabulary = template.vocabulary
+    for decode in (vocabulary.decode_all, vocabulary.decode_starts):
+        decoded = pl.Series(decode(side["ids"].to_list()), dtype=pl.String)
+        text, plain, guarded = map(_as_compared, (side["text"], decoded, "'" + decoded))
+        side = side.filter(text != plain, text != guarded)
+    texts = side["text"].to_list()
+    ways = [vocabulary.encode_continuations(texts), template.encode_states(texts)]
+    if is_reply and template.chat:
+        ways.append(vocabulary.encode_continuations(list(map(template.chat.reply, texts))))
+    return [
+        row
+        for row, ids, *encoded in zip(side["row"], side["ids"].to_list(), *ways, strict=True)
+        if tuple(ids) not in encoded
+        and tuple(ids) not in (vocabulary.start_ids + bare for bare in encoded)
+    ]
+
+
+def _as_compared(texts: pl.Series) -> pl.Series:
+    """Without what decoding, or a trip through a CSV, can change."""
+    tidied = texts.str.replace_all(_TIDIED, "${1}${2}")
+    return tidied.str.replace_all("\r+\n", "\n").str.replace_all("\0", "\\x00", literal=True)
+
+
+def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
+    def stops_early(ids: pl.Expr) -> pl.Expr:
+        start = ids.list.head(ids.list.len().fill_null(1) - 1)
+        return start.list.eval(pl.element().is_in(list(goal.stop_ids))).list.any()
+
+    listed, has_odds = pl.col("y_any_ids"), pl.col("y_weights").is_not_null()
+    any_stops = listed.list.eval(stops_early(pl.element())).list.any()
+    longest = listed.list.eval(pl.element().list.len()).list.max()
+    firsts = listed.list.eval(pl.element().list.first())
+    problems = {
+        "the target has an end-of-text token before its end, and decoding stops there": (
+            pl.coalesce(any_stops, stops_early(pl.col("y_ids")))
+        ),
+        "y_weights need goal.distance, such as 0.1": has_odds & (goal.distance is None),
+        "goal.distance needs y_any and y_weights": ~has_odds & (goal.distance is not None),
+        "odds are between single tokens, and a target has several": has_odds & (longest > 1),
+        "y_any has the same token twice": has_odds & (firsts.list.n_unique() < listed.list.len()),
+    }
+    for problem, has_it in problems.items():
+        if (wrong := rows.filter(has_it)).height:
+            raise refusal(wrong["row"][0], problem)
+
+
+def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
+    """With free tokens, a word in the thinking would otherwise count as the answer."""
+    if (chat := template.chat) is None or not chat.stays_in_thinking(""):
+        return
+    for row, first, listed in rows["row", "y_ids", "y_any_ids"].iter_rows():
+        if any(
+            map(chat.stays_in_thinking, template.vocabulary.decode_all(listed or [first or []]))
+        ):
+            raise refusal(
+                row,
+                "the reply starts with a think block, in which the target could be met. Start it "
+                "with the block's end, as in '</think>\\n\\nYes', or switch thinking off in "
+                "prompt.chat_options",
+            )

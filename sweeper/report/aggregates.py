@@ -1,0 +1,196 @@
+"""The numbers behind each figure and table."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from sweeper.results.attempts import attempts_under
+from sweeper.results.audit import findings, largest_audit
+from sweeper.results.coverage import never_tried
+from sweeper.results.curves import curve, missed
+from sweeper.results.run import Run
+from sweeper.results.target_leakage import spells_target
+from sweeper.store.manifest import Manifest
+
+Decoder = Callable[[pl.Series], pl.Series]
+_MOST_GROUPS = 6
+_COMMONEST = 40
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One run in a report."""
+
+    name: str
+    run: Run
+    decode: Decoder | None = None
+    """Spells the prompts of an imported run, whose table holds only their ids intact."""
+    alias: str | None = None
+
+    @property
+    def title(self) -> str:
+        """What a reader sees. CSV files have the `name`."""
+        return self.alias or self.name
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.run.stored.manifest
+
+    @cached_property
+    def status(self) -> dict[str, Any]:
+        return self.run.status()
+
+    @cached_property
+    def results(self) -> pl.DataFrame:
+        results = self.run.results()
+        if self.decode is None or not self.is_imported:
+            return results
+        spelled = self.decode(results["prompt_ids"].fill_null([]))
+        results = results.with_columns(prompt=pl.when(pl.col("k").is_not_null()).then(spelled))
+        return results.with_columns(spells_target=spells_target(results))
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """Those that the curve uses."""
+        return self.results.filter("in_curve")
+
+    @cached_property
+    def attempts(self) -> pl.DataFrame:
+        """Those under the curve's budgets."""
+        return attempts_under(self.run, self.status["curve_budgets"])
+
+    @cached_property
+    def audit(self) -> dict[str, Any] | None:
+        largest = largest_audit(self.run, self.rows)
+        lengths = [point["k"] for point in self.status["curve"]]
+        return findings(self.rows, lengths, largest) if largest else None
+
+    @cached_property
+    def token_texts(self) -> pl.DataFrame:
+        """`token_id` and its text as `token`, for those of the witnesses' tokens that are known."""
+        if self.is_imported and self.decode is not None:
+            ids = self.results["prompt_ids"].explode().drop_nulls().unique().rename("token_id")
+            if len(ids):
+                return ids.to_frame().with_columns(
+                    token=self.decode(ids.reshape((-1, 1)).arr.to_list())
+                )
+        spelled = self.attempts.filter(pl.col("pieces").list.len() > 0)
+        names = spelled.select(token_id="prompt_ids", token="pieces").explode("token_id", "token")
+        return names.unique("token_id")
+
+    @property
+    def lengths(self) -> list[int]:
+        """Those that were searched."""
+        left_out = never_tried(self.status["untried"])
+        return [point["k"] for point in self.status["curve"] if point["k"] not in left_out]
+
+    @property
+    def is_imported(self) -> bool:
+        return self.manifest.is_imported
+
+
+def epsilon(subject: Subject) -> pl.DataFrame:
+    """The curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
+    prompted = curve(subject.rows.filter(missed(0)), subject.lengths)
+    proved = subject.status["epsilon_1_lower_bound"] or None
+    return (
+        curve(subject.rows, subject.lengths)
+        .join(prompted.select("k", epsilon_without_k0="epsilon"), on="k", how="left")
+        .with_columns(proved_at_least=pl.when(pl.col("k") == 1).then(pl.lit(proved, pl.Float64)))
+        .sort("k")
+    )
+
+
+def epsilon_by_bits(subject: Subject) -> pl.DataFrame:
+    """Empty for a run that did not record how many tokens its prompts could hold."""
+    size = pl.lit(subject.manifest.alphabet, pl.Float64)
+    points = curve(subject.rows, subject.lengths)
+    return points.with_columns(alphabet=size, bits=pl.col("k") * size.log(2)).drop_nulls("bits")
+
+
+def audited(subject: Subject) -> pl.DataFrame:
+    floats = dict.fromkeys(("epsilon", "audited", "low", "high"), pl.Float64)
+    points = subject.audit["curve"] if subject.audit else []
+    return pl.DataFrame(points, {"k": pl.Int64, **floats})
+
+
+def epsilon_by_length(subject: Subject, column: str) -> pl.DataFrame:
+    """A curve for each length of `column`. Many different lengths are put in a few bands."""
+    rows = subject.rows.with_columns(size=pl.col(column).list.len())
+    sizes = rows["size"].unique().sort().to_numpy()
+    curves = [curve(rows.clear(), []).with_columns(length=pl.lit(""), pairs=0)]
+    for band in np.array_split(sizes, min(_MOST_GROUPS, len(sizes))) if len(sizes) else ():
+        own = rows.filter(pl.col("size").is_between(band[0], band[-1]))
+        label = f"{band[0]}" if len(band) == 1 else f"{band[0]} to {band[-1]}"
+        curves.append(
+            curve(own, subject.lengths).with_columns(length=pl.lit(label), pairs=own.height)
+        )
+    return pl.concat(curves)
+
+
+def log_epsilon(subject: Subject) -> pl.DataFrame:
+    """ln ε and its least-squares line. A point where ε is 0 has no logarithm, and is left out."""
+    points = curve(subject.rows, subject.lengths).filter(pl.col("epsilon") > 0)
+    k, y = pl.col("k"), pl.col("log_epsilon")
+    slope = pl.cov(k, y) / k.var()
+    return (
+        points.select("k", "epsilon", log_epsilon=pl.col("epsilon").log())
+        .with_columns(
+            slope=slope, intercept=y.mean() - slope * k.mean(), r_squared=pl.corr(k, y) ** 2
+        )
+        .with_columns(fitted=pl.col("intercept") + pl.col("slope") * k)
+        .fill_nan(None)
+    )
+
+
+def needed_k(subject: Subject, column: str) -> pl.DataFrame:
+    """Empty where the run does not have `column` for its prompted pairs."""
+    rows = subject.rows.filter(pl.col("status") != "failed")
+    known = rows.filter(missed(0))[column].is_not_null().any() or not subject.is_imported
+    return rows.filter(pl.col(column).is_not_null() & known).select("row", column, "k", "status")
+
+
+def prompt_tokens(subject: Subject) -> pl.DataFrame:
+    tokens = subject.rows.filter(pl.col("k") > 0).select(token_id="prompt_ids").explode("token_id")
+    counts = (
+        tokens.group_by("token_id").len("count").sort("count", "token_id", descending=[True, False])
+    )
+    return counts.head(_COMMONEST).join(
+        subject.token_texts, on="token_id", how="left", maintain_order="left"
+    )
+
+
+def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
+    """ε(k) counting only the witnesses that were found within so many tokens of their pair."""
+    schema = pl.Schema({"model_tokens": pl.Int64(), "k": pl.Int32(), "epsilon": pl.Float64()})
+    if subject.is_imported or subject.rows.is_empty():
+        return pl.DataFrame(schema=schema)
+    attempts = subject.attempts.with_columns(spent=pl.col("model_tokens").cum_sum().over("pair_id"))
+    spent = attempts["spent"].to_numpy().clip(min=1)
+    budgets = np.unique(np.geomspace(spent.min(), spent.max(), 60).round().astype(np.int64))
+    points = []
+    for k in sorted({1, 2, 4, subject.lengths[-1]} & set(subject.lengths)):
+        hits = attempts.filter("reached", pl.col("prompt_ids").list.len() <= k)
+        first = subject.rows.join(hits.group_by("pair_id").agg(pl.col("spent").min()), on="pair_id")
+        reached = first["spent"].sort().search_sorted(pl.Series(budgets), side="right")
+        points += [
+            (int(b), k, 1 - n / subject.rows.height) for b, n in zip(budgets, reached, strict=True)
+        ]
+    return pl.DataFrame(points, schema=schema, orient="row")
+
+
+def stacked(
+    subjects: Sequence[Subject], numbers: Callable[[Subject], pl.DataFrame]
+) -> pl.DataFrame:
+    frames = [numbers(subject).with_columns(run=pl.lit(subject.name)) for subject in subjects]
+    return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))
+
+
+def titled(numbers: pl.DataFrame, subjects: Sequence[Subject]) -> pl.DataFrame:
+    """With each run's title in place of its name."""
+    runs = pl.selectors.by_name("run", "against", require_all=False)
+    return numbers.with_columns(runs.replace({one.name: one.title for one in subjects}))

@@ -1,0 +1,59 @@
+"""Adds files to a report, and gives them back in the form in which the page holds them."""
+
+import base64
+from dataclasses import dataclass
+
+import polars as pl
+
+from sweeper.report.output_folder import Files
+from sweeper.report.section import Exhibit
+from sweeper.report.style import render, render_narrow
+from sweeper.results.export import to_csv
+
+_LARGEST_EMBEDDED = 10_000_000  # bytes; a million pairs would make a page that no browser opens
+_MEDIA = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Shown:
+    caption: str
+    csv: Download
+    pdf: Download | None = None
+    picture: str = ""
+    narrow_picture: str = ""
+    is_wide: bool = False
+
+
+def save(name: str, data: bytes, files: Files) -> Download:
+    files[name] = data
+    return Download(name, name if len(data) > _LARGEST_EMBEDDED else _embedded(name, data))
+
+
+def save_numbers(name: str, numbers: pl.DataFrame, files: Files) -> Download:
+    return save(f"{name}.csv", to_csv(numbers), files)
+
+
+def save_exhibit(exhibit: Exhibit, files: Files) -> Shown | None:
+    """One with no data still gets its files, which programs may count on, but is not shown."""
+    csv = save_numbers(exhibit.name, exhibit.numbers, files)
+    if (figure := exhibit.figure) is None:
+        return Shown(exhibit.caption, csv)
+    png = files[f"{exhibit.name}.png"] = render(figure, "png")
+    figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
+    pdf = save(f"{exhibit.name}.pdf", render(figure, "pdf"), files)
+    if exhibit.numbers.is_empty():
+        return None
+    is_wide = figure.get_figwidth() > 8
+    pictures = (_embedded("png", png), _embedded("png", render_narrow(figure)))
+    return Shown(exhibit.caption, csv, pdf, *pictures, is_wide)
+
+
+def _embedded(name: str, data: bytes) -> str:
+    media = _MEDIA.get(name.rpartition(".")[2], "application/octet-stream")
+    return f"data:{media};base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,110 @@
+"""What runs and models are called in a report."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from sweeper.core.errors import InputError
+from sweeper.core.privacy import redact
+from sweeper.report.aggregates import Decoder, Subject
+from sweeper.report.section import Section
+from sweeper.results.run import Run
+from sweeper.store.manifest import Manifest
+
+_IN_THE_HEADING = 3  # models
+_HOMES = ("home", "Users")
+
+
+def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
+    """A run is shown by its model where that tells it from the others, and else by its folder."""
+    names = _folder_names([_full_path(run.location) for run in runs])
+    titles = models = [model_of(run, brief=True) for run in runs]
+    if len(set(models)) < len(models):
+        titles = [
+            name
+            if len(set(models)) == 1 or model in name or name == Path(model).stem
+            else f"{name} ({model})"
+            for name, model in zip(names, models, strict=True)
+        ]
+    titles = titles if len(set(titles)) == len(titles) else names
+    return [
+        Subject(name, run, decode, title)
+        for name, run, title in zip(names, runs, titles, strict=True)
+    ]
+
+
+def folder_name(location: str) -> str:
+    """A folder without the way to it."""
+    return redact(_full_path(location).name)
+
+
+def _full_path(location: str) -> PurePath:
+    return PurePath(location) if "://" in location else Path(location).resolve()
+
+
+def _folder_names(paths: Sequence[PurePath]) -> list[str]:
+    """Each folder's name. Namesakes get the folder above in front, and failing that a number."""
+    if len(set(paths)) < len(paths):
+        raise InputError("The same run is named twice.")
+    names = [redact(path.name) for path in paths]
+    for place, path in enumerate(paths):
+        is_shared = sum(other.name == path.name for other in paths) > 1
+        if is_shared and path.parent.parent.name not in _HOMES:
+            names[place] = redact(f"{path.parent.name}/{path.name}".lstrip("/"))
+    return number_namesakes(names)
+
+
+def number_namesakes(names: Sequence[str]) -> list[str]:
+    """Tells equal names apart by their order."""
+    return [
+        f"{name} ({names[:place].count(name) + 1})" if names.count(name) > 1 else name
+        for place, name in enumerate(names)
+    ]
+
+
+def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
+    """The models of a report, for its heading."""
+    names = [model_of(one.run) for one in subjects if not one.is_imported]
+    names = list(dict.fromkeys(names + [section.model for section in sections if section.model]))
+    if names[_IN_THE_HEADING:]:
+        names[_IN_THE_HEADING - 1 :] = [f"{len(names) - _IN_THE_HEADING + 1} more models"]
+    if tables := [model_of(one.run) for one in subjects if one.is_imported]:
+        several = f"the models of {len(tables)} imported tables"
+        names.append(several if tables[1:] else f"the model of {tables[0]}")
+    *others, last = names or ["the model"]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def model_of(run: Run, *, brief: bool = False) -> str:
+    """What a run's model is called. An imported run knows only the name of its table."""
+    if run.stored.manifest.is_imported:
+        return model_name(run.stored.manifest.imported_from or "")
+    return describe_model(run.stored.manifest, brief=brief)
+
+
+def describe_model(manifest: Manifest, *, brief: bool = False) -> str:
+    """The model's name. One that was in memory may have been changed, so it is not called its source."""
+    model = manifest.model
+    name = _last_part(model.name) if brief else model_name(model.name)
+    return f"an in-memory model loaded from {name}" if model.in_memory else name
+
+
+def describe_weights(manifest: Manifest) -> str:
+    """The model's name with a hash of its weights, which is a revision only for a model on the hub."""
+    model = manifest.model
+    if model.in_memory or is_folder(model.name):
+        return f"{describe_model(manifest)} (fingerprint {model.revision[:12]})"
+    return str(manifest.identity["model"])
+
+
+def model_name(source: str) -> str:
+    """A hub id, or a folder without the way to it."""
+    return _last_part(source) if is_folder(source) else source
+
+
+def is_folder(source: str) -> bool:
+    return os.path.isabs(source) or source.startswith(("/", ".", "~"))
+
+
+def _last_part(source: str) -> str:
+    return source.rstrip("/").rpartition("/")[2]

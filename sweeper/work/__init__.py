@@ -1,1 +1,0 @@
-"""What a driver or a caller works through."""
