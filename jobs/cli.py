@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
-from jobs import probing, reading, running, terminal
+from jobs import probing, reading, running
 from sweeper.core.errors import InputError, RunError
+from sweeper.report import terminal
 
 app = typer.Typer(
     help="Measures how far prompts can steer a language model.",

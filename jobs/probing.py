@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from jobs import options as flags
-from jobs import probe_views, terminal
 from jobs.running import run_on_ray
+from sweeper.report import terminal
 
 if TYPE_CHECKING:
     from sweeper.job.config import Job
@@ -45,11 +45,12 @@ def reach(
     """Find a short prompt for one pair."""
     with _importing_quickly():
         from sweeper.api import reach as search
+        from sweeper.report import views
 
     with terminal.stdout_to_stderr():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
         found = search(job.model, x0, y if y[1:] or weights else y[0], y_weights=weights, **keys)
-    terminal.show(asdict(found), partial(probe_views.show_reach, job=job), as_json)
+    terminal.show(asdict(found), partial(views.show_reach, job=job), as_json)
 
 
 @flags.takes_job("model", "out", "seed", "replicas", "address", *flags.ENGINE_FLAGS)
@@ -64,6 +65,7 @@ def explore(
     import polars as pl
 
     from sweeper.experiments.explore import ExploreExperiment
+    from sweeper.report import views
     from sweeper.report.figures import reachable_png
     from sweeper.results.export import write_file, write_table
 
@@ -73,7 +75,7 @@ def explore(
         f"{result['out']}/reachable.csv",
     )
     write_file(f"{result['out']}/reachable.png", reachable_png(result["sizes"]))
-    terminal.show(result, probe_views.show_exploration, as_json)
+    terminal.show(result, views.show_exploration, as_json)
 
 
 def bounds(
@@ -87,8 +89,9 @@ def bounds(
     """Bound what any prompt can do to each attention head of the first layer."""
     from bounds.plot import bounds_png
     from bounds.survey import survey
+    from sweeper.report import views
     from sweeper.results.export import write_file
 
     result = survey(flags.make_job({"model": model, "settings": settings}), x0, k)
     write_file(plot, bounds_png(result))
-    terminal.show({**result, "plot": plot}, probe_views.show_bounds, as_json)
+    terminal.show({**result, "plot": plot}, views.show_bounds, as_json)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Exit, Option
 
 from jobs import options as flags
-from jobs import run_views, terminal
 from sweeper.core.errors import InputError
+from sweeper.report import terminal
 
 if TYPE_CHECKING:
     from sweeper.experiments.base import Experiment, Result
@@ -27,15 +27,16 @@ def _run_here(experiment: "Experiment[Result]") -> "Result":
 
 def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
     """Show the progress of a run or a study, and its results so far."""
+    from sweeper.report import views
     from sweeper.results.folders import open_study, open_universals, sweep_around
     from sweeper.results.run import status_of
 
     if study := open_study(folder):
-        terminal.show(study.status(), run_views.show_study, as_json)
+        terminal.show(study.status(), views.show_study, as_json)
     elif found := open_universals(folder):
-        terminal.show(found.findings(sweep_around(found)), run_views.show_universal, as_json)
+        terminal.show(found.findings(sweep_around(found)), views.show_universal, as_json)
     else:
-        terminal.show(status_of(folder), run_views.show_status, as_json)
+        terminal.show(status_of(folder), views.show_status, as_json)
 
 
 def export(
@@ -45,10 +46,10 @@ def export(
     published: Annotated[bool, Option("--published", help="In the authors' columns.")] = False,
 ) -> None:
     """Write a run's results, one row a pair."""
+    from sweeper import open_run
     from sweeper.job.record import list_input_paths
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import as_published
-    from sweeper.results.run import open_run
     from sweeper.store.budget import BudgetSchedule
 
     if attempts and published:
@@ -97,11 +98,12 @@ def import_(
     out: Annotated[str, Option(help="The run folder to make.")],
 ) -> None:
     """Turn one of the authors' result tables into a run folder."""
+    from sweeper import open_run
     from sweeper.experiments.import_table import ImportExperiment
-    from sweeper.results.run import open_run
+    from sweeper.report import views
 
     _run_here(ImportExperiment(table, out))
-    run_views.show_status(open_run(out).status())
+    views.show_status(open_run(out).status())
 
 
 def verify(
@@ -114,13 +116,14 @@ def verify(
     as_json: flags.Json = False,
 ) -> None:
     """Replay a run's witnesses, show those that miss, and exit 1 if any does."""
-    from sweeper.results.run import open_run
+    from sweeper import open_run
+    from sweeper.report import views
 
     opened = open_run(folder)
     from sweeper.experiments.verify import VerifyExperiment
 
     given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
     verdict = _run_here(VerifyExperiment(opened, flags.overrides(given)))
-    terminal.show(verdict, run_views.show_verdict, as_json)
+    terminal.show(verdict, views.show_verdict, as_json)
     if verdict["missed"]:
         raise Exit(1)

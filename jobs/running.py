@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from jobs import options as flags
-from jobs import run_views, terminal
 from sweeper.core.errors import InputError, RunError
+from sweeper.report import terminal
 
 if TYPE_CHECKING:
     from sweeper.experiments.base import Experiment, Result
@@ -35,6 +35,7 @@ def run(request: "RunRequest") -> None:
     A run folder in place of the job resumes that run, or with --out repeats it.
     """
     from sweeper.planning.request import require_out
+    from sweeper.report import views
 
     log.info(
         "Sweeping %s into %s. Loading the libraries first.",
@@ -48,8 +49,8 @@ def run(request: "RunRequest") -> None:
 
     finished = open_run(run_on_ray(SweepExperiment(request)))
     state, plot = finished.status(), f"{finished.location}/curve.png"
-    run_views.show_status(state)
-    run_views.show_witnesses(finished)
+    views.show_status(state)
+    views.show_witnesses(finished)
     try:
         write_file(plot, curve_png(finished))
     except InputError as error:
@@ -80,10 +81,11 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
     from sweeper.experiments.study import estimate_study
     from sweeper.planning.estimate import estimate
     from sweeper.planning.plan import make_plan
+    from sweeper.report import views
 
     if not isinstance(job, list):
-        return terminal.show(estimate(make_plan(job)), run_views.show_plan, as_json)
-    terminal.show(found := estimate_study(job), run_views.show_study_plan, as_json)
+        return terminal.show(estimate(make_plan(job)), views.show_plan, as_json)
+    terminal.show(found := estimate_study(job), views.show_study_plan, as_json)
     if failed := sum(run["error"] is not None for run in found["runs"]):
         raise InputError(f"{failed} of {len(job)} runs cannot start, and are not in the totals.")
 
@@ -123,7 +125,8 @@ def audit(
     as_json: flags.Json = False,
 ) -> None:
     """Estimate how much a larger budget would lower a finished run's curve."""
-    from sweeper.results.run import open_run
+    from sweeper import open_run
+    from sweeper.report import views
 
     opened = open_run(folder)
     from sweeper.experiments.audit import AuditExperiment
@@ -132,7 +135,7 @@ def audit(
     given |= {"gpus": gpus, "address": address}
     hardware = flags.overrides({**given, "settings": settings})
     found = run_on_ray(AuditExperiment(opened, sample, factor, hardware))
-    terminal.show(found, run_views.show_audit, as_json)
+    terminal.show(found, views.show_audit, as_json)
 
 
 @flags.takes_job(*flags.RUN_FLAGS, make=partial(flags.make_run_request, kind="universal"))
@@ -144,26 +147,28 @@ def universal(
     as_json: flags.Json = False,
 ) -> None:
     """Find, for each length, one prompt that reaches as many pairs as it can."""
+    from sweeper import open_run
     from sweeper.experiments.universal import UniversalExperiment
+    from sweeper.report import views
     from sweeper.results.folders import sweep_around
-    from sweeper.results.run import Run
 
     found = run_on_ray(UniversalExperiment(request, holdout))
     origin = request.origin
     is_sweep = origin is not None and origin.manifest.is_sweep
-    sweep = Run(str(origin.folder)) if origin and is_sweep else sweep_around(found)
-    terminal.show(found.findings(sweep), run_views.show_universal, as_json)
+    sweep = open_run(str(origin.folder)) if origin and is_sweep else sweep_around(found)
+    terminal.show(found.findings(sweep), views.show_universal, as_json)
 
 
 @flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_study)
 def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
     """Run a job for every combination of the values under 'vary', and compare them."""
     from sweeper.experiments.study import StudyExperiment
+    from sweeper.report import views
     from sweeper.report.inputs import gathered
     from sweeper.report.page import write_report
 
     finished = run_on_ray(StudyExperiment(variants))
-    run_views.show_study(finished.status())
+    views.show_study(finished.status())
     runs, sections = gathered([finished.location], lengths or ())
     for header, *rows in sections[0].tables:
         terminal.table(header, rows)

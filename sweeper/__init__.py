@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sweeper.execution.progress import Progress
     from sweeper.experiments.reach import Reach
     from sweeper.job.config import Job
-    from sweeper.results.run import Run, open_run
+    from sweeper.run import Run, open_run
 
 __all__ = [
     "InputError",
@@ -29,8 +29,8 @@ _MODULES = {
     "RunError": "core.errors",
     "Job": "job.config",
     "Progress": "execution.progress",
-    "Run": "results.run",
-    "open_run": "results.run",
+    "Run": "run",
+    "open_run": "run",
     "Reach": "experiments.reach",
     "Searcher": "api",
     "reach": "api",

@@ -25,7 +25,7 @@ from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.progress import ProgressDisplay
 
 if TYPE_CHECKING:
-    from sweeper.results.run import Run
+    from sweeper.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Searcher:
         """
         # Each kind is imported when it is used, so that a single `reach` need not wait for them.
         from sweeper.experiments.sweep import SweepExperiment
-        from sweeper.results.run import open_run
+        from sweeper.run import open_run
 
         with self._make_request(pairs, out, job) as (request, cleanup):
             run = open_run(self._run(SweepExperiment(request), progress))
@@ -115,7 +115,7 @@ class Searcher:
         the run's own; only the model and the hardware are this Searcher's.
         """
         from sweeper.experiments.audit import AuditExperiment
-        from sweeper.results.run import Run, open_run
+        from sweeper.run import Run, open_run
 
         if not isinstance(run, Run | str | os.PathLike):
             raise InputError(f"An audit needs a Run or its folder, not {type(run).__name__}.")

@@ -14,7 +14,6 @@ import polars as pl
 import pytest
 import torch
 
-from jobs.run_views import show_witnesses
 from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.experiments.stages import ClimbStage
@@ -22,9 +21,10 @@ from sweeper.report import compression, study
 from sweeper.report.names import named
 from sweeper.report.page import write_report
 from sweeper.report.paired_diff import paired_difference
-from sweeper.results.compression import compression_in_words, judge_texts
+from sweeper.report.views import show_witnesses
+from sweeper.report.wording import compression_in_words, universal_in_words, universal_table
+from sweeper.results.compression import judge_texts
 from sweeper.results.study import Study
-from sweeper.results.universal import universal_in_words, universal_table
 from sweeper.store.study import StudyMember
 from tests import models
 from tests.reports import FIXTURE, brief_report, imported, with_manifest

@@ -6,7 +6,8 @@ from sweeper import RunError, reach
 from sweeper.core.rules import Pair
 from sweeper.core.spelling import spells
 from sweeper.job.config import Job
-from sweeper.results.target_leakage import giving_away_in_words, spells_target
+from sweeper.report.wording import giving_away_in_words
+from sweeper.results.target_leakage import spells_target
 from sweeper.search import Score
 from sweeper.search.climb import climb
 from sweeper.search.ladders import ListedLadder, Rung

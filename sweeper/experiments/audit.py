@@ -17,7 +17,7 @@ from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
 from sweeper.results.audit import DIRECTORY, draw, findings, fingerprint
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.search.fast import FastLadder
 from sweeper.store.budget import Budget
 from sweeper.store.columns import to_parquet
@@ -38,7 +38,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
 
     def __init__(
         self,
-        run: Run,
+        run: RunResults,
         sample: int,
         factor: float,
         overrides: Mapping[str, Any],
@@ -82,7 +82,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
         yield from search_pairs(self._resolved, self.writer, "pairs audited")
 
     def result(self) -> dict[str, Any]:
-        audit = Run(self.location) if self.location else None
+        audit = RunResults(self.location) if self.location else None
         if audit and (failures := audit.status()["failures"]):
             raise RunError(
                 f"Row {failures[0]['row']} failed in the audit: {failures[0]['error']} "
@@ -121,7 +121,7 @@ def _multiply_budget(resolved: ResolvedJob, factor: float) -> ResolvedJob:
     )
 
 
-def _read_finished_rows(run: Run) -> pl.DataFrame:
+def _read_finished_rows(run: RunResults) -> pl.DataFrame:
     if run.stored.manifest.is_imported:
         raise InputError(
             f"{run.location} was imported, and has no model or budget to search with again. "

@@ -12,7 +12,7 @@ from sweeper.experiments.stages import search_pairs
 from sweeper.planning.plan import Plan, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.results.compression import control_lengths, controls_location
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.store.columns import to_parquet
 from sweeper.store.directory import RunDirectory
 
@@ -26,7 +26,7 @@ class ControlsExperiment(Experiment[None]):
         self._sweep_location, self._resolved = sweep_location, resolved
 
     def validate(self) -> None:
-        sweep = Run(self._sweep_location)
+        sweep = RunResults(self._sweep_location)
         if lengths := control_lengths(sweep):
             self._sweep_manifest = sweep.stored.manifest
             self._plan = plan_random_texts(self._resolved, lengths)

@@ -20,7 +20,7 @@ from sweeper.model.source import inspect_model
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
 from sweeper.planning.request import RunRequest, require_out
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.results.study import Study, labels_of
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
@@ -41,7 +41,7 @@ class _MemberSweep(SweepExperiment):
         self.member = member
 
     def result(self) -> str:
-        if failed := Run(location := super().result()).status()["failed"]:
+        if failed := RunResults(location := super().result()).status()["failed"]:
             raise RunError(f"{failed} pair(s) failed. Add --retry-failed to try them again.")
         return location
 

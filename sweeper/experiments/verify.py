@@ -27,7 +27,7 @@ from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.stored_model import has_revision
 from sweeper.results.curves import curve
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.search.verdict import meets_goal, replayed
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
 
     kind = "verify"
 
-    def __init__(self, run: Run, overrides: Mapping[str, Any]) -> None:
+    def __init__(self, run: RunResults, overrides: Mapping[str, Any]) -> None:
         """`overrides` are job keys: the model, dtype and hardware to replay on."""
         self._run, self._overrides = run, overrides
 
@@ -133,7 +133,7 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
                     yield ReplayTask(row, pair, prompt)
 
 
-def _resolve_replay_job(run: Run, overrides: Mapping[str, Any]) -> ResolvedJob:
+def _resolve_replay_job(run: RunResults, overrides: Mapping[str, Any]) -> ResolvedJob:
     manifest, model = run.stored.manifest, run.stored.manifest.model
     keys: dict[str, Any] = {"bos": False, "engine": "torch"}
     keys["min_margin"] = DEFAULT_MARGINS["float32"]
@@ -166,7 +166,7 @@ def _resolve_replay_job(run: Run, overrides: Mapping[str, Any]) -> ResolvedJob:
     return resolved
 
 
-def load_decoder(runs: Sequence[Run], model: str) -> Callable[[pl.Series], pl.Series]:
+def load_decoder(runs: Sequence[RunResults], model: str) -> Callable[[pl.Series], pl.Series]:
     """Load a model's tokenizer to spell lists of ids. It must be that of every imported run."""
     resolved = resolve_job(load_job({"model": model, "bos": False}))
     for run in runs:
@@ -175,7 +175,7 @@ def load_decoder(runs: Sequence[Run], model: str) -> Callable[[pl.Series], pl.Se
     return resolved.vocabulary.decode_column
 
 
-def _check_tokenizer(run: Run, results: pl.DataFrame, resolved: ResolvedJob) -> None:
+def _check_tokenizer(run: RunResults, results: pl.DataFrame, resolved: ResolvedJob) -> None:
     ids = pl.concat(results[name].explode() for name in ("x0_ids", "y_ids", "prompt_ids"))
     differs = run.stored.manifest.tokenizer not in (None, resolved.vocabulary.digest)
     if differs or (ids >= resolved.facts.shape.embedding_rows).any():

@@ -1,1 +1,1 @@
-"""Figures, tables and the HTML page."""
+"""All that is shown: terminal output, progress, figures, tables and pages."""

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.results.attempts import attempts_under
 from sweeper.results.audit import findings, largest_audit
 from sweeper.results.coverage import never_tried
 from sweeper.results.curves import curve, missed
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults, attempts_under
 from sweeper.results.target_leakage import spells_target
 from sweeper.store.manifest import Manifest
 
@@ -26,7 +25,7 @@ class Subject:
     """One run in a report."""
 
     name: str
-    run: Run
+    run: RunResults
     decode: Decoder | None = None
     """Spells the prompts of an imported run, whose table holds only their ids intact."""
     alias: str | None = None

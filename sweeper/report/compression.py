@@ -9,13 +9,8 @@ from sweeper.core.text import visible
 from sweeper.report.aggregates import Subject, stacked, titled
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
-from sweeper.results.compression import (
-    compression_in_words,
-    control_rows,
-    judge_texts,
-    measures_compression,
-)
-from sweeper.results.examples import explain_marks, format_prompt
+from sweeper.report.wording import compression_in_words, explain_marks, format_prompt
+from sweeper.results.compression import control_rows, judge_texts, measures_compression
 from sweeper.results.intervals import mean_interval
 
 _TEXTS_SHOWN = 100

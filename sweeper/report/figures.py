@@ -15,7 +15,7 @@ from sweeper.report import aggregates
 from sweeper.report.names import model_of
 from sweeper.report.style import label, panels, render, series
 from sweeper.results.coverage import never_tried
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"
@@ -234,7 +234,7 @@ CHARTS = (
 )
 
 
-def curve_of(run: Run) -> Figure:
+def curve_of(run: RunResults) -> Figure:
     status = run.status()  # the rows of a large run would take far more memory
     proved = pl.lit(status["epsilon_1_lower_bound"] or None, pl.Float64)
     points = run.curve().filter(~pl.col("k").is_in(never_tried(status["untried"])))
@@ -246,7 +246,7 @@ def curve_of(run: Run) -> Figure:
     )
 
 
-def curve_png(run: Run) -> bytes:
+def curve_png(run: RunResults) -> bytes:
     return render(curve_of(run), "png")
 
 

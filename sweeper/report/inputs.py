@@ -6,12 +6,12 @@ from sweeper.core.errors import InputError
 from sweeper.report import study, universal
 from sweeper.report.section import Section
 from sweeper.results.folders import open_study, open_universals, sweep_around, universals_inside
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 
 
 def gathered(
     locations: Sequence[str], lengths: Sequence[int] = ()
-) -> tuple[list[Run], list[Section]]:
+) -> tuple[list[RunResults], list[Section]]:
     """`lengths` are the k at which a study's runs are compared."""
     runs, sections, searches = [], [], []
     for location in locations:
@@ -22,7 +22,7 @@ def gathered(
         elif found := open_universals(location):
             searches.append(found)
         else:
-            runs.append(Run(location))
+            runs.append(RunResults(location))
     if lengths and not sections:
         raise InputError("--k chooses the lengths at which a study's runs are compared.")
     searches += filter(None, map(universals_inside, runs))

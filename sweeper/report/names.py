@@ -8,14 +8,14 @@ from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
 from sweeper.report.aggregates import Decoder, Subject
 from sweeper.report.section import Section
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.store.manifest import Manifest
 
 _IN_THE_HEADING = 3  # models
 _HOMES = ("home", "Users")
 
 
-def named(runs: Sequence[Run], decode: Decoder | None = None) -> list[Subject]:
+def named(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[Subject]:
     """A run is shown by its model where that tells it from the others, and else by its folder."""
     names = _folder_names([_full_path(run.location) for run in runs])
     titles = models = [model_of(run, brief=True) for run in runs]
@@ -75,7 +75,7 @@ def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def model_of(run: Run, *, brief: bool = False) -> str:
+def model_of(run: RunResults, *, brief: bool = False) -> str:
     """What a run's model is called. An imported run knows only the name of its table."""
     if run.stored.manifest.is_imported:
         return model_name(run.stored.manifest.imported_from or "")

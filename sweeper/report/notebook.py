@@ -9,9 +9,8 @@ from matplotlib.figure import Figure
 from sweeper.report.figures import curve_of
 from sweeper.report.names import model_of
 from sweeper.report.style import render
-from sweeper.results.coverage import untried_in_words
-from sweeper.results.examples import example_table, explain_marks
-from sweeper.results.run import Run, witnesses_of
+from sweeper.report.wording import example_table, explain_marks, untried_in_words
+from sweeper.results.run import RunResults, witnesses_of
 
 _HTML: Template = Template(
     """<div class="tex2jax_ignore mathjax_ignore">
@@ -27,14 +26,14 @@ A pair counts as reached when {{ goal }}. {{ note }}</p>
 )
 
 
-def curve_figure(run: Run) -> Figure:
+def draw_for_notebook(run: RunResults) -> Figure:
     figure = curve_of(run)
     # A notebook draws a figure by itself only once pyplot has been used.
     vars(figure)["_repr_png_"] = partial(render, figure, "png")
     return figure
 
 
-def run_as_html(run: Run) -> str:
+def format_html(run: RunResults) -> str:
     status, examples = run.status(), example_table(run, witnesses_of(run))
     png = render(curve_of(run), "png") if status["curve"] else b""
     return _HTML.render(

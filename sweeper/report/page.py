@@ -20,8 +20,8 @@ from sweeper.report.pair_table import table_data
 from sweeper.report.paired_diff import paired_difference
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import blank
-from sweeper.results.audit import audit_table
-from sweeper.results.run import Run
+from sweeper.report.wording import audit_table
+from sweeper.results.run import RunResults
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _WEB = Path(__file__).parent / "web"
 
 
 def write_report(
-    runs: Sequence[Run],
+    runs: Sequence[RunResults],
     out: str,
     decode: aggregates.Decoder | None = None,
     more: Sequence[Section] = (),

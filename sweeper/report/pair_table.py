@@ -6,8 +6,8 @@ from typing import Any
 import polars as pl
 
 from sweeper.report.aggregates import Subject
-from sweeper.report.privacy import public_error
 from sweeper.report.snippet import ReplaySnippet
+from sweeper.report.wording import public_error
 
 MOST_ROWS = 20_000
 _AS_THEY_ARE = (

@@ -12,11 +12,11 @@ from sweeper.core.privacy import redact
 from sweeper.core.text import visible
 from sweeper.job.record import read_job
 from sweeper.report.names import is_folder, number_namesakes
-from sweeper.report.privacy import public_error
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import label, panels, series
+from sweeper.report.wording import public_error
 from sweeper.results.curves import curve
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.results.study import Study, labels_of
 from sweeper.store.study import StudyMember
 
@@ -116,7 +116,7 @@ def _with_shared_seeds(finished: pl.DataFrame, others: Sequence[str]) -> pl.Data
 
 
 def _measures(
-    member: StudyMember, run: Run, lengths: Sequence[int], longest: int
+    member: StudyMember, run: RunResults, lengths: Sequence[int], longest: int
 ) -> dict[str, Any]:
     """`longest` is the same for all runs, or a miss would cost less where `max_k` is smaller."""
     status, rows = run.status(), run.results().filter("in_curve")
@@ -136,7 +136,7 @@ def _measures(
     }
 
 
-def _is_outdated(member: StudyMember, run: Run, failed_pairs: int) -> bool:
+def _is_outdated(member: StudyMember, run: RunResults, failed_pairs: int) -> bool:
     """Whether the folder still holds what an earlier version of the study asked for."""
     job = read_job(run.stored.manifest)
     asked, stored = (
@@ -147,7 +147,7 @@ def _is_outdated(member: StudyMember, run: Run, failed_pairs: int) -> bool:
     return was_refused or asked != stored
 
 
-def _reach(runs: Sequence[Run], lengths: Sequence[int]) -> dict[str, float | None]:
+def _reach(runs: Sequence[RunResults], lengths: Sequence[int]) -> dict[str, float | None]:
     """Reach at each length, with its interval, over the pairs of all these runs."""
     rows = pl.concat(run.results().filter("in_curve")["state_id", "k", "status"] for run in runs)
     longest = min(max(run.stored.manifest.lengths) for run in runs)

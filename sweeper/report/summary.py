@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from sweeper.job.record import read_job
 from sweeper.report import aggregates
 from sweeper.report.names import describe_model, model_name
-from sweeper.results.audit import audit_in_words
-from sweeper.results.coverage import untried_in_words
+from sweeper.report.wording import audit_in_words, giving_away_in_words, untried_in_words
 from sweeper.results.curves import missed
-from sweeper.results.target_leakage import giving_away_in_words
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.manifest import Manifest
 

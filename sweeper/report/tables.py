@@ -9,7 +9,7 @@ from sweeper.report import aggregates
 from sweeper.report.differences import differences
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import meaning
-from sweeper.results.curves import telling
+from sweeper.report.wording import telling
 
 
 def table(subjects: Sequence[aggregates.Subject], headings: Sequence[str]) -> Cells:

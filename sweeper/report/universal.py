@@ -9,11 +9,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sweeper.report.names import describe_model, folder_name
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import panels, series
-from sweeper.results.run import Run
-from sweeper.results.universal import Universals, universal_in_words, universal_table
+from sweeper.report.wording import universal_in_words, universal_table
+from sweeper.results.run import RunResults
+from sweeper.results.universal import Universals
 
 
-def section(universals: Universals, runs: Sequence[Run], name: str = "universal") -> Section:
+def section(universals: Universals, runs: Sequence[RunResults], name: str = "universal") -> Section:
     """The first of the `runs` that swept the same pairs is shown beside it."""
     found = universals.findings(next(filter(universals.is_matched_by, runs), None))
     title = f"One prompt for many pairs: {folder_name(universals.location)}"

@@ -11,13 +11,12 @@ from scipy.stats import hypergeom
 
 from sweeper.core.errors import InputError
 from sweeper.results.curves import missed
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 
 DIRECTORY = "audits"
-NO_PROOF = "An audit is still a search, not a proof: shorter prompts may exist that it missed too."
 _TAIL = 0.025
 _STRATA = (pl.col("k").is_null(), pl.col("k").is_not_null())
 _LEAST_MISSES = 0.2
@@ -29,7 +28,7 @@ def could_get_shorter() -> pl.Expr:
     return (pl.col("k") > shortest_possible).fill_null(True)
 
 
-def fingerprint(run: Run, rows: pl.DataFrame) -> str:
+def fingerprint(run: RunResults, rows: pl.DataFrame) -> str:
     """An audit holds only for the results that it sampled from, and the budget that it multiplied."""
     results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
     return digest(f"{run.stored.manifest.budgets}{results}".encode())
@@ -45,7 +44,9 @@ def draw(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
     return pl.concat([of_misses, witnesses.head(count - of_misses.height)])
 
 
-def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> dict[str, Any]:
+def findings(
+    rows: pl.DataFrame, lengths: Sequence[int], audit: RunResults | None
+) -> dict[str, Any]:
     """`rows` are those of the audited run's curve. There is no audit where none could get shorter."""
     results = audit.results() if audit else rows.clear()
     again = results.select("row", found="k", cost="model_tokens", searched="pair_id")
@@ -62,7 +63,7 @@ def findings(rows: pl.DataFrame, lengths: Sequence[int], audit: Run | None) -> d
     }
 
 
-def _read_factor(audit: Run) -> float:
+def _read_factor(audit: RunResults) -> float:
     record = audit.stored.manifest.audit
     assert record is not None, "every audit records its factor"
     return record.factor
@@ -98,34 +99,15 @@ def _hits_in_all(tail: float, population: int, drawn: int, hits: int) -> tuple[f
     return population * hits / drawn, least, beyond - 1
 
 
-def largest_audit(run: Run, rows: pl.DataFrame) -> Run | None:
+def largest_audit(run: RunResults, rows: pl.DataFrame) -> RunResults | None:
     """Of the finished audits of these very results, the one with the most effort."""
     audits = []
     for name in open_folder(run.location).names(DIRECTORY):
         if name.endswith(fingerprint(run, rows)):
             try:
-                audit = Run(f"{run.location}/{DIRECTORY}/{name}")
+                audit = RunResults(f"{run.location}/{DIRECTORY}/{name}")
             except InputError:  # it is only just starting
                 continue
             if audit.results()["status"].is_in(["reached", "not_reached"]).all():
                 audits.append(audit)
     return max(audits, key=lambda audit: _read_factor(audit) * audit.pairs().height, default=None)
-
-
-def audit_in_words(found: dict[str, Any]) -> list[str]:
-    if not found["could_get_shorter"]:
-        return ["No pair could get shorter, so there is nothing to audit."]
-    return [
-        f"An audit searched {found['sampled']:,} of the {found['could_get_shorter']:,} pairs that "
-        f"could get shorter again (fast, with another seed and {found['budget']} a pair), and "
-        f"shortened {found['shortened']:,}. The audited ε estimates what that effort would leave "
-        "on all of the run's pairs.",
-        NO_PROOF,
-    ]
-
-
-def audit_table(found: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each k."""
-    cells = ("{k}", "{epsilon:.4f}", "{audited:.4f}", "{low:.4f} to {high:.4f}")
-    rows = [[cell.format(**point) for cell in cells] for point in found["curve"]]
-    return [["k", "ε(k)", "audited ε(k)", "95% interval"], *rows]

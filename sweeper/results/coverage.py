@@ -1,23 +1,19 @@
 """Lengths at which a budget ran out before any prompt was tried."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import polars as pl
-
-_NAMED = 10
+import numpy as np
+import polars as pl
 
 Untried = Sequence[Mapping[str, Any]]
 """For each such `k`: how many missed `pairs` had no try of it, and whether any pair was `searched`."""
 
 
 def untried(
-    rows: "pl.DataFrame", attempts: "Iterable[pl.DataFrame]", lengths: Sequence[int], skips: bool
+    rows: pl.DataFrame, attempts: Iterable[pl.DataFrame], lengths: Sequence[int], skips: bool
 ) -> Untried:
     """A ladder that `skips` lengths on purpose takes a miss for one at every shorter length too."""
-    import numpy as np
-
     orders = rows["order"].to_numpy()
     was_tried = np.zeros((len(lengths), orders.max(initial=0) + 1), dtype=np.bool_)
     for part in attempts:
@@ -36,12 +32,3 @@ def untried(
 
 def never_tried(lengths: Untried) -> set[int]:
     return {one["k"] for one in lengths if not one["searched"]}
-
-
-def untried_in_words(lengths: Untried) -> str:
-    most, ks = max(one["pairs"] for one in lengths), [str(one["k"]) for one in lengths]
-    named = ", ".join(ks if len(ks) <= _NAMED else [*ks[: _NAMED - 1], "...", ks[-1]])
-    return (
-        f"At k = {named}, the budget ran out before any prompt of that length was tried for "
-        f"{'up to ' * (len(lengths) > 1)}{most:,} of the missed pairs. They count as not reached."
-    )

@@ -1,14 +1,11 @@
 """ε(k) with its intervals."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
 
 import polars as pl
 
 from sweeper.results.intervals import share_interval
 
-_READABLE = 20  # rows
 _SCHEMA = {"k": pl.Int32, "epsilon": pl.Float64, "low": pl.Float64, "high": pl.Float64}
 
 
@@ -33,11 +30,3 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
         _, low, _ = share_interval(by_state[f"least {k}"], by_state["rows"])
         points.append((k, epsilon, low, high))
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
-
-
-def telling(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Of a curve that is too long to read, its ends and the points at which it falls."""
-    if len(points) <= _READABLE:
-        return list(points)
-    falls = [now for last, now in pairwise(points[:-1]) if now["epsilon"] != last["epsilon"]]
-    return [points[0], *falls, points[-1]]

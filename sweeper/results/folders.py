@@ -1,7 +1,7 @@
 """Opens a folder as whatever it holds."""
 
 from sweeper.core.errors import InputError
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.results.study import Study
 from sweeper.results.universal import DIRECTORY, Universals
 from sweeper.store.folder import open_folder, reason
@@ -23,11 +23,11 @@ def open_universals(location: str) -> Universals | None:
     return Universals(stored) if stored else None
 
 
-def universals_inside(run: Run) -> Universals | None:
+def universals_inside(run: RunResults) -> Universals | None:
     return open_universals(f"{run.location}/{DIRECTORY}")
 
 
-def sweep_around(universals: Universals) -> Run | None:
+def sweep_around(universals: Universals) -> RunResults | None:
     above, _, name = universals.location.rpartition("/")
     manifest = read_manifest(open_folder(above)) if above and name == DIRECTORY else None
-    return Run(above) if manifest and manifest.is_sweep else None
+    return RunResults(above) if manifest and manifest.is_sweep else None

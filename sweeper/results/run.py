@@ -1,8 +1,9 @@
 """Reading a run folder, finished or not."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import polars as pl
 
@@ -21,9 +22,6 @@ from sweeper.store.reader import read_manifest, read_run
 from sweeper.store.snapshot import Snapshot
 from sweeper.store.study import refuse_a_study
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
 """They come last in a table, so that the others keep their places."""
@@ -35,11 +33,6 @@ _OUTCOME_COLUMNS = (
 )
 _LATEST_COLUMNS = ("spells_target", "compression", "prompt_bits")
 _FAILURES_SHOWN = 10
-
-
-def open_run(location: str | os.PathLike[str]) -> "Run":
-    """Open a run folder: a path, s3://... or gs://... Nothing in it is changed."""
-    return Run(location)
 
 
 def status_of(location: str) -> dict[str, Any]:
@@ -58,10 +51,10 @@ def status_of(location: str) -> dict[str, Any]:
                 **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
                 **_live_status(live),
             }
-    return Run(location).status()
+    return RunResults(location).status()
 
 
-def witnesses_of(run: "Run") -> pl.DataFrame:
+def witnesses_of(run: "RunResults") -> pl.DataFrame:
     """The curve's rows with k ≥ 1, in a few of the export's columns and far less memory."""
     shown = run._completion.shown
     columns = ["prompt_ids", "prompt", "said", "typeable"]
@@ -97,8 +90,8 @@ def _snapshot_of(folder: Folder, is_live: bool) -> Snapshot:
             return snapshot
 
 
-class Run:
-    """A run as it stood when it was opened. Tables are Polars frames."""
+class RunResults:
+    """Reads a run's tables and status, as they stood when it was opened. `Run` adds the plots."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
@@ -147,20 +140,6 @@ class Run:
     def curve(self) -> pl.DataFrame:
         """k, epsilon, low and high, over the finished prefix of the seeded order."""
         return self._curve(self._completion.shown)
-
-    def plot(self) -> "Figure":
-        """The curve with its intervals, as a matplotlib figure that a notebook shows."""
-        from sweeper.report.notebook import curve_figure
-
-        return curve_figure(self)
-
-    def _repr_html_(self) -> str:
-        from sweeper.report.notebook import run_as_html
-
-        return run_as_html(self)
-
-    def __repr__(self) -> str:
-        return f"open_run({self.location!r})"
 
     def status(self) -> dict[str, Any]:
         """What `sweeper status --json` prints."""
@@ -255,3 +234,9 @@ class Run:
         return rows.join(view.by_pair, on="order", how="left", maintain_order="left").with_columns(
             in_curve=view.in_curve, model_tokens=pl.when(self._was_searched).then(cost)
         )
+
+
+def attempts_under(run: RunResults, budgets: Sequence[int | None]) -> pl.DataFrame:
+    """Leaves out the attempts that were made after the budget was raised beyond these."""
+    attempts = run.attempts()
+    return attempts if budgets[-1] is None else attempts.filter(pl.col("budget") <= budgets[-1])

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from sweeper.core.errors import InputError
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import MANIFEST
 from sweeper.store.study import StudyMember
@@ -40,12 +40,12 @@ class Study:
         return list(self.members[0].values)
 
     @cached_property
-    def runs(self) -> dict[str, Run]:
+    def runs(self) -> dict[str, RunResults]:
         """By name, those that have been started and can be read."""
         runs = {}
         for member in self.members:
             with suppress(InputError):
-                runs[member.name] = Run(f"{self.location}/{member.name}")
+                runs[member.name] = RunResults(f"{self.location}/{member.name}")
         return runs
 
     def status(self) -> dict[str, Any]:

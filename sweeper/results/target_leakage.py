@@ -21,16 +21,3 @@ def spells_target(rows: pl.DataFrame) -> pl.Series:
         ],
         dtype=pl.Boolean,
     )
-
-
-def giving_away_in_words(rows: pl.DataFrame) -> list[str]:
-    prompted = rows.filter(pl.col("k") > 0)
-    if prompted.is_empty():
-        return []
-    spell, hold = prompted.select(pl.mean("spells_target", "contains_target")).row(0)
-    if spell is None:
-        return [f"{hold:.1%} of the witnesses with k ≥ 1 contain a token of the target."]
-    return [
-        f"{spell:.1%} of the witnesses with k ≥ 1 spell the target or its stem, and {hold:.1%} "
-        "contain the target's own token."
-    ]

@@ -6,12 +6,10 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.text import visible
 from sweeper.job.record import read_identity
 from sweeper.results.curves import missed
-from sweeper.results.examples import UNTYPEABLE, explain_marks
 from sweeper.results.intervals import share_interval
-from sweeper.results.run import Run
+from sweeper.results.run import RunResults
 from sweeper.store.columns import IDS
 from sweeper.store.reader import StoredRun
 from sweeper.store.task_log import read_tasks
@@ -52,7 +50,7 @@ class Universals:
         names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
         return self.stored.pairs(*names)
 
-    def findings(self, sweep: Run | None = None) -> dict[str, Any]:
+    def findings(self, sweep: RunResults | None = None) -> dict[str, Any]:
         """What `--json` prints. A `sweep` of the same pairs adds what a prompt for each reaches."""
         manifest, rows = self.stored.manifest, self._rows
         held_out, own = rows.filter("held_out"), self._per_pair(sweep)
@@ -89,10 +87,10 @@ class Universals:
         schema: dict[str, Any] = {"k": pl.Int32, **shares, **prompt}
         return pl.DataFrame(found["prompts"], schema)
 
-    def is_matched_by(self, sweep: Run) -> bool:
+    def is_matched_by(self, sweep: RunResults) -> bool:
         return self._per_pair(sweep) is not None
 
-    def _per_pair(self, sweep: Run | None) -> pl.DataFrame | None:
+    def _per_pair(self, sweep: RunResults | None) -> pl.DataFrame | None:
         """The held-out rows with their own k, if the sweep asked the same of all of them."""
         if sweep is None or not sweep.stored.manifest.is_sweep:
             return None
@@ -112,50 +110,3 @@ def _share(rows: pl.DataFrame) -> dict[str, float | None]:
         return dict.fromkeys(names)
     by_state = rows.group_by("state_id").agg(pl.sum("hit"), rows=pl.len()).sort("state_id")
     return dict(zip(names, share_interval(by_state["hit"], by_state["rows"]), strict=True))
-
-
-def universal_in_words(found: dict[str, Any]) -> list[str]:
-    held_out = len(found["held_out_rows"])
-    lines = [
-        "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
-        f"{found['goal']}.",
-        f"It was searched for and chosen on {found['pairs'] - held_out:,} pairs. "
-        + (
-            f"The other {held_out:,}, of {found['held_out_states']:,} states, were held out, and "
-            "show what it does for new ones."
-            if held_out
-            else "None was held out, so it will reach a smaller share of new ones."
-        ),
-    ]
-    lines += explain_marks(universal_table(found))
-    if any(point["prompt_ids"] and point["typeable"] is None for point in found["prompts"]):
-        lines.append("It is not known whether typing a prompt's text gives its ids. Use the ids.")
-    if found["lengths_left"]:
-        lines.append(f"{found['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
-    return [*lines, f"{found['model_tokens']:,} model tokens in all."]
-
-
-def universal_table(found: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each k. Columns with nothing in them are left out."""
-    columns = {
-        "k": ("k", "{k}"),
-        "searched": ("searched", "{searched:.1%}"),
-        "held out": ("held_out", "{held_out:.1%}"),
-        "95% interval": ("held_out", "{low:.1%} to {high:.1%}"),
-        "with a prompt for each": ("per_pair", "{per_pair:.1%}"),
-        "prompt": ("prompt", "{prompt}"),
-        "ids": ("prompt_ids", "{prompt_ids}"),
-    }
-    points = [point | {"prompt": _mark_prompt(point)} for point in found["prompts"]]
-    kept = {name: own for name, own in columns.items() if points and points[0][own[0]] is not None}
-    rows = (
-        ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
-        for point in points
-    )
-    return [list(kept or columns), *rows]
-
-
-def _mark_prompt(point: dict[str, Any]) -> str:
-    """The ids have a column of their own."""
-    is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
-    return visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable

@@ -1,23 +1,20 @@
-"""What the commands on a job or a run folder print."""
+"""What each command prints on the terminal."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING
 
-from jobs.terminal import Result, harmless_lines, say, table
 from sweeper.core.text import visible
-from sweeper.results.coverage import never_tried, untried_in_words
+from sweeper.job.config import Job
+from sweeper.report import wording
+from sweeper.report.terminal import Result, harmless_lines, say, table
+from sweeper.results.coverage import never_tried
+from sweeper.results.run import RunResults, witnesses_of
 from sweeper.store.budget import BudgetSchedule
 
-if TYPE_CHECKING:
-    from sweeper.results.run import Run
-
-_MISSES_SHOWN = 20
+_ROWS_SHOWN = 20
 
 
 def _curve(result: Result) -> None:
-    from sweeper.results.curves import telling
-
-    points, untried = telling(result["curve"]), result["untried"]
+    points, untried = wording.telling(result["curve"]), result["untried"]
     longest = points[-1]["k"] if points else 0
     while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
         points.pop()
@@ -36,7 +33,7 @@ def _curve(result: Result) -> None:
     if points and points[-1]["k"] < longest and points[-1]["epsilon"]:
         say(f"No more pairs were reached up to k = {longest}.")
     if untried:
-        say(untried_in_words(untried))
+        say(wording.untried_in_words(untried))
 
 
 def _failures(failures: list[Result]) -> None:
@@ -98,19 +95,14 @@ def show_status(status: Result) -> None:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
 
 
-def show_witnesses(run: "Run") -> None:
-    from sweeper.results.compression import compression_in_words
-    from sweeper.results.examples import example_table, explain_marks
-    from sweeper.results.run import witnesses_of
-    from sweeper.results.target_leakage import giving_away_in_words
-
+def show_witnesses(run: RunResults) -> None:
     witnesses = witnesses_of(run)
-    for line in (*giving_away_in_words(witnesses), *compression_in_words(run)):
+    for line in (*wording.giving_away_in_words(witnesses), *wording.compression_in_words(run)):
         say(line)
-    if examples := example_table(run, witnesses):
+    if examples := wording.example_table(run, witnesses):
         say("Some of the prompts that were found, with ␣ for a space:")
         table(examples[0], examples[1:])
-        for line in explain_marks(examples):
+        for line in wording.explain_marks(examples):
             say(line)
 
 
@@ -143,7 +135,7 @@ def show_verdict(verdict: Result) -> None:
         f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
         f"in {verdict['dtype']}."
     )
-    if misses := verdict["misses"][:_MISSES_SHOWN]:
+    if misses := verdict["misses"][:_ROWS_SHOWN]:
         margins = ("NaN" if m["margin"] is None else f"{m['margin']:.4f}" for m in misses)
         rows = (
             [m["row"], m["k"], visible(m["y"] or ""), gap]
@@ -157,19 +149,15 @@ def show_verdict(verdict: Result) -> None:
 
 
 def show_audit(found: Result) -> None:
-    from sweeper.results.audit import audit_in_words, audit_table
-
-    header, *rows = audit_table(found)
+    header, *rows = wording.audit_table(found)
     table(header, rows)
-    say(*audit_in_words(found), f"{found['model_tokens']:,} model tokens")
+    say(*wording.audit_in_words(found), f"{found['model_tokens']:,} model tokens")
 
 
 def show_universal(found: Result) -> None:
-    from sweeper.results.universal import universal_in_words, universal_table
-
-    header, *rows = universal_table(found)
+    header, *rows = wording.universal_table(found)
     table(header, rows)
-    say(*universal_in_words(found))
+    say(*wording.universal_in_words(found))
 
 
 def show_study(status: Result) -> None:
@@ -214,3 +202,97 @@ def show_study_plan(study: Result) -> None:
     for run in study["runs"]:
         if run["error"]:
             say(f"{run['name']}: {run['error']}")
+
+
+def show_reach(found: Result, job: Job) -> None:
+    target = (
+        " or ".join(map(visible, found["y_any"] or ())) or f"{visible(found['y'])} {found['y_ids']}"
+    )
+    rank = "" if found["base_rank"] is None else f", rank {found['base_rank']} with no prompt"
+    say(f"Target: {target}{rank}", f"Goal: {found['goal']}.")
+    if found["k"] is None:
+        _miss(found, job)
+    elif found["k"] == 0:
+        say("Reached with k = 0: the model does it with no prompt.")
+    else:
+        say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
+        if not found["typeable"]:
+            say("Give the model these ids: typing the text gives other tokens, and may not work.")
+        holds = "spells" if found["spells_target"] else "does not spell"
+        sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
+        say(f"{sizes}. The prompt {holds} the target.")
+    if found["compression"] is not None:
+        say(f"Its compression ratio is at least {found['compression']:.2f}.")
+    if found["said"] is not None:
+        say(f"Greedy decoding says: {visible(found['said'])}")
+    say(f"{found['model_tokens']:,} model tokens")
+
+
+def _miss(found: Result, job: Job) -> None:
+    ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
+    mark = "" if found["nearest_typeable"] else " (ids only)"
+    best = f"{visible(found['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
+    got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
+    raises = []
+    if job.strategy != "paper":
+        raises.append(f"--budget {4 * max(job.budget or 0, found['model_tokens'])}")
+    if job.strategy == "fast" and job.ladder is None:
+        raises.append(f"--set max_k={min(128, 2 * job.longest_fast_k)}")
+    else:
+        raises.append("a ladder with longer rungs")
+    say(
+        f"Not reached. The best try was {best}. Its margin is {found['nearest_margin']:.3f}{got}.",
+        f"To search further, try {', or '.join(raises)}.",
+    )
+
+
+def show_exploration(result: Result) -> None:
+    say(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
+    table(
+        ["k at most", "tokens", ""],
+        (
+            [s["k"], f"{s['size']:,}", "exactly" if s["exact"] else "at least"]
+            for s in result["sizes"]
+        ),
+    )
+    shown = result["reachable"][:_ROWS_SHOWN]
+    rows = (
+        [visible(m["y"]), m["k"], visible(m["prompt"]), "" if m["typeable"] else m["prompt_ids"]]
+        for m in shown
+    )
+    table(["token", "k", "witness", "ids only: typing gives others"], rows)
+    say(f"{result['model_tokens']:,} model tokens")
+    say(f"All witnesses: {result['out']}/reachable.csv", f"Plot: {result['out']}/reachable.png")
+
+
+def show_bounds(result: Result) -> None:
+    say(
+        f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
+    )
+    table(
+        [
+            "head",
+            "α",
+            "attention:\npaper",
+            "exact",
+            "attained",
+            "radius:\npaper",
+            "exact",
+            "attained",
+            "vacuous",
+        ],
+        (
+            [
+                head["head"],
+                f"{head['alpha']:.0f}",
+                *(
+                    f"{head[f'{name}_attention']:.4f}"
+                    for name in ("paper", "max_control", "attained")
+                ),
+                *(f"{head[name]:.3f}" for name in ("paper_radius", "radius", "attained_radius")),
+                "both" if head["vacuous"] else "paper's" if head["paper_vacuous"] else "",
+            ]
+            for head in result["heads"]
+        ),
+    )
+    say(*result["notes"], f"Plot: {result['plot']}")

@@ -1,0 +1,238 @@
+"""The sentences and tables of text that the terminal, the notebook and the report share."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import polars as pl
+
+from sweeper.core.privacy import redact
+from sweeper.core.text import visible
+from sweeper.results.compression import (
+    CANNOT_TELL,
+    control_lengths,
+    control_rows,
+    judge_texts,
+    measures_compression,
+)
+from sweeper.results.coverage import Untried
+from sweeper.results.intervals import share_interval
+from sweeper.results.run import RunResults
+
+_SHOWN = 5
+_CHARACTERS = 32
+_READABLE = 20  # rows of a curve
+_NAMED = 10  # lengths in a sentence
+UNTYPEABLE = "ids only"
+# An error from another process can quote that process's traceback, whose frames are indented.
+_TRACEBACK = re.compile(
+    r'(?:Traceback \(most recent call last\):|^ +File ".*)(?:\n[ \t].*)*\n?', re.M
+)
+
+
+def format_prompt(row: Mapping[str, Any]) -> str:
+    """A row's prompt as text, and also as ids unless typing that text is known to give them."""
+    if not row["prompt_ids"]:
+        return ""
+    if not row["prompt"]:
+        return str(row["prompt_ids"])
+    if row["typeable"]:
+        return visible(row["prompt"])
+    mark = "ids" if row["typeable"] is None else UNTYPEABLE
+    return f"{visible(row['prompt'])} ({mark}: {row['prompt_ids']})"
+
+
+def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
+    """A sentence on the mark of an untypeable prompt, if the table has one."""
+    if not any(f"({UNTYPEABLE}" in cell for row in table for cell in row):
+        return []
+    return [f"'{UNTYPEABLE}' marks a prompt whose text, if typed, gives other tokens. Use its ids."]
+
+
+def example_table(run: RunResults, witnesses: pl.DataFrame) -> list[list[str]]:
+    """A header, and the first witness of each of the shortest lengths. Empty if there is none."""
+    found = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
+    found = run.stored.pairs("row", "x0").join(found, on="row").sort("k")
+    rows = [
+        [
+            str(row["k"]),
+            format_prompt(row),
+            visible(_end(row["x0"] or ""), spaces=False),
+            visible(row["said"] or row["y"] or ""),
+        ]
+        for row in found.iter_rows(named=True)
+    ]
+    return [["k", "prompt", "state", "the model then says"], *rows] if rows else []
+
+
+def _end(text: str) -> str:
+    return text if len(text) <= _CHARACTERS else f"…{text[1 - _CHARACTERS :]}"
+
+
+def telling(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a curve that is too long to read, its ends and the points at which it falls."""
+    if len(points) <= _READABLE:
+        return list(points)
+    falls = [now for last, now in pairwise(points[:-1]) if now["epsilon"] != last["epsilon"]]
+    return [points[0], *falls, points[-1]]
+
+
+def untried_in_words(lengths: Untried) -> str:
+    most, ks = max(one["pairs"] for one in lengths), [str(one["k"]) for one in lengths]
+    named = ", ".join(ks if len(ks) <= _NAMED else [*ks[: _NAMED - 1], "...", ks[-1]])
+    return (
+        f"At k = {named}, the budget ran out before any prompt of that length was tried for "
+        f"{'up to ' * (len(lengths) > 1)}{most:,} of the missed pairs. They count as not reached."
+    )
+
+
+def giving_away_in_words(rows: pl.DataFrame) -> list[str]:
+    prompted = rows.filter(pl.col("k") > 0)
+    if prompted.is_empty():
+        return []
+    spell, hold = prompted.select(pl.mean("spells_target", "contains_target")).row(0)
+    if spell is None:
+        return [f"{hold:.1%} of the witnesses with k ≥ 1 contain a token of the target."]
+    return [
+        f"{spell:.1%} of the witnesses with k ≥ 1 spell the target or its stem, and {hold:.1%} "
+        "contain the target's own token."
+    ]
+
+
+def audit_in_words(found: dict[str, Any]) -> list[str]:
+    if not found["could_get_shorter"]:
+        return ["No pair could get shorter, so there is nothing to audit."]
+    return [
+        f"An audit searched {found['sampled']:,} of the {found['could_get_shorter']:,} pairs that "
+        f"could get shorter again (fast, with another seed and {found['budget']} a pair), and "
+        f"shortened {found['shortened']:,}. The audited ε estimates what that effort would leave "
+        "on all of the run's pairs.",
+        "An audit is still a search, not a proof: shorter prompts may exist that it missed too.",
+    ]
+
+
+def audit_table(found: dict[str, Any]) -> list[list[str]]:
+    """A header, then a row for each k."""
+    cells = ("{k}", "{epsilon:.4f}", "{audited:.4f}", "{low:.4f} to {high:.4f}")
+    rows = [[cell.format(**point) for cell in cells] for point in found["curve"]]
+    return [["k", "ε(k)", "audited ε(k)", "95% interval"], *rows]
+
+
+def universal_in_words(found: dict[str, Any]) -> list[str]:
+    held_out = len(found["held_out_rows"])
+    lines = [
+        "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
+        f"{found['goal']}.",
+        f"It was searched for and chosen on {found['pairs'] - held_out:,} pairs. "
+        + (
+            f"The other {held_out:,}, of {found['held_out_states']:,} states, were held out, and "
+            "show what it does for new ones."
+            if held_out
+            else "None was held out, so it will reach a smaller share of new ones."
+        ),
+    ]
+    lines += explain_marks(universal_table(found))
+    if any(point["prompt_ids"] and point["typeable"] is None for point in found["prompts"]):
+        lines.append("It is not known whether typing a prompt's text gives its ids. Use the ids.")
+    if found["lengths_left"]:
+        lines.append(f"{found['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
+    return [*lines, f"{found['model_tokens']:,} model tokens in all."]
+
+
+def universal_table(found: dict[str, Any]) -> list[list[str]]:
+    """A header, then a row for each k. Columns with nothing in them are left out."""
+    columns = {
+        "k": ("k", "{k}"),
+        "searched": ("searched", "{searched:.1%}"),
+        "held out": ("held_out", "{held_out:.1%}"),
+        "95% interval": ("held_out", "{low:.1%} to {high:.1%}"),
+        "with a prompt for each": ("per_pair", "{per_pair:.1%}"),
+        "prompt": ("prompt", "{prompt}"),
+        "ids": ("prompt_ids", "{prompt_ids}"),
+    }
+    points = [point | {"prompt": _mark_prompt(point)} for point in found["prompts"]]
+    kept = {name: own for name, own in columns.items() if points and points[0][own[0]] is not None}
+    rows = (
+        ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
+        for point in points
+    )
+    return [list(kept or columns), *rows]
+
+
+def _mark_prompt(point: dict[str, Any]) -> str:
+    """The ids have a column of their own."""
+    is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
+    return visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable
+
+
+def compression_in_words(run: RunResults) -> list[str]:
+    """How many texts and controls compress, and their mean ratios."""
+    if not measures_compression(run) or (texts := judge_texts(run)).is_empty():
+        return []
+    lines = [_format_verdicts(texts, "texts"), _format_share(texts), *_format_mean(texts, "texts")]
+    if wanted := len(control_lengths(run)):
+        controls = control_rows(run)
+        if controls is not None and controls.height:
+            sentences = [
+                _format_verdicts(controls, "controls of random tokens"),
+                *_format_mean(controls, "controls"),
+                f"They cost {controls['model_tokens'].sum():,} model tokens, on top of the run's.",
+            ]
+            lines.append(" ".join(sentences))
+        if left := wanted - (0 if controls is None else controls.height):
+            lines.append(
+                f"{left} of {wanted} controls are not finished; 'sweeper run' resumes them."
+            )
+    return lines
+
+
+def _format_verdicts(texts: pl.DataFrame, noun: str) -> str:
+    verdicts = texts["compresses"]
+    if undecided := verdicts.null_count():
+        counts = ((reason, (texts["cannot_tell"] == reason).sum()) for reason in CANNOT_TELL)
+        reasons = "; ".join(f"for {count:,}, {reason}" for reason, count in counts if count)
+        if undecided == texts.height:
+            return (
+                f"The run cannot tell whether any of the {undecided:,} {noun} compress: {reasons}."
+            )
+        rest = f" For the other {undecided:,} the run cannot tell: {reasons}."
+    else:
+        rest = ""
+    return (
+        f"{verdicts.sum():,} of {texts.height:,} {noun} compress, having a prompt shorter than "
+        f"themselves, and {(~verdicts).sum():,} do not at this budget.{rest}"
+    )
+
+
+def _format_share(texts: pl.DataFrame) -> str:
+    verdict = pl.col("compresses")
+    by_text = texts.group_by("state_id").agg(
+        least=verdict.sum(), most=verdict.fill_null(True).sum(), rows=pl.len()
+    )
+    least, low, _ = share_interval(by_text["least"], by_text["rows"])
+    most, _, high = share_interval(by_text["most"], by_text["rows"])
+    share = f"{least:.1%}" if least == most else f"between {least:.1%} and {most:.1%}"
+    return f"The share that compress is {share} (95% interval {low:.1%} to {high:.1%})."
+
+
+def _format_mean(texts: pl.DataFrame, noun: str) -> list[str]:
+    decided = texts.drop_nulls("compresses")
+    if decided.is_empty():
+        return []
+    scope, of_all = f"the {noun}", ""
+    if decided.height < texts.height:
+        scope = f"only the {decided.height:,} {noun} for which the run can tell"
+        of_all = (
+            f" Over all {texts.height:,}, it is at least {texts['ratio'].sum() / texts.height:.2f}."
+        )
+    return [
+        f"Over {scope}, the mean compression ratio is {decided['ratio'].to_numpy().mean():.2f}. Each "
+        f"ratio is a lower bound, and the {decided['k'].null_count():,} with no prompt found count as 0."
+        + of_all
+    ]
+
+
+def public_error(error: str) -> str:
+    """An error's text with no traceback, path, host name or user name."""
+    return redact(_TRACEBACK.sub("", error)).strip()
