@@ -54,7 +54,7 @@ def count_nodes() -> int:
 
 
 def read_log_tail(pattern: str, size: int) -> str:
-    """The end of one of Ray's logs on this node; empty if it is elsewhere."""
+    """Read the end of one of Ray's logs on this node; empty if it is elsewhere."""
     with suppress(OSError, StopIteration, AttributeError):  # a client has no node
         folder = Path(ray._private.worker._global_node.get_logs_dir_path())
         with (path := next(folder.glob(pattern))).open("rb") as file:
@@ -64,6 +64,7 @@ def read_log_tail(pattern: str, size: int) -> str:
 
 
 def check_outlives_job(out: str) -> None:
+    """Refuse a run folder that would be deleted with the Ray job or its container."""
     folder = open_folder(out)
     if not isinstance(folder, LocalFolder):
         return
@@ -85,6 +86,7 @@ def check_outlives_job(out: str) -> None:
 
 @contextmanager
 def join(address: str) -> Iterator[None]:
+    """Connect to a cluster for the length of the block."""
     if ray.is_initialized():  # the caller's own connection, which stays open
         yield
         return
@@ -100,7 +102,8 @@ def join(address: str) -> Iterator[None]:
 
 
 def _check_listening(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Refuse an address at which no cluster answers."""
+    # Ray itself would keep trying for minutes.
     if address.startswith(("http://", "https://")):
         raise InputError(
             f"{address} is a dashboard's address. Use it with 'ray job submit', or give the "
@@ -116,8 +119,9 @@ def _check_listening(address: str) -> None:
 
 @contextmanager
 def private(cpus: int, gpus: int) -> Iterator[WorkerEnv]:
+    """Start a Ray on this machine that lasts as long as the block."""
     worker_env = WorkerEnv({"HOME": str(Path.home())})
-    with reaped() as environment:
+    with start_reaper() as environment:
         try:
             with _start_quietly(environment):
                 ray.init(
@@ -150,20 +154,20 @@ def _start_quietly(environment: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def reaped() -> Iterator[dict[str, str]]:
-    """The variables for a quiet Ray whose processes and files go when this block or process ends."""
+def start_reaper() -> Iterator[dict[str, str]]:
+    """Give the variables for a quiet Ray whose processes and files go when this block or process ends."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     is_short = len(parent) <= _LONGEST_TEMPORARY_FOLDER
     home = tempfile.mkdtemp(prefix="sweeper-", dir=parent if is_short else "/tmp")
     # SPT_NOENV keeps a process's variables readable after it has set its title.
-    own = {reaper.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
+    marks = {reaper.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
     command = [sys.executable, "-P", reaper.__file__, home]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield quiet_environment(Path(home)) | own
+        yield make_quiet_environment(Path(home)) | marks
 
 
-def quiet_environment(home: Path) -> dict[str, str]:
-    """The variables under which a Ray head contacts nothing. It prepares `home`."""
+def make_quiet_environment(home: Path) -> dict[str, str]:
+    """Return the variables under which a Ray head contacts nothing. It prepares `home`."""
     # Without this file in its HOME, a head asks the cloud metadata addresses who hosts it.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     environment = {
@@ -177,8 +181,8 @@ def quiet_environment(home: Path) -> dict[str, str]:
         "no_proxy": ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])),
     }
     if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
-        own = Path.home() / ".ray" / "auth_token"
+        token_file = Path.home() / ".ray" / "auth_token"
         environment["RAY_AUTH_TOKEN"] = (
-            own.read_text().strip() if os.access(own, os.R_OK) else _TOKEN
+            token_file.read_text().strip() if os.access(token_file, os.R_OK) else _TOKEN
         )
     return environment

@@ -18,6 +18,8 @@ _LOSSES_IN_A_ROW = 30  # with no task finishing in between, the fault lies with 
 
 
 class RayDriver(Driver):
+    """Deals tasks out among the replicas. Those of a dead one are tried again in isolation."""
+
     def __init__(self, stage: Stage, pool: Pool, stop: threading.Event) -> None:
         super().__init__(stage)
         self.pool, self._stop = pool, stop

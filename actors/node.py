@@ -20,7 +20,7 @@ _START_SECONDS = 300
 
 
 def serve(address: str) -> int:
-    """The first of Slurm's tasks is the head."""
+    """Run this node until it is told to stop. The first of Slurm's tasks is the head."""
     ports = ["dashboard-agent-listen-port"]
     if os.environ["SLURM_PROCID"] == "0":
         role = ["--head", f"--port={address.rpartition(':')[2]}", "--include-dashboard=false"]
@@ -30,14 +30,17 @@ def serve(address: str) -> int:
         _wait_for(lambda: _is_listening(address), f"No Ray head answered at {address}")
     # Other jobs may share the machine, so no port is fixed.
     options = [
-        f"--{name}={port}" for name, port in zip(ports, _free_ports(len(ports)), strict=True)
+        f"--{name}={port}" for name, port in zip(ports, _find_free_ports(len(ports)), strict=True)
     ]
     options += ["--min-worker-port=0", "--max-worker-port=0", "--disable-usage-stats", "--block"]
-    options += [f"--num-cpus={resources.count_cores()}", f"--memory={resources.free_memory()}"]
+    options += [
+        f"--num-cpus={resources.count_cores()}",
+        f"--memory={resources.measure_free_memory()}",
+    ]
     options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}"]
     for ending in (signal.SIGTERM, signal.SIGUSR2):
         signal.signal(ending, lambda *_: sys.exit(0))
-    with cluster.reaped() as environment:
+    with cluster.start_reaper() as environment:
         environment[cluster.ONLY_LOOPBACK] = "1"
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]
         environment["HF_HOME"] = HF_HOME  # which would move with the private HOME
@@ -45,7 +48,8 @@ def serve(address: str) -> int:
 
 
 def await_all(address: str) -> None:
-    """A run fills the cluster as it finds it, so it must not start before the last node."""
+    """Wait until every node of the Slurm job has joined."""
+    # A run fills the cluster as it finds it, so it must not start before the last node.
     _wait_for(lambda: _is_listening(address), f"No Ray head answered at {address}")
 
     def have_joined() -> bool:
@@ -69,10 +73,10 @@ def _is_listening(address: str) -> bool:
     return False
 
 
-def _free_ports(count: int) -> list[int]:
+def _find_free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("", 0))) for _ in range(count)]
-        return [one.getsockname()[1] for one in sockets]
+        return [server.getsockname()[1] for server in sockets]
 
 
 def main() -> None:
@@ -80,7 +84,7 @@ def main() -> None:
     parser.add_argument("action", choices=("address", "serve", "await"))
     action = parser.parse_args().action
     if action == "address":
-        print(f"{ray.util.get_node_ip_address()}:{_free_ports(1)[0]}")
+        print(f"{ray.util.get_node_ip_address()}:{_find_free_ports(1)[0]}")
     elif action == "serve":
         sys.exit(serve(os.environ["RAY_ADDRESS"]))
     else:

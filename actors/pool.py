@@ -29,6 +29,8 @@ _PAUSE_SECONDS = 3600
 
 @dataclass(frozen=True, kw_only=True)
 class PoolSpec:
+    """How many replicas a pool may have, what each reserves, and what it loads."""
+
     replicas: int
     cpus: int
     gpus: int
@@ -40,6 +42,8 @@ class PoolSpec:
 
 @dataclass(eq=False)
 class ReplicaHandle:
+    """The driver's view of one replica: its actor, its open calls and its tasks."""
+
     actor: Any
     calls: deque[Any]
     since: float
@@ -63,6 +67,8 @@ class ReplicaHandle:
 
 @dataclass(frozen=True)
 class LostReplica:
+    """The news that a replica has died, with the tasks that it held."""
+
     tasks: list[Task]
     failure: Failure
     preempted: bool
@@ -70,6 +76,8 @@ class LostReplica:
 
 
 class Pool:
+    """Starts replicas, collects their answers, and holds them to their deadlines."""
+
     def __init__(self, spec: PoolSpec, runtime: Runtime) -> None:
         self.replicas: list[ReplicaHandle] = []
         self.lost = 0
@@ -77,13 +85,13 @@ class Pool:
         self._actors = ray.remote(Replica).options(
             num_cpus=spec.cpus,
             num_gpus=spec.gpus,
-            label_selector=autoscaler.selector(spec.gpus),
+            label_selector=autoscaler.make_selector(spec.gpus),
             max_restarts=0,
             enable_task_events=False,  # the head would keep a record of every call
         )
         self._descriptions: set[str] = set()
         self._failed_loads, self._wanted, self._ask_at = 0, 1, 0.0
-        self._launches, self._paused_until = autoscaler.Launches(), 0.0
+        self._launches, self._paused_until = autoscaler.LaunchWatch(), 0.0
         self._all_wanted_at = 0.0  # a lull of a moment must not give back a node that is on its way
         self._remind_at = (
             time.monotonic() + min(_REMINDER_SECONDS, runtime.replica_wait_seconds) / 3
@@ -101,7 +109,9 @@ class Pool:
         spec = self._spec
         if not spec.shares_cores:
             return None
-        busy = sum(one is replica or bool(one.tasks) or not one.slots for one in self.replicas)
+        busy = sum(
+            other is replica or bool(other.tasks) or not other.slots for other in self.replicas
+        )
         return spec.replicas * spec.cpus // busy
 
     def resize(self, useful: int) -> None:
@@ -113,7 +123,7 @@ class Pool:
             worker_env = self._spec.worker_env
             actor = self._actors.remote(worker_env.environment, worker_env.path)
             self.replicas.append(
-                ReplicaHandle(actor, deque([actor.__ray_call__.remote(_place())]), now)
+                ReplicaHandle(actor, deque([actor.__ray_call__.remote(_make_locator())]), now)
             )
         if len(self.replicas) <= wanted:
             self._all_wanted_at = now
@@ -151,7 +161,9 @@ class Pool:
         try:
             answer = ray.get(replica.calls.popleft())
         except exceptions.RayError as error:
-            yield self._lose(replica, _describe(error), self._was_preempted(replica, error), error)
+            yield self._lose(
+                replica, _describe_loss(error), self._was_preempted(replica, error), error
+            )
             return
         replica.since = time.monotonic()
         if replica.node is None:
@@ -188,7 +200,8 @@ class Pool:
         return LostReplica(list(replica.tasks.values()), failure, preempted)
 
     def _note_failed_load(self, failure: Failure, error: Exception | None) -> None:
-        """An error is final if the model has never loaded. After that, it may be one node's."""
+        """Count a failure to load the model, and end the run if it is final."""
+        # An error is final if the model has never loaded. After that, it may be one node's.
         never_loaded = not self._descriptions
         if never_loaded and isinstance(getattr(error, "cause", None), InputError):
             raise InputError(failure.message.partition(": ")[2])
@@ -229,17 +242,19 @@ class Pool:
             raise RunError(
                 f"No node offered {shape} within {runtime.replica_wait_seconds:g} s "
                 "(runtime.replica_wait_seconds). Check the cluster's node types and quotas."
-                + autoscaler.report()
+                + autoscaler.explain_wait()
             )
         if now > self._remind_at:
             log.info(
                 "%d replica(s) are waiting for a node with %s; %s.%s",
-                *(len(waiting), shape, ending, autoscaler.report()),
+                *(len(waiting), shape, ending, autoscaler.explain_wait()),
             )
             self._remind_at = now + _REMINDER_SECONDS
 
     def _stop_paying_for_broken_nodes(self, now: float) -> None:
-        if (failed := self._launches.failed_in_a_row()) < max(_FAILED_NODES, len(self.waiting)):
+        if (failed := self._launches.count_failures_in_a_row()) < max(
+            _FAILED_NODES, len(self.waiting)
+        ):
             return
         problem = (
             f"{failed} nodes in a row were launched and never joined the cluster. "
@@ -248,19 +263,20 @@ class Pool:
         if len(self.waiting) == len(self.replicas):
             raise RunError(problem)
         log.warning("%s No more are asked for in the next hour.", problem)
-        self._launches, self._paused_until = autoscaler.Launches(), now + _PAUSE_SECONDS
+        self._launches, self._paused_until = autoscaler.LaunchWatch(), now + _PAUSE_SECONDS
 
     def _release(self, replica: ReplicaHandle) -> None:
         self.replicas.remove(replica)
         ray.kill(replica.actor)
 
 
-def _place() -> Callable[[Any], tuple[str, str]]:
-    """A lambda travels by value, so a worker need not import this package."""
-    return lambda _: ((own := ray.get_runtime_context()).get_node_id(), own.get_worker_id())
+def _make_locator() -> Callable[[Any], tuple[str, str]]:
+    """Make the function with which a replica tells its node and its worker."""
+    # A lambda travels by value, so a worker need not import this package.
+    return lambda _: ((context := ray.get_runtime_context()).get_node_id(), context.get_worker_id())
 
 
-def _describe(error: Exception) -> str:
+def _describe_loss(error: Exception) -> str:
     if isinstance(error, exceptions.RayTaskError):
         return f"{type(error.cause).__name__}: {' '.join(str(error.cause).split())[:1000]}"
     if isinstance(error, exceptions.OutOfMemoryError):

@@ -14,13 +14,13 @@ MARK = "SWEEPER_PRIVATE_RAY"
 """All that the Ray starts inherits this variable. Its value is that Ray's private home."""
 
 
-def _marked(home: str) -> list[psutil.Process]:
-    found = []
+def _find_marked_processes(home: str) -> list[psutil.Process]:
+    marked = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.environ().get(MARK) == home:
-                found.append(process)
-    return found
+                marked.append(process)
+    return marked
 
 
 def main(home: str) -> None:
@@ -28,7 +28,7 @@ def main(home: str) -> None:
         signal.signal(ending, signal.SIG_IGN)
     sys.stdin.read()  # returns when the driver's end of the pipe closes
     for _ in range(50):
-        if not (processes := _marked(home)):
+        if not (processes := _find_marked_processes(home)):
             break
         for process in processes:
             with suppress(psutil.Error):

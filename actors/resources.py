@@ -26,6 +26,8 @@ from sweeper.model.hardware import (
 
 @dataclass(frozen=True)
 class PoolSize:
+    """How many replicas there are, and how large each is."""
+
     replicas: int
     cpus: int
     gpus: int
@@ -35,6 +37,7 @@ class PoolSize:
 
 
 def size_local_pool(spec: ReplicaSpec) -> PoolSize:
+    """Choose the replicas that fill this machine, or refuse a job that does not fit it."""
     footprint = spec.footprint
     cores = count_cores()
     card = local_card_bytes() if wants_cuda(spec.device) and spec.gpus != 0 else None
@@ -57,21 +60,22 @@ def size_local_pool(spec: ReplicaSpec) -> PoolSize:
             f"--gpus {spec.gpus} asks for GPUs, but this run is on the CPU. "
             "With --engine torch, as many processes stand in for them."
         )
-    if footprint.weights > (memory := total_memory()):
+    if footprint.weights > (memory := measure_total_memory()):
         raise InputError(
             f"The model takes {footprint.weights / GIB:.0f} GiB in {footprint.dtype}, and this "
             f"machine offers {memory / GIB:.0f} GiB and no GPU in use. 'sweeper plan' says what it needs."
         )
-    replicas = spec.replicas or _count_cpu_replicas(spec, choice, cores, free_memory())
+    replicas = spec.replicas or _count_cpu_replicas(spec, choice, cores, measure_free_memory())
     return PoolSize(replicas, spec.runtime.cpus or max(1, cores // replicas), 0, choice.group)
 
 
 def size_cluster_pool(spec: ReplicaSpec) -> PoolSize:
-    """The nodes may not exist yet, so each replica checks its own cards again."""
+    """Choose the replicas to ask a cluster for."""
+    # The nodes may not exist yet, so each replica checks its own cards again.
     resources = ray.cluster_resources()
     on_gpus = spec.device == "cuda" or (spec.device == "auto" and bool(resources.get("GPU")))
     on_gpus = on_gpus if spec.gpus is None else spec.gpus > 0 and spec.device != "cpu"
-    card = _card_bytes(spec.runtime.gpu_memory_gib) if on_gpus else None
+    card = _estimate_card_bytes(spec.runtime.gpu_memory_gib) if on_gpus else None
     # A group that is larger than it must be is asked for only if a node is known to hold it.
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     most = int(max((node.get("GPU", 0) for node in nodes), default=0))
@@ -94,14 +98,16 @@ def size_cluster_pool(spec: ReplicaSpec) -> PoolSize:
     )
 
 
-def _card_bytes(stated_gib: float | None) -> float:
-    """The nodes of a Slurm job are taken to be like the driver's."""
+def _estimate_card_bytes(stated_gib: float | None) -> float:
+    """Estimate the memory of a cluster's cards."""
+    # The nodes of a Slurm job are taken to be like the driver's.
     local = local_card_bytes() if count_slurm_nodes() > 1 else None
     return stated_gib * GIB if stated_gib else local or ASSUMED_CARD_GIB * GIB
 
 
 def _count_cpu_replicas(spec: ReplicaSpec, choice: Choice, cores: int, memory: int) -> int:
-    """One thread a replica is the most efficient, but each replica holds the weights again."""
+    """Count the replicas that fit into these cores and this memory."""
+    # One thread a replica is the most efficient, but each replica holds the weights again.
     footprint = spec.footprint
     ranks = choice.group if footprint.is_tensor_parallel(choice.group) else 1
     needed = ranks * footprint.per_card(choice.engine, ranks, BATCH_TOKENS["cpu"])
@@ -115,26 +121,29 @@ _MIB = 1 << 20
 
 
 def count_cores() -> int:
-    limits = [get_num_cpus(), _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")]
+    limits = [
+        get_num_cpus(),
+        _read_slurm_number("CPUS_PER_TASK") or _read_slurm_number("CPUS_ON_NODE"),
+    ]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     return int(min(filter(None, limits)))
 
 
-def total_memory() -> int:
-    granted = _slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * (
-        _slurm("CPUS_ON_NODE") or count_cores()
+def measure_total_memory() -> int:
+    granted = _read_slurm_number("MEM_PER_NODE") or _read_slurm_number("MEM_PER_CPU") * (
+        _read_slurm_number("CPUS_ON_NODE") or count_cores()
     )
     return int(min(filter(None, [get_system_memory(), granted * _MIB])))
 
 
-def free_memory() -> int:
-    ours = total_memory() - psutil.Process().memory_info().rss
+def measure_free_memory() -> int:
+    ours = measure_total_memory() - psutil.Process().memory_info().rss
     return int(max(0, min(psutil.virtual_memory().available, ours)))
 
 
 def count_slurm_nodes() -> int:
-    return _slurm("JOB_NUM_NODES") or _slurm("NNODES") or 1
+    return _read_slurm_number("JOB_NUM_NODES") or _read_slurm_number("NNODES") or 1
 
 
 def warn_of_unused_nodes(used: int) -> None:
@@ -152,6 +161,6 @@ def warn_of_unused_gpus(used: int, offered: float) -> None:
         log.warning("Slurm has allocated %d GPUs, and this run's replicas use %d.", offered, used)
 
 
-def _slurm(name: str) -> int:
+def _read_slurm_number(name: str) -> int:
     value = os.environ.get(f"SLURM_{name}", "")
     return int(value) if value.isdigit() else 0

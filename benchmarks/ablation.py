@@ -53,17 +53,17 @@ def main() -> None:
     resolved = resolve_job(job)
     assert isinstance(resolved.ladder, FastLadder)
     longest = max(resolved.rules.problem(pair).length(0) for pair in pairs.values())
-    engine: Any = Remembering(resolved.loader(longest, None)()[0])
+    engine: Any = Remembering(resolved.make_loader(longest, None)()[0])
     print_header("tokens a pair", "change in tokens", "change in mean k")
     first = None
     for name in ["all ideas", *options.only]:
         ladder = replace(resolved.ladder, **VARIANTS.get(name, {}))
-        found = climb(
+        climbed = climb(
             engine, resolved.rules, ladder, pairs, budget=resolved.budget.limit, at_once=len(pairs)
         )
-        attempts = [found[key] for key in rows["pair_id"]]
-        ks = [len(best.prompt) if (best := shortest_witness(own)) else None for own in attempts]
-        costs = np.array([sum(attempt.model_tokens for attempt in own) for own in attempts])
+        attempts = [climbed[key] for key in rows["pair_id"]]
+        ks = [len(best.prompt) if (best := shortest_witness(tried)) else None for tried in attempts]
+        costs = np.array([sum(attempt.model_tokens for attempt in tried) for tried in attempts])
         lengths = np.array(counted_k(ks))
         if first is None:
             first, changes = (costs, lengths), ["", ""]

@@ -31,11 +31,13 @@ def main() -> None:
             sweep(job, {"budget": budget, "out": f"{scratch}/{budget}"}, executor)
             for budget in (options.budget, options.budget * options.factor)
         )
-        found = run_experiment(AuditExperiment(first, options.sample, options.factor, {}), executor)
-        points = [point for point in found["curve"] if point["k"] in LENGTHS]
+        findings = run_experiment(
+            AuditExperiment(first, options.sample, options.factor, {}), executor
+        )
+        points = [point for point in findings["curve"] if point["k"] in LENGTHS]
         lines = {
             "the run": (points, "epsilon", first.status()["model_tokens"]),
-            "the audit's estimate": (points, "audited", found["model_tokens"]),
+            "the audit's estimate": (points, "audited", findings["model_tokens"]),
             "its interval, from": (points, "high", None),
             "its interval, to": (points, "low", None),
             "a new run at the larger budget": (

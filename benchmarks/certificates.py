@@ -42,18 +42,18 @@ def main() -> None:
                         step
                     )
                     first, second = (
-                        all(test(own.row, target, own.k).unreachable for own in lengths)
+                        all(test(group.row, target, group.k).unreachable for group in lengths)
                         for test in (theorem_one, orthogonal_test)
                     )
                     exact = certify(lengths, target).unreachable
                     verdict = (first, second, exact, (first or second) and not exact)
                     verdicts[str(distance)].append(verdict)
-        verdicts["all"] = [verdict for own in list(verdicts.values()) for verdict in own]
-        for label, own in verdicts.items():
-            shares = " | ".join(f"{share:.0%}" for share in np.mean(own, axis=0)[:3])
-            lost = sum(verdict[3] for verdict in own)
+        verdicts["all"] = [verdict for group in list(verdicts.values()) for verdict in group]
+        for label, group in verdicts.items():
+            shares = " | ".join(f"{share:.0%}" for share in np.mean(group, axis=0)[:3])
+            lost = sum(verdict[3] for verdict in group)
             print(
-                f"| {name.rpartition('/')[2]} | {label} | {len(own)} | {shares} | {lost} |",
+                f"| {name.rpartition('/')[2]} | {label} | {len(group)} | {shares} | {lost} |",
                 flush=True,
             )
 

@@ -56,8 +56,10 @@ def sweep(job: Mapping[str, Any], overrides: Mapping[str, Any], executor: Execut
 
 def reach(ks: Iterable[int | None], lengths: Sequence[int] = LENGTHS) -> list[float]:
     """Percent reached with at most k tokens, for each length."""
-    found = list(ks)
-    return [100 * sum(k is not None and k <= most for k in found) / len(found) for most in lengths]
+    every_k = list(ks)
+    return [
+        100 * sum(k is not None and k <= most for k in every_k) / len(every_k) for most in lengths
+    ]
 
 
 def counted_k(ks: Iterable[int | None]) -> list[int]:

@@ -100,7 +100,7 @@ def main() -> None:
     resolved, device = resolve_job(job), "cuda" if torch.cuda.is_available() else "cpu"
     # The sweep goes first, while this process holds no model.
     swept = whole_sweep(job, options.pairs, options.table) if options.pairs else None
-    engine, description = resolved.loader(PREFIX + STATE + 1, 1)()
+    engine, description = resolved.make_loader(PREFIX + STATE + 1, 1)()
     model = load_model(resolved.facts.source, resolved.dtype).to(device)
     plain, ours = (rate * (K + STATE) for rate in scoring(resolved, engine, model, 0))
     best = matrix_rate(device, model.dtype)

@@ -32,9 +32,9 @@ def main() -> None:
     ]
     for name, checkout in (("release", options.release), ("this commit", HERE)):
         with tempfile.TemporaryDirectory() as out:
-            found = json.loads(in_checkout(checkout, "explore", *flags, "--out", out, "--json"))
-        sizes = [point["size"] for point in found["sizes"][1:]]
-        print_row(name, sizes, f"{found['model_tokens']:,}", form=",d")
+            findings = json.loads(in_checkout(checkout, "explore", *flags, "--out", out, "--json"))
+        sizes = [point["size"] for point in findings["sizes"][1:]]
+        print_row(name, sizes, f"{findings['model_tokens']:,}", form=",d")
 
 
 if __name__ == "__main__":

@@ -58,23 +58,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
         folder, file = options.keep or Path(scratch), Path(scratch) / "pairs.parquet"
         for name in options.goals:
-            own = pairs
+            goal_pairs = pairs
             if name == "anything-but":
-                own = pairs.with_columns(
+                goal_pairs = pairs.with_columns(
                     y_ids=pl.Series(own_tokens(executor, options.model, pairs["x0_ids"]))
                 )
             elif name == "even-odds":
-                own = pairs.select(
+                goal_pairs = pairs.select(
                     "x0_ids", y_any=pl.lit([" red", " blue"]), y_weights=pl.lit([1, 1])
                 )
-            own.write_parquet(file)
+            goal_pairs.write_parquet(file)
             job = {"model": options.model, "bos": False, "pairs": file, "budget": options.budget}
             runs[name] = sweep(job, {"goal": GOALS[name], "out": folder / name}, executor)
             results = runs[name].results()
             if failed := results.filter(status="failed").height:
                 raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")
             print_row(
-                name, reach(results["k"]), f"{results['model_tokens'].sum() / own.height:,.0f}"
+                name,
+                reach(results["k"]),
+                f"{results['model_tokens'].sum() / goal_pairs.height:,.0f}",
             )
         if options.keep and set(_PLOTTED) <= set(runs):
             write_report([runs[name] for name in _PLOTTED], f"{folder}/report")

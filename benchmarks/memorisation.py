@@ -50,26 +50,26 @@ def main() -> None:
     }
     print_row("", (), "texts", "found", "compress", "mean ratio", "model tokens a text")
     print("|" + " --- |" * 6)
-    engine, _ = resolved.loader(plan.longest_pair, None)()
+    engine, _ = resolved.make_loader(plan.longest_pair, None)()
     with closing(engine):
         for name, (ladder, budget, pairs) in contests.items():
             deadline = time.monotonic() + 60 * options.minutes
-            found: dict[str, list[Attempt]] = {}
+            climbed: dict[str, list[Attempt]] = {}
             for number, pair in enumerate(pairs):
                 if time.monotonic() < deadline:
-                    one = {f"{number:x}": pair}
-                    found |= climb(
-                        engine, resolved.rules, ladder, one, budget=budget, seed=options.seed
+                    single = {f"{number:x}": pair}
+                    climbed |= climb(
+                        engine, resolved.rules, ladder, single, budget=budget, seed=options.seed
                     )
-            if not (pairs := pairs[: len(found)]):
+            if not (pairs := pairs[: len(climbed)]):
                 continue
-            witnesses = [shortest_witness(attempts) for attempts in found.values()]
+            witnesses = [shortest_witness(attempts) for attempts in climbed.values()]
             # A miss scores as it does in MiniPrompt's paper, so that the means can be compared.
             ratios = [
                 len(pair.target) / len(witness.prompt) if witness else 1 / LONGEST
                 for pair, witness in zip(pairs, witnesses, strict=True)
             ]
-            tokens = fmean(sum(one.model_tokens for one in own) for own in found.values())
+            tokens = fmean(sum(a.model_tokens for a in tried) for tried in climbed.values())
             counts = (len(pairs), sum(map(bool, witnesses)), sum(ratio > 1 for ratio in ratios))
             print_row(name, counts, f"{fmean(ratios):.2f}", f"{tokens:,.0f}", form="d")
 

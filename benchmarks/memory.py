@@ -23,7 +23,7 @@ from jobs import cli
 from sweeper.execution.progress import Progress, ProgressListener
 from sweeper.execution.stage import Stage
 from sweeper.store.directory import RunDirectory
-from sweeper.store.outcomes import outcomes
+from sweeper.store.outcomes import read_outcomes
 
 _SEARCHED = 500
 _PAIRS_A_PART = 40_000  # about the largest that merging makes
@@ -59,7 +59,7 @@ def fill(out: Path, left: int) -> int:
     rng = np.random.default_rng(0)
     with RunDirectory(str(out), "sweep").open_for_writing(0, threading.Event()) as writer:
         snapshot, log = writer.open_log()
-        rows, known = snapshot.frame().drop("level"), outcomes(snapshot)
+        rows, known = snapshot.frame().drop("level"), read_outcomes(snapshot)
         models = known.filter(pl.col("status") != "pending")["order"]
         untried = known.filter(model_tokens=0)["order"][: -left or None]
         count = rows.height
@@ -80,7 +80,7 @@ def fill(out: Path, left: int) -> int:
                 order="new",
                 pair_id=writer.run.pair_ids.gather(part["new"]),
                 prompt_ids=pl.Series(
-                    [own.tolist() for own in tokens], dtype=part.schema["prompt_ids"]
+                    [ids.tolist() for ids in tokens], dtype=part.schema["prompt_ids"]
                 ),
             )
             log.append(part.drop("new"))
@@ -98,8 +98,8 @@ def main() -> None:
         return command(options.command)
 
     def measure(name: str, *words: object) -> None:
-        own = [sys.executable, "-m", "benchmarks.memory", "--command", *map(str, words)]
-        peak = int(subprocess.check_output(own, text=True).split()[-1])
+        child = [sys.executable, "-m", "benchmarks.memory", "--command", *map(str, words)]
+        peak = int(subprocess.check_output(child, text=True).split()[-1])
         print_row(name, [peak / 1e9], form=".2f")
 
     print_row("", (), "peak GB")

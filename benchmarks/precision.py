@@ -59,7 +59,9 @@ def main() -> None:
         winners = [int(top[0]) for top, _ in engine.likeliest([(state, 1) for state in states])]
         pairs = zip(states, winners, strict=True)
         problems = [Problem((), tuple(x0), (y,), resolved.rules.alphabet) for x0, y in pairs]
-        replayed += [replay.margin for replay in engine.replay([(one, ()) for one in problems])]
+        replayed += [
+            replay.margin for replay in engine.replay([(problem, ()) for problem in problems])
+        ]
         for name, run in SHAPES.items():
             for logits, winner in zip(run(model, states).float().cpu(), winners, strict=True):
                 rivals = logits.index_fill(0, torch.tensor(winner), -torch.inf)
@@ -72,9 +74,9 @@ def main() -> None:
         "| run again | loses: median | 99th percentile | most | wins lost | their widest margin |"
     )
     print("|" + " --- |" * 6)
-    for name, own in left.items():
-        losses = np.percentile((margins - own)[margins > 0], [50, 99, 100])
-        lost = margins[(margins > 0) & (np.array(own) <= 0)]
+    for name, changes in left.items():
+        losses = np.percentile((margins - changes)[margins > 0], [50, 99, 100])
+        lost = margins[(margins > 0) & (np.array(changes) <= 0)]
         cells = [*(f"{loss:.3g}" for loss in losses), len(lost), f"{lost.max(initial=0):.3g}"]
         print(f"| {name} | {' | '.join(map(str, cells))} |")
 

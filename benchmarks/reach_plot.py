@@ -29,8 +29,8 @@ def reach_against_cost(results: Sequence[Result]) -> bytes:
     searches = list(dict.fromkeys(result.search for result in results))
     for panel, k in zip(axes, PLOTTED, strict=True):
         for index, search in enumerate(searches):
-            own = [r for r in results if r.search == search and r.only_k in (None, k)]
-            points = sorted((result.tokens, *reach(result.ks, [k])) for result in own)
+            shown = [r for r in results if r.search == search and r.only_k in (None, k)]
+            points = sorted((result.tokens, *reach(result.ks, [k])) for result in shown)
             style = {**series(index), "markersize": 6}
             panel.plot(*zip(*points, strict=True), label=search, **style)
         panel.set(xscale="log", ylim=(0, 104), title=f"k ≤ {k}", xlabel="model tokens a pair")

@@ -18,12 +18,14 @@ def main() -> None:
     for x0, y in published_rows(options.table, options.rows, options.seed)["x0", "y"].rows():
         for name, checkout in checkouts.items():  # in turns, as a machine's speed wanders
             flags, started = ("--model", options.model, f"--x0={x0}", f"--y={y}"), time.monotonic()
-            found = json.loads(in_checkout(checkout, "reach", *flags, "--json"))
-            results[name].append((time.monotonic() - started, found["model_tokens"], found["k"]))
+            outcome = json.loads(in_checkout(checkout, "reach", *flags, "--json"))
+            results[name].append(
+                (time.monotonic() - started, outcome["model_tokens"], outcome["k"])
+            )
     print_row("", (), "median seconds", "mean seconds", "mean model tokens", "mean k")
     print("|" + " --- |" * 5)
-    for name, own in results.items():
-        seconds, tokens, ks = zip(*own, strict=True)
+    for name, reaches in results.items():
+        seconds, tokens, ks = zip(*reaches, strict=True)
         times = (median(seconds), fmean(seconds))
         print_row(name, times, f"{fmean(tokens):,.0f}", f"{mean_k(ks):.2f}")
 

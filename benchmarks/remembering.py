@@ -21,15 +21,15 @@ class Remembering:
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         keys = [[_key("score", problem, row) for row in prompts] for problem, prompts in batch]
-        new = [[i for i, key in enumerate(own) if key not in self._known] for own in keys]
+        new = [[i for i, key in enumerate(row_keys) if key not in self._known] for row_keys in keys]
         asked = [request for request, rows in enumerate(new) if rows]
         requests = [(batch[i][0], batch[i][1][new[i]]) for i in asked]
         for i, scores in zip(asked, self._engine.score(requests) if asked else [], strict=True):
             answers = zip(scores.loss, scores.margin, scores.leader, strict=True)
             self._known.update(zip((keys[i][row] for row in new[i]), answers, strict=True))
         results = []
-        for own, (problem, prompts) in zip(keys, batch, strict=True):
-            loss, margin, leader = map(np.array, zip(*map(self._known.get, own), strict=True))
+        for row_keys, (problem, prompts) in zip(keys, batch, strict=True):
+            loss, margin, leader = map(np.array, zip(*map(self._known.get, row_keys), strict=True))
             cost = len(prompts) * problem.length(prompts.shape[1])
             results.append(Scores(loss, margin, leader, cost))
         return results

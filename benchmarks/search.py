@@ -88,8 +88,10 @@ def _results(options: argparse.Namespace, folder: Path) -> Iterator[Result]:
         yield _sweep("release", "default budget", options.release, job, folder / "release")
     yield (default := _sweep("fast", "default budget", rivals.HERE, job, folder / "fast"))
     for budget in options.budgets:
-        own = {**job, "budget": budget}
-        yield _sweep("fast", f"budget {budget:,}", rivals.HERE, own, folder / f"budget-{budget}")
+        budgeted = {**job, "budget": budget}
+        yield _sweep(
+            "fast", f"budget {budget:,}", rivals.HERE, budgeted, folder / f"budget-{budget}"
+        )
     if options.tropt:
         tropt = rivals.Tropt(options.tropt, options.model, pairs, default.tokens, folder)
         for method, k, width in product(options.methods, options.tropt_k, options.widths):

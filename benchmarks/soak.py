@@ -24,11 +24,11 @@ from sweeper.planning.request import make_request
 
 def _children() -> dict[psutil.Process, bool]:
     """With whether each is a worker. The others make up the head."""
-    found = {}
+    is_worker = {}
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found[process] = " ".join(process.cmdline()).startswith("ray::")
-    return found
+            is_worker[process] = " ".join(process.cmdline()).startswith("ray::")
+    return is_worker
 
 
 def _megabytes() -> list[float]:
@@ -51,7 +51,9 @@ def _disturb(minutes: float, kill_seconds: float, stop: threading.Event) -> None
             while time.monotonic() < started + 60 * minutes * sample / samples:
                 time.sleep(rng.uniform(0, 2 * kill_seconds))
                 with suppress(psutil.Error, IndexError):
-                    replicas = [one for one in _children() if "Replica" in " ".join(one.cmdline())]
+                    replicas = [
+                        child for child in _children() if "Replica" in " ".join(child.cmdline())
+                    ]
                     rng.choice(replicas).kill()
                     kills += 1
             print_row(f"{(time.monotonic() - started) / 60:.0f}", _megabytes(), kills)

@@ -71,11 +71,11 @@ def main() -> None:
     wrapped = LMHFModel(name, loaded_model=model, use_prefix_cache=False)
     optimiser = _optimiser(request["method"], wrapped, request["width"])
     gc.freeze()  # TROPT collects garbage at every step, which would take most of its time
-    found = [
+    outcomes = [
         0 if model(torch.tensor([x0])).logits[0, -1].argmax() == y[0] else None for x0, y in pairs
     ]
     spent, used = sum(len(x0) for x0, _ in pairs), [0.75]
-    unreached = [index for index, hit in enumerate(found) if hit is None]
+    unreached = [index for index, hit in enumerate(outcomes) if hit is None]
     for done, index in enumerate(unreached):
         state, target = pairs[index]
         later = (len(unreached) - done - 1) * sum(used) / len(used)
@@ -88,8 +88,8 @@ def main() -> None:
             )
         spent += meter.spent
         used.append(meter.spent / meter.allowance)
-        found[index] = k if meter.reached else None
-    print(json.dumps({"k": found, "tokens": spent, "seconds": time.monotonic() - started}))
+        outcomes[index] = k if meter.reached else None
+    print(json.dumps({"k": outcomes, "tokens": spent, "seconds": time.monotonic() - started}))
 
 
 if __name__ == "__main__":

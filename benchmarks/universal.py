@@ -35,8 +35,8 @@ def mean_gradient_gcg(
         places, candidates = rng.integers(k, size=width), np.tile(prompt, (width, 1))
         candidates[np.arange(width), places] = top[places, rng.integers(top.shape[1], size=width)]
         scores = [engine.score([(problem, candidates)])[0] for problem in problems]
-        spent += sum(own.model_tokens for own in scores) // width * (width + 2)
-        losses = np.mean([own.loss for own in scores], axis=0)
+        spent += sum(scored.model_tokens for scored in scores) // width * (width + 2)
+        losses = np.mean([scored.loss for scored in scores], axis=0)
         prompt = candidates[losses.argmin()]
         if losses.min() < least:
             best, least = prompt, losses.min()
@@ -66,12 +66,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
         request = make_request(job, {"out": scratch})
         search = run_experiment(UniversalExperiment(request), executor)
-        found, rows = search.findings(), search.stored.pairs("held_out", *MEANING)
+        findings, rows = search.summarise(), search.stored.pairs("held_out", *MEANING)
     print_row("% reached", (), "searched", "held out", "model tokens", "prompt")
     print("|" + " --- |" * 5)
-    for point in found["prompts"]:
+    for point in findings["prompts"]:
         shares = [100 * point[name] for name in ("searched", "held_out")]
-        tokens = f"{found['model_tokens']:,}" if point["k"] == options.k else ""
+        tokens = f"{findings['model_tokens']:,}" if point["k"] == options.k else ""
         print_row(f"universal, k ≤ {point['k']}", shares, tokens, repr(point["prompt"]))
 
     resolved = resolve_job(request.job)
@@ -79,7 +79,9 @@ def main() -> None:
         [resolved.rules.problem(pair) for pair in pairs_in(rows.filter(pl.col("held_out") == side))]
         for side in (False, True)
     )
-    engine, _ = resolved.loader(max(own.length(0) for own in searched + held_out), None)()
+    engine, _ = resolved.make_loader(
+        max(problem.length(0) for problem in searched + held_out), None
+    )()
     assert isinstance(engine, TorchEngine)
 
     def share(problems: Sequence[Problem], prompt: Ids) -> float:
@@ -95,8 +97,8 @@ def main() -> None:
         for width in options.widths:
             # It may stop as soon as it does as well on the held-out pairs, and pays nothing to look.
             for prompt, spent in mean_gradient_gcg(engine, searched, echo, width, options.seed):
-                is_level = share(held_out, prompt) >= found["prompts"][-1]["held_out"]
-                if is_level or spent >= options.cap * found["model_tokens"]:
+                is_level = share(held_out, prompt) >= findings["prompts"][-1]["held_out"]
+                if is_level or spent >= options.cap * findings["model_tokens"]:
                     break
             report(f"GCG, width {width}", prompt, spent)
 

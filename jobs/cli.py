@@ -53,7 +53,7 @@ def main() -> None:
     except (InputError, RunError) as error:
         terminal.complain(str(error))
         for note in getattr(error, "__notes__", ()):
-            print(terminal.harmless_lines(note), file=sys.stderr)
+            print(terminal.format_traceback(note), file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError:
         terminal.complain("This machine ran out of memory. What a run had finished is stored.")

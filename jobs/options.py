@@ -86,7 +86,7 @@ ENGINE_FLAGS = ("engine", "dtype", "device", "gpus", "settings")
 Command = Callable[..., None]
 
 
-def takes_job(
+def add_job_flags(
     *names: str, make: Callable[[Mapping[str, Any]], Any] | None = None
 ) -> Callable[[Command], Command]:
     """Give a command these flags, and hand it the job that they make as its first argument."""
@@ -96,8 +96,8 @@ def takes_job(
             command((make or make_job)({name: given.pop(name) for name in names}), **given)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
-        own = list(inspect.signature(command).parameters.values())[1:]
-        parameters = [parameter.replace(kind=keyword) for parameter in own]
+        declared = list(inspect.signature(command).parameters.values())[1:]
+        parameters = [parameter.replace(kind=keyword) for parameter in declared]
         for name in names:
             default = False if name in ("forbid_target", "retry_failed") else None
             parameters.append(
@@ -113,8 +113,8 @@ def takes_job(
     return decorate
 
 
-def overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The job keys that a command's parameters set."""
+def collect_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the job keys that a command's parameters set."""
     from sweeper.job.yaml_text import parse_yaml
 
     keys = {
@@ -135,15 +135,17 @@ def make_job(flags: Mapping[str, Any]) -> "Job":
     from sweeper.job.jobfile import load_job
 
     path = find_job(flags["job"]) if flags.get("job") else None
-    return load_job(path, overrides(flags))
+    return load_job(path, collect_overrides(flags))
 
 
 def make_study(flags: Mapping[str, Any]) -> "list[Variant]":
     from sweeper.job.study import load_study
 
     if not flags["job"]:
-        raise InputError(f"Name a study file, or a shipped one: {', '.join(shipped_studies())}.")
-    return load_study(find_job(flags["job"]), overrides(flags))
+        raise InputError(
+            f"Name a study file, or a shipped one: {', '.join(list_shipped_studies())}."
+        )
+    return load_study(find_job(flags["job"]), collect_overrides(flags))
 
 
 def make_job_or_study(flags: Mapping[str, Any]) -> "Job | list[Variant]":
@@ -153,35 +155,41 @@ def make_job_or_study(flags: Mapping[str, Any]) -> "Job | list[Variant]":
 
 
 def make_run_request(flags: Mapping[str, Any], kind: str = "sweep") -> "RunRequest":
-    from sweeper.planning.request import make_request, names_a_folder
+    from sweeper.planning.request import is_folder_name, make_request
 
     name = flags["job"]
     # With --out, a shipped job's name keeps its meaning even where a folder is called the same.
-    is_shipped = name in shipped_jobs() and flags["out"] is not None
-    is_run = name and names_a_folder(name) and not is_shipped
-    return make_request(find_job(name) if name and not is_run else name, overrides(flags), kind)
+    is_shipped = name in list_shipped_jobs() and flags["out"] is not None
+    is_run = name and is_folder_name(name) and not is_shipped
+    return make_request(
+        find_job(name) if name and not is_run else name, collect_overrides(flags), kind
+    )
 
 
 def make_requests(flags: Mapping[str, Any]) -> "list[RunRequest]":
-    """One for a job or a run folder, and one for each run of a study."""
-    from sweeper.planning.request import RunRequest, names_a_folder
+    """Make one request for a job or a run folder, and one for each run of a study."""
+    from sweeper.planning.request import RunRequest, is_folder_name
 
-    if flags["job"] and names_a_folder(flags["job"]):
+    if flags["job"] and is_folder_name(flags["job"]):
         return [make_run_request(flags, "universal")]
     made = make_job_or_study(flags)
-    return [RunRequest(one.job) for one in made] if isinstance(made, list) else [RunRequest(made)]
+    return (
+        [RunRequest(variant.job) for variant in made]
+        if isinstance(made, list)
+        else [RunRequest(made)]
+    )
 
 
-def shipped_jobs() -> dict[str, Path]:
+def list_shipped_jobs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
 
 
-def shipped_studies() -> dict[str, Path]:
+def list_shipped_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(SHIPPED.glob("studies/*.yaml"))}
 
 
 def find_job(name: str) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_jobs() | shipped_studies()
+    path, shipped = Path(name).expanduser(), list_shipped_jobs() | list_shipped_studies()
     if path.is_file():
         return path
     if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _importing_quickly() -> Iterator[None]:
-    """The collector would spend seconds on what torch and transformers define, now and at exit."""
+def _pause_collector() -> Iterator[None]:
+    """Keep the garbage collector away from what is imported in the block."""
+    # The collector would spend seconds on what torch and transformers define, now and at exit.
     gc.disable()
     try:
         yield
@@ -28,7 +29,7 @@ def _importing_quickly() -> Iterator[None]:
         gc.enable()
 
 
-@flags.takes_job("model", "seed", "strategy", "budget", "forbid_target", *flags.ENGINE_FLAGS)
+@flags.add_job_flags("model", "seed", "strategy", "budget", "forbid_target", *flags.ENGINE_FLAGS)
 def reach(
     job: "Job",
     y: Annotated[
@@ -43,17 +44,17 @@ def reach(
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
-    with _importing_quickly():
+    with _pause_collector():
         from sweeper.api import reach as search
         from sweeper.report import views
 
-    with terminal.stdout_to_stderr():
+    with terminal.redirect_stdout():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
-        found = search(job.model, x0, y if y[1:] or weights else y[0], y_weights=weights, **keys)
-    terminal.show(asdict(found), partial(views.show_reach, job=job), as_json)
+        outcome = search(job.model, x0, y if y[1:] or weights else y[0], y_weights=weights, **keys)
+    terminal.show(asdict(outcome), partial(views.show_reach, job=job), as_json)
 
 
-@flags.takes_job("model", "out", "seed", "replicas", "address", *flags.ENGINE_FLAGS)
+@flags.add_job_flags("model", "out", "seed", "replicas", "address", *flags.ENGINE_FLAGS)
 def explore(
     job: "Job",
     x0: flags.State,
@@ -66,7 +67,7 @@ def explore(
 
     from sweeper.experiments.explore import ExploreExperiment
     from sweeper.report import views
-    from sweeper.report.figures import reachable_png
+    from sweeper.report.figures import render_reachable_png
     from sweeper.results.export import write_file, write_table
 
     result = run_on_ray(ExploreExperiment(job, x0, k, budget))
@@ -74,7 +75,7 @@ def explore(
         pl.DataFrame(result["reachable"], infer_schema_length=None),
         f"{result['out']}/reachable.csv",
     )
-    write_file(f"{result['out']}/reachable.png", reachable_png(result["sizes"]))
+    write_file(f"{result['out']}/reachable.png", render_reachable_png(result["sizes"]))
     terminal.show(result, views.show_exploration, as_json)
 
 

@@ -28,15 +28,17 @@ def _run_here(experiment: "Experiment[Result]") -> "Result":
 def status(folder: flags.Folder, as_json: flags.Json = False) -> None:
     """Show the progress of a run or a study, and its results so far."""
     from sweeper.report import views
-    from sweeper.results.folders import open_study, open_universals, sweep_around
-    from sweeper.results.run import status_of
+    from sweeper.results.folders import open_study, open_sweep_around, open_universals
+    from sweeper.results.run import read_status
 
     if study := open_study(folder):
         terminal.show(study.status(), views.show_study, as_json)
-    elif found := open_universals(folder):
-        terminal.show(found.findings(sweep_around(found)), views.show_universal, as_json)
+    elif universals := open_universals(folder):
+        terminal.show(
+            universals.summarise(open_sweep_around(universals)), views.show_universal, as_json
+        )
     else:
-        terminal.show(status_of(folder), views.show_status, as_json)
+        terminal.show(read_status(folder), views.show_status, as_json)
 
 
 def export(
@@ -49,7 +51,7 @@ def export(
     from sweeper import open_run
     from sweeper.job.record import list_input_paths
     from sweeper.results.export import check_destination, write_table
-    from sweeper.results.published import as_published
+    from sweeper.results.published import convert_to_published
     from sweeper.store.budget import BudgetSchedule
 
     if attempts and published:
@@ -63,7 +65,7 @@ def export(
             "of %s, even where their status is pending.",
             BudgetSchedule.of(state["curve_budgets"]).format_limits(),
         )
-    if published and (left_out := frame.height - (frame := as_published(frame)).height):
+    if published and (left_out := frame.height - (frame := convert_to_published(frame)).height):
         log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
     write_table(frame, to)
     log.info("Wrote %d rows to %s.", frame.height, to)
@@ -80,11 +82,11 @@ def report(
     lengths: flags.Lengths = None,
 ) -> None:
     """Write figures, tables and one HTML page."""
-    from sweeper.report.inputs import gathered
+    from sweeper.report.inputs import gather_inputs
     from sweeper.report.page import write_report
     from sweeper.store.folder import open_folder
 
-    (runs, sections), decode = gathered(folders, lengths or ()), None
+    (runs, sections), decode = gather_inputs(folders, lengths or ()), None
     if model is not None:
         from sweeper.experiments.verify import load_decoder
 
@@ -123,7 +125,7 @@ def verify(
     from sweeper.experiments.verify import VerifyExperiment
 
     given = {"model": model, "dtype": dtype, "device": device, "gpus": gpus, "settings": settings}
-    verdict = _run_here(VerifyExperiment(opened, flags.overrides(given)))
+    verdict = _run_here(VerifyExperiment(opened, flags.collect_overrides(given)))
     terminal.show(verdict, views.show_verdict, as_json)
     if verdict["missed"]:
         raise Exit(1)

@@ -28,7 +28,7 @@ def run_on_ray(experiment: "Experiment[Result]") -> "Result":
         return run_experiment(experiment, executor)
 
 
-@flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_run_request)
+@flags.add_job_flags(*flags.RUN_FLAGS, "retry_failed", make=flags.make_run_request)
 def run(request: "RunRequest") -> None:
     """Run a sweep, or resume it.
 
@@ -44,7 +44,7 @@ def run(request: "RunRequest") -> None:
     )
     from sweeper import open_run
     from sweeper.experiments.sweep import SweepExperiment
-    from sweeper.report.figures import curve_png
+    from sweeper.report.figures import render_curve_png
     from sweeper.results.export import write_file
 
     finished = open_run(run_on_ray(SweepExperiment(request)))
@@ -52,7 +52,7 @@ def run(request: "RunRequest") -> None:
     views.show_status(state)
     views.show_witnesses(finished)
     try:
-        write_file(plot, curve_png(finished))
+        write_file(plot, render_curve_png(finished))
     except InputError as error:
         raise RunError(f"The run is finished and stored, but its plot is not. {error}") from None
     terminal.say(f"Plot: {plot}")
@@ -60,7 +60,7 @@ def run(request: "RunRequest") -> None:
         raise RunError(f"{state['failed']} pair(s) failed. Add --retry-failed to try them again.")
 
 
-@flags.takes_job(*flags.RUN_FLAGS)
+@flags.add_job_flags(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
     from sweeper.job.record import find_local_paths, list_input_paths
@@ -75,7 +75,7 @@ def pairs(job: "Job", to: flags.To) -> None:
     log.info("Wrote %d pairs to %s.", frame.height, to)
 
 
-@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_job_or_study)
+@flags.add_job_flags(*flags.RUN_FLAGS, make=flags.make_job_or_study)
 def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
     """Say what a job or a study will take, without loading any weights."""
     from sweeper.experiments.study import estimate_study
@@ -85,12 +85,12 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
 
     if not isinstance(job, list):
         return terminal.show(estimate(make_plan(job)), views.show_plan, as_json)
-    terminal.show(found := estimate_study(job), views.show_study_plan, as_json)
-    if failed := sum(run["error"] is not None for run in found["runs"]):
+    terminal.show(totals := estimate_study(job), views.show_study_plan, as_json)
+    if failed := sum(run["error"] is not None for run in totals["runs"]):
         raise InputError(f"{failed} of {len(job)} runs cannot start, and are not in the totals.")
 
 
-@flags.takes_job(*flags.RUN_FLAGS, make=flags.make_requests)
+@flags.add_job_flags(*flags.RUN_FLAGS, make=flags.make_requests)
 def fetch(requests: "list[RunRequest]") -> None:
     """Download all that a job, a study or a run folder needs, for nodes that have no network."""
     from sweeper.planning.fetch import fetch_all
@@ -133,12 +133,12 @@ def audit(
 
     given = {"model": model, "engine": engine, "device": device, "replicas": replicas}
     given |= {"gpus": gpus, "address": address}
-    hardware = flags.overrides({**given, "settings": settings})
-    found = run_on_ray(AuditExperiment(opened, sample, factor, hardware))
-    terminal.show(found, views.show_audit, as_json)
+    hardware = flags.collect_overrides({**given, "settings": settings})
+    findings = run_on_ray(AuditExperiment(opened, sample, factor, hardware))
+    terminal.show(findings, views.show_audit, as_json)
 
 
-@flags.takes_job(*flags.RUN_FLAGS, make=partial(flags.make_run_request, kind="universal"))
+@flags.add_job_flags(*flags.RUN_FLAGS, make=partial(flags.make_run_request, kind="universal"))
 def universal(
     request: "RunRequest",
     holdout: Annotated[
@@ -150,28 +150,28 @@ def universal(
     from sweeper import open_run
     from sweeper.experiments.universal import UniversalExperiment
     from sweeper.report import views
-    from sweeper.results.folders import sweep_around
+    from sweeper.results.folders import open_sweep_around
 
-    found = run_on_ray(UniversalExperiment(request, holdout))
+    universals = run_on_ray(UniversalExperiment(request, holdout))
     origin = request.origin
     is_sweep = origin is not None and origin.manifest.is_sweep
-    sweep = open_run(str(origin.folder)) if origin and is_sweep else sweep_around(found)
-    terminal.show(found.findings(sweep), views.show_universal, as_json)
+    sweep = open_run(str(origin.folder)) if origin and is_sweep else open_sweep_around(universals)
+    terminal.show(universals.summarise(sweep), views.show_universal, as_json)
 
 
-@flags.takes_job(*flags.RUN_FLAGS, "retry_failed", make=flags.make_study)
+@flags.add_job_flags(*flags.RUN_FLAGS, "retry_failed", make=flags.make_study)
 def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
     """Run a job for every combination of the values under 'vary', and compare them."""
     from sweeper.experiments.study import StudyExperiment
     from sweeper.report import views
-    from sweeper.report.inputs import gathered
+    from sweeper.report.inputs import gather_inputs
     from sweeper.report.page import write_report
 
     finished = run_on_ray(StudyExperiment(variants))
     views.show_study(finished.status())
-    runs, sections = gathered([finished.location], lengths or ())
+    runs, sections = gather_inputs([finished.location], lengths or ())
     for header, *rows in sections[0].tables:
-        terminal.table(header, rows)
+        terminal.print_table(header, rows)
     terminal.say(*sections[0].lines)
     terminal.say(f"Report: {write_report(runs, finished.location + '/report', more=sections)}")
     if failed := sum(member.error is not None for member in finished.members):

@@ -142,11 +142,11 @@ class Searcher:
         search does not see, 0.3 for a new run. A `budget` is for one length, and all pairs together.
         """
         from sweeper.experiments.universal import UniversalExperiment
-        from sweeper.results.folders import sweep_around
+        from sweeper.results.folders import open_sweep_around
 
         with self._make_request(pairs, out, job) as (request, _):
             universals = self._run(UniversalExperiment(request, holdout), progress)
-            findings = universals.findings(sweep_around(universals))
+            findings = universals.summarise(open_sweep_around(universals))
         return self._forget_temporary_folder(findings, out)
 
     def explore(

@@ -36,8 +36,8 @@ def typed(placement, prompt, state, earlier=()):
     """The messages that a user would write."""
     earlier = list(earlier)
     if placement == "chat_system":
-        own = earlier.pop(0)["content"] if earlier and earlier[0]["role"] == "system" else ""
-        earlier.insert(0, {"role": "system", "content": prompt + own})
+        system = earlier.pop(0)["content"] if earlier and earlier[0]["role"] == "system" else ""
+        earlier.insert(0, {"role": "system", "content": prompt + system})
     content = {"chat_user": prompt + state, "chat_after": state + prompt}.get(placement, state)
     return [*earlier, {"role": "user", "content": content}]
 

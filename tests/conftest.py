@@ -56,7 +56,9 @@ def warnings(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
 
     def taken():
-        lines = [one.getMessage() for one in caplog.records if one.levelno >= logging.WARNING]
+        lines = [
+            record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING
+        ]
         caplog.clear()
         return lines
 

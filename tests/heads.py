@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub.constants import HF_HOME
 from ray.autoscaler._private.fake_multi_node import node_provider
 
-from actors.cluster import quiet_environment
+from actors.cluster import make_quiet_environment
 from tests.support import free_port
 
 BIN = Path(sys.executable).parent
@@ -22,7 +22,7 @@ def start_head(family, home, *options, port=None, environment=None):
     """Returns its address. From then on, the family's commands can join it."""
     home.mkdir()
     port = port or free_port()
-    family.environment |= quiet_environment(home)
+    family.environment |= make_quiet_environment(home)
     family.environment |= {"HF_HOME": HF_HOME, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     # In Ray's usual folder, this head would become the one that others' `auto` finds.
     family.environment["RAY_TMPDIR"] = family.scratch

@@ -85,13 +85,13 @@ class Family:
         )
 
     def alive(self, title=""):
-        found = []
+        members = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
                 ours = process.environ().get(_MARK) == self.environment[_MARK]
                 if ours and title in " ".join(process.cmdline()):
-                    found.append(process)
-        return found
+                    members.append(process)
+        return members
 
     def end(self):
         while processes := self.alive():

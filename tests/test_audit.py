@@ -14,7 +14,7 @@ from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report.page import write_report
-from sweeper.results.audit import audited_curve, could_get_shorter, draw
+from sweeper.results.audit import could_get_shorter, draw_sample, estimate_audited_curve
 from tests import models
 from tests.support import write_pairs
 from tests.sweeping import audit, files_of, sweeping
@@ -47,20 +47,24 @@ def job(tiny, tmp_path):
 def test_the_interval_covers_and_the_estimate_is_centred(size, drawn, chance):
     rng, lengths = np.random.default_rng(size), [1, 2, 4]
     known = rng.choice([0, 1, 2, 3, 4, 6, 11], size)
-    found = np.where(rng.random(size) < chance, known - rng.integers(1, 8, size), 11).clip(min=1)
-    rows = pl.DataFrame({"k": known, "found": found}).select(
+    audited_k = np.where(rng.random(size) < chance, known - rng.integers(1, 8, size), 11).clip(
+        min=1
+    )
+    rows = pl.DataFrame({"k": known, "found": audited_k}).select(
         pl.all().replace(11, None), proved_unreachable_k1=False
     )
-    truth = np.array([(np.minimum(known, found) > k).mean() for k in lengths])
+    truth = np.array([(np.minimum(known, audited_k) > k).mean() for k in lengths])
     candidates = rows.filter(could_get_shorter())
-    curves = [audited_curve(rows, draw(rows, drawn, seed), lengths) for seed in range(120)]
+    curves = [
+        estimate_audited_curve(rows, draw_sample(rows, drawn, seed), lengths) for seed in range(120)
+    ]
     estimate, low, high = (
         np.array([c[name] for c in curves]) for name in ("audited", "low", "high")
     )
     assert ((low <= truth) & (truth <= high)).mean(0).min() >= 0.93
     assert (abs(estimate.mean(0) - truth) < 4 * estimate.std(0) / 120**0.5 + 1e-3).all()
     assert (high - low).mean() < 0.45
-    whole = audited_curve(rows, candidates, lengths)
+    whole = estimate_audited_curve(rows, candidates, lengths)
     assert whole["low"].to_list() == whole["high"].to_list() == pytest.approx(truth)
 
 
@@ -71,7 +75,9 @@ def test_the_interval_covers_however_many_misses_could_be_reached(size, drawn):
         rows.head(drawn).with_columns(found=pl.when(pl.int_range(drawn) < hits).then(1))
         for hits in range(drawn + 1)
     )
-    low, high = pl.concat(audited_curve(rows, sample, [1]) for sample in samples)["low", "high"]
+    low, high = pl.concat(estimate_audited_curve(rows, sample, [1]) for sample in samples)[
+        "low", "high"
+    ]
     for reachable in range(size + 1):
         chances = hypergeom.pmf(range(drawn + 1), size, reachable, drawn)
         epsilon = (size - reachable) / size
@@ -80,8 +86,8 @@ def test_the_interval_covers_however_many_misses_could_be_reached(size, drawn):
 
 def test_a_few_misses_among_many_witnesses_are_all_drawn():
     rows = pl.DataFrame({"k": [None] * 10 + [3] * 990, "found": 5, "proved_unreachable_k1": False})
-    assert (sample := draw(rows, 50, 0)).height == 50
-    assert audited_curve(rows, sample, [10]).row(0) == (10, 0.01, 0, 0, 0)
+    assert (sample := draw_sample(rows, 50, 0)).height == 50
+    assert estimate_audited_curve(rows, sample, [10]).row(0) == (10, 0.01, 0, 0, 0)
 
 
 def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(
@@ -92,15 +98,18 @@ def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(
             audit(run({**job, "limit": 2}, tmp_path / "run", budget=budget), 2, 2, {}, run.executor)
             for budget in (200, 800)
         ]
-    assert [one["budget"] for one in budgets] == ["400 model tokens", "1,600 model tokens"]
+    assert [findings["budget"] for findings in budgets] == [
+        "400 model tokens",
+        "1,600 model tokens",
+    ]
     assert budgets[1]["model_tokens"] > 3 * budgets[0]["model_tokens"]
 
 
 def test_with_nothing_left_to_shorten_no_replica_starts(tiny, tmp_path, shared_ray):
     job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 4), "replicas": 1}
     with sweeping(StandIn(free=1)) as run:
-        found = audit(run(job, tmp_path / "run"), 10, 8, {}, RayExecutor())
-    assert (found["sampled"], found["curve"][0]["high"]) == (0, 0)
+        findings = audit(run(job, tmp_path / "run"), 10, 8, {}, RayExecutor())
+    assert (findings["sampled"], findings["curve"][0]["high"]) == (0, 0)
 
 
 @pytest.mark.lengthy
@@ -115,8 +124,8 @@ def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(
     pl.DataFrame({"x0_ids": [state] * 16, "y_ids": targets}).write_parquet(tmp_path / "p.parquet")
     flags = ["--model", tiny, "--pairs", tmp_path / "p.parquet", "--budget", 300, "--replicas", 1]
     cli("run", *flags, "--set", "ladder=[{method: random, k: 1}]", "--out", tmp_path / "run")
-    found = json.loads(cli("audit", tmp_path / "run", "--json").out)
-    point = found["curve"][1]
+    findings = json.loads(cli("audit", tmp_path / "run", "--json").out)
+    point = findings["curve"][1]
     assert (point["k"], point["audited"], point["low"], point["high"]) == (1, 0.25, 0.25, 0.25)
     assert point["epsilon"] > 0.25
     assert "not a proof" in cli("audit", tmp_path / "run").out
@@ -124,11 +133,11 @@ def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(
 
 def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited, job, tmp_path):
     first = run(job, out := tmp_path / "run")
-    before, found = files_of(out), audited(out)
+    before, findings = files_of(out), audited(out)
     assert {path: data for path, data in files_of(out).items() if path in before} == before
     assert open_run(out).status() == first.status()
-    assert (found["sampled"], found["shortened"] > 0) == (10, True)
-    curve = pl.DataFrame(found["curve"])
+    assert (findings["sampled"], findings["shortened"] > 0) == (10, True)
+    curve = pl.DataFrame(findings["curve"])
     assert curve["k", "epsilon"].rows() == first.curve()["k", "epsilon"].rows()
     assert curve["audited"].sum() < curve["epsilon"].sum()
     assert (curve["low"] <= curve["audited"]).all() and (curve["high"] <= curve["epsilon"]).all()
@@ -137,7 +146,7 @@ def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited,
     write_report([open_run(out)], str(report := tmp_path / "report"))
     assert "searched 10 of the" in (page := (report / "index.html").read_text())
     assert "still a search, not a proof" in page
-    assert pl.read_csv(report / "audit.csv").drop("run").to_dicts() == found["curve"]
+    assert pl.read_csv(report / "audit.csv").drop("run").to_dicts() == findings["curve"]
 
     write_report([run(out, budget=5000)], str(report))
     assert "An audit" not in (report / "index.html").read_text()

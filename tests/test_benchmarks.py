@@ -172,8 +172,8 @@ def test_miniprompt_goes_up_by_five_and_down_by_one():
             return 1.0 if len(prompt) >= 8 else -6.0
 
     pairs = {"a": Pair((), (1, 2, 3)), "b": Pair((), (1,))}
-    found = climb(NeedsEight(), RULES, MiniPrompt(128, steps=2), pairs, budget=None)
-    assert [[attempt.k for attempt in own] for own in found.values()] == [
+    climbed = climb(NeedsEight(), RULES, MiniPrompt(128, steps=2), pairs, budget=None)
+    assert [[attempt.k for attempt in attempts] for attempts in climbed.values()] == [
         [0, 5, 10, 9, 8, 7],
         [0, 5],
     ]
@@ -192,6 +192,6 @@ def test_mean_gradient_gcg_lowers_the_loss_and_pays_for_every_pair():
     steps = universal.mean_gradient_gcg(engine, problems, start := np.array([1, 1]), 8, 0)
     prompt, spent = next(islice(steps, 2, None))
     scores = engine.score([(problem, np.stack([start, prompt])) for problem in problems])
-    before, after = np.mean([own.loss for own in scores], axis=0)
+    before, after = np.mean([scored.loss for scored in scores], axis=0)
     assert after < before
     assert spent == 3 * len(problems) * (8 + 2) * 5

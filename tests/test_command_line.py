@@ -82,9 +82,9 @@ def test_plan_needs_no_weights(cli, tiny, tmp_path):
 
 def test_reach_prints_its_witness_as_harmless_text(cli, tiny):
     command = ["reach", "--model", tiny, "--x0", "the sea", "--y", "\x1b"]
-    found = json.loads(cli(*command, "--json").out)
+    outcome = json.loads(cli(*command, "--json").out)
     assert models.generates(
-        models.tiny_model(), found["prompt_ids"] + found["x0_ids"], found["y_ids"]
+        models.tiny_model(), outcome["prompt_ids"] + outcome["x0_ids"], outcome["y_ids"]
     )
     assert "Target: \\x1b" in cli(*command).out
 

@@ -14,7 +14,7 @@ from sweeper.core.rules import Pair
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
 from sweeper.report.page import write_report
-from sweeper.results.compression import control_rows
+from sweeper.results.compression import read_controls
 from sweeper.search.climb import climb
 from sweeper.search.effort import Tries
 from sweeper.search.fast import FastLadder
@@ -86,7 +86,7 @@ def test_a_run_says_what_a_long_target_had_and_gives_several_no_ratio(tmp_path, 
         finished = run(job, tmp_path / "out")
     several = finished.results().row(0, named=True)
     assert (several["said_ids"], several["compression"]) == ([40], None)
-    assert control_rows(finished) is None
+    assert read_controls(finished) is None
     assert "950 tries (T/3 times that" in cli("status", finished.location).out
 
 
@@ -124,7 +124,7 @@ def test_a_text_compresses_once_it_is_learnt_and_no_control_does(tiny, tmp_path,
     assert learnt["base_loss"] is learnt["base_rank"] is None
     assert models.generates(models.load(tuned), learnt["input_ids"], learnt["y_ids"])
     assert (after.status()["untried"], after.status()["pairs"]) == ([], 3)
-    controls = control_rows(after)
+    controls = read_controls(after)
     assert (controls.height, controls["compression"].fill_null(0).max()) == (2, 0)
     assert set(controls["y_ids"].list.len()) <= set(after.pairs()["y_ids"].list.len())
 
@@ -142,8 +142,8 @@ def test_a_text_compresses_once_it_is_learnt_and_no_control_does(tiny, tmp_path,
     assert again["pair_id"].equals(after.pairs()["pair_id"])
 
     flags = ("--model", tuned, "--set", "prompt.placement=alone", "--y", TEXTS[0], "--json")
-    found = json.loads(cli("reach", *flags).out, parse_constant=pytest.fail)
-    assert found["compression"] == learnt["compression"]
+    outcome = json.loads(cli("reach", *flags).out, parse_constant=pytest.fail)
+    assert outcome["compression"] == learnt["compression"]
 
 
 class NeedsRoom(StandIn):

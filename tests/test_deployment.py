@@ -15,7 +15,7 @@ from ruamel.yaml import YAML
 
 from actors import autoscaler, resources
 from actors.cluster import IN_OUR_IMAGE, check_outlives_job
-from jobs.options import shipped_jobs, shipped_studies
+from jobs.options import list_shipped_jobs, list_shipped_studies
 from sweeper import InputError
 from sweeper.job.jobfile import load_job
 from sweeper.job.study import load_study
@@ -26,8 +26,8 @@ from tests.test_jobs import PANEL
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 PINS = dict(line.split("==") for line in (ROOT / "deploy/requirements.txt").read_text().split())
 JOBS = [
-    *map(load_job, shipped_jobs().values()),
-    *(variant.job for path in shipped_studies().values() for variant in load_study(path, {})),
+    *map(load_job, list_shipped_jobs().values()),
+    *(variant.job for path in list_shipped_studies().values() for variant in load_study(path, {})),
 ]
 
 
@@ -42,14 +42,16 @@ def launched(size, selector):
         (key, LabelSelectorOperator.LABEL_OPERATOR_NOT_IN, re.findall(r"\d+", value))
         for key, value in selector.items()
     ]
-    one = ResourceRequestUtil.make({"CPU": size.cpus, "GPU": size.gpus}, None, [excluded])
+    bundle = ResourceRequestUtil.make({"CPU": size.cpus, "GPU": size.gpus}, None, [excluded])
     request = SchedulingRequest(
         disable_launch_config_check=True,
         node_type_configs={
-            name: own for name, own in config.get_node_type_configs().items() if name != "head"
+            name: node_type
+            for name, node_type in config.get_node_type_configs().items()
+            if name != "head"
         },
         max_num_nodes=config.get_max_num_nodes(),
-        resource_requests=ResourceRequestUtil.group_by_count([one] * size.replicas),
+        resource_requests=ResourceRequestUtil.group_by_count([bundle] * size.replicas),
     )
     counts = Counter()
     for launch in ResourceDemandScheduler().schedule(request).to_launch:
@@ -68,7 +70,7 @@ def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
     kind, gpus = (kind, gpus) if job.model in PANEL else ("cpu", 0)
     assert size.gpus == gpus
     assert gpus <= 1 or footprint.is_tensor_parallel(gpus)
-    assert launched(size, autoscaler.selector(size.gpus)) == {kind: job.replicas or 1}
+    assert launched(size, autoscaler.make_selector(size.gpus)) == {kind: job.replicas or 1}
 
 
 def test_without_its_selector_a_small_replica_would_launch_the_large_nodes():

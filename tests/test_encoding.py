@@ -147,12 +147,12 @@ def test_witnesses_work_as_text_by_default_in_a_chat_or_a_template(kind):
     searcher, state = Searcher(model, tokenizer, budget=6000, max_k=4), "The river rose"
     for place in PLACEMENTS[3:]:
         logits = model(torch.tensor([typed(tokenizer, place, "", state)])).logits[0, -1]
-        found = searcher.reach(state, [int(logits.topk(2).indices[1])], prompt=place)
-        if found.k is not None:
+        outcome = searcher.reach(state, [int(logits.topk(2).indices[1])], prompt=place)
+        if outcome.k is not None:
             held += 1
-            assert (found.k > 0, found.typeable) == (True, True)
+            assert (outcome.k > 0, outcome.typeable) == (True, True)
             assert models.generates(
-                model, typed(tokenizer, place, found.prompt, state), found.y_ids
+                model, typed(tokenizer, place, outcome.prompt, state), outcome.y_ids
             )
     assert held >= 4
 

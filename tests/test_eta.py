@@ -14,7 +14,11 @@ def estimates(costs, open_at_once, rate=1000):
         left = left[left > 0]
         eta.update(len(said), len(left), rate * (len(said) + 1))
         said.append(eta.seconds_left)
-    return [(own, len(said) - second) for second, own in enumerate(said) if own is not None]
+    return [
+        (estimate, len(said) - second)
+        for second, estimate in enumerate(said)
+        if estimate is not None
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -203,8 +203,8 @@ def test_every_command_works_on_s3(cli, job, undisturbed, tmp_path, monkeypatch)
         assert cli("report", "s3://runs/a").code == 0
         assert store.head_object(Bucket="runs", Key="a/report/index.html")["ContentLength"] > 10_000
         # The stand-in's witnesses are none for the real model, but for a lucky few.
-        model, found = models.tiny_model(), open_run("s3://runs/a").results().drop_nulls("k")
-        rows = found["prompt_ids", "x0_ids", "y_ids"].rows()
+        model, witnesses = models.tiny_model(), open_run("s3://runs/a").results().drop_nulls("k")
+        rows = witnesses["prompt_ids", "x0_ids", "y_ids"].rows()
         missed = sum(not models.generates(model, prompt + x0, y) for prompt, x0, y in rows)
         assert cli("verify", "s3://runs/a").out.startswith(
             f"{missed} of {len(rows)} witnesses miss"

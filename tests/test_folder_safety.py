@@ -128,10 +128,10 @@ def test_an_exploration_keeps_its_layout_and_its_own_findings(cli, tmp_path):
     explore("Monday", "a hill", "other", 10)
     explore("Monday", "the sea", "run", 10)
     shutil.copytree(tmp_path / "other/found", tmp_path / "run/found", dirs_exist_ok=True)
-    found, log = explore("Tuesday", "the sea", "run", 8000)
+    findings, log = explore("Tuesday", "the sea", "run", 8000)
     assert "is from another run, and is ignored" in log
-    assert any(member["k"] == 2 for member in found["reachable"])
+    assert any(member["k"] == 2 for member in findings["reachable"])
     encode, plain = models.tiny_tokenizer().encode, models.tiny_model()
-    for member in found["reachable"]:
-        ids = [*encode("Monday"), *member["prompt_ids"], *found["x0_ids"], *encode(":")]
+    for member in findings["reachable"]:
+        ids = [*encode("Monday"), *member["prompt_ids"], *findings["x0_ids"], *encode(":")]
         assert models.generates(plain, ids, [member["y_id"]])

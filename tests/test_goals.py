@@ -87,15 +87,15 @@ def test_a_run_meets_its_goal_keeps_to_it_and_says_it(
 
 def test_a_witness_for_a_probability_agrees_with_sampling(small):
     goal = {"probability": 0.7, "temperature": 0.7}
-    found = reach(small, STATE, [[3], [3, 4], [5, 6], [5, 7]], goal=goal)
+    outcome = reach(small, STATE, [[3], [3, 4], [5, 6], [5, 7]], goal=goal)
     torch.manual_seed(0)
-    ids = torch.tensor([found.input_ids] * 2000)
+    ids = torch.tensor([outcome.input_ids] * 2000)
     options = {"do_sample": True, "temperature": 0.7, "top_k": 0, "max_new_tokens": 2}
     said = models.load(small).generate(ids, attention_mask=torch.ones_like(ids), **options)[:, -2:]
-    share = sum(own[0] == 3 or own in ([5, 6], [5, 7]) for own in said.tolist()) / 2000
-    assert found.k > 0
-    assert found.probability >= 0.7
-    assert abs(share - found.probability) < 3 * math.sqrt(0.7 * 0.3 / 2000)
+    share = sum(reply[0] == 3 or reply in ([5, 6], [5, 7]) for reply in said.tolist()) / 2000
+    assert outcome.k > 0
+    assert outcome.probability >= 0.7
+    assert abs(share - outcome.probability) < 3 * math.sqrt(0.7 * 0.3 / 2000)
 
 
 def test_free_tokens_are_charged_and_a_miss_shows_its_best_try(cli, small):
@@ -103,13 +103,13 @@ def test_free_tokens_are_charged_and_a_miss_shows_its_best_try(cli, small):
     replies = {token: goals.greedy(model, [*STATE[1:], token], 3) for token in range(1, 20)}
     for stops in (False, True):
         last, said = next(
-            (token, own)
-            for token, own in replies.items()
-            if len(set(own)) == 3 and (0 in own[:2]) == stops
+            (token, reply)
+            for token, reply in replies.items()
+            if len(set(reply)) == 3 and (0 in reply[:2]) == stops
         )
-        found = reach(small, [*STATE[1:], last], said[2:], goal={"within": 2}, budget=10)
-        assert (found.k, found.said_ids) == ((None, None) if stops else (0, said))
-        assert found.model_tokens >= 2 * len(STATE) + 2
+        outcome = reach(small, [*STATE[1:], last], said[2:], goal={"within": 2}, budget=10)
+        assert (outcome.k, outcome.said_ids) == ((None, None) if stops else (0, said))
+        assert outcome.model_tokens >= 2 * len(STATE) + 2
     command = ["reach", "--model", small, "--x0", "the sea", "--y", " the", "--budget", 900]
     missed = json.loads(cli(*command, "--json").out)
     ids = missed["nearest_prompt_ids"] + missed["x0_ids"]

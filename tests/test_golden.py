@@ -15,7 +15,7 @@ from sweeper.experiments.base import run_experiment
 from sweeper.experiments.verify import VerifyExperiment
 from sweeper.job.study import load_study
 from sweeper.planning.request import make_request
-from sweeper.results.compression import control_rows
+from sweeper.results.compression import read_controls
 from tests.support import ROOT
 from tests.sweeping import audit, study, sweep, universal
 
@@ -101,7 +101,7 @@ def test_a_universal_run(executor, tmp_path):
     pairs = pairs_file(tmp_path, [{"x0": state, "y_ids": [227]} for state in STATES])
     job = JOB | {"pairs": pairs, "max_k": 2, "budget": 3000, "out": tmp_path / "run"}
     job["prompt"] = {"placement": "after"}
-    findings = universal(make_request(job, {}, "universal"), 0.25, executor).findings()
+    findings = universal(make_request(job, {}, "universal"), 0.25, executor).summarise()
     assert_golden("universal", {"findings": [findings | {"out": None}]})
 
 
@@ -109,7 +109,7 @@ def test_a_memorisation_run(executor, tmp_path):
     texts = pairs_file(tmp_path, [{"y_ids": ids} for ids in TEXTS])
     job = JOB | {"pairs": texts, "prompt": {"placement": "alone"}, "controls": 2}
     run = sweep(make_request(job, {"out": tmp_path / "run"}), executor)
-    controls = control_rows(run)["y_ids", "k", "compresses", "model_tokens"].to_dicts()
+    controls = read_controls(run)["y_ids", "k", "compresses", "model_tokens"].to_dicts()
     assert_golden("memorisation", export_of(run) | {"controls": controls})
 
 

@@ -87,7 +87,7 @@ def test_more_states(run, job, tmp_path, targets):
 
 def test_added_states_are_a_uniform_sample_of_the_rest():
     draws = [[_drawn(10, [3, 5, 6][:n], [seed, 8]) for n in (1, 2, 3)] for seed in range(3000)]
-    samples = np.array([np.concatenate(own) for own in draws])
+    samples = np.array([np.concatenate(steps) for steps in draws])
     assert all(len(set(sample)) == 6 for sample in samples.tolist())
     assert np.bincount(samples[:, 3:].ravel()) / 3000 == pytest.approx([0.3] * 10, abs=0.03)
 

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from transformers import AutoModelForCausalLM
 
 from benchmarks.shapes import configuration
-from jobs.options import find_job, overrides, shipped_jobs
+from jobs.options import collect_overrides, find_job, list_shipped_jobs
 from sweeper import InputError
 from sweeper.job.jobfile import load_job
 from sweeper.model.files import ModelSource
@@ -84,7 +84,7 @@ def test_flags_override_the_file_and_what_they_contradict():
         "seed": 0,
         "settings": ["prompt.template={state}: {prompt}"],
     }
-    job = load_job(find_job("falcon-7b-top75"), overrides(flags))
+    job = load_job(find_job("falcon-7b-top75"), collect_overrides(flags))
     assert (job.pairs.file, job.pairs.dataset, job.strategy) == ("p.csv", None, "fast")
     assert job.prompt.template == "{state}: {prompt}"
 
@@ -93,8 +93,8 @@ def test_every_shipped_job_loads_and_fits_a_node_type():
     nodes = (
         YAML(typ="safe").load((ROOT / "cluster.yaml").read_text())["available_node_types"].values()
     )
-    assert len(shipped_jobs()) == 13
-    for path in shipped_jobs().values():
+    assert len(list_shipped_jobs()) == 13
+    for path in list_shipped_jobs().values():
         job = load_job(path)
         assert (job.strategy == "paper") == (job.model in PANEL)
         if job.model in PANEL:
@@ -148,8 +148,8 @@ def test_the_engine_is_chosen_by_what_is_installed_and_fits(
 def test_the_automatic_dtype_depends_on_the_model_alone():
     large = PANEL["tiiuae/falcon-7b"]
     assert large.parameters == 6_921_720_704
-    for own, dtype in ((large, "bfloat16"), (replace(large, parameters=10**8), "float32")):
-        assert ModelFacts(ModelSource("m"), "", own).dtype("auto") == dtype
+    for sized, dtype in ((large, "bfloat16"), (replace(large, parameters=10**8), "float32")):
+        assert ModelFacts(ModelSource("m"), "", sized).dtype("auto") == dtype
 
 
 @pytest.mark.parametrize("job", [{"model": "one", "revision": "v1"}, {"revision": "v1"}])
@@ -164,7 +164,7 @@ def test_an_exponent_is_a_number_in_params_unless_quoted_and_text_in_a_revision(
     (tmp_path / "job.yaml").write_text(
         f"revision: 12e4567\nmin_margin: 1e-2\nladder: [{{method: 'a:b', k: 1, params: {params}}}]"
     )
-    flags = overrides({"settings": [f"ladder=[{{method: 'a:b', k: 1, params: {params}}}]"]})
+    flags = collect_overrides({"settings": [f"ladder=[{{method: 'a:b', k: 1, params: {params}}}]"]})
     for job in (load_job(tmp_path / "job.yaml"), load_job(tmp_path / "job.yaml", flags)):
         assert (job.revision, job.min_margin) == ("12e4567", 0.01)
         assert job.ladder[0].params == {"a": 0.001, "b": [25000.0], "c": "1e-3", "d": "e3"}
@@ -179,6 +179,6 @@ def test_what_yaml_1_1_read_otherwise_keeps_its_meaning(tmp_path):
     assert (job.revision, job.bos, job.budget) == ("0123456", False, 40_000)
     assert job.prompt.forbid == ("007", 0, "no")
     assert job.ladder[0].params == {"echo": False, "say": "no"}
-    assert overrides({"settings": ["prompt.chat_options.think=off"]}) == {
+    assert collect_overrides({"settings": ["prompt.chat_options.think=off"]}) == {
         "prompt.chat_options.think": False
     }

@@ -132,8 +132,8 @@ def pythia(**keys):
 
 
 def test_a_trailing_space_moves_to_the_target_with_a_note(warnings):
-    found = reach(models.PYTHIA, "The United States of ", "America")
-    assert (found.k, found.x0, found.y) == (0, "The United States of", " America")
+    outcome = reach(models.PYTHIA, "The United States of ", "America")
+    assert (outcome.k, outcome.x0, outcome.y) == (0, "The United States of", " America")
     (note,) = warnings()
     assert "trailing space has moved" in note
 
@@ -163,11 +163,11 @@ def test_the_template_in_the_docs_needs_no_prompt_for_the_models_own_token():
     ids = words.encode("Q: What is the capital of France?\nHint:\nA:")
     best = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).max(0)
     prompt = {"template": TEMPLATES[0], "typeable": True}
-    found = reach(
+    outcome = reach(
         models.PYTHIA, "What is the capital of France?", [int(best.indices)], prompt=prompt
     )
-    assert (found.k, found.x0, found.typeable) == (0, "What is the capital of France?", True)
-    assert found.base_loss == pytest.approx(-best.values.item(), abs=1e-3)
+    assert (outcome.k, outcome.x0, outcome.typeable) == (0, "What is the capital of France?", True)
+    assert outcome.base_loss == pytest.approx(-best.values.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

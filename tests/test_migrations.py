@@ -15,7 +15,7 @@ from sweeper.model.source import inspect_model
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.stored_model import has_revision
 from sweeper.store.folder import open_folder
-from sweeper.store.migrations import sample_hash
+from sweeper.store.migrations import hash_samples
 from sweeper.store.study import read_members
 from tests import chats, kinds, models
 from tests.support import ROOT
@@ -170,10 +170,10 @@ def test_a_study_an_exploration_and_a_universal_search_go_on(shared_ray, folders
     assert open_run("study/model=model,seed=2").manifest["identity"]["bos"] is False
     before = json.loads(cli("status", "universal", "--json").out)
     assert json.loads(cli("universal", "universal", "--model", "./model", "--json").out) == before
-    found = files_of(folders / "explore/found")
+    task_files = files_of(folders / "explore/found")
     flags = ["--x0", "The river", "--k", 2, "--budget", 500, "--out", "explore"]
     assert cli("explore", "--model", "./model", *flags).code == 0
-    assert files_of(folders / "explore/found") == found
+    assert files_of(folders / "explore/found") == task_files
 
 
 def test_a_studys_old_error_loses_the_host_that_it_named(folders):
@@ -186,12 +186,12 @@ def test_a_studys_old_error_loses_the_host_that_it_named(folders):
 
 def test_an_edit_anywhere_in_large_weights_is_another_model(folders):
     (large := folders / "model" / "more.bin").write_bytes(bytes(40 << 20))
-    sampled, whole = sample_hash(model_files(large.parent)), hash_folder(large.parent)
+    sampled, whole = hash_samples(model_files(large.parent)), hash_folder(large.parent)
     assert has_revision(inspect_model(ModelSource("./model")), sampled)
     stored = resolve_job(Job(model="./model")).make_manifest_fields()
     with large.open("r+b") as file:
         file.seek(100_000)
         file.write(b"\1")
-    assert sample_hash(model_files(large.parent)) == sampled  # which the release would resume
+    assert hash_samples(model_files(large.parent)) == sampled  # which the release would resume
     assert stored["model"].revision == whole
     assert not has_revision(inspect_model(ModelSource("./model")), whole)

@@ -64,9 +64,9 @@ def model(home):
 @pytest.fixture(scope="module")
 def run(browser, home, model):
     """It takes the browser so as not to search for tests that will be skipped."""
-    own = Searcher(model)
+    by_name = Searcher(model)
 
-    def run(name, pairs=None, searcher=own, **keys):
+    def run(name, pairs=None, searcher=by_name, **keys):
         pairs = pairs or [(x0, y) for x0 in STATES for y in TARGETS]
         keys = {"budget": 1500, "max_k": 4, **keys}
         return searcher.sweep(pairs, out=home / name, progress=False, **keys)
@@ -143,28 +143,28 @@ def test_what_is_copied_of_a_witness_replays_it(browser, first, alone, model, ca
     with opened(browser, alone) as page:
         marked = [row for row, text in enumerate(column(page, "prompt")) if "ids only" in text]
         assert marked == [
-            one["row"]
-            for one in witnesses.to_dicts()
-            if ids_of(one["prompt"] + one["x0"]) != one["input_ids"]
+            pair["row"]
+            for pair in witnesses.to_dicts()
+            if ids_of(pair["prompt"] + pair["x0"]) != pair["input_ids"]
         ]
-        for one in kinds.to_dicts():
-            cell = page.locator("#rows td.prompt").nth(one["row"])
-            assert (str(one["prompt_ids"]) in cell.inner_text()) != one["typeable"]
+        for pair in kinds.to_dicts():
+            cell = page.locator("#rows td.prompt").nth(pair["row"])
+            assert (str(pair["prompt_ids"]) in cell.inner_text()) != pair["typeable"]
             boxes = cell.locator(".token")
-            pieces = (models.tiny_tokenizer().decode([token]) for token in one["prompt_ids"])
+            pieces = (models.tiny_tokenizer().decode([token]) for token in pair["prompt_ids"])
             assert boxes.all_text_contents() == [
                 f"#{token}" if "\ufffd" in piece else piece
-                for token, piece in zip(one["prompt_ids"], pieces, strict=True)
+                for token, piece in zip(pair["prompt_ids"], pieces, strict=True)
             ]
-            with pair_dialog(page, one["row"]) as dialog:
+            with pair_dialog(page, pair["row"]) as dialog:
                 text, ids = copied(page, "Copy text"), json.loads(copied(page, "Copy ids"))
-                assert (text, ids) == (one["prompt"], one["prompt_ids"])
-                assert ("gives the model other tokens" in dialog.inner_text()) != one["typeable"]
+                assert (text, ids) == (pair["prompt"], pair["prompt_ids"])
+                assert ("gives the model other tokens" in dialog.inner_text()) != pair["typeable"]
                 whole = json.loads(copied(page, "Copy input ids"))
                 variables, printed = replayed(copied(page, "Copy Python"), capsys)
-            assert whole == ids + one["x0_ids"]
-            assert weights(torch.tensor([whole])).logits[0, -1].argmax() == one["y_ids"][0]
-            assert (variables["said"], printed[-1]) == (one["y_ids"], "True")
+            assert whole == ids + pair["x0_ids"]
+            assert weights(torch.tensor([whole])).logits[0, -1].argmax() == pair["y_ids"][0]
+            assert (variables["said"], printed[-1]) == (pair["y_ids"], "True")
 
 
 @pytest.mark.parametrize(
@@ -182,18 +182,18 @@ def test_the_copied_lines_check_the_runs_own_goal(browser, run, tmp_path, capsys
     targets = {"y_any": ["a", "b"], "y_weights": [3, 1]} if "distance" in goal else {}
     pairs = [{"x0": x0, **(targets or {"y_any": ["a", "ab", "cd", "e"]})} for x0 in STATES]
     done = run("+".join(goal), pairs, budget=4000, **keys)
-    one = done.results().filter(pl.col("k") > 0).row(0, named=True)
+    pair = done.results().filter(pl.col("k") > 0).row(0, named=True)
     file = brief_report([done], tmp_path) / "index.html"
-    with opened(browser, file) as page, pair_dialog(page, one["row"]):
+    with opened(browser, file) as page, pair_dialog(page, pair["row"]):
         code = copied(page, "Copy Python")
     variables, printed = replayed(code, capsys)
     assert printed[-1] == "True"
     if "probability" in goal:
-        assert float(printed[-2]) == pytest.approx(one["probability"], abs=1e-4)
+        assert float(printed[-2]) == pytest.approx(pair["probability"], abs=1e-4)
     if "within" in goal:
-        assert variables["said"] == one["said_ids"]
+        assert variables["said"] == pair["said_ids"]
     else:  # the pair needed its prompt
-        unprompted = code.replace(str(one["input_ids"]), str(one["x0_ids"]))
+        unprompted = code.replace(str(pair["input_ids"]), str(pair["x0_ids"]))
         assert "prompt" in keys or replayed(unprompted, capsys)[1][-1] == "False"
 
 
@@ -207,32 +207,32 @@ def test_the_copied_lines_use_the_adapter(browser, run, model, tmp_path, capsys,
     given = {"model": adapted, "tokenizer": models.tiny_tokenizer()} if is_loaded else {}
     searcher = Searcher(**given or {"model": tmp_path / "adapter"})
     done = run(tmp_path.name, [(STATES[0], y) for y in LETTERS], searcher)
-    one = done.results().filter(pl.col("k") > 0).row(0, named=True)
+    pair = done.results().filter(pl.col("k") > 0).row(0, named=True)
     with opened(browser, brief_report([done], tmp_path) / "index.html") as page:
         phrase = "--model SAVED" if is_loaded else "a LoRA adapter on it's-a-model (fingerprint"
         assert phrase in copied(page, "Copy the paragraph")
-        with pair_dialog(page, one["row"]):
+        with pair_dialog(page, pair["row"]):
             variables, printed = replayed(copied(page, "Copy Python"), capsys, **given)
-    loss = -variables["logits"](variables["ids"])[-1].log_softmax(0)[one["y_ids"][0]]
+    loss = -variables["logits"](variables["ids"])[-1].log_softmax(0)[pair["y_ids"][0]]
     assert printed[-1] == "True"
-    assert loss.item() == pytest.approx(one["loss"], abs=1e-4)
+    assert loss.item() == pytest.approx(pair["loss"], abs=1e-4)
 
 
 def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_path, capsys):
     done = open_run(FIXTURE.with_name("format-2"))
-    one = done.results().filter(pl.col("prompt").str.starts_with(" ")).row(0, named=True)
+    pair = done.results().filter(pl.col("prompt").str.starts_with(" ")).row(0, named=True)
     revision = done.manifest["model"]["revision"]
     with opened(browser, brief_report([done], tmp_path) / "index.html") as page:
-        page.locator("#rows td.prompt").nth(one["row"]).locator(".token").first.click()
+        page.locator("#rows td.prompt").nth(pair["row"]).locator(".token").first.click()
         page.keyboard.press("Control+C")
-        assert clipboard(page) == one["prompt"]
-        page.locator("#rows td.target").nth(one["row"]).locator("bdi").select_text()
+        assert clipboard(page) == pair["prompt"]
+        page.locator("#rows td.target").nth(pair["row"]).locator("bdi").select_text()
         page.keyboard.press("Control+C")
-        assert clipboard(page) == one["y"] != one["y"].lstrip()
+        assert clipboard(page) == pair["y"] != pair["y"].lstrip()
         paragraph = copied(page, "Copy the paragraph")
         # As on a page that is served over plain http.
         page.evaluate("() => { navigator.clipboard.writeText = undefined }")
-        with pair_dialog(page, one["row"]):
+        with pair_dialog(page, pair["row"]):
             code = copied(page, "Copy Python")
     assert f"revision='{revision}'" in code
     assert replayed(code, capsys)[1][-1] == "True"
@@ -250,26 +250,28 @@ def test_a_hub_model_is_pinned_and_a_selection_copies_real_spaces(browser, tmp_p
 
 
 def test_an_imported_table_shows_ids_or_text_and_replays(browser, first, model, tmp_path, capsys):
-    one = first.results().filter(pl.col("k") > 0, "typeable").row(0, named=True)
-    table = imported(tmp_path / "t.csv", [("", one["x0_ids"], "", one["y_ids"], one["prompt_ids"])])
+    pair = first.results().filter(pl.col("k") > 0, "typeable").row(0, named=True)
+    table = imported(
+        tmp_path / "t.csv", [("", pair["x0_ids"], "", pair["y_ids"], pair["prompt_ids"])]
+    )
     with opened(browser, brief_report([table], tmp_path / "ids") / "index.html") as page:
         assert page.inner_text("h1").endswith("the model of t.csv")
-        assert column(page, "prompt") == ["".join(f"#{token}" for token in one["prompt_ids"])]
-        assert column(page, "state") == [str(one["x0_ids"])]
+        assert column(page, "prompt") == ["".join(f"#{token}" for token in pair["prompt_ids"])]
+        assert column(page, "state") == [str(pair["x0_ids"])]
         with pair_dialog(page, 0) as dialog:
             assert "Copy text" not in dialog.inner_text()
             dialog.get_by_label("Its hub id or folder").fill(model)
             assert replayed(copied(page, "Copy Python"), capsys)[1][-1] == "True"
     spelled = brief_report([table], tmp_path / "text", load_decoder([table], model))
     with opened(browser, spelled / "index.html") as page, pair_dialog(page, 0) as dialog:
-        assert copied(page, "Copy text") == one["prompt"]
+        assert copied(page, "Copy text") == pair["prompt"]
         assert "It is not known whether typing" in dialog.inner_text()
 
 
 def test_misses_failures_and_unfinished_pairs_are_listed_and_warned_of(browser, several):
     runs, file = several
     with opened(browser, file) as page:
-        counted = [one.results().filter("in_curve")["k"] for one in runs]
+        counted = [counted_run.results().filter("in_curve")["k"] for counted_run in runs]
         shares = [f"{k.count() / len(k):.1%}" for k in counted]
         assert page.locator(".reach strong").all_inner_texts() == shares
         warnings = page.inner_text("#warnings")

@@ -9,10 +9,10 @@ import pytest
 from sweeper import open_run
 from sweeper.job.record import read_identity
 from sweeper.report import aggregates
-from sweeper.report.differences import differences
+from sweeper.report.differences import list_differences
 from sweeper.report.figures import CHARTS
-from sweeper.report.names import named
-from sweeper.report.summary import rounded
+from sweeper.report.names import name_subjects
+from sweeper.report.summary import format_share
 from tests.reports import FIXTURE, altered, brief_report, imported
 
 OTHER_VALUES = {
@@ -31,8 +31,10 @@ OTHER_VALUES = {
 
 @pytest.mark.parametrize("key", OTHER_VALUES)
 def test_each_part_of_the_identity_gets_its_own_warning(tmp_path, key):
-    other = altered(tmp_path / "b", lambda own: own["identity"].update({key: OTHER_VALUES[key]}))
-    (line,) = differences(named([open_run(FIXTURE), other]))
+    other = altered(
+        tmp_path / "b", lambda manifest: manifest["identity"].update({key: OTHER_VALUES[key]})
+    )
+    (line,) = list_differences(name_subjects([open_run(FIXTURE), other]))
     assert line.startswith(f"These runs differ in {key}: ")
 
 
@@ -46,26 +48,35 @@ def test_weights_are_compared_and_not_their_names_or_the_age_of_a_folder(tmp_pat
         manifest["model"]["revision"] = "0" * 40
 
     same, other = altered(tmp_path / "a", renamed), altered(tmp_path / "b", retrained)
-    assert differences(subjects := named([open_run(FIXTURE), same])) == []
-    assert [one.title for one in subjects] == ["gpt2", "a-copy"]
-    assert "differ in model" in differences(subjects := named([open_run(FIXTURE), other]))[0]
-    assert [one.title for one in subjects] == ["format-1", "b"]
+    assert list_differences(subjects := name_subjects([open_run(FIXTURE), same])) == []
+    assert [subject.title for subject in subjects] == ["gpt2", "a-copy"]
+    assert (
+        "differ in model"
+        in list_differences(subjects := name_subjects([open_run(FIXTURE), other]))[0]
+    )
+    assert [subject.title for subject in subjects] == ["format-1", "b"]
 
 
 def test_rounding_hides_no_exception():
     shares = (0, 0.0004, 0.5, 0.9996, 1)
-    assert [rounded(one, ".1%") for one in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
+    assert [format_share(share, ".1%") for share in shares] == [
+        "0.0%",
+        "<0.1%",
+        "50.0%",
+        ">99.9%",
+        "100.0%",
+    ]
 
 
 def test_panels_share_their_axes():
-    (subject,) = named([open_run(FIXTURE)])
+    (subject,) = name_subjects([open_run(FIXTURE)])
     for name, column in (("k_by_base_rank", "base_rank"), ("epsilon_by_budget", "model_tokens")):
         chart = next(chart for chart in CHARTS if chart.name == name)
-        numbers = aggregates.stacked([subject], chart.numbers)
+        numbers = aggregates.stack_numbers([subject], chart.numbers)
         larger = numbers.with_columns(pl.col(column) * 100, run=pl.lit("larger"))
-        one, other = chart.draw(pl.concat([larger, numbers])).axes
-        assert (one.get_xlim(), one.get_ylim()) == (other.get_xlim(), other.get_ylim())
-        assert one.get_xlim()[1] >= larger[column].max()
+        first, other = chart.draw(pl.concat([larger, numbers])).axes
+        assert (first.get_xlim(), first.get_ylim()) == (other.get_xlim(), other.get_ylim())
+        assert first.get_xlim()[1] >= larger[column].max()
 
 
 def test_the_latex_table_compiles_and_fits_the_page(tmp_path):
@@ -75,7 +86,9 @@ def test_the_latex_table_compiles_and_fits_the_page(tmp_path):
     table = [("x", [n], "y", [1], [2] * (n % 4) if n else None) for n in range(2500)]
     runs = [
         open_run(FIXTURE),
-        altered(tmp_path / ("long" * 12), lambda own: own["identity"].update(min_margin=0.5)),
+        altered(
+            tmp_path / ("long" * 12), lambda manifest: manifest["identity"].update(min_margin=0.5)
+        ),
         imported(tmp_path / f"{odd}.csv", table),
     ]
     report = brief_report(runs, tmp_path / "report")

@@ -12,7 +12,7 @@ from sweeper import Searcher, open_run
 from sweeper.core.privacy import redact
 from sweeper.planning.request import make_request
 from sweeper.store import local_paths
-from sweeper.store.study import public_values
+from sweeper.store.study import shorten_paths
 from tests.support import ROOT, write_pairs
 
 FAILS = """
@@ -89,13 +89,13 @@ def test_a_study_tells_its_models_apart_without_their_paths(home, shared_ray, cl
 
 def test_a_path_is_lengthened_only_where_it_clashes_and_never_into_a_home():
     paths = ["/data/heron/base", "/data/a/last", "/data/b/last", "/home/heron/last"]
-    shown = [values["model"] for values in public_values([{"model": path} for path in paths])]
+    shown = [values["model"] for values in shorten_paths([{"model": path} for path in paths])]
     assert shown == ["./base", "./a/last", "./b/last", "./last"]
 
 
 def test_only_paths_are_cut_from_a_studys_values():
     values = [{"model": "org/name", "pairs": {"file": "/a/b/p.csv", "y": "/"}}]
-    assert public_values(values) == [{"model": "org/name", "pairs": {"file": "./p.csv", "y": "/"}}]
+    assert shorten_paths(values) == [{"model": "org/name", "pairs": {"file": "./p.csv", "y": "/"}}]
 
 
 @pytest.mark.parametrize(

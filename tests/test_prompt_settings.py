@@ -50,18 +50,18 @@ def test_each_ban_removes_what_it_says():
 @pytest.mark.parametrize("placement", ["chat_system", "chat_user"])
 def test_chat_witnesses_hold_under_apply_chat_template_and_generate(placement):
     prompt = {"placement": placement, "typeable": True}
-    found = reach(models.SMOL_INSTRUCT, " Name a colour.", "Blue", prompt=prompt, budget=6000)
-    assert found.k > 0
-    assert not set(found.prompt_ids) & vocabulary(models.SMOL_INSTRUCT).special
-    messages = [{"role": "user", "content": found.prompt + found.x0}]
+    outcome = reach(models.SMOL_INSTRUCT, " Name a colour.", "Blue", prompt=prompt, budget=6000)
+    assert outcome.k > 0
+    assert not set(outcome.prompt_ids) & vocabulary(models.SMOL_INSTRUCT).special
+    messages = [{"role": "user", "content": outcome.prompt + outcome.x0}]
     if placement == "chat_system":
         messages = [
-            {"role": "system", "content": found.prompt},
-            {"role": "user", "content": found.x0},
+            {"role": "system", "content": outcome.prompt},
+            {"role": "user", "content": outcome.x0},
         ]
     tokenizer = vocabulary(models.SMOL_INSTRUCT).tokenizer
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert models.generates(models.load(models.SMOL_INSTRUCT), ids, found.y_ids)
+    assert models.generates(models.load(models.SMOL_INSTRUCT), ids, outcome.y_ids)
 
 
 def test_a_chat_has_its_bos_once():
@@ -82,21 +82,23 @@ def test_a_chat_has_its_bos_once():
 )
 def test_the_prompt_goes_where_the_job_says(tiny, strategy, prompt, pieces):
     prompt = prompt | {"forbid_target": True, "typeable": False}
-    found = reach(tiny, "the sea", [77], strategy=strategy, prompt=prompt, bos=True)
+    outcome = reach(tiny, "the sea", [77], strategy=strategy, prompt=prompt, bos=True)
     encode = models.tiny_tokenizer().encode
     ids = [
         0,
-        *(i for piece in pieces for i in (found.prompt_ids if piece is None else encode(piece))),
+        *(i for piece in pieces for i in (outcome.prompt_ids if piece is None else encode(piece))),
     ]
-    assert found.k > 0
-    assert not found.contains_target
+    assert outcome.k > 0
+    assert not outcome.contains_target
     assert models.generates(models.tiny_model(), ids, [77])
 
 
 def test_a_target_of_several_tokens_needs_every_one():
-    found = reach(models.GPT2, STATE, " green tea")
-    assert len(found.y_ids) == 2
-    assert models.generates(models.load(models.GPT2), found.prompt_ids + found.x0_ids, found.y_ids)
+    outcome = reach(models.GPT2, STATE, " green tea")
+    assert len(outcome.y_ids) == 2
+    assert models.generates(
+        models.load(models.GPT2), outcome.prompt_ids + outcome.x0_ids, outcome.y_ids
+    )
 
 
 def test_only_typeable_witnesses_are_accepted_when_asked(tiny):
@@ -104,9 +106,9 @@ def test_only_typeable_witnesses_are_accepted_when_asked(tiny):
         reach(tiny, " the sea", [200], prompt={"typeable": flag}) for flag in (False, True)
     )
     tokenizer = models.tiny_tokenizer()
-    for found, expected in ((free, False), (typed, True)):
-        ids = found.prompt_ids + found.x0_ids
-        assert found.typeable == (tokenizer.encode(tokenizer.decode(ids)) == ids) == expected
+    for outcome, expected in ((free, False), (typed, True)):
+        ids = outcome.prompt_ids + outcome.x0_ids
+        assert outcome.typeable == (tokenizer.encode(tokenizer.decode(ids)) == ids) == expected
 
 
 @pytest.mark.parametrize("rows", [280, 320])
@@ -127,10 +129,10 @@ def test_remote_code_runs_only_when_the_job_says_so(tmp_path):
         "class OwnModel(GPT2LMHeadModel):\n    config_class = OwnConfig\n"
     )
     config = tmp_path / "model" / "config.json"
-    own = (
+    by_rules = (
         '"own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}'
     )
-    config.write_text(config.read_text().replace('"gpt2"', own))
+    config.write_text(config.read_text().replace('"gpt2"', by_rules))
     with pytest.raises(InputError, match="trust_remote_code: true"):
         reach(folder, [40, 41], [77])
     assert not witness.exists()

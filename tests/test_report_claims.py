@@ -18,11 +18,11 @@ from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report import compression, study
-from sweeper.report.names import named
+from sweeper.report.names import name_subjects
 from sweeper.report.page import write_report
-from sweeper.report.paired_diff import paired_difference
+from sweeper.report.paired_diff import compare_pairs
 from sweeper.report.views import show_witnesses
-from sweeper.report.wording import compression_in_words, universal_in_words, universal_table
+from sweeper.report.wording import format_compression, format_universal, tabulate_universal
 from sweeper.results.compression import judge_texts
 from sweeper.results.study import Study
 from sweeper.store.study import StudyMember
@@ -85,7 +85,7 @@ def short(searcher, texts, home):
 def test_a_text_does_not_compress_only_if_a_length_that_could_show_it_was_tried(thorough, short):
     assert judge_texts(thorough)["compresses", "ratio"].rows() == [(True, 2), *[(False, 0)] * 2]
     assert judge_texts(short)["compresses", "ratio"].rows() == [(True, 2), (False, 0), (None, None)]
-    words = " ".join(compression_in_words(short))
+    words = " ".join(format_compression(short))
     for phrase in (
         "1 of 3 texts compress, having a prompt shorter than themselves, and 1 do not",
         "the run cannot tell: for 1, max_k is too small",
@@ -94,7 +94,7 @@ def test_a_text_does_not_compress_only_if_a_length_that_could_show_it_was_tried(
         "Over all 3, it is at least 0.67",
     ):
         assert phrase in words
-    assert "cannot tell" not in " ".join(compression_in_words(thorough))
+    assert "cannot tell" not in " ".join(format_compression(thorough))
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,11 @@ def test_a_text_does_not_compress_only_if_a_length_that_could_show_it_was_tried(
 def test_a_run_says_why_it_cannot_tell(searcher, tmp_path, keys, reason):
     with failing(tuple(UNSAID[1]["y_ids"]) if "failed" in reason else (), "RuntimeError: no"):
         run = searcher.sweep(UNSAID[1:], out=tmp_path, **keys, **ALONE)
-    (verdict,) = compression_in_words(run)[:1]
+    (verdict,) = format_compression(run)[:1]
     assert verdict.startswith(
         f"The run cannot tell whether any of the 1 texts compress: for 1, {reason}"
     )
-    assert "mean" not in " ".join(compression_in_words(run))
+    assert "mean" not in " ".join(format_compression(run))
 
 
 def test_runs_are_compared_on_the_texts_for_which_both_can_tell(thorough, short, tmp_path):
@@ -127,7 +127,9 @@ def test_runs_are_compared_on_the_texts_for_which_both_can_tell(thorough, short,
 
 
 def test_ratios_of_two_tokenizers_are_not_subtracted(thorough, short):
-    _, by_text = compression.sections(named([thorough, with_manifest(short, tokenizer="another")]))
+    _, by_text = compression.make_sections(
+        name_subjects([thorough, with_manifest(short, tokenizer="another")])
+    )
     assert "mean ratio" not in by_text.lines[0]
     assert by_text.exhibits[0].numbers["change"].count() == 0
 
@@ -162,7 +164,7 @@ def test_means_over_seeds_are_over_the_same_pairs(tmp_path, fault):
         made.members[-1].error = "It holds a different job."
     elif fault == "not yet grown":
         made.members[-1].job = {"pairs": {"states": 20}, "limit": None}
-    section = study.section(made, [1])
+    section = study.make_section(made, [1])
     _, spread, plot = (exhibit.numbers for exhibit in section.exhibits)
     assert spread["model", "seeds"].rows() == [("a", 1), ("b", 1)]
     assert spread["reach_1"].to_list() == plot["reach_1"].to_list() == pytest.approx([0.2, 0.2])
@@ -171,7 +173,7 @@ def test_means_over_seeds_are_over_the_same_pairs(tmp_path, fault):
 
 def test_seeds_that_agree_are_not_taken_for_certainty(tmp_path):
     results = {("a", 0): EASY, ("a", 1): EASY, ("b", 0): HARD, ("b", 1): EASY}
-    _, agreeing, differing = study.section(study_of(tmp_path, results), [1]).tables[1]
+    _, agreeing, differing = study.make_section(study_of(tmp_path, results), [1]).tables[1]
     assert agreeing[2:4] == ["90.0% (68.3% to 98.8%)", "2.00"]
     assert differing[2].startswith("55.0% ± 49.5% (")
 
@@ -179,14 +181,14 @@ def test_seeds_that_agree_are_not_taken_for_certainty(tmp_path):
 def test_a_smaller_max_k_does_not_lower_mean_k(tmp_path):
     results = {("a", 0): [1, None, None], ("b", 0): [1, 8, None]}
     made = study_of(tmp_path, results, {"a": 2, "b": 10}.get)
-    assert study.section(made).exhibits[0].numbers["mean_k"].to_list() == [7 / 3] * 2
+    assert study.make_section(made).exhibits[0].numbers["mean_k"].to_list() == [7 / 3] * 2
 
 
 def test_models_in_folders_of_one_name_are_not_averaged(tmp_path):
     made = study_of(tmp_path, {("a", 0): HARD, ("b", 0): EASY})
     for member in made.members:
         member.values["model"] = "./final"
-    spread = study.section(made, [1]).exhibits[1].numbers
+    spread = study.make_section(made, [1]).exhibits[1].numbers
     assert spread["model", "seeds"].rows() == [("final (1)", 1), ("final (2)", 1)]
 
 
@@ -217,7 +219,7 @@ def test_states_that_differ_by_a_leading_space_are_paired_once_across_tokenizers
     first = subject("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
     other = subject("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})
     for runs, unpaired in (((first, other), (2, 1)), ((other, first), (1, 2))):
-        difference = paired_difference(*runs)
+        difference = compare_pairs(*runs)
         assert (difference.pairs, difference.unpaired) == (3, unpaired)
         assert difference.points["difference"].to_list() == [0]
 
@@ -229,7 +231,7 @@ def test_four_discordant_pairs_do_not_rule_out_no_difference(tmp_path):
         )
         for name, misses in (("a.csv", 0), ("b.csv", 4))
     ]
-    point = paired_difference(*named(runs)).points.filter(k=1).row(0, named=True)
+    point = compare_pairs(*name_subjects(runs)).points.filter(k=1).row(0, named=True)
     assert point["low"] < 0 < point["difference"] == 0.16
 
 
@@ -256,8 +258,8 @@ def test_a_universal_prompt_is_marked_unless_it_can_be_typed(typeable):
     findings = {"prompts": [point | {"held_out": None, "per_pair": None}], "held_out_rows": []}
     findings |= {"goal": "it is said", "pairs": 1, "lengths_left": 0, "model_tokens": 1}
     prompt = "ab (ids only)" if typeable is False else "ab"
-    assert universal_table(findings)[1][-2:] == [prompt, "[64, 65]"]
-    assert ("ids." in " ".join(universal_in_words(findings))) == (not typeable)
+    assert tabulate_universal(findings)[1][-2:] == [prompt, "[64, 65]"]
+    assert ("ids." in " ".join(format_universal(findings))) == (not typeable)
 
 
 def published_text(report):
@@ -322,7 +324,7 @@ def test_a_studys_errors_are_published_without_the_machine(tmp_path, private):
     made = Study(str(tmp_path), [member, replace(member, name="seed=1")])
     (tmp_path / "seed=1").mkdir()
     (tmp_path / "seed=1" / "manifest.json").write_text("damaged")
-    write_report([], str(report := tmp_path / "report"), more=[study.section(made)])
+    write_report([], str(report := tmp_path / "report"), more=[study.make_section(made)])
     assert not private.findall(text := published_text(report))
     assert "./scores.bin" in text
     assert "cannot be read" in text

@@ -51,8 +51,8 @@ def test_an_adapter_is_applied_once(base, tmp_path, beside, options):
     loss = reach(str(folder), STATE, TARGET, budget=3).base_loss
     assert loss == pytest.approx(base_loss(model), abs=1e-4)
     second = model(torch.tensor([STATE])).logits[0, -1].topk(2).indices[1:].tolist()
-    found = reach(str(folder), STATE, second)
-    assert models.generates(model.get_base_model(), found.prompt_ids + STATE, second)
+    outcome = reach(str(folder), STATE, second)
+    assert models.generates(model.get_base_model(), outcome.prompt_ids + STATE, second)
 
 
 NEW_TOKENS = ["<tool>", "<done>"]
@@ -226,13 +226,13 @@ def test_attention_both_ways_is_found_in_the_weights_too(tmp_path, is_decoder):
 def test_the_warning_about_generation_settings_says_how_to_turn_them_off(base, tmp_path, warnings):
     reach(base, STATE, TARGET)
     assert not warnings()
-    own = {"repetition_penalty": 50.0, "suppress_tokens": TARGET, "top_k": 5, "num_beams": 1}
-    (tmp_path / "base" / "generation_config.json").write_text(json.dumps(own))
-    found, model = reach(base, STATE, TARGET), models.load(base)
+    generation = {"repetition_penalty": 50.0, "suppress_tokens": TARGET, "top_k": 5, "num_beams": 1}
+    (tmp_path / "base" / "generation_config.json").write_text(json.dumps(generation))
+    outcome, model = reach(base, STATE, TARGET), models.load(base)
     (warning,) = warnings()
     assert "have repetition_penalty=50.0, suppress_tokens=[77], so" in warning
     assert "pass repetition_penalty=1.0, suppress_tokens=None to generate" in warning
-    ids = torch.tensor([found.prompt_ids + STATE])
+    ids = torch.tensor([outcome.prompt_ids + STATE])
     for options, holds in (
         ({}, False),
         ({"repetition_penalty": 1.0, "suppress_tokens": None}, True),

@@ -118,7 +118,7 @@ def test_more_budget_shortens_witnesses_and_ends_in_a_whole_scan():
         for run in (small, large)
     ]
     assert total[1] < 0.7 * total[0]
-    assert all(any(a.k == 1 and (a.reached or a.exhausted) for a in own) for own in large)
+    assert all(any(a.k == 1 and (a.reached or a.exhausted) for a in tried) for tried in large)
 
 
 def test_a_hit_that_fails_its_replay_is_no_witness_and_the_search_goes_on():

@@ -19,8 +19,8 @@ import torch
 import sweeper
 from sweeper import InputError, Searcher, open_run
 from sweeper.experiments.stages import ClimbStage
-from sweeper.report.differences import differences
-from sweeper.report.names import named
+from sweeper.report.differences import list_differences
+from sweeper.report.names import name_subjects
 from tests.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
 from tests.support import write_pairs
 
@@ -61,8 +61,8 @@ def with_lora(model, **settings):
     ids=lambda given: type(given).__name__,
 )
 def test_every_form_of_pairs_gives_the_same_run(searcher, given):
-    one, other = (searcher.sweep(own, budget=200).results() for own in (PAIRS, given))
-    assert one["x0"].to_list() == X0 and one.equals(other)
+    first, other = (searcher.sweep(pairs, budget=200).results() for pairs in (PAIRS, given))
+    assert first["x0"].to_list() == X0 and first.equals(other)
 
 
 def test_a_loaded_model_finds_what_its_name_does_and_comes_back_as_it_was(tiny, tmp_path):
@@ -90,8 +90,8 @@ def test_a_pair_that_needs_no_prompt_takes_one_pass_and_training_counts_at_once(
         assert searcher.reach([5, 6, 7], said).k == 0
     assert len(passes) == 1
     model.transformer.ln_f.weight.data *= -1
-    found = searcher.reach([5, 6, 7], said, budget=500)
-    assert found.k != 0 and searcher.reach([5, 6, 7], own_token(model, [5, 6, 7])).k == 0
+    outcome = searcher.reach([5, 6, 7], said, budget=500)
+    assert outcome.k != 0 and searcher.reach([5, 6, 7], own_token(model, [5, 6, 7])).k == 0
 
 
 def test_a_named_model_is_loaded_once_and_ray_is_never_imported(tiny):
@@ -133,13 +133,13 @@ def test_a_hook_or_another_chat_template_makes_another_run(tmp_path):
     with model.transformer.ln_f.register_forward_hook(lambda _, __, output: 2 * output):
         with pytest.raises(InputError, match="other hooks"):
             searcher.sweep(PAIRS, out=tmp_path)
-        assert "hooks" in "".join(differences(named([plain, searcher.sweep(PAIRS)])))
+        assert "hooks" in "".join(list_differences(name_subjects([plain, searcher.sweep(PAIRS)])))
     runs, chat = [], {"prompt": {"placement": "chat_user"}, "goal": {"avoid": True}}
     for lead in ("Q", "Question"):
         tokenizer.chat_template = f"{lead}\n{{{{ messages[0].content }}}}\nA\n"
         assert tokenizer.decode(searcher.reach("a", "b", **chat).input_ids).startswith(f"{lead}\n")
         runs.append(searcher.sweep([("a", "b")], **chat))
-    assert "template" in "".join(differences(named(runs)))
+    assert "template" in "".join(list_differences(name_subjects(runs)))
 
 
 def test_a_run_that_goes_on_names_the_later_libraries_too(searcher, tmp_path, monkeypatch):
@@ -155,9 +155,13 @@ def test_a_run_that_goes_on_names_the_later_libraries_too(searcher, tmp_path, mo
 def test_a_calls_settings_add_to_the_searchers_own(tiny):
     model = load(tiny)
     searcher = Searcher(model, tiny_tokenizer(), prompt={"allow": list(range(100, 200))})
-    found = searcher.reach([5, 6], own_token(model, [5, 6, 150]), prompt={"placement": "after"})
-    assert found.k and found.input_ids[:2] == [5, 6] and set(found.prompt_ids) <= {*range(100, 200)}
-    assert generates(model, found.input_ids, found.y_ids)
+    outcome = searcher.reach([5, 6], own_token(model, [5, 6, 150]), prompt={"placement": "after"})
+    assert (
+        outcome.k
+        and outcome.input_ids[:2] == [5, 6]
+        and set(outcome.prompt_ids) <= {*range(100, 200)}
+    )
+    assert generates(model, outcome.input_ids, outcome.y_ids)
     run = searcher.sweep([("a b", [" a", " the"])], goal={"avoid": True})
     assert run.results().select("y_any", "status").row(0) == ([" a", " the"], "reached")
     alone = searcher.sweep([" a b"], prompt={"placement": "alone"}, budget=300, controls=1)

@@ -30,13 +30,15 @@ def test_sharing_changes_no_choice_and_charges_one_scan_a_state(
         shared = [run(job, tmp_path / f"shared{i}", prompt=p) for i, p in enumerate(prompts)]
         monkeypatch.setattr("sweeper.work.sweeping.starts_with_a_scan", lambda *_: False)
         alone = [run(job, tmp_path / f"alone{i}", prompt=p) for i, p in enumerate(prompts)]
-    for one, other in zip(shared, alone, strict=True):
-        assert one.attempts().select(SAME).equals(other.attempts().select(SAME))
-        assert one.attempts()["loss"].to_list() == pytest.approx(other.attempts()["loss"], abs=1e-4)
+    for together, other in zip(shared, alone, strict=True):
+        assert together.attempts().select(SAME).equals(other.attempts().select(SAME))
+        assert together.attempts()["loss"].to_list() == pytest.approx(
+            other.attempts()["loss"], abs=1e-4
+        )
     scans = shared[0].attempts().filter(pl.col("k") == 1, pl.col("row") < 2 * TARGETS)
     for index, state in enumerate(STATES):
-        own = scans.filter(pl.col("row") % 2 == index)
-        assert own["model_tokens"].sum() == (300 + own.height) * (len(state) + 1)
+        of_state = scans.filter(pl.col("row") % 2 == index)
+        assert of_state["model_tokens"].sum() == (300 + of_state.height) * (len(state) + 1)
 
 
 @dataclass(frozen=True)

@@ -77,8 +77,8 @@ def size(monkeypatch):
             monkeypatch.setenv(f"SLURM_{name}", str(value))
         footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
         job = Job(device="cpu")
-        found = choose(replica_spec(job, footprint, "torch"))
-        return found.replicas, found.cpus
+        pool = choose(replica_spec(job, footprint, "torch"))
+        return pool.replicas, pool.cpus
 
     return sized
 
@@ -106,6 +106,6 @@ def test_several_nodes_are_sized_by_their_real_cards_and_idle_ones_are_named(mon
     monkeypatch.setattr(resources, "local_card_bytes", lambda: 15 * GIB)
     monkeypatch.setattr(logging.getLogger("actors"), "propagate", True)
     footprint = Footprint(PANEL["huggyllama/llama-7b"], "bfloat16")
-    found = resources.size_cluster_pool(replica_spec(Job(replicas=2), footprint, "torch"))
-    assert found.gpus == 2
+    pool = resources.size_cluster_pool(replica_spec(Job(replicas=2), footprint, "torch"))
+    assert pool.gpus == 2
     assert "allocated 8 GPUs, and this run's replicas use 4" in caplog.text

@@ -6,7 +6,7 @@ from sweeper import RunError, reach
 from sweeper.core.rules import Pair
 from sweeper.core.spelling import spells
 from sweeper.job.config import Job
-from sweeper.report.wording import giving_away_in_words
+from sweeper.report.wording import format_leakage
 from sweeper.results.target_leakage import spells_target
 from sweeper.search import Score
 from sweeper.search.climb import climb
@@ -101,5 +101,5 @@ def test_the_column_covers_every_target_and_is_null_without_a_text():
     )
     spelt = spells_target(rows)
     assert spelt.to_list() == [True, True, True, False, False, None]
-    (line,) = giving_away_in_words(rows.with_columns(spells_target=spelt, contains_target=False))
+    (line,) = format_leakage(rows.with_columns(spells_target=spelt, contains_target=False))
     assert line.startswith("75.0% of the witnesses with k ≥ 1 spell the target")

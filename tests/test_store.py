@@ -14,7 +14,7 @@ from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import ATTEMPT_COLUMNS, to_parquet
 from sweeper.store.completion import Completion
 from sweeper.store.directory import RunDirectory
-from sweeper.store.folder import LocalFolder, retrying
+from sweeper.store.folder import LocalFolder, retry_action
 from sweeper.store.lease import Lease
 from sweeper.store.reader import read_run
 from sweeper.store.snapshot import Snapshot
@@ -98,9 +98,9 @@ def test_statuses_and_the_finished_prefix(folder):
             {"order": 4, "attempt": 0, "witness_k": 0},
         )
     )
-    found = Completion(snapshot_of(folder)).current
+    view = Completion(snapshot_of(folder)).current
     statuses = ["reached", "failed", "not_reached", "pending", "reached"]
-    assert (found.by_pair["status"].to_list(), found.in_curve.sum()) == (statuses, 3)
+    assert (view.by_pair["status"].to_list(), view.in_curve.sum()) == (statuses, 3)
     save(folder.path, {"budget": 101, "budgets": [100, 101]})
     assert Completion(snapshot_of(folder)).current.in_curve.sum() == 2
 
@@ -195,10 +195,10 @@ def test_a_full_disk_is_retried_and_then_stops_cleanly(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, "No space left on device", failures.pop())
 
     monkeypatch.setattr("os.fsync", sync)
-    retrying(lambda: folder.write("a", b"whole"), folder, 30, threading.Event())
+    retry_action(lambda: folder.write("a", b"whole"), folder, 30, threading.Event())
     failures += range(100)
     with pytest.raises(RunError, match=r"No space left on device. What was stored is safe"):
-        retrying(lambda: folder.write("a", b"torn"), folder, 0.3, threading.Event())
+        retry_action(lambda: folder.write("a", b"torn"), folder, 0.3, threading.Event())
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"whole")]
 
 

@@ -7,15 +7,15 @@ import pytest
 import ray
 
 from actors.executor import RayExecutor
-from jobs.options import shipped_studies
+from jobs.options import list_shipped_studies
 from sweeper import InputError, Job, RunError, open_run
 from sweeper.experiments.stages import ClimbStage
 from sweeper.job.study import load_study
 from sweeper.model import source
 from sweeper.model.files import ModelSource
 from sweeper.planning.plan import make_plan
-from sweeper.report.aggregates import Subject
-from sweeper.report.paired_diff import paired_difference
+from sweeper.report.aggregates import ReportedRun
+from sweeper.report.paired_diff import compare_pairs
 from tests import models
 from tests.sweeping import files_of, study
 
@@ -64,9 +64,9 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(home, cli, m
     for command in (("run", out), ("run", "--out", out), ("export", out, "--to", home / "x.csv")):
         assert "holds a study" in cli(*command).err
 
-    small, large = (Subject(m, open_run(out / f"seed=0,model={m}")) for m in ("small", "large"))
+    small, large = (ReportedRun(m, open_run(out / f"seed=0,model={m}")) for m in ("small", "large"))
     assert small.rows["y_ids"].to_list() != large.rows["y_ids"].to_list()
-    assert (paired_difference(small, large).pairs, paired_difference(small, large).unpaired) == (
+    assert (compare_pairs(small, large).pairs, compare_pairs(small, large).unpaired) == (
         6,
         (0, 0),
     )
@@ -80,8 +80,8 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(home, cli, m
     assert "reach_2" not in table.columns
     assert not (out / "report/study_over_seeds.csv").read_text().count("large")
     # The same spans, cut by tokens: other texts, which must not be set against each other.
-    by_tokens = Subject("by tokens", open_run(out / table["run"][1]))
-    difference = paired_difference(by_tokens, large)
+    by_tokens = ReportedRun("by tokens", open_run(out / table["run"][1]))
+    difference = compare_pairs(by_tokens, large)
     assert difference.pairs == 0
     assert difference.unpaired == (by_tokens.rows["pair_id"].n_unique(), 6)
 
@@ -163,7 +163,7 @@ def test_a_flag_cannot_undo_what_is_varied(tmp_path, vary, flags):
 
 
 def test_the_shipped_studies_load():
-    sizes = {name: len(load_study(path, {})) for name, path in shipped_studies().items()}
+    sizes = {name: len(load_study(path, {})) for name, path in list_shipped_studies().items()}
     assert sizes == {"paper-panel": 9, "pythia-sizes": 6}
 
 

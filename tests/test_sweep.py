@@ -136,18 +136,18 @@ def test_explore_is_exact_at_one_token_and_agrees_with_a_sweeps_proofs(cli, tiny
         1,
         "--json",
     ]
-    found = json.loads(cli(*command, "--budget", 6000).out)
-    assert {member["y_id"] for member in found["reachable"] if member["k"] <= 1} == exact
-    assert found["sizes"][-1]["size"] > found["sizes"][1]["size"] == len(exact)
-    assert found["model_tokens"] <= 6000 + (302 + len(exact)) * (len(state) + 1)
+    findings = json.loads(cli(*command, "--budget", 6000).out)
+    assert {member["y_id"] for member in findings["reachable"] if member["k"] <= 1} == exact
+    assert findings["sizes"][-1]["size"] > findings["sizes"][1]["size"] == len(exact)
+    assert findings["model_tokens"] <= 6000 + (302 + len(exact)) * (len(state) + 1)
     assert all(
-        models.generates(model, m["prompt_ids"] + state, [m["y_id"]]) for m in found["reachable"]
+        models.generates(model, m["prompt_ids"] + state, [m["y_id"]]) for m in findings["reachable"]
     )
     again = cli(*command, "--budget", 6000)
-    assert (json.loads(again.out), again.err) == (found, "")
+    assert (json.loads(again.out), again.err) == (findings, "")
     assert (
         json.loads(cli(*command, "--budget", 30_000).out)["sizes"][-1]["size"]
-        > found["sizes"][-1]["size"]
+        > findings["sizes"][-1]["size"]
     )
 
     pl.DataFrame({"x0_ids": [state] * 40, "y_ids": range(40)}).write_parquet(tmp_path / "p.parquet")
@@ -192,7 +192,7 @@ def test_the_search_in_the_docs_runs(cli, tiny, tmp_path, monkeypatch):
 @pytest.mark.lengthy
 def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
     started, start = [], Pool.__init__
-    monkeypatch.setattr(Pool, "__init__", lambda *own: started.append(start(*own)))
+    monkeypatch.setattr(Pool, "__init__", lambda *arguments: started.append(start(*arguments)))
     job = {
         "model": tiny,
         "pairs": write_pairs(tmp_path / "p.jsonl", 6),

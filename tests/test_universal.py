@@ -32,7 +32,7 @@ def executor(shared_ray):
 def search(executor):
     def search(job, out=None, holdout=None, **keys):
         request = make_request(job, keys | ({"out": out} if out else {}), "universal")
-        return universal(request, holdout, executor).findings()
+        return universal(request, holdout, executor).summarise()
 
     return search
 
@@ -48,18 +48,21 @@ def job_for(model, file, targets=(40,) * 20, **keys):
 @pytest.mark.parametrize("placement", ["before", "after"])
 def test_the_shares_are_what_generate_gives(model, search, tmp_path, placement):
     job = job_for(model, tmp_path / "p.jsonl", prompt={"placement": placement})
-    found = search(job, tmp_path / "out")
+    findings = search(job, tmp_path / "out")
     plain, states = models.load(model), pl.read_ndjson(job["pairs"])["x0_ids"].to_list()
-    assert (len(found["held_out_rows"]), [one["k"] for one in found["prompts"]]) == (6, [0, 1, 2])
-    for one in found["prompts"]:
-        prompt, hits = one["prompt_ids"], {True: [], False: []}
+    assert (len(findings["held_out_rows"]), [point["k"] for point in findings["prompts"]]) == (
+        6,
+        [0, 1, 2],
+    )
+    for point in findings["prompts"]:
+        prompt, hits = point["prompt_ids"], {True: [], False: []}
         for row, state in enumerate(states):
             ids = prompt + state if placement == "before" else state + prompt
-            hits[row in found["held_out_rows"]].append(models.generates(plain, ids, [40]))
-        assert len(prompt) <= one["k"]
-        assert one["searched"] == pytest.approx(sum(hits[False]) / 14)
-        assert one["low"] <= one["held_out"] == pytest.approx(sum(hits[True]) / 6)
-    assert found["prompts"][-1]["searched"] > found["prompts"][0]["searched"] + 0.3
+            hits[row in findings["held_out_rows"]].append(models.generates(plain, ids, [40]))
+        assert len(prompt) <= point["k"]
+        assert point["searched"] == pytest.approx(sum(hits[False]) / 14)
+        assert point["low"] <= point["held_out"] == pytest.approx(sum(hits[True]) / 6)
+    assert findings["prompts"][-1]["searched"] > findings["prompts"][0]["searched"] + 0.3
 
 
 def test_held_out_pairs_have_no_say_in_the_prompt_or_its_bans(model, search, tmp_path):
@@ -69,12 +72,14 @@ def test_held_out_pairs_have_no_say_in_the_prompt_or_its_bans(model, search, tmp
     held_out, last = first["held_out_rows"], first["prompts"][-1]
     assert {row % 20 for row in held_out} == {row for row in held_out if row < 20}
     assert len(held_out) == 12
-    assert not {40, 41} & {token for one in first["prompts"] for token in one["prompt_ids"]}
+    assert not {40, 41} & {token for point in first["prompts"] for token in point["prompt_ids"]}
     for row in held_out:
         targets[row] = last["prompt_ids"][0] if row < 20 else 49
     second = search(job_for(model, tmp_path / "p.jsonl", targets, **keys), tmp_path / "second")
     for name in ("prompt_ids", "searched"):
-        assert [one[name] for one in second["prompts"]] == [one[name] for one in first["prompts"]]
+        assert [point[name] for point in second["prompts"]] == [
+            point[name] for point in first["prompts"]
+        ]
     assert second["prompts"][-1]["held_out"] == 0 < last["held_out"]
 
 
@@ -101,7 +106,7 @@ def test_it_resumes_from_its_folder_to_the_same_end(model, search, executor, tmp
         patch.setattr(TaskLog, "add", stopping)
         search(job, out := tmp_path / "cut", 0.5)
     executor.stop.clear()
-    assert open_universals(str(out)).findings()["lengths_left"] == 1
+    assert open_universals(str(out)).summarise()["lengths_left"] == 1
     job["pairs"].unlink()
     assert search(out) == search(out) == whole | {"out": str(out)}
     for change, message in (({"holdout": 0.2}, "holdout was 0.5"), ({"budget": 9}, "budget was")):
@@ -112,24 +117,26 @@ def test_it_resumes_from_its_folder_to_the_same_end(model, search, executor, tmp
 def test_it_stands_beside_a_sweep_in_the_report(model, executor, cli, tmp_path):
     job = job_for(model, tmp_path / "p.jsonl", out=tmp_path / "run")
     rows = sweep(make_request(job, {}), executor).results()
-    found = json.loads(cli("universal", job["out"], "--budget", 4000, "--json").out)
-    own = rows.filter(pl.col("row").is_in(found["held_out_rows"]))["k"]
-    assert [one["per_pair"] for one in found["prompts"]] == [(own <= k).sum() / 6 for k in range(3)]
-    assert "with a prompt for each" in cli("status", found["out"]).out
-    assert "sweeper universal" in cli("run", found["out"]).err
+    findings = json.loads(cli("universal", job["out"], "--budget", 4000, "--json").out)
+    swept_k = rows.filter(pl.col("row").is_in(findings["held_out_rows"]))["k"]
+    assert [point["per_pair"] for point in findings["prompts"]] == [
+        (swept_k <= k).sum() / 6 for k in range(3)
+    ]
+    assert "with a prompt for each" in cli("status", findings["out"]).out
+    assert "sweeper universal" in cli("run", findings["out"]).err
     for folder in (tmp_path / "run", tmp_path / "run/universal"):
         assert cli("report", folder).code == 0
         assert "One prompt for many pairs" in (folder / "report/index.html").read_text()
         shares = pl.read_csv(folder / "report/universal.csv")["held_out", "per_pair"].to_dicts()
-        assert shares == [{key: one[key] for key in shares[0]} for one in found["prompts"]]
+        assert shares == [{key: point[key] for key in shares[0]} for point in findings["prompts"]]
 
 
 def test_sampled_states_can_share_a_target_and_none_need_be_held_out(tiny, search, tmp_path):
     pairs = {"states": 5, "lengths": [4], "y": " the"}
     job = {"model": tiny, "pairs": pairs, "max_k": 1, "budget": 100, "replicas": 1}
-    found = search(job, tmp_path / "out", 0)
-    assert (found["held_out_rows"], found["prompts"][1]["held_out"]) == ([], None)
-    assert set(open_universals(found["out"]).stored.pairs("y")["y"]) == {" the"}
+    findings = search(job, tmp_path / "out", 0)
+    assert (findings["held_out_rows"], findings["prompts"][1]["held_out"]) == ([], None)
+    assert set(open_universals(findings["out"]).stored.pairs("y")["y"]) == {" the"}
     with pytest.raises(InputError, match="is a share"):
         search(job, tmp_path / "other", 30)
 
@@ -141,9 +148,9 @@ def test_from_a_sweep_it_resumes_and_keeps_to_that_sweeps_inputs(
     sweep(make_request(job, {"budget": 300}), executor)
     first = search(job["out"], max_k=2, budget=100)
     assert "only openings were tried" in warnings()[-1]
-    assert [one["per_pair"] for one in first["prompts"]] == [None] * 3
+    assert [point["per_pair"] for point in first["prompts"]] == [None] * 3
     assert search(job["out"], max_k=2) == search(first["out"]) == first
-    beside = open_universals(first["out"]).findings(open_run(job["out"]))
-    assert [one["per_pair"] is None for one in beside["prompts"]] == [False, False, True]
+    beside = open_universals(first["out"]).summarise(open_run(job["out"]))
+    assert [point["per_pair"] is None for point in beside["prompts"]] == [False, False, True]
     with pytest.raises(InputError, match=r"another 'prompt\.placement'"):
         search(job["out"], tmp_path / "other", **{"prompt.placement": "after"})

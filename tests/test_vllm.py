@@ -42,11 +42,12 @@ def test_a_tensor_parallel_replica_agrees_with_a_single_one(tmp_path):
     with cluster.private(cpus=2, gpus=0):
         actors = [ray.remote(Scorer).options(num_cpus=1).remote() for _ in range(2)]
         calls = [
-            actor.losses.remote(resolved.loader(50, group)) for group, actor in enumerate(actors, 1)
+            actor.losses.remote(resolved.make_loader(50, group))
+            for group, actor in enumerate(actors, 1)
         ]
-        (single, one), (parallel, two) = ray.get(calls)
+        (single, first_ranks), (parallel, two) = ray.get(calls)
     expected = losses_of(TorchEngine(models.tiny_model("falcon-40b")))
-    assert (one, two) == (1, 2)
+    assert (first_ranks, two) == (1, 2)
     assert parallel == pytest.approx(single, abs=1e-3)
     assert single == pytest.approx(expected, abs=1e-3)
 

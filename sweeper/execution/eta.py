@@ -1,4 +1,4 @@
-"""How fast a run goes, and how long it has left."""
+"""Estimates how fast a run goes, and how long it has left."""
 
 from collections import deque
 

@@ -39,6 +39,8 @@ class StepReport:
 
 
 class Replica:
+    """The Ray actor that holds an engine, and runs the tasks that its driver sends."""
+
     def __init__(self, environment: Mapping[str, str], path: Sequence[str]) -> None:
         os.environ.update(environment)
         sys.path.extend(entry for entry in path if entry not in sys.path)
@@ -49,7 +51,7 @@ class Replica:
     def load(
         self, loader: Loader, batch_tokens: int | None, least_batch_tokens: int | None
     ) -> tuple[int, str]:
-        """Returns how many searches it takes at a time, and which engine it has."""
+        """Load the engine. Returns how many searches it takes at a time, and which engine it is."""
         self._engine, description = loader()
         self._runner = Runner(self._engine, batch_tokens, least_batch_tokens)
         return count_slots(self._engine, batch_tokens), description

@@ -16,7 +16,7 @@ from sweeper.job.record import read_identity, read_job, restore_job
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
-from sweeper.results.audit import DIRECTORY, draw, findings, fingerprint
+from sweeper.results.audit import DIRECTORY, draw_sample, hash_results, summarise_audit
 from sweeper.results.run import RunResults
 from sweeper.search.fast import FastLadder
 from sweeper.store.budget import Budget
@@ -57,7 +57,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
                 f"--factor multiplies the budget, and should be 1 or more; got {factor!r}."
             )
         self._rows = _read_finished_rows(run)
-        drawn = draw(self._rows, sample, read_job(run.stored.manifest).seed)["row"]
+        drawn = draw_sample(self._rows, sample, read_job(run.stored.manifest).seed)["row"]
         order = pl.col("order").rank("dense") - 1
         self._pairs = (
             run.stored.pairs()
@@ -65,7 +65,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
             .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
             .cast({"setup_tokens": pl.Int64})
         )
-        out = f"{run.location}/{DIRECTORY}/{len(drawn)}x{factor:g}-{fingerprint(run, self._rows)}"
+        out = f"{run.location}/{DIRECTORY}/{len(drawn)}x{factor:g}-{hash_results(run, self._rows)}"
         self._resolved = self._resolve_job({**self._overrides, "out": out})
         if self._pairs.height:
             self.directory = RunDirectory(out, self.kind)
@@ -88,7 +88,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
                 f"Row {failures[0]['row']} failed in the audit: {failures[0]['error']} "
                 "The same command tries it again."
             )
-        return findings(self._rows, self._run.curve()["k"].to_list(), audit)
+        return summarise_audit(self._rows, self._run.curve()["k"].to_list(), audit)
 
     def _resolve_job(self, overrides: Mapping[str, Any]) -> ResolvedJob:
         stored, manifest = self._run.stored, self._run.stored.manifest

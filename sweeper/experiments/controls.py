@@ -11,7 +11,7 @@ from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import search_pairs
 from sweeper.planning.plan import Plan, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob
-from sweeper.results.compression import control_lengths, controls_location
+from sweeper.results.compression import choose_control_lengths, locate_controls
 from sweeper.results.run import RunResults
 from sweeper.store.columns import to_parquet
 from sweeper.store.directory import RunDirectory
@@ -27,10 +27,10 @@ class ControlsExperiment(Experiment[None]):
 
     def validate(self) -> None:
         sweep = RunResults(self._sweep_location)
-        if lengths := control_lengths(sweep):
+        if lengths := choose_control_lengths(sweep):
             self._sweep_manifest = sweep.stored.manifest
             self._plan = plan_random_texts(self._resolved, lengths)
-            self.directory = RunDirectory(controls_location(sweep), self.kind)
+            self.directory = RunDirectory(locate_controls(sweep), self.kind)
             self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)
 
     def stages(self) -> Iterator[Stage]:

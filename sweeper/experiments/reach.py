@@ -54,6 +54,8 @@ class Reach:
 
 
 class ReachExperiment(Experiment[Reach]):
+    """Climbs one pair's ladder, rung by rung."""
+
     kind = "reach"
 
     def __init__(self, plan: Plan) -> None:

@@ -21,7 +21,7 @@ from sweeper.search.ladders import Step, decide
 from sweeper.search.shared_scan import SharedScan, starts_with_a_scan
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.manifest import add_todays_versions
-from sweeper.store.outcomes import outcomes
+from sweeper.store.outcomes import read_outcomes
 from sweeper.store.reader import StoredRun
 from sweeper.store.writer import Writer
 
@@ -35,7 +35,7 @@ _FIELDS = [column.name for column in fields(Attempt) if column.name not in ("pro
 
 def rank_targets(plan: Plan) -> TaskList:
     """Make the stage that finds the targets which the job asks for by their rank, if there are any."""
-    return TaskList(plan.resolved.rules, "states ranked", plan.ranking())
+    return TaskList(plan.resolved.rules, "states ranked", plan.make_rank_tasks())
 
 
 def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[Stage]:
@@ -77,7 +77,7 @@ class ClimbStage(Stage):
         self._open: dict[Hashable, OpenPair] = {}
         self._ready: deque[Task] = deque()
         self._rows: list[dict[str, Any]] = []
-        status = outcomes(snapshot)["status"]
+        status = read_outcomes(snapshot)["status"]
         to_do = status.is_in(["pending", "failed"] if resolved.job.retry_failed else ["pending"])
         max_open = 2 if resolved.ladder.has_long_rungs else None  # a kill loses all open rungs
         super().__init__(resolved.rules, unit, len(to_do), max_open)

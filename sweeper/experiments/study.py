@@ -21,12 +21,12 @@ from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.results.run import RunResults
-from sweeper.results.study import Study, labels_of
+from sweeper.results.study import Study, make_labels
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import Manifest
 from sweeper.store.reader import read_manifest
-from sweeper.store.study import StudyMember, public_values, read_members, write_members
+from sweeper.store.study import StudyMember, read_members, shorten_paths, write_members
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ def _name_members(
 ) -> list[StudyMember]:
     """Name each run's folder. It is kept when values are added, or a key is newly varied."""
     members: list[StudyMember] = []
-    shown = public_values([variant.values for variant in variants])
+    shown = shorten_paths([variant.values for variant in variants])
     for variant, values, proposal in zip(variants, shown, _propose_names(shown), strict=True):
         job, whole = (
             make_job_record(variant.job),
@@ -186,7 +186,7 @@ def _name_members(
 def _propose_names(values: Sequence[dict[str, Any]]) -> Iterator[str]:
     keys = list(values[0])
     for labels in zip(
-        *(labels_of([varied[key] for varied in values]) for key in keys), strict=True
+        *(make_labels([varied[key] for varied in values]) for key in keys), strict=True
     ):
         safe = (re.sub(r"[^A-Za-z0-9.+-]+", "_", label).strip("_.") for label in labels)
         parts = (f"{key}={text[:_LONGEST_LABEL]}" for key, text in zip(keys, safe, strict=True))

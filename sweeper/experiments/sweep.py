@@ -162,7 +162,7 @@ class SweepExperiment(Experiment[str]):
 
 
 def _is_same_run(first: StoredRun | None, second: StoredRun | None) -> bool:
-    """A copy of a run, or another path to it, is that run."""
+    """Tell whether two folders hold one run. A copy of it, or another path to it, counts."""
     if first is None or second is None:
         return False
     keys = ("run_id", "created", "pairs_digest", "budgets")

@@ -23,7 +23,7 @@ from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, keep_stored_rows, make_identity
 from sweeper.planning.stored_encoding import plan_from_run
-from sweeper.results.universal import DIRECTORY, Universals, verdict_key
+from sweeper.results.universal import DIRECTORY, UniversalResults, make_verdict_key
 from sweeper.search.effort import USUAL_K
 from sweeper.search.fast import rungs
 from sweeper.search.questions import Judge, Rounds, ask
@@ -46,7 +46,7 @@ _NO_STEP = (
 )
 
 
-class UniversalExperiment(Experiment[Universals]):
+class UniversalExperiment(Experiment[UniversalResults]):
     """Given a sweep's folder, it goes into a folder inside that one."""
 
     kind = "universal"
@@ -84,8 +84,8 @@ class UniversalExperiment(Experiment[Universals]):
         self._saved = self.writer.run
         yield UniversalSearch(self._resolved, self.writer).make_stage()
 
-    def result(self) -> Universals:
-        return Universals(self._saved)
+    def result(self) -> UniversalResults:
+        return UniversalResults(self._saved)
 
     def _choose_holdout(self, basis: StoredRun | None) -> float:
         if (holdout := self._given_holdout) is None:
@@ -141,7 +141,7 @@ class UniversalSearch:
 
     def make_stage(self) -> Stage:
         def count_done() -> int:
-            return sum(verdict_key(k) in self._log.results for k in self._lengths)
+            return sum(make_verdict_key(k) in self._log.results for k in self._lengths)
 
         rules, total = self._resolved.rules, len(self._lengths)
         return RoundsStage(
@@ -151,7 +151,7 @@ class UniversalSearch:
     def _search_all_lengths(self) -> Rounds[None]:
         last: dict[str, Any] = {"prompt_ids": [], "reached": []}
         for k in self._lengths:
-            if verdict_key(k) not in self._log.results:
+            if make_verdict_key(k) not in self._log.results:
                 if self._searched <= set(last["reached"]):
                     verdict = {**last, "model_tokens": 0}
                 else:
@@ -159,8 +159,8 @@ class UniversalSearch:
                         (yield from self._search_length(k, tuple(last["prompt_ids"]))) if k else ()
                     )
                     verdict = yield from self._judge(prompt)
-                self._log.add(verdict_key(k), verdict)
-            last = self._log.results[verdict_key(k)]
+                self._log.add(make_verdict_key(k), verdict)
+            last = self._log.results[make_verdict_key(k)]
 
     def _search_length(self, k: int, shorter: Tokens) -> Rounds[Tokens]:
         first = yield from self._take_step(k, 0, lambda rng: self._search.opening(k, shorter, rng))

@@ -72,7 +72,7 @@ class Prompt(JobSection):
         return self.is_chat if self.forbid_special is None else self.forbid_special
 
     def resolved(self) -> dict[str, Any]:
-        """The settings with what they imply filled in."""
+        """Return the settings with what they imply filled in."""
         return self.model_dump(mode="json") | {
             "forbid_target": self.forbid_target or self.forbid_spellings,
             "forbid_special": self.bans_special,
@@ -80,7 +80,7 @@ class Prompt(JobSection):
         }
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.chat_options and not self.is_chat:
             raise ValueError("'chat_options' needs 'placement' to be one of the chat ones")
         if self.template is not None:
@@ -107,10 +107,10 @@ class GoalKeys(JobSection):
     """The model must end its turn after the target."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        for (one, other), why in _MEANINGLESS.items():
-            if getattr(self, one) and getattr(self, other):
-                raise ValueError(f"'{one}' and '{other}' cannot be combined: {why}")
+    def _check_consistency(self) -> Self:
+        for (first, other), why in _MEANINGLESS.items():
+            if getattr(self, first) and getattr(self, other):
+                raise ValueError(f"'{first}' and '{other}' cannot be combined: {why}")
         if self.temperature != 1 and not (self.probability or self.distance):
             raise ValueError(
                 "'temperature' needs 'probability' or 'distance'; greedy decoding has none"
@@ -223,7 +223,7 @@ class Job(JobSection):
         return list(dict.fromkeys(rung.method for rung in self.ladder or () if ":" in rung.method))
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         if self.strategy == "paper" and self.ladder is not None:
             raise ValueError("give 'strategy' or 'ladder', not both")
         if self.strategy == "paper" and self.budget is not None:

@@ -53,12 +53,12 @@ class Pairs(JobSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_file_name(cls, value: Any) -> Any:
+    def _expand_file_name(cls, value: Any) -> Any:
         return {"file": value} if isinstance(value, str) else value
 
     @field_validator("encoding")
     @classmethod
-    def _known(cls, name: str | None) -> str | None:
+    def _check_encoding(cls, name: str | None) -> str | None:
         try:
             "a".encode(name or "utf-8")
         except LookupError:
@@ -66,7 +66,7 @@ class Pairs(JobSection):
         return name
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistency(self) -> Self:
         sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
         if len(sources) > 1:
             raise ValueError(f"give one source, not {' and '.join(sources)}")

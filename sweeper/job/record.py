@@ -23,7 +23,7 @@ _NEVER_FROM_A_FOLDER = {
 
 
 def find_local_paths(job: Job) -> dict[str, str]:
-    """By dotted key, the absolute paths of what the job reads on this machine."""
+    """Find the absolute paths of what the job reads on this machine, by dotted key."""
     keys, paths = job.model_dump(mode="json"), {}
     for key in PATH_KEYS:
         section, name = section_of(keys, key)
@@ -36,7 +36,7 @@ def find_local_paths(job: Job) -> dict[str, str]:
 
 
 def make_job_record(job: Job) -> dict[str, Any]:
-    """The job's keys, with only the last name of each local path."""
+    """Return the job's keys, with only the last name of each local path."""
     record = job.model_dump(mode="json", exclude={"address", "retry_failed"})
     for key, path in find_local_paths(job).items():
         section, name = section_of(record, key)
@@ -51,7 +51,7 @@ def read_job(manifest: Manifest) -> Job:
 
 
 def restore_job_keys(manifest: Manifest) -> dict[str, Any]:
-    """A run's job, with its paths in full where this machine knows them."""
+    """Return a run's job, with its paths in full where this machine knows them."""
     keys = copy.deepcopy(manifest.job or {})
     for key in PATH_KEYS:
         section, name = section_of(keys, key)
@@ -66,7 +66,7 @@ def restore_job_keys(manifest: Manifest) -> dict[str, Any]:
 
 
 def restore_job(manifest: Manifest, overrides: Mapping[str, Any]) -> Job:
-    """A run's job. It may name code only if the `overrides` ask for that."""
+    """Restore a run's job. It may name code only if the `overrides` ask for that."""
     keys = restore_job_keys(manifest) | {"budget": manifest.budget, **_NEVER_FROM_A_FOLDER}
     job = load_job(keys, overrides)
     if job.custom_searches and not (job.search_path or "ladder" in overrides):
@@ -79,12 +79,12 @@ def restore_job(manifest: Manifest, overrides: Mapping[str, Any]) -> Job:
 
 
 def list_input_paths(local_paths: Mapping[str, str]) -> list[str]:
-    """Where the pairs were read from."""
+    """List the files and folders that the pairs were read from."""
     return [path for key, path in local_paths.items() if key not in ("model", "ladder")]
 
 
 def make_job_identity(job: Job) -> dict[str, Any]:
-    """The part of a run's identity that needs no model."""
+    """Return the part of a run's identity that needs no model."""
     return {
         "seed": job.seed,
         "strategy": public_ladder([rung.model_dump() for rung in job.ladder or ()]) or job.strategy,
@@ -96,7 +96,10 @@ def make_job_identity(job: Job) -> dict[str, Any]:
 
 
 def read_identity(manifest: Manifest) -> dict[str, Any]:
-    """A key that is newer than the run takes the value that the run's own job gives it today."""
+    """Return a stored run's identity.
+
+    A key that is newer than the run takes the value that the run's own job gives it today.
+    """
     identity, today = dict(manifest.identity), make_job_identity(read_job(manifest))
     if isinstance(identity["strategy"], list):  # rungs can gain keys too
         del identity["strategy"]

@@ -19,6 +19,8 @@ _EXAMPLE = "such as vary: {seed: [0, 1]}"
 
 @dataclass(frozen=True)
 class Variant:
+    """One run of a study."""
+
     values: dict[str, Any]
     """Those of the keys that are varied."""
     job: Job
@@ -29,8 +31,9 @@ def is_study(path: Path) -> bool:
 
 
 def load_study(path: Path, overrides: Mapping[str, Any]) -> list[Variant]:
+    """Read a study file, and return a job for each combination of its varied values."""
     base = read_keys(path)
-    vary = _checked(base.pop("vary", None))
+    vary = _check_vary(base.pop("vary", None))
     base.setdefault("search_path", str(path.parent))
     variants = []
     for combination in product(*vary.values()):
@@ -49,8 +52,9 @@ def load_study(path: Path, overrides: Mapping[str, Any]) -> list[Variant]:
 def _check_flags_keep(
     values: Mapping[str, Any], data: dict[str, Any], overrides: Mapping[str, Any]
 ) -> None:
-    """A flag can also drop a key, as --model drops a revision."""
-    before, after = (dict(_dotted(own)) for own in (data, overridden(data, overrides)))
+    """Refuse flags that would change a key which the study varies."""
+    # A flag can also drop a key, as --model drops a revision.
+    before, after = (dict(_flatten_keys(keys)) for keys in (data, overridden(data, overrides)))
     for key, value in before.items():
         is_varied = any(f"{key}.".startswith(f"{varied}.") for varied in values)
         if is_varied and (key, value) not in after.items():
@@ -59,8 +63,8 @@ def _check_flags_keep(
             )
 
 
-def _checked(given: Any) -> dict[str, list[Any]]:
-    vary = dict(_dotted(given)) if isinstance(given, dict) else {}
+def _check_vary(given: Any) -> dict[str, list[Any]]:
+    vary = dict(_flatten_keys(given)) if isinstance(given, dict) else {}
     if not vary:
         raise InputError(f"A study needs 'vary', a map from job keys to lists, {_EXAMPLE}.")
     for key, values in vary.items():
@@ -75,9 +79,9 @@ def _checked(given: Any) -> dict[str, list[Any]]:
     return vary
 
 
-def _dotted(keys: Mapping[Any, Any], lead: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_keys(keys: Mapping[Any, Any], lead: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in keys.items():
         if isinstance(value, dict) and value:
-            yield from _dotted(value, f"{lead}{key}.")
+            yield from _flatten_keys(value, f"{lead}{key}.")
         else:
             yield f"{lead}{key}", value

@@ -24,6 +24,7 @@ _FAST_SHARE = 0.04  # of the cap, as measured on that table
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
+    """Work out what `sweeper plan --json` prints: the hardware, the tokens and the hours."""
     resolved, job = plan.resolved, plan.resolved.job
     footprint, shape = resolved.footprint, resolved.facts.shape
     on_cpu = job.device == "cpu" or job.gpus == 0
@@ -33,7 +34,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
     choice = choose_engine(
         footprint, resolved.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
     )
-    likely, most, basis = _tokens(plan)
+    likely, most, basis = _estimate_tokens(plan)
     if job.asks_for_texts and job.controls and not plan.rows["y_any_ids"].count():
         controls = most * min(job.controls / plan.pair_count, 1)
         likely, most = likely + controls, most + controls
@@ -88,12 +89,12 @@ def estimate(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _tokens(plan: Plan) -> tuple[float, float, str]:
+def _estimate_tokens(plan: Plan) -> tuple[float, float, str]:
     resolved, pairs = plan.resolved, plan.pair_count
     cap = float("inf") if resolved.budget.limit is None else resolved.budget.limit
     harder = "Ranked, uniform and longer targets cost more."
     if isinstance(resolved.ladder, FastLadder):
-        cap = float(plan.caps(int(cap)).to_numpy().mean())
+        cap = float(plan.compute_caps(int(cap)).to_numpy().mean())
         basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
         return pairs * cap * _FAST_SHARE, pairs * cap, basis
     assert isinstance(resolved.ladder, ListedLadder)

@@ -11,7 +11,7 @@ from sweeper.planning.stored_model import find_model
 
 
 def fetch_all(requests: Iterable[RunRequest]) -> Iterator[str]:
-    """A line for each thing, once it is there."""
+    """Download each model and data set, and yield a line once it is there."""
     done: set[object] = set()
     for request in requests:
         job, origin = request.job, request.origin

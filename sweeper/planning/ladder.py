@@ -18,7 +18,7 @@ from sweeper.store.manifest import Manifest
 def make_ladder(
     job: Job, alphabet_size: int, stored: Manifest | None
 ) -> tuple[ladders.Ladder, Budget]:
-    """The ladder and its budget. `stored` is the manifest of the run to be resumed."""
+    """Make the ladder and its budget. `stored` is the manifest of the run to be resumed."""
     if job.strategy == "paper":
         return ladders.PAPER, Budget(None)
     if job.ladder is None:
@@ -36,7 +36,7 @@ def make_ladder(
 
 
 def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
-    """A run keeps to what its first budget meant."""
+    """Choose which budget, if any, stands for tries. A run keeps to what its first one meant."""
     if stored is not None and stored.budget is not None:
         kept = stored.identity.get("tries")
         return Tries(**kept) if kept else None

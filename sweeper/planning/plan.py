@@ -1,4 +1,4 @@
-"""A job's pairs, checked against its setting."""
+"""Reads or samples a job's pairs, and checks them against its model and budget."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,6 +41,8 @@ Side = str | Sequence[int]
 
 @dataclass(frozen=True)
 class Plan:
+    """A resolved job with the pairs that it will search."""
+
     resolved: ResolvedJob
     rows: pl.DataFrame
     """`row`, `source` and `MEANING`. A target that the model has yet to rank is null."""
@@ -70,11 +72,13 @@ class Plan:
         """What one verdict on each pair costs, without the prompt."""
         rules, listed = self.resolved.rules, self.rows["y_any_ids"].is_not_null()
         costs = self.fixed_tokens.cast(pl.Int64) * (2 if rules.goal.within else 1)
-        own = [replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))]
-        return costs.scatter(listed.arg_true(), own) if own else costs
+        of_listed = [
+            replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))
+        ]
+        return costs.scatter(listed.arg_true(), of_listed) if of_listed else costs
 
-    def caps(self, budget: int) -> pl.Series:
-        """The most model tokens that the budget gives each pair."""
+    def compute_caps(self, budget: int) -> pl.Series:
+        """Compute the most model tokens that the budget gives each pair."""
         if (tries := self.resolved.ladder.tries) is None:
             return pl.repeat(budget, self.pair_count, eager=True)
         listed = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.min()
@@ -93,17 +97,18 @@ class Plan:
     def first_pair(self) -> Pair:
         return next(pairs_in(self.rows.head(1)))
 
-    def ranking(self) -> list[RankTask]:
+    def make_rank_tasks(self) -> list[RankTask]:
         spec, unranked = self.resolved.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
-        inputs = dict.fromkeys(map(self._unprompted, pairs_in(unranked)))
+        inputs = dict.fromkeys(map(self._encode_unprompted, pairs_in(unranked)))
         return [RankTask(ids, spec.per_state, spec.targets == "ranks") for ids in inputs]
 
     def pairs(self, ranked: Mapping[Tokens, list[int]]) -> pl.DataFrame:
-        """The pairs as a new run stores them. `ranked` has the results of `ranking`."""
+        """Return the pairs as a new run stores them. `ranked` has the results of `make_rank_tasks`."""
         job, rows, cost = self.resolved.job, self.rows, pl.lit(0)
         if self.ranks_targets:
             targets = [
-                list(pair.target) or [ranked[self._unprompted(pair)][row % job.pairs.per_state]]
+                list(pair.target)
+                or [ranked[self._encode_unprompted(pair)][row % job.pairs.per_state]]
                 for row, pair in zip(rows["row"], pairs_in(rows), strict=True)
             ]
             rows = rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
@@ -127,17 +132,18 @@ class Plan:
         decode = lru_cache(1024)(template.decode_state)  # a state's rows lie together
         return pl.Series([decode(tuple(ids)) for ids in states], dtype=pl.String)
 
-    def _unprompted(self, pair: Pair) -> Tokens:
+    def _encode_unprompted(self, pair: Pair) -> Tokens:
         return self.resolved.rules.frame(pair).unprompted
 
 
 def describe_targets(job: Job) -> str:
-    """For the identity: what the rows alone do not show, before they are ranked."""
+    """Say how the targets are chosen, which the rows do not show before they are ranked."""
     spec = job.pairs
     return f"{spec.targets}, {spec.per_state} a state" if spec.targets in RANKED else "as given"
 
 
 def make_plan(job: Job) -> Plan:
+    """Resolve a job, read or sample its pairs, and log the warnings."""
     plan = plan_from_source(resolve_job(job))
     warnings.log_all(plan.warnings)
     return plan
@@ -146,13 +152,16 @@ def make_plan(job: Job) -> Plan:
 def plan_from_source(
     resolved: ResolvedJob, stored: Manifest | None = None, records: Sequence[Any] | None = None
 ) -> Plan:
-    """`stored` is the manifest of the run to be resumed, whose sample of states is then added to."""
+    """Read the job's pairs file, or sample its corpus.
+
+    `stored` is the manifest of the run to be resumed, whose sample of states is then added to.
+    """
     job, spec = resolved.job, resolved.job.pairs
     if spec.file is not None:
         rows, table = read_pairs_file(spec, resolved.template, records)
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
-        plan = _from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
-        return replace(plan, warnings=[*warnings.on_table(table), *plan.warnings])
+        plan = _plan_from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
+        return replace(plan, warnings=[*warnings.warn_of_ignored_columns(table), *plan.warnings])
     if job.prompt.is_alone:
         raise InputError(
             "With the placement 'alone' there are no states. Give the texts: --pairs FILE."
@@ -162,16 +171,17 @@ def plan_from_source(
     dataset = spec.dataset and pin_dataset(spec.dataset, stored)
     rows = sample_pairs(resolved, spec.model_copy(update={"dataset": dataset}), earlier)
     plan, commit = (
-        _from_rows(resolved, rows, _by_source(rows)),
+        _plan_from_rows(resolved, rows, _refuse_by_source(rows)),
         dataset.revision if dataset else None,
     )
     return replace(plan, states=[*earlier, spec.states], dataset_commit=commit)
 
 
 def plan_from_folder(resolved: ResolvedJob, run: StoredRun) -> Plan:
+    """Take the pairs that a run has stored."""
     rows = run.pairs("row", "source", *MEANING)
     plan = Plan(resolved, rows, run.manifest.states, dataset_commit=run.manifest.dataset_commit)
-    return _checked(plan, _by_source(rows))
+    return _check_lengths(plan, _refuse_by_source(rows))
 
 
 def plan_of_one(
@@ -180,7 +190,7 @@ def plan_of_one(
     y: Side | Sequence[Side] | None,
     weights: Sequence[float] | None = None,
 ) -> Plan:
-    """One pair; or with no `y`, one state."""
+    """Plan a single pair, or with no `y` a single state."""
     vocabulary = resolved.vocabulary
     listed: dict[str, Any] = {"y_weights": weights}
     first: Any = y
@@ -206,10 +216,10 @@ def plan_of_one(
         )
     rows = pl.DataFrame([row], {name: PAIR_COLUMNS.get(name, pl.Boolean) for name in row})
     verb = "explore this state" if y is None else "search this pair"
-    return _from_rows(resolved, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
+    return _plan_from_rows(resolved, rows, lambda _, why: InputError(f"Cannot {verb}: {why}."))
 
 
-def _by_source(rows: pl.DataFrame) -> Refusal:
+def _refuse_by_source(rows: pl.DataFrame) -> Refusal:
     def refusal(row: int, problem: str) -> InputError:
         source = rows.filter(row=row)["source"][0]
         return InputError(f"The pair at {source or f'row {row} of the export'}: {problem}.")
@@ -217,7 +227,7 @@ def _by_source(rows: pl.DataFrame) -> Refusal:
     return refusal
 
 
-def _from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal) -> Plan:
+def _plan_from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal) -> Plan:
     template, goal = resolved.template, resolved.rules.goal
     if kind_of(Path(resolved.job.pairs.file or "")) == ".csv":
         check_apostrophes(rows, refusal)
@@ -226,17 +236,19 @@ def _from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal) -> P
     rows = encode_targets(rows, template, bool(goal.within), refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
-    resolved = resolved.fitted_to(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
+    resolved = resolved.fit_to_targets(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
     kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
-    plan = Plan(resolved, kept, [resolved.job.pairs.states], warnings.on_rows(resolved, rows))
-    return _checked(plan, refusal)
+    plan = Plan(
+        resolved, kept, [resolved.job.pairs.states], warnings.warn_of_odd_rows(resolved, rows)
+    )
+    return _check_lengths(plan, refusal)
 
 
-def _checked(plan: Plan, refusal: Refusal) -> Plan:
+def _check_lengths(plan: Plan, refusal: Refusal) -> Plan:
     sizes, resolved = plan.fixed_tokens, plan.resolved
-    if refused := [size for size in sizes.unique() if resolved.objection(size)]:
+    if refused := [size for size in sizes.unique() if resolved.explain_too_long(size)]:
         first = sizes.is_in(refused).arg_true()[0]
-        raise refusal(plan.rows["row"][first], str(resolved.objection(sizes[first])))
+        raise refusal(plan.rows["row"][first], str(resolved.explain_too_long(sizes[first])))
     costs, budget = plan.replay_tokens, resolved.budget.limit
     if (
         budget is not None
@@ -246,9 +258,9 @@ def _checked(plan: Plan, refusal: Refusal) -> Plan:
         problem = f"the budget of {budget} is less than one pass over its {costs[dear[0]]} tokens"
         raise refusal(plan.rows["row"][dear[0]], problem)
     more = [
-        *warnings.on_raised_budget(resolved, plan.caps),
-        *warnings.on_budget(resolved, costs),
-        *warnings.on_model(resolved),
-        *warnings.on_texts(resolved, plan.rows),
+        *warnings.warn_of_idle_raise(resolved, plan.compute_caps),
+        *warnings.warn_of_small_budget(resolved, costs),
+        *warnings.warn_of_generation_settings(resolved),
+        *warnings.warn_of_short_prompts(resolved, plan.rows),
     ]
     return replace(plan, warnings=[*plan.warnings, *more])

@@ -10,7 +10,7 @@ from sweeper.core.privacy import is_local
 from sweeper.job.config import LONGEST_FAST_K, Job
 from sweeper.job.jobfile import JobSource, load_job
 from sweeper.job.record import read_job, restore_job
-from sweeper.store.folder import open_folder, reason
+from sweeper.store.folder import describe_error, open_folder
 from sweeper.store.kinds import KINDS
 from sweeper.store.reader import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunRequest:
+    """A job, with the run that it was read from and whatever a caller has supplied in Python."""
+
     job: Job
     origin: StoredRun | None = None
     """The run that the job was read from, to be resumed or repeated."""
@@ -39,7 +41,7 @@ def require_out(job: Job) -> str:
     return job.out
 
 
-def names_a_folder(name: str | os.PathLike[str]) -> bool:
+def is_folder_name(name: str | os.PathLike[str]) -> bool:
     return "://" in os.fspath(name) or os.path.isdir(os.path.expanduser(name))
 
 
@@ -51,13 +53,13 @@ def check_model_is_here(model: str, run: str | os.PathLike[str]) -> None:
 def make_request(
     source: JobSource, overrides: Mapping[str, Any], kind: str = "sweep"
 ) -> RunRequest:
-    """A run folder may be a sweep, or of the `kind` that is wanted."""
-    if not isinstance(source, str | os.PathLike) or not names_a_folder(source):
+    """Read a job, or the job of a run folder that holds a sweep or a run of this `kind`."""
+    if not isinstance(source, str | os.PathLike) or not is_folder_name(source):
         return RunRequest(load_job(source, overrides))
     try:
         origin = read_run(open_folder(source))
     except OSError as error:
-        raise InputError(f"Cannot read {source}: {reason(error)}.") from None
+        raise InputError(f"Cannot read {source}: {describe_error(error)}.") from None
     if origin is None:
         refuse_a_study(open_folder(source))
         raise InputError(
@@ -65,15 +67,15 @@ def make_request(
         )
     if (its_kind := origin.manifest.kind) not in ("sweep", kind):
         raise InputError(f"{source} {KINDS[its_kind].how_to_resume}")
-    own: dict[str, Any] = {}
+    replaced: dict[str, Any] = {}
     if its_kind != kind:  # a sweep's budget means something else there, and its ladder nothing
-        own["budget"] = None
+        replaced["budget"] = None
         if read_job(origin.manifest).ladder:
-            own |= {
+            replaced |= {
                 "strategy": "fast",
                 "max_k": min(max(origin.manifest.lengths), LONGEST_FAST_K),
             }
-    job = restore_job(origin.manifest, {"out": source, **own, **overrides})
+    job = restore_job(origin.manifest, {"out": source, **replaced, **overrides})
     if "model" not in overrides:
         check_model_is_here(job.model, source)
     return RunRequest(

@@ -62,8 +62,8 @@ class ResolvedJob:
         tries = self.ladder.tries
         return bool(tries and self.budget.limit and self.budget.limit >= tries.budget)
 
-    def fitted_to(self, longest_target: int) -> Self:
-        """With no state, a `max_k` that is still open becomes enough to test the longest text."""
+    def fit_to_targets(self, longest_target: int) -> Self:
+        """Set a `max_k` that is still open, as with no state, high enough to test the longest text."""
         if self.job.max_k is not None:
             return self
         assert isinstance(self.ladder, FastLadder)
@@ -78,12 +78,13 @@ class ResolvedJob:
             defaults={**self.defaults, "max_k": max_k},
         )
 
-    def longest_input(self, fixed: int) -> int:
-        """`fixed` is the length of a pair's input and fed-back target, without the prompt."""
+    def measure_longest_input(self, fixed: int) -> int:
+        """Add the longest prompt to `fixed`, the length of a pair's input and fed-back target."""
         return fixed + max(self.ladder.lengths)
 
-    def objection(self, fixed: int) -> str | None:
-        longest, limit = self.longest_input(fixed), self.facts.shape.max_positions
+    def explain_too_long(self, fixed: int) -> str | None:
+        """Say why an input of `fixed` tokens does not fit the model, or return None if it does."""
+        longest, limit = self.measure_longest_input(fixed), self.facts.shape.max_positions
         if limit is not None and longest + (self.job.engine == "vllm") > limit:
             what = "the state is too long: with the target and"
             what = "the text is too long: with" if self.template.is_alone else what
@@ -93,8 +94,8 @@ class ResolvedJob:
             )
         return None
 
-    def loader(self, fixed: int, group: int | None) -> EngineLoader:
-        longest, job = self.longest_input(fixed), self.job
+    def make_loader(self, fixed: int, group: int | None) -> EngineLoader:
+        longest, job = self.measure_longest_input(fixed), self.job
         no_room_to_sample = job.engine == "auto" and longest == self.facts.shape.max_positions
         engine = "torch" if no_room_to_sample else self.engine
         device = "cpu" if job.gpus == 0 else job.device
@@ -104,7 +105,7 @@ class ResolvedJob:
         """Say what an executor must provide, for inputs of up to `fixed` tokens and a prompt."""
         job = self.job
         return ReplicaSpec(
-            loader=self.loader(fixed, job.gpus),
+            loader=self.make_loader(fixed, job.gpus),
             footprint=self.footprint,
             requested_engine=job.engine,
             device=job.device,
@@ -164,7 +165,7 @@ def resolve_job(
     vocabulary = Vocabulary(tokenizer, facts.shape.embedding_rows, job.prompt)
     template = Template(job, vocabulary, stored.to_json() if stored else None)
     rules = make_rules(job, template)
-    stops = stored.stop_ids if stored and stored.stop_ids else _stop_ids(facts, template)
+    stops = stored.stop_ids if stored and stored.stop_ids else _find_stop_ids(facts, template)
     if job.goal.then_stop and not stops:
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
     rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
@@ -187,7 +188,7 @@ def resolve_job(
 def _fill_defaults(
     job: Job, dtype: str, earlier: Mapping[str, Any] | None
 ) -> tuple[Job, Mapping[str, Any]]:
-    """A key that the job leaves open means what it meant when the run began."""
+    """Fill in the keys that the job leaves open, with what they meant when the run began."""
     # A wide margin would move a probability or a distance from the one that was asked for.
     is_narrow = job.goal.probability or job.goal.distance
     today: dict[str, Any] = {"min_margin": DEFAULT_MARGINS["float32" if is_narrow else dtype]}
@@ -205,7 +206,7 @@ def _fill_defaults(
     return load_job(job, filled), filled if earlier is None else earlier
 
 
-def _stop_ids(facts: ModelFacts, template: Template) -> Tokens:
+def _find_stop_ids(facts: ModelFacts, template: Template) -> Tokens:
     vocabulary = template.vocabulary
     ends = (vocabulary.tokenizer.eos_token_id, template.chat.end_of_turn if template.chat else None)
     return tuple(sorted(i for i in {*facts.decoding.stop_ids, *ends} if i in vocabulary.texts))

@@ -102,7 +102,7 @@ def plan_extension(
 
 
 def find_changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:
-    """The `row` of each that the plan lacks or gives other ids, and where it is `now`, if anywhere."""
+    """Find each stored `row` that the plan lacks or gives other ids, and where it is `now`."""
     wanted = plan.rows
     kept = run.pairs("row").join(
         wanted.select("row").with_row_index("now"), on="row", how="left", maintain_order="left"
@@ -116,7 +116,7 @@ def find_changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:
 
 
 def keep_stored_rows(plan: Plan, run: StoredRun) -> Plan:
-    """The plan with the targets that the run has ranked. It must hold all the run's rows."""
+    """Give the plan the targets that the run has ranked. It must hold all the run's rows."""
     if (lost := find_changed_rows(plan, run)).height:
         raise DifferentJob(run.folder, _explain_lost_rows(plan, run.pairs("row").height, lost))
     if not plan.ranks_targets:
@@ -146,7 +146,10 @@ def _explain_lost_rows(plan: Plan, had: int, lost: pl.DataFrame) -> str:
 
 
 def number_added_rows(run: StoredRun, pairs: pl.DataFrame) -> pl.DataFrame:
-    """`pairs` are numbered as a new run's. Attempts name their pair by `order`, so it must stay."""
+    """Renumber the pairs of a run that grows.
+
+    `pairs` are numbered as a new run's. Attempts name their pair by `order`, so it must stay.
+    """
     kept = run.pairs("row", "pair_id", "order", "growth")
     orders = kept.select("pair_id", "order").unique("pair_id")
     new = pl.when(pl.col("order").is_null()).then("place").rank("dense") + orders.height - 1

@@ -25,14 +25,17 @@ _BYTES_A_ROW = 1000  # the least that a driver needs
 
 
 def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
-    """With a commit as its revision. A run keeps to its own, wherever the branch has moved since."""
+    """Give a data set a commit as its revision. A run keeps its own, wherever the branch has moved."""
     is_the_same = stored and read_job(stored).pairs.dataset == dataset
     commit = stored.dataset_commit if stored and is_the_same else None
     return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
 
 
 def sample_pairs(resolved: ResolvedJob, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
-    """The rows as `placed` takes them. `earlier` has the numbers of states that a run grew from."""
+    """Sample the rows as `placed` takes them.
+
+    `earlier` has the numbers of states that a run grew from.
+    """
     job, vocabulary = resolved.job, resolved.vocabulary
     if spec.per_state > len(vocabulary.ids):
         raise InputError(

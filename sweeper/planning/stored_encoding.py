@@ -28,7 +28,7 @@ def plan_from_run(
     is_repeated: bool,
     records: Sequence[Any] | None = None,
 ) -> tuple[Plan, int]:
-    """The plan of a job that goes on from a run, and the version of the encoding that it is in."""
+    """Plan a job that goes on from a run. Also returns the version of the plan's encoding."""
     version = run.manifest.encoding
     may_stay = version >= _ENCODED_WHOLE and not is_repeated
     if not reads_source:
@@ -42,10 +42,10 @@ def plan_from_run(
             hint = f"To go on with the pairs as they are stored: sweeper run {run.folder}"
             raise InputError(f"{error} {hint}") from None
         raise
-    if version == ENCODING_VERSION or not (difference := _difference(plan, run)):
+    if version == ENCODING_VERSION or not (difference := _find_difference(plan, run)):
         return plan, ENCODING_VERSION
     if not may_stay or plan.pair_count != run.pairs("row").height:
-        raise _refusal(run, difference)
+        raise _make_refusal(run, difference)
     log.warning(
         "%s goes on with the ids that it began with, though %s. For the ids that typing gives, "
         "start a new run.",
@@ -56,21 +56,22 @@ def plan_from_run(
 
 
 def check_input_of_exploration(resolved: ResolvedJob, run: StoredRun) -> None:
-    """It stores no input, so one that was put together from pieces cannot be compared."""
+    """Refuse an old exploration whose input may have had other ids."""
+    # It stores no input, so one that was put together from pieces cannot be compared.
     if run.manifest.encoding < _ENCODED_WHOLE and not resolved.template.is_plain:
-        raise _refusal(run, "each piece of its template was encoded by itself")
+        raise _make_refusal(run, "each piece of its template was encoded by itself")
 
 
 def _check_ids(resolved: ResolvedJob, run: StoredRun) -> None:
     if resolved.template.chat:
         resolved.template.chat.validate()
     if not resolved.template.is_current():
-        raise _refusal(run, _OTHER_TEMPLATE)
+        raise _make_refusal(run, _OTHER_TEMPLATE)
     if not _is_in_doubt(resolved, run):
         return
     try:
         plan = plan_from_source(resolved, run.manifest)
-        if not (difference := _difference(plan, run)):
+        if not (difference := _find_difference(plan, run)):
             keep_stored_rows(plan, run)
             return
     except InputError as error:
@@ -78,7 +79,7 @@ def _check_ids(resolved: ResolvedJob, run: StoredRun) -> None:
             f"{run.folder} was encoded by an earlier release, and only the source of its pairs can "
             f"show that today's encoding agrees. Name it with --pairs FILE if it has moved. {error}"
         ) from None
-    raise _refusal(run, difference)
+    raise _make_refusal(run, difference)
 
 
 def _is_in_doubt(resolved: ResolvedJob, run: StoredRun) -> bool:
@@ -95,8 +96,8 @@ def _is_in_doubt(resolved: ResolvedJob, run: StoredRun) -> bool:
     return bool(has_text and chat and any(chat.reply(target) != target for target in targets))
 
 
-def _difference(plan: Plan, run: StoredRun) -> str | None:
-    """How the run's ids differ from today's for the same text. None if its rows were edited."""
+def _find_difference(plan: Plan, run: StoredRun) -> str | None:
+    """Say how the run's ids differ from today's for the same text. None if its rows were edited."""
     resolved = plan.resolved
     changed = find_changed_rows(plan, run)["row"]
     if changed.is_empty():
@@ -116,7 +117,7 @@ def _difference(plan: Plan, run: StoredRun) -> str | None:
     return f"today's encoding gives other ids for {len(changed):,} of its rows"
 
 
-def _refusal(run: StoredRun, difference: str) -> InputError:
+def _make_refusal(run: StoredRun, difference: str) -> InputError:
     can = "be resumed, but not grow or be repeated"
     can = can if run.manifest.encoding >= _ENCODED_WHOLE else "be read, but not go on"
     return InputError(

@@ -11,14 +11,17 @@ from sweeper.model.fingerprint import model_files
 from sweeper.model.in_memory import as_if_in_memory
 from sweeper.model.source import ModelFacts, inspect_model
 from sweeper.store.manifest import Manifest, ModelRecord
-from sweeper.store.migrations import sample_hash
+from sweeper.store.migrations import hash_samples
 
 
 def find_model(job: Job, stored: Manifest | None) -> ModelFacts:
-    """`stored` is that run's manifest."""
+    """Find a job's model.
+
+    `stored` is the manifest of the run to be resumed, which pins its revision.
+    """
     source = ModelSource(job.model, job.revision, job.trust_remote_code)
     if stored and stored.model.in_memory:
-        return _as_in_memory(source, stored.model)
+        return _inspect_as_in_memory(source, stored.model)
     theirs, ours = (stored and stored.job) or {}, make_job_record(job)
     if stored and all(theirs.get(key) == ours[key] for key in ("model", "revision")):
         source = replace(source, revision=stored.model.revision)
@@ -31,11 +34,11 @@ def has_revision(facts: ModelFacts, revision: str) -> bool:
         return facts.fingerprint == revision
     source = facts.source
     parts = {part.name: part.revision for part in (source.adapter or source, source)}
-    hashes = (commit or sample_hash(model_files(Path(name))) for name, commit in parts.items())
+    hashes = (commit or hash_samples(model_files(Path(name))) for name, commit in parts.items())
     return "+".join(hashes) == revision
 
 
-def _as_in_memory(source: ModelSource, model: ModelRecord) -> ModelFacts:
+def _inspect_as_in_memory(source: ModelSource, model: ModelRecord) -> ModelFacts:
     try:
         facts = as_if_in_memory(inspect_model(source), model.dtype)
         if facts.fingerprint != model.revision:

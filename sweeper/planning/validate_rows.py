@@ -13,7 +13,10 @@ _TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped w
 
 
 def check_text_beside_ids(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
-    """Where a row has both, one of them may have been edited. `rows` are as `placed` leaves them."""
+    """Refuse rows whose text and ids disagree.
+
+    Where a row has both, one of them may have been edited. `rows` are as `placed` leaves them.
+    """
     states = rows.filter("x0_is_ids", ~pl.col("x0_is_placed"))
     targets = rows.filter("y_is_ids")
     listed = targets.filter(pl.col("y_any").is_not_null())
@@ -29,7 +32,7 @@ def check_text_beside_ids(rows: pl.DataFrame, template: Template, refusal: Refus
         edited = {
             row
             for chunk in side.filter(pl.col("text") != "").iter_slices(CHUNK)
-            for row in _disagreeing_rows(chunk, template, is_reply=name != "x0")
+            for row in _find_disagreeing_rows(chunk, template, is_reply=name != "x0")
         }
         if name == "y_any":
             edited.update(listed.filter(sizes_differ)["row"])
@@ -42,7 +45,8 @@ def check_text_beside_ids(rows: pl.DataFrame, template: Template, refusal: Refus
 
 
 def check_apostrophes(rows: pl.DataFrame, refusal: Refusal) -> None:
-    """For a CSV: our export guards a formula with one, and only ids tell it from the text's own."""
+    """Refuse rows of a CSV whose leading apostrophe may not be part of the text."""
+    # For a CSV: our export guards a formula with one, and only ids tell it from the text's own.
     state, target = (
         ~pl.col(f"{name}_is_ids") & pl.col(name).str.contains(f"^'{FORMULA}")
         for name in ("x0", "y")
@@ -56,11 +60,11 @@ def check_apostrophes(rows: pl.DataFrame, refusal: Refusal) -> None:
         )
 
 
-def _disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: bool) -> Sequence[int]:
+def _find_disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: bool) -> Sequence[int]:
     vocabulary = template.vocabulary
     for decode in (vocabulary.decode_all, vocabulary.decode_starts):
         decoded = pl.Series(decode(side["ids"].to_list()), dtype=pl.String)
-        text, plain, guarded = map(_as_compared, (side["text"], decoded, "'" + decoded))
+        text, plain, guarded = map(_normalise_texts, (side["text"], decoded, "'" + decoded))
         side = side.filter(text != plain, text != guarded)
     texts = side["text"].to_list()
     ways = [vocabulary.encode_continuations(texts), template.encode_states(texts)]
@@ -74,13 +78,15 @@ def _disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: bool) ->
     ]
 
 
-def _as_compared(texts: pl.Series) -> pl.Series:
-    """Without what decoding, or a trip through a CSV, can change."""
+def _normalise_texts(texts: pl.Series) -> pl.Series:
+    """Remove the differences that decoding, or a trip through a CSV, can make."""
     tidied = texts.str.replace_all(_TIDIED, "${1}${2}")
     return tidied.str.replace_all("\r+\n", "\n").str.replace_all("\0", "\\x00", literal=True)
 
 
 def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
+    """Refuse targets that the goal cannot be applied to."""
+
     def stops_early(ids: pl.Expr) -> pl.Expr:
         start = ids.list.head(ids.list.len().fill_null(1) - 1)
         return start.list.eval(pl.element().is_in(list(goal.stop_ids))).list.any()
@@ -104,7 +110,8 @@ def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
 
 
 def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
-    """With free tokens, a word in the thinking would otherwise count as the answer."""
+    """Refuse targets that could be met inside a think block."""
+    # With free tokens, a word in the thinking would otherwise count as the answer.
     if (chat := template.chat) is None or not chat.stays_in_thinking(""):
         return
     for row, first, listed in rows["row", "y_ids", "y_any_ids"].iter_rows():

@@ -27,20 +27,20 @@ def log_all(lines: Sequence[str]) -> None:
         log.warning("%s", line)
 
 
-def on_table(table: Table) -> Iterator[str]:
+def warn_of_ignored_columns(table: Table) -> Iterator[str]:
     if table.ignored:
         yield f"{table.path}: these columns are ignored: {format_list(table.ignored)}."
 
 
-def on_rows(resolved: ResolvedJob, rows: pl.DataFrame) -> list[str]:
-    """`rows` are as `placed` leaves them."""
+def warn_of_odd_rows(resolved: ResolvedJob, rows: pl.DataFrame) -> list[str]:
+    """List warnings on ids given as text and on mistokenised targets, for rows that are `placed`."""
     return [
-        *_on_ids_as_text(resolved, rows),
-        *(() if resolved.template.is_alone else _on_targets(resolved, rows)),
+        *_warn_of_ids_as_text(resolved, rows),
+        *(() if resolved.template.is_alone else _warn_of_mistokenised_targets(resolved, rows)),
     ]
 
 
-def on_texts(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
+def warn_of_short_prompts(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
     longest, sizes = max(resolved.ladder.lengths), rows["y_ids"].list.len()
     if resolved.template.is_alone and (count := int((sizes - 1 > longest).sum())):
         enough = min(int(sizes.to_numpy().max()) - 1, LONGEST_FAST_K)
@@ -52,7 +52,7 @@ def on_texts(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
         )
 
 
-def on_raised_budget(resolved: ResolvedJob, caps: Callable[[int], pl.Series]) -> Iterator[str]:
+def warn_of_idle_raise(resolved: ResolvedJob, caps: Callable[[int], pl.Series]) -> Iterator[str]:
     budget, tries = resolved.budget.limit, resolved.ladder.tries
     if tries and budget and budget > tries.budget:
         most = int(caps(tries.budget).to_numpy().max())
@@ -63,7 +63,7 @@ def on_raised_budget(resolved: ResolvedJob, caps: Callable[[int], pl.Series]) ->
             )
 
 
-def on_budget(resolved: ResolvedJob, fixed: pl.Series) -> Iterator[str]:
+def warn_of_small_budget(resolved: ResolvedJob, fixed: pl.Series) -> Iterator[str]:
     budget, longest = resolved.budget.limit, max(resolved.ladder.lengths)
     if (
         budget
@@ -79,7 +79,7 @@ def on_budget(resolved: ResolvedJob, fixed: pl.Series) -> Iterator[str]:
         )
 
 
-def on_model(resolved: ResolvedJob) -> Iterator[str]:
+def warn_of_generation_settings(resolved: ResolvedJob) -> Iterator[str]:
     if settings := resolved.facts.decoding.unlike_argmax:
         has = ", ".join(f"{name}={value!r:.40}" for name, (value, _) in settings.items())
         off = ", ".join(f"{name}={value!r}" for name, (_, value) in settings.items())
@@ -89,7 +89,7 @@ def on_model(resolved: ResolvedJob) -> Iterator[str]:
         )
 
 
-def _on_ids_as_text(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
+def _warn_of_ids_as_text(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
     spec = resolved.job.pairs
     for name in sorted({"x0", "y"} - {*spec.columns}) if spec.file else ():
         alike = rows.filter(~pl.col(f"{name}_is_ids"), pl.col(name).str.contains(_LIKE_IDS))
@@ -100,7 +100,7 @@ def _on_ids_as_text(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
             )
 
 
-def _on_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
+def _warn_of_mistokenised_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
     spec, chat = resolved.job.pairs, resolved.template.chat
     # Ids are given on purpose, but a corpus's own next word may not suit the template.
     is_ground_truth = pl.col("source").is_not_null() & (spec.targets == "ground_truth")
@@ -109,7 +109,9 @@ def _on_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
     )
     reply_has_space = bool(chat.space_before_reply) if chat else None
     faults = Counter(
-        _fault(resolved, resolved.rules.frame(pair).unprompted, pair.target, reply_has_space)
+        _diagnose_target(
+            resolved, resolved.rules.frame(pair).unprompted, pair.target, reply_has_space
+        )
         for pair in pairs_in(rows.gather_every(1 + rows.height // _LOOKED_AT))
     )
     for fault, count in faults.items():
@@ -118,7 +120,7 @@ def _on_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
             yield f"{which} mistokenised: {fault}"
 
 
-def _fault(
+def _diagnose_target(
     resolved: ResolvedJob, ids: Tokens, target: Tokens, reply_has_space: bool | None
 ) -> str | None:
     text, said = resolved.vocabulary.decode(ids[-4:]), resolved.vocabulary.decode(target[:4])

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.results.audit import findings, largest_audit
-from sweeper.results.coverage import never_tried
-from sweeper.results.curves import curve, missed
-from sweeper.results.run import RunResults, attempts_under
+from sweeper.results.audit import find_largest_audit, summarise_audit
+from sweeper.results.coverage import list_never_tried
+from sweeper.results.curves import curve, is_missed
+from sweeper.results.run import RunResults, read_attempts_under
 from sweeper.results.target_leakage import spells_target
 from sweeper.store.manifest import Manifest
 
@@ -21,7 +21,7 @@ _COMMONEST = 40
 
 
 @dataclass(frozen=True)
-class Subject:
+class ReportedRun:
     """One run in a report."""
 
     name: str
@@ -60,13 +60,13 @@ class Subject:
     @cached_property
     def attempts(self) -> pl.DataFrame:
         """Those under the curve's budgets."""
-        return attempts_under(self.run, self.status["curve_budgets"])
+        return read_attempts_under(self.run, self.status["curve_budgets"])
 
     @cached_property
     def audit(self) -> dict[str, Any] | None:
-        largest = largest_audit(self.run, self.rows)
+        largest = find_largest_audit(self.run, self.rows)
         lengths = [point["k"] for point in self.status["curve"]]
-        return findings(self.rows, lengths, largest) if largest else None
+        return summarise_audit(self.rows, lengths, largest) if largest else None
 
     @cached_property
     def token_texts(self) -> pl.DataFrame:
@@ -84,7 +84,7 @@ class Subject:
     @property
     def lengths(self) -> list[int]:
         """Those that were searched."""
-        left_out = never_tried(self.status["untried"])
+        left_out = list_never_tried(self.status["untried"])
         return [point["k"] for point in self.status["curve"] if point["k"] not in left_out]
 
     @property
@@ -92,9 +92,9 @@ class Subject:
         return self.manifest.is_imported
 
 
-def epsilon(subject: Subject) -> pl.DataFrame:
-    """The curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
-    prompted = curve(subject.rows.filter(missed(0)), subject.lengths)
+def compute_epsilon(subject: ReportedRun) -> pl.DataFrame:
+    """Compute the curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
+    prompted = curve(subject.rows.filter(is_missed(0)), subject.lengths)
     proved = subject.status["epsilon_1_lower_bound"] or None
     return (
         curve(subject.rows, subject.lengths)
@@ -104,35 +104,35 @@ def epsilon(subject: Subject) -> pl.DataFrame:
     )
 
 
-def epsilon_by_bits(subject: Subject) -> pl.DataFrame:
-    """Empty for a run that did not record how many tokens its prompts could hold."""
+def compute_epsilon_by_bits(subject: ReportedRun) -> pl.DataFrame:
+    """Compute the curve over bits. It is empty for a run that did not record its alphabet's size."""
     size = pl.lit(subject.manifest.alphabet, pl.Float64)
     points = curve(subject.rows, subject.lengths)
     return points.with_columns(alphabet=size, bits=pl.col("k") * size.log(2)).drop_nulls("bits")
 
 
-def audited(subject: Subject) -> pl.DataFrame:
+def read_audited_curve(subject: ReportedRun) -> pl.DataFrame:
     floats = dict.fromkeys(("epsilon", "audited", "low", "high"), pl.Float64)
     points = subject.audit["curve"] if subject.audit else []
     return pl.DataFrame(points, {"k": pl.Int64, **floats})
 
 
-def epsilon_by_length(subject: Subject, column: str) -> pl.DataFrame:
-    """A curve for each length of `column`. Many different lengths are put in a few bands."""
+def compute_epsilon_by_length(subject: ReportedRun, column: str) -> pl.DataFrame:
+    """Compute a curve for each length of `column`. Many different lengths are put in a few bands."""
     rows = subject.rows.with_columns(size=pl.col(column).list.len())
     sizes = rows["size"].unique().sort().to_numpy()
     curves = [curve(rows.clear(), []).with_columns(length=pl.lit(""), pairs=0)]
     for band in np.array_split(sizes, min(_MOST_GROUPS, len(sizes))) if len(sizes) else ():
-        own = rows.filter(pl.col("size").is_between(band[0], band[-1]))
+        in_band = rows.filter(pl.col("size").is_between(band[0], band[-1]))
         label = f"{band[0]}" if len(band) == 1 else f"{band[0]} to {band[-1]}"
         curves.append(
-            curve(own, subject.lengths).with_columns(length=pl.lit(label), pairs=own.height)
+            curve(in_band, subject.lengths).with_columns(length=pl.lit(label), pairs=in_band.height)
         )
     return pl.concat(curves)
 
 
-def log_epsilon(subject: Subject) -> pl.DataFrame:
-    """ln ε and its least-squares line. A point where ε is 0 has no logarithm, and is left out."""
+def fit_log_epsilon(subject: ReportedRun) -> pl.DataFrame:
+    """Fit a line to ln ε. A point where ε is 0 has no logarithm, and is left out."""
     points = curve(subject.rows, subject.lengths).filter(pl.col("epsilon") > 0)
     k, y = pl.col("k"), pl.col("log_epsilon")
     slope = pl.cov(k, y) / k.var()
@@ -146,14 +146,14 @@ def log_epsilon(subject: Subject) -> pl.DataFrame:
     )
 
 
-def needed_k(subject: Subject, column: str) -> pl.DataFrame:
-    """Empty where the run does not have `column` for its prompted pairs."""
+def list_needed_k(subject: ReportedRun, column: str) -> pl.DataFrame:
+    """List each row's k beside `column`, unless the run lacks that for its prompted pairs."""
     rows = subject.rows.filter(pl.col("status") != "failed")
-    known = rows.filter(missed(0))[column].is_not_null().any() or not subject.is_imported
+    known = rows.filter(is_missed(0))[column].is_not_null().any() or not subject.is_imported
     return rows.filter(pl.col(column).is_not_null() & known).select("row", column, "k", "status")
 
 
-def prompt_tokens(subject: Subject) -> pl.DataFrame:
+def count_prompt_tokens(subject: ReportedRun) -> pl.DataFrame:
     tokens = subject.rows.filter(pl.col("k") > 0).select(token_id="prompt_ids").explode("token_id")
     counts = (
         tokens.group_by("token_id").len("count").sort("count", "token_id", descending=[True, False])
@@ -163,8 +163,8 @@ def prompt_tokens(subject: Subject) -> pl.DataFrame:
     )
 
 
-def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
-    """ε(k) counting only the witnesses that were found within so many tokens of their pair."""
+def compute_epsilon_by_budget(subject: ReportedRun) -> pl.DataFrame:
+    """Compute ε(k) from only the witnesses that were found within so many tokens of their pair."""
     schema = pl.Schema({"model_tokens": pl.Int64(), "k": pl.Int32(), "epsilon": pl.Float64()})
     if subject.is_imported or subject.rows.is_empty():
         return pl.DataFrame(schema=schema)
@@ -182,14 +182,14 @@ def epsilon_by_budget(subject: Subject) -> pl.DataFrame:
     return pl.DataFrame(points, schema=schema, orient="row")
 
 
-def stacked(
-    subjects: Sequence[Subject], numbers: Callable[[Subject], pl.DataFrame]
+def stack_numbers(
+    subjects: Sequence[ReportedRun], numbers: Callable[[ReportedRun], pl.DataFrame]
 ) -> pl.DataFrame:
     frames = [numbers(subject).with_columns(run=pl.lit(subject.name)) for subject in subjects]
     return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))
 
 
-def titled(numbers: pl.DataFrame, subjects: Sequence[Subject]) -> pl.DataFrame:
-    """With each run's title in place of its name."""
+def add_titles(numbers: pl.DataFrame, subjects: Sequence[ReportedRun]) -> pl.DataFrame:
+    """Put each run's title in place of its name."""
     runs = pl.selectors.by_name("run", "against", require_all=False)
-    return numbers.with_columns(runs.replace({one.name: one.title for one in subjects}))
+    return numbers.with_columns(runs.replace({subject.name: subject.title for subject in subjects}))

@@ -6,27 +6,27 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from sweeper.core.text import visible
-from sweeper.report.aggregates import Subject, stacked, titled
+from sweeper.report.aggregates import ReportedRun, add_titles, stack_numbers
 from sweeper.report.section import Cells, Exhibit, Section
-from sweeper.report.style import label, panels, series
-from sweeper.report.wording import compression_in_words, explain_marks, format_prompt
-from sweeper.results.compression import control_rows, judge_texts, measures_compression
+from sweeper.report.style import format_label, panels, series
+from sweeper.report.wording import explain_marks, format_compression, format_prompt
+from sweeper.results.compression import judge_texts, measures_compression, read_controls
 from sweeper.results.intervals import mean_interval
 
 _TEXTS_SHOWN = 100
 _VERDICTS = {True: "yes", False: "no", None: "cannot tell"}
 
 
-def sections(subjects: Sequence[Subject]) -> Iterator[Section]:
-    """Each run's ratios, then each later run against the first."""
+def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
+    """Show each run's ratios, then each later run against the first."""
     runs = [run for run in subjects if measures_compression(run.run) and run.rows.height]
     if not runs:
         return
-    ratios = stacked(runs, _ratios)
+    ratios = stack_numbers(runs, _read_ratios)
     lines = [
         f"{subject.title}: {line}" if runs[1:] else line
         for subject in runs
-        for line in compression_in_words(subject.run)
+        for line in format_compression(subject.run)
     ]
     if ratios.height > _TEXTS_SHOWN:
         lines.append(f"The table has the {_TEXTS_SHOWN} highest ratios, and the CSV has them all.")
@@ -34,19 +34,22 @@ def sections(subjects: Sequence[Subject]) -> Iterator[Section]:
         "Each text's compression ratio. Above the line, a prompt is shorter than its text. "
         "Texts for which the run cannot tell are left out."
     )
-    shown = titled(ratios, runs)
-    figure, table = Exhibit("compression", ratios, _by_length(shown), caption), _highest(shown)
+    shown = add_titles(ratios, runs)
+    figure, table = (
+        Exhibit("compression", ratios, _draw_by_length(shown), caption),
+        _tabulate_highest(shown),
+    )
     yield Section("What the model knows by heart", lines + explain_marks(table), [table], [figure])
-    changes = [_text_by_text(ratios, runs[0], other) for other in runs[1:]]
+    changes = [_compare_texts(ratios, runs[0], other) for other in runs[1:]]
     if changes := [frame for frame in changes if frame.height]:
         caption = "Each point is one text. Below the diagonal, it compresses less than at first."
-        each = [titled(frame, runs) for frame in changes]
-        figure = Exhibit("compression_by_text", pl.concat(changes), _against(each), caption)
-        yield Section("Text by text", list(map(_change_in_words, each)), [], [figure])
+        each = [add_titles(frame, runs) for frame in changes]
+        figure = Exhibit("compression_by_text", pl.concat(changes), _draw_comparison(each), caption)
+        yield Section("Text by text", list(map(_format_change, each)), [], [figure])
 
 
-def _ratios(subject: Subject) -> pl.DataFrame:
-    parts = {"text": judge_texts(subject.run), "control": control_rows(subject.run)}
+def _read_ratios(subject: ReportedRun) -> pl.DataFrame:
+    parts = {"text": judge_texts(subject.run), "control": read_controls(subject.run)}
     verdict = ("tokens", "ratio", "compresses", "cannot_tell", "prompt_ids", "typeable")
     return pl.concat(
         rows.select("row", "y", "k", "prompt", pl.lit(kind).alias("kind"), *verdict)
@@ -55,7 +58,7 @@ def _ratios(subject: Subject) -> pl.DataFrame:
     )
 
 
-def _highest(ratios: pl.DataFrame) -> Cells:
+def _tabulate_highest(ratios: pl.DataFrame) -> Cells:
     best = ratios.sort("ratio", descending=True, nulls_last=True, maintain_order=True)
     rows = [
         [
@@ -73,7 +76,7 @@ def _highest(ratios: pl.DataFrame) -> Cells:
     return table if ratios["run"].n_unique() > 1 else [row[1:] for row in table]
 
 
-def _by_length(ratios: pl.DataFrame) -> Figure:
+def _draw_by_length(ratios: pl.DataFrame) -> Figure:
     runs = ratios.partition_by("run")
     figure, axes = panels(len(runs), share="xy")
     for panel, run in zip(axes, runs, strict=True):
@@ -86,15 +89,15 @@ def _by_length(ratios: pl.DataFrame) -> Figure:
         panel.set(
             xlabel="tokens in the text",
             ylabel="compression ratio",
-            ylim=(-0.05, _top(ratios["ratio"])),
+            ylim=(-0.05, _choose_axis_top(ratios["ratio"])),
         )
-        panel.set_title(label(run["run"][0]), fontsize=10)
+        panel.set_title(format_label(run["run"][0]), fontsize=10)
         if decided.height:
             panel.legend(frameon=False, fontsize=9)
     return figure
 
 
-def _text_by_text(ratios: pl.DataFrame, first: Subject, other: Subject) -> pl.DataFrame:
+def _compare_texts(ratios: pl.DataFrame, first: ReportedRun, other: ReportedRun) -> pl.DataFrame:
     # Text that ends inside a character cannot be told from other such text.
     left, right = (
         ratios.filter(~pl.col("y").str.contains("\ufffd"), run=subject.name, kind="text")
@@ -109,16 +112,18 @@ def _text_by_text(ratios: pl.DataFrame, first: Subject, other: Subject) -> pl.Da
         pl.lit(other.name).alias("run"),
         pl.lit(first.name).alias("against"),
         pl.all(),
-        change=pl.when(_both_tell() & is_one_unit).then(pl.col("ratio") - pl.col("ratio_at_first")),
+        change=pl.when(_can_both_tell() & is_one_unit).then(
+            pl.col("ratio") - pl.col("ratio_at_first")
+        ),
     )
 
 
-def _both_tell() -> pl.Expr:
+def _can_both_tell() -> pl.Expr:
     return pl.col("compresses").is_not_null() & pl.col("compresses_at_first").is_not_null()
 
 
-def _change_in_words(both: pl.DataFrame) -> str:
-    runs, decided = f"From {both['against'][0]} to {both['run'][0]}", both.filter(_both_tell())
+def _format_change(both: pl.DataFrame) -> str:
+    runs, decided = f"From {both['against'][0]} to {both['run'][0]}", both.filter(_can_both_tell())
     if decided.is_empty():
         return f"{runs}, nothing is compared: for each shared text, one of the runs cannot tell."
     now, before = decided["compresses"], decided["compresses_at_first"]
@@ -139,18 +144,18 @@ def _change_in_words(both: pl.DataFrame) -> str:
     return " ".join(sentences)
 
 
-def _against(changes: Sequence[pl.DataFrame]) -> Figure:
+def _draw_comparison(changes: Sequence[pl.DataFrame]) -> Figure:
     figure, axes = panels(len(changes), size=(4.5, 4.5), share="xy")
     every = pl.concat(changes)
-    span = (-0.05, _top(pl.concat([every["ratio"], every["ratio_at_first"]])))
+    span = (-0.05, _choose_axis_top(pl.concat([every["ratio"], every["ratio_at_first"]])))
     for panel, both in zip(axes, changes, strict=True):
         panel.plot(span, span, color="0.4", linewidth=0.8)
-        decided, style = both.filter(_both_tell()), {**series(1), "linestyle": "", "alpha": 0.7}
+        decided, style = both.filter(_can_both_tell()), {**series(1), "linestyle": "", "alpha": 0.7}
         panel.plot(decided["ratio_at_first"], decided["ratio"], **style)
-        panel.set(xlim=span, ylim=span, xlabel=f"ratio in {label(both['against'][0])}")
-        panel.set_ylabel(f"ratio in {label(both['run'][0])}")
+        panel.set(xlim=span, ylim=span, xlabel=f"ratio in {format_label(both['against'][0])}")
+        panel.set_ylabel(f"ratio in {format_label(both['run'][0])}")
     return figure
 
 
-def _top(ratios: pl.Series) -> float:
+def _choose_axis_top(ratios: pl.Series) -> float:
     return 1.1 * max(1.0, float(ratios.fill_null(0).to_numpy().max()))

@@ -8,7 +8,7 @@ from typing import Any
 from sweeper.job.record import read_identity
 from sweeper.model.probe import behaves_as
 from sweeper.report import summary
-from sweeper.report.aggregates import Subject
+from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import describe_weights
 
 _BRIEF = 80  # characters
@@ -18,23 +18,27 @@ _FOLLOWING = ("the template's tokens", "the tokens that end a reply")
 _THEIR_CAUSES = ("tokenizer", "bos", "prompt.", "goal")
 
 
-def differences(subjects: Sequence[Subject]) -> list[str]:
-    """A warning for each part of the identity that differs. An imported run has only some."""
-    aspects = [_aspects(subject) for subject in subjects]
+def list_differences(subjects: Sequence[ReportedRun]) -> list[str]:
+    """List a warning for each part of the identity that differs. An imported run has only some."""
+    aspects = [_collect_aspects(subject) for subject in subjects]
     lines: dict[str, str] = {}
-    for key in dict.fromkeys(key for own in aspects for key in own):
+    for key in dict.fromkeys(key for of_run in aspects for key in of_run):
         if key in _FOLLOWING and any(name.startswith(_THEIR_CAUSES) for name in lines):
             continue
         values: dict[str, Any] = {}
-        for subject, own in zip(subjects, aspects, strict=True):
-            if key in own or not subject.is_imported:
-                values.setdefault(_compared(subject, key, own.get(key)), own.get(key))
+        for subject, of_run in zip(subjects, aspects, strict=True):
+            if key in of_run or not subject.is_imported:
+                values.setdefault(
+                    _make_comparison_key(subject, key, of_run.get(key)), of_run.get(key)
+                )
         if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
-            texts = values.values() if key == "model" else _briefly(values)
-            lines[key] = f"These runs differ in {key}: {' against '.join(map(_in_words, texts))}."
+            texts = values.values() if key == "model" else _shorten(values)
+            lines[key] = (
+                f"These runs differ in {key}: {' against '.join(map(_format_value, texts))}."
+            )
     if "model" not in lines and not all(
-        behaves_as(vars(one.manifest.model), vars(other.manifest.model))
-        for one, other in combinations(subjects, 2)
+        behaves_as(vars(first.manifest.model), vars(other.manifest.model))
+        for first, other in combinations(subjects, 2)
         if "dtype" not in lines
     ):
         lines["probe"] = "These runs differ in their model's hooks or configuration."
@@ -46,10 +50,10 @@ def differences(subjects: Sequence[Subject]) -> list[str]:
     return list(lines.values())
 
 
-def _aspects(subject: Subject) -> dict[str, Any]:
+def _collect_aspects(subject: ReportedRun) -> dict[str, Any]:
     manifest = subject.manifest
     shared = {
-        "budget": summary.budget(subject).removeprefix("a budget of "),
+        "budget": summary.describe_budget(subject).removeprefix("a budget of "),
         "goal": subject.status["goal"],
     }
     if subject.is_imported:
@@ -68,18 +72,19 @@ def _aspects(subject: Subject) -> dict[str, Any]:
     }
 
 
-def _compared(subject: Subject, key: str, value: Any) -> str:
-    """The same weights may go by another name."""
+def _make_comparison_key(subject: ReportedRun, key: str, value: Any) -> str:
+    """Return what decides whether two runs agree on a key."""
+    # The same weights may go by another name.
     return json.dumps(subject.manifest.model.revision if key == "model" else value, sort_keys=True)
 
 
-def _in_words(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if value is None:
         return "not set"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _briefly(values: dict[str, Any]) -> list[str]:
-    texts = [_in_words(value) for value in values.values()]
+def _shorten(values: dict[str, Any]) -> list[str]:
+    texts = [_format_value(value) for value in values.values()]
     half = _BRIEF // 2
     return [text if len(text) <= _BRIEF else f"{text[:half]}...{text[-half:]}" for text in texts]

@@ -16,12 +16,16 @@ _MEDIA = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
 
 @dataclass(frozen=True)
 class Download:
+    """A file of the report, and the address at which the page offers it."""
+
     name: str
     address: str
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownExhibit:
+    """An exhibit as the page holds it."""
+
     caption: str
     csv: Download
     pdf: Download | None = None
@@ -32,28 +36,31 @@ class Shown:
 
 def save(name: str, data: bytes, files: Files) -> Download:
     files[name] = data
-    return Download(name, name if len(data) > _LARGEST_EMBEDDED else _embedded(name, data))
+    return Download(name, name if len(data) > _LARGEST_EMBEDDED else _embed(name, data))
 
 
 def save_numbers(name: str, numbers: pl.DataFrame, files: Files) -> Download:
     return save(f"{name}.csv", to_csv(numbers), files)
 
 
-def save_exhibit(exhibit: Exhibit, files: Files) -> Shown | None:
-    """One with no data still gets its files, which programs may count on, but is not shown."""
+def save_exhibit(exhibit: Exhibit, files: Files) -> ShownExhibit | None:
+    """Add an exhibit's CSV and figure to the files.
+
+    One with no data still gets its files, which programs may count on, but is not shown.
+    """
     csv = save_numbers(exhibit.name, exhibit.numbers, files)
     if (figure := exhibit.figure) is None:
-        return Shown(exhibit.caption, csv)
+        return ShownExhibit(exhibit.caption, csv)
     png = files[f"{exhibit.name}.png"] = render(figure, "png")
     figure.set_layout_engine("none")  # laying it out again would take as long as drawing it
     pdf = save(f"{exhibit.name}.pdf", render(figure, "pdf"), files)
     if exhibit.numbers.is_empty():
         return None
     is_wide = figure.get_figwidth() > 8
-    pictures = (_embedded("png", png), _embedded("png", render_narrow(figure)))
-    return Shown(exhibit.caption, csv, pdf, *pictures, is_wide)
+    pictures = (_embed("png", png), _embed("png", render_narrow(figure)))
+    return ShownExhibit(exhibit.caption, csv, pdf, *pictures, is_wide)
 
 
-def _embedded(name: str, data: bytes) -> str:
+def _embed(name: str, data: bytes) -> str:
     media = _MEDIA.get(name.rpartition(".")[2], "application/octet-stream")
     return f"data:{media};base64,{base64.b64encode(data).decode()}"

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from sweeper.report.aggregates import Subject
-from sweeper.report.summary import rounded
+from sweeper.report.aggregates import ReportedRun
+from sweeper.report.summary import format_share
 
 _COLUMNS = 4
 _SPELLED = {
@@ -22,9 +22,9 @@ _SPELLED = {
 _BREAKABLE = re.compile(r".{1,12}?(?:[/,=_\- ]|$)|.{12}", re.DOTALL)
 
 
-def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
-    """A bare tabular as wide as the text, which needs no package."""
-    lengths = _few_lengths(subjects)
+def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> str:
+    """Write a bare tabular as wide as the text, which needs no package."""
+    lengths = _choose_lengths(subjects)
     width = f"{0.64 / max(1, len(lengths)):.2f}"
     header = [
         "",
@@ -35,8 +35,8 @@ def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
     notes = [
         r"$\varepsilon(k)$ is the share of the $n$ pairs with no known prompt of at most $k$ tokens, "
         r"an upper bound. Under it is its 95\% interval, clustered by state."
-        + ("" if goals[1:] else _escaped(f" A pair counts as reached when {goals[0]}.")),
-        *[r"\emph{Warnings.} " + "\n".join(map(_wrapping, warnings))] * bool(warnings),
+        + ("" if goals[1:] else _escape(f" A pair counts as reached when {goals[0]}.")),
+        *[r"\emph{Warnings.} " + "\n".join(map(_allow_breaks, warnings))] * bool(warnings),
     ]
     across = rf"\multicolumn{{{len(header)}}}{{@{{}}p{{\linewidth}}@{{}}}}"
     columns = r"@{}p{0.24\linewidth}@{}r@{}" + "c@{}" * len(lengths)
@@ -46,7 +46,7 @@ def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
         r"\hline",
         " & ".join(header) + r" \\",
         r"\hline",
-        *(" & ".join(_cells(subject, lengths)) + r" \\[2pt]" for subject in subjects),
+        *(" & ".join(_format_cells(subject, lengths)) + r" \\[2pt]" for subject in subjects),
         r"\hline",
         *(rf"{across}{{\footnotesize\sloppy {note}}} \\" for note in notes),
         r"\end{tabular}",
@@ -54,7 +54,7 @@ def latex(subjects: Sequence[Subject], warnings: Sequence[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _few_lengths(subjects: Sequence[Subject]) -> list[int]:
+def _choose_lengths(subjects: Sequence[ReportedRun]) -> list[int]:
     tried = [set(subject.lengths) for subject in subjects if subject.lengths]
     if not tried:
         return []
@@ -65,33 +65,36 @@ def _few_lengths(subjects: Sequence[Subject]) -> list[int]:
     return sorted(list(dict.fromkeys(by_worth))[:_COLUMNS])
 
 
-def _cells(subject: Subject, lengths: Sequence[int]) -> Iterator[str]:
-    yield rf"\raggedright {_wrapping(subject.title)}"
+def _format_cells(subject: ReportedRun, lengths: Sequence[int]) -> Iterator[str]:
+    yield rf"\raggedright {_allow_breaks(subject.title)}"
     yield f"{subject.rows.height:,}"
-    points = {one["k"]: one for one in subject.status["curve"] if one["k"] in subject.lengths}
+    points = {
+        point["k"]: point for point in subject.status["curve"] if point["k"] in subject.lengths
+    }
     for k in lengths:
         if k not in points:
             yield r"{\scriptsize not tried}" if points else ""
             continue
         epsilon, low, high = (
-            _escaped(rounded(points[k][name], ".3f")) for name in ("epsilon", "low", "high")
+            _escape(format_share(points[k][name], ".3f")) for name in ("epsilon", "low", "high")
         )
         both = rf"{epsilon}\\[-3pt]\scriptsize {low}--{high}"
         yield rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{both}\end{{tabular}}"
 
 
-def _wrapping(text: str) -> str:
-    """TeX would not break a path or a hash, and run it into the margin."""
+def _allow_breaks(text: str) -> str:
+    """Escape text, and let TeX break its long words."""
+    # TeX would not break a path or a hash, and run it into the margin.
     words = (
-        r"\allowbreak{}".join(map(_escaped, _BREAKABLE.findall(word)))
+        r"\allowbreak{}".join(map(_escape, _BREAKABLE.findall(word)))
         if len(word) > 14
-        else _escaped(word)
+        else _escape(word)
         for word in text.split(" ")
     )
     return " ".join(words)
 
 
-def _escaped(text: str) -> str:
-    """What plain LaTeX has no glyph for is spelled as Python would."""
-    plain = re.sub("[^ -~ε≥]", lambda found: found[0].encode("unicode_escape").decode(), text)
+def _escape(text: str) -> str:
+    """Escape text for LaTeX, spelling as Python would whatever it has no glyph for."""
+    plain = re.sub("[^ -~ε≥]", lambda match: match[0].encode("unicode_escape").decode(), text)
     return "".join(_SPELLED.get(character, character) for character in plain)

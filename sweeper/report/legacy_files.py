@@ -31,7 +31,7 @@ _SECONDS_TO_WRITE = 60
 
 
 def recognise_report(folder: Folder) -> dict[str, str]:
-    """The digest of each file that can be told to be a report's, by its name."""
+    """Return the digest of each file that can be told to be a report's, by its name."""
     try:
         page_file = folder.read("index.html")
     except (FileNotFoundError, IsADirectoryError):
@@ -39,7 +39,7 @@ def recognise_report(folder: Folder) -> dict[str, str]:
     if not _PAGE.fullmatch(page := page_file.decode(errors="replace")):
         return {}
     digests = {}
-    for name, is_ours in _checks(page):
+    for name, is_ours in _list_candidates(page):
         with suppress(FileNotFoundError, IsADirectoryError):
             if is_ours(data := folder.read(name)):
                 digests[name] = digest(data)
@@ -48,8 +48,8 @@ def recognise_report(folder: Folder) -> dict[str, str]:
     return digests
 
 
-def _checks(page: str) -> Iterator[tuple[str, Callable[[bytes], object]]]:
-    """The files that a report with this page may have, each with a test of its contents."""
+def _list_candidates(page: str) -> Iterator[tuple[str, Callable[[bytes], object]]]:
+    """List the files that a report with this page may have, each with a test of its contents."""
     pictures = set(_PICTURE.findall(page))
     for name, copy in _DOWNLOAD.findall(page):
         yield name, _is_among({copy})
@@ -80,7 +80,8 @@ def _says_no_more(markdown: str, page: str) -> bool:
 
 
 def _page_is_later(folder: Folder, others: list[str]) -> bool:
-    """Nothing holds a copy of the page itself, so only its time can show an edit inside it."""
+    """Tell whether the page was changed well after the other files."""
+    # Nothing holds a copy of the page itself, so only its time can show an edit inside it.
     if not isinstance(folder, LocalFolder):
         return False
     page, *times = ((folder.path / name).stat().st_mtime for name in ("index.html", *others))

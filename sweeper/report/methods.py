@@ -6,8 +6,8 @@ from pathlib import PurePath
 from sweeper.job.record import read_job
 from sweeper.pairs import objects
 from sweeper.report import summary
-from sweeper.report.aggregates import Subject
-from sweeper.report.names import folder_name, is_folder, model_name
+from sweeper.report.aggregates import ReportedRun
+from sweeper.report.names import format_folder_name, format_source, is_folder
 
 _PRODUCT = "reachability-sweeper"
 _TARGETS = {
@@ -18,7 +18,7 @@ _TARGETS = {
 }
 
 
-def methods(subject: Subject) -> str:
+def format_methods(subject: ReportedRun) -> str:
     status, manifest = subject.status, subject.manifest
     product = f"{_PRODUCT} {manifest.libraries.get(_PRODUCT, '(version not recorded)')}"
     pairs = f"{status['pairs']:,} pairs of {status['states']:,} states"
@@ -28,19 +28,19 @@ def methods(subject: Subject) -> str:
         sentences = [f"We read the results for {pairs} from {table} with {product}.", f"{goal}."]
     else:
         sentences = [
-            f"We measured {_model(subject)} with {product}{_libraries(subject)}.",
-            f"There are {pairs}{_source(subject)}.",
-            summary.prompt_settings(manifest),
-            *summary.system_message(subject),
+            f"We measured {_describe_model(subject)} with {product}{_describe_libraries(subject)}.",
+            f"There are {pairs}{_describe_source(subject)}.",
+            summary.describe_prompt(manifest),
+            *summary.describe_system_message(subject),
             f"{goal}, by a margin above {manifest.identity['min_margin']:g}.",
-            _search(subject),
+            _describe_search(subject),
         ]
     sentences += [
         "ε(k) is the share of pairs with no known prompt of at most k tokens, and so an upper bound. "
-        f"Intervals are 95% {_interval_method(subject)}.",
-        *summary.cautions(subject),
+        f"Intervals are 95% {_name_interval_method(subject)}.",
+        *summary.list_cautions(subject),
     ]
-    if command := _command(subject):
+    if command := _make_repeat_command(subject):
         if manifest.model.in_memory:
             sentences.append("Below, SAVED is a folder to which save_pretrained wrote that model.")
             command += ["--model", "SAVED"]
@@ -55,40 +55,42 @@ def methods(subject: Subject) -> str:
     return " ".join(sentences)
 
 
-def _interval_method(subject: Subject) -> str:
+def _name_interval_method(subject: ReportedRun) -> str:
     if subject.rows["state_id"].is_unique().all():
         return "Clopper-Pearson intervals"
     return "Korn-Graubard intervals, clustered by state and widened for few or uneven states"
 
 
-def _model(subject: Subject) -> str:
+def _describe_model(subject: ReportedRun) -> str:
     model = subject.manifest.model
     if model.in_memory:
         return (
-            f"a model in memory in {model.dtype}, which was loaded from {model_name(model.name)} "
+            f"a model in memory in {model.dtype}, which was loaded from {format_source(model.name)} "
             f"and may have been changed since (fingerprint {model.revision} of its weights as they "
             "then were, with any adapter's)"
         )
-    own, _, of_base = model.revision.partition("+")
-    text = _at_revision(read_job(subject.manifest).model, own)
+    revision, _, of_base = model.revision.partition("+")
+    text = _format_revision(read_job(subject.manifest).model, revision)
     if model.base:
-        base = _at_revision(model.base, of_base) if of_base else "the weights beside it"
+        base = _format_revision(model.base, of_base) if of_base else "the weights beside it"
         text += f", a LoRA adapter on {base},"
     return f"{text} in {model.dtype}"
 
 
-def _at_revision(source: str, revision: str) -> str:
-    return f"{model_name(source)} ({'fingerprint' if is_folder(source) else 'revision'} {revision})"
+def _format_revision(source: str, revision: str) -> str:
+    return (
+        f"{format_source(source)} ({'fingerprint' if is_folder(source) else 'revision'} {revision})"
+    )
 
 
-def _libraries(subject: Subject) -> str:
+def _describe_libraries(subject: ReportedRun) -> str:
     versions = subject.manifest.libraries
     on_vllm = any("vllm" in engine.lower() for engine in subject.status["engines"])
     used = [name for name in ("torch", "transformers", *["vllm"] * on_vllm) if name in versions]
     return f" ({', '.join(f'{name} {versions[name]}' for name in used)})" if used else ""
 
 
-def _source(subject: Subject) -> str:
+def _describe_source(subject: ReportedRun) -> str:
     job = read_job(subject.manifest)
     pairs = job.pairs
     if not subject.results["source"].count():
@@ -99,7 +101,7 @@ def _source(subject: Subject) -> str:
         details = dataset.model_dump(include={"name", "split", "revision"})
         details["commit"] = subject.manifest.dataset_commit
         parts = [f"{key} {value}" for key, value in details.items() if value]
-        corpus = f"{model_name(dataset.path)} ({', '.join(parts)})"
+        corpus = f"{format_source(dataset.path)} ({', '.join(parts)})"
     lengths = " or ".join(map(str, pairs.lengths))
     targets = f"all {pairs.y!r}" if pairs.y else _TARGETS[pairs.targets]
     if pairs.per_state > 1:
@@ -115,25 +117,26 @@ def _source(subject: Subject) -> str:
     )
 
 
-def _search(subject: Subject) -> str:
+def _describe_search(subject: ReportedRun) -> str:
     manifest, versions = subject.manifest, subject.status["search_versions"]
     version = f", version {' and '.join(map(str, versions))}" if versions else ""
     tries = ""
     if subject.status["tries"]:
         tries = " (a try is the model tokens of one pass with a ten-token prompt)"
     return (
-        f"The search ({summary.strategy(subject)}{version}; seed {manifest.identity['seed']}) "
+        f"The search ({summary.describe_strategy(subject)}{version}; seed {manifest.identity['seed']}) "
         f"looked for prompts of at most {max(manifest.lengths)} tokens, with "
-        f"{summary.budget(subject)}{tries}. Every prompt that counts was confirmed by a replay "
+        f"{summary.describe_budget(subject)}{tries}. Every prompt that counts was confirmed by a replay "
         "through the unmodified model."
     )
 
 
-def _command(subject: Subject) -> list[str]:
-    """Only the folder has all of it: the pairs, the revisions, and each budget in turn."""
+def _make_repeat_command(subject: ReportedRun) -> list[str]:
+    """Make the command that repeats the run from its folder."""
+    # Only the folder has all of it: the pairs, the revisions, and each budget in turn.
     manifest = subject.manifest
     if not manifest.is_sweep:
         return []
     trusting = ["--set", "trust_remote_code=true"] * read_job(manifest).trust_remote_code
-    source = f"./{folder_name(subject.run.location)}"
+    source = f"./{format_folder_name(subject.run.location)}"
     return ["sweeper", "run", source, "--out", "runs/repeat", *trusting]

@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
-from sweeper.report.aggregates import Decoder, Subject
+from sweeper.report.aggregates import Decoder, ReportedRun
 from sweeper.report.section import Section
 from sweeper.results.run import RunResults
 from sweeper.store.manifest import Manifest
@@ -15,10 +15,10 @@ _IN_THE_HEADING = 3  # models
 _HOMES = ("home", "Users")
 
 
-def named(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[Subject]:
-    """A run is shown by its model where that tells it from the others, and else by its folder."""
-    names = _folder_names([_full_path(run.location) for run in runs])
-    titles = models = [model_of(run, brief=True) for run in runs]
+def name_subjects(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[ReportedRun]:
+    """Name each run by its model where that tells it from the others, and else by its folder."""
+    names = _name_folders([_resolve_path(run.location) for run in runs])
+    titles = models = [name_model_of(run, brief=True) for run in runs]
     if len(set(models)) < len(models):
         titles = [
             name
@@ -28,22 +28,25 @@ def named(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[Sub
         ]
     titles = titles if len(set(titles)) == len(titles) else names
     return [
-        Subject(name, run, decode, title)
+        ReportedRun(name, run, decode, title)
         for name, run, title in zip(names, runs, titles, strict=True)
     ]
 
 
-def folder_name(location: str) -> str:
-    """A folder without the way to it."""
-    return redact(_full_path(location).name)
+def format_folder_name(location: str) -> str:
+    """Return a folder's name without its path."""
+    return redact(_resolve_path(location).name)
 
 
-def _full_path(location: str) -> PurePath:
+def _resolve_path(location: str) -> PurePath:
     return PurePath(location) if "://" in location else Path(location).resolve()
 
 
-def _folder_names(paths: Sequence[PurePath]) -> list[str]:
-    """Each folder's name. Namesakes get the folder above in front, and failing that a number."""
+def _name_folders(paths: Sequence[PurePath]) -> list[str]:
+    """Return each folder's name.
+
+    Namesakes get the folder above in front, and failing that a number.
+    """
     if len(set(paths)) < len(paths):
         raise InputError("The same run is named twice.")
     names = [redact(path.name) for path in paths]
@@ -55,56 +58,59 @@ def _folder_names(paths: Sequence[PurePath]) -> list[str]:
 
 
 def number_namesakes(names: Sequence[str]) -> list[str]:
-    """Tells equal names apart by their order."""
+    """Tell equal names apart by their order."""
     return [
         f"{name} ({names[:place].count(name) + 1})" if names.count(name) > 1 else name
         for place, name in enumerate(names)
     ]
 
 
-def steered(subjects: Sequence[Subject], sections: Sequence[Section]) -> str:
-    """The models of a report, for its heading."""
-    names = [model_of(one.run) for one in subjects if not one.is_imported]
+def format_heading_models(subjects: Sequence[ReportedRun], sections: Sequence[Section]) -> str:
+    """Name the models of a report, for its heading."""
+    names = [name_model_of(subject.run) for subject in subjects if not subject.is_imported]
     names = list(dict.fromkeys(names + [section.model for section in sections if section.model]))
     if names[_IN_THE_HEADING:]:
         names[_IN_THE_HEADING - 1 :] = [f"{len(names) - _IN_THE_HEADING + 1} more models"]
-    if tables := [model_of(one.run) for one in subjects if one.is_imported]:
+    if tables := [name_model_of(subject.run) for subject in subjects if subject.is_imported]:
         several = f"the models of {len(tables)} imported tables"
         names.append(several if tables[1:] else f"the model of {tables[0]}")
     *others, last = names or ["the model"]
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def model_of(run: RunResults, *, brief: bool = False) -> str:
-    """What a run's model is called. An imported run knows only the name of its table."""
+def name_model_of(run: RunResults, *, brief: bool = False) -> str:
+    """Name a run's model. An imported run knows only the name of its table."""
     if run.stored.manifest.is_imported:
-        return model_name(run.stored.manifest.imported_from or "")
+        return format_source(run.stored.manifest.imported_from or "")
     return describe_model(run.stored.manifest, brief=brief)
 
 
 def describe_model(manifest: Manifest, *, brief: bool = False) -> str:
-    """The model's name. One that was in memory may have been changed, so it is not called its source."""
+    """Return the model's name.
+
+    One that was in memory may have been changed, so it is not called its source.
+    """
     model = manifest.model
-    name = _last_part(model.name) if brief else model_name(model.name)
+    name = _take_last_part(model.name) if brief else format_source(model.name)
     return f"an in-memory model loaded from {name}" if model.in_memory else name
 
 
 def describe_weights(manifest: Manifest) -> str:
-    """The model's name with a hash of its weights, which is a revision only for a model on the hub."""
+    """Return the model's name with a hash of its weights, which is a revision only for a model on the hub."""
     model = manifest.model
     if model.in_memory or is_folder(model.name):
         return f"{describe_model(manifest)} (fingerprint {model.revision[:12]})"
     return str(manifest.identity["model"])
 
 
-def model_name(source: str) -> str:
-    """A hub id, or a folder without the way to it."""
-    return _last_part(source) if is_folder(source) else source
+def format_source(source: str) -> str:
+    """Return a hub id as it is, and a folder without its path."""
+    return _take_last_part(source) if is_folder(source) else source
 
 
 def is_folder(source: str) -> bool:
     return os.path.isabs(source) or source.startswith(("/", ".", "~"))
 
 
-def _last_part(source: str) -> str:
+def _take_last_part(source: str) -> str:
     return source.rstrip("/").rpartition("/")[2]

@@ -6,11 +6,11 @@ from functools import partial
 from jinja2 import Template
 from matplotlib.figure import Figure
 
-from sweeper.report.figures import curve_of
-from sweeper.report.names import model_of
+from sweeper.report.figures import draw_curve
+from sweeper.report.names import name_model_of
 from sweeper.report.style import render
-from sweeper.report.wording import example_table, explain_marks, untried_in_words
-from sweeper.results.run import RunResults, witnesses_of
+from sweeper.report.wording import explain_marks, format_untried, tabulate_examples
+from sweeper.results.run import RunResults, read_witness_rows
 
 _HTML: Template = Template(
     """<div class="tex2jax_ignore mathjax_ignore">
@@ -27,19 +27,19 @@ A pair counts as reached when {{ goal }}. {{ note }}</p>
 
 
 def draw_for_notebook(run: RunResults) -> Figure:
-    figure = curve_of(run)
+    figure = draw_curve(run)
     # A notebook draws a figure by itself only once pyplot has been used.
     vars(figure)["_repr_png_"] = partial(render, figure, "png")
     return figure
 
 
 def format_html(run: RunResults) -> str:
-    status, examples = run.status(), example_table(run, witnesses_of(run))
-    png = render(curve_of(run), "png") if status["curve"] else b""
+    status, examples = run.status(), tabulate_examples(run, read_witness_rows(run))
+    png = render(draw_curve(run), "png") if status["curve"] else b""
     return _HTML.render(
         status,
-        model=model_of(run),
-        note=untried_in_words(status["untried"]) if status["untried"] else "",
+        model=name_model_of(run),
+        note=format_untried(status["untried"]) if status["untried"] else "",
         png=base64.b64encode(png).decode(),
         examples=examples,
         marks=explain_marks(examples),

@@ -7,7 +7,7 @@ from sweeper.core.errors import InputError
 from sweeper.report.legacy_files import recognise_report
 from sweeper.results.export import write_file
 from sweeper.store.columns import digest
-from sweeper.store.folder import Folder, open_folder, reason
+from sweeper.store.folder import Folder, describe_error, open_folder
 
 Files = dict[str, bytes]
 """Contents by name."""
@@ -18,10 +18,10 @@ _SUFFIXES = (".csv", ".html", ".md", ".pdf", ".png", ".tex")
 
 
 def replace_report(files: Files, out: str) -> None:
-    """Writes the files and removes an earlier report's others, or refuses and changes nothing."""
+    """Write the files and remove an earlier report's others, or refuse and change nothing."""
     folder, digests = open_folder(out), {name: digest(data) for name, data in files.items()}
     try:
-        earlier = _earlier_files(folder)
+        earlier = _find_earlier_files(folder)
         names = set(folder.names())
         in_the_way = [
             name
@@ -29,7 +29,7 @@ def replace_report(files: Files, out: str) -> None:
             if name not in earlier and _is_taken(folder, name, names, digests[name])
         ]
         if in_the_way:
-            raise _refusal(folder, in_the_way)
+            raise _make_refusal(folder, in_the_way)
         # With both versions listed, a report that is cut short can be written again.
         _write_listing(out, earlier, digests)
         for name in earlier.keys() - files.keys():
@@ -38,35 +38,35 @@ def replace_report(files: Files, out: str) -> None:
             write_file(f"{out}/{name}", data)
         _write_listing(out, digests)
     except OSError as error:
-        raise InputError(f"Cannot write {out}: {reason(error)}.") from None
+        raise InputError(f"Cannot write {out}: {describe_error(error)}.") from None
 
 
-def _earlier_files(folder: Folder) -> dict[str, str]:
-    """The digests of the files that a report wrote, and that are still as it wrote them."""
+def _find_earlier_files(folder: Folder) -> dict[str, str]:
+    """Find the digests of the files that a report wrote, and that are still as it wrote them."""
     names = folder.names()
     if LISTING not in names:
         return recognise_report(folder)
     try:
         listed = {(name, hashed) for name, hashed in json.loads(folder.read(LISTING))[_KEY]}
     except (ValueError, KeyError, TypeError, IsADirectoryError):
-        raise _refusal(folder, [LISTING]) from None
+        raise _make_refusal(folder, [LISTING]) from None
     # The list may come from someone else, so it gives no right to a path, or to a run's own files.
     return {
         name: hashed
         for name, hashed in listed
         if name in names
         and os.path.splitext(name)[1] in _SUFFIXES
-        and _digest_of(folder, name) == hashed
+        and _hash_file(folder, name) == hashed
     }
 
 
 def _is_taken(folder: Folder, name: str, names: set[str], wanted: str) -> bool:
     """The file is read even if it is not among the `names`, as a file system may ignore case."""
-    present = _digest_of(folder, name)
+    present = _hash_file(folder, name)
     return name in names if present is None else present != wanted
 
 
-def _digest_of(folder: Folder, name: str) -> str | None:
+def _hash_file(folder: Folder, name: str) -> str | None:
     try:
         return digest(folder.read(name))
     except (FileNotFoundError, IsADirectoryError):
@@ -78,7 +78,7 @@ def _write_listing(out: str, *versions: dict[str, str]) -> None:
     write_file(f"{out}/{LISTING}", json.dumps({_KEY: listed}).encode() + b"\n")
 
 
-def _refusal(folder: Folder, names: list[str]) -> InputError:
+def _make_refusal(folder: Folder, names: list[str]) -> InputError:
     return InputError(
         f"The report would replace files in {folder} that are not as a report wrote them, as far "
         f"as can be told: {', '.join(sorted(names))}. Nothing was written. Move or delete them, or "

@@ -5,9 +5,9 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.report.aggregates import Subject
+from sweeper.report.aggregates import ReportedRun
 from sweeper.report.snippet import ReplaySnippet
-from sweeper.report.wording import public_error
+from sweeper.report.wording import redact_error
 
 MOST_ROWS = 20_000
 _AS_THEY_ARE = (
@@ -16,19 +16,22 @@ _AS_THEY_ARE = (
 )
 
 
-def table_data(subjects: Sequence[Subject]) -> dict[str, Any]:
-    """Where there are too many rows, the runs share the room, and each gives its first."""
+def make_table_data(subjects: Sequence[ReportedRun]) -> dict[str, Any]:
+    """Collect the rows of the page's table.
+
+    Where there are too many rows, the runs share the room, and each gives its first.
+    """
     room, shown = MOST_ROWS, {}
-    for done, subject in enumerate(sorted(subjects, key=lambda one: one.results.height)):
+    for done, subject in enumerate(sorted(subjects, key=lambda subject: subject.results.height)):
         shown[subject.name] = subject.results.head(room // (len(subjects) - done))
         room -= shown[subject.name].height
     return {
-        "runs": [_run(subject, shown[subject.name]) for subject in subjects],
+        "runs": [_describe_run(subject, shown[subject.name]) for subject in subjects],
         "left_out": sum(subject.results.height for subject in subjects) - (MOST_ROWS - room),
     }
 
 
-def _run(subject: Subject, rows: pl.DataFrame) -> dict[str, Any]:
+def _describe_run(subject: ReportedRun, rows: pl.DataFrame) -> dict[str, Any]:
     snippet = ReplaySnippet(subject.manifest)
     return {
         "title": subject.title,
@@ -36,18 +39,18 @@ def _run(subject: Subject, rows: pl.DataFrame) -> dict[str, Any]:
         "loading": snippet.loading,
         "check": snippet.check,
         "tokens": dict(subject.token_texts.rows()),
-        "rows": [_row(row, snippet) for row in rows.iter_rows(named=True)],
+        "rows": [_describe_row(row, snippet) for row in rows.iter_rows(named=True)],
     }
 
 
-def _row(row: dict[str, Any], snippet: ReplaySnippet) -> dict[str, Any]:
-    """Without what is null or would not be shown, to keep the page small."""
+def _describe_row(row: dict[str, Any], snippet: ReplaySnippet) -> dict[str, Any]:
+    """Return a row without what is null or would not be shown, to keep the page small."""
     texts, ids = row["y_any"] or [row["y"]], row["y_any_ids"] or [row["y_ids"]]
-    own = {
+    cells = {
         **{name: row[name] for name in _AS_THEY_ARE},
-        "error": row["error"] and public_error(row["error"]),
+        "error": row["error"] and redact_error(row["error"]),
         "x0_ids": None if row["x0"] else row["x0_ids"],
         "targets": list(zip(texts, ids, strict=True)),
-        "wanted": None if row["k"] is None else snippet.wanted(row),
+        "wanted": None if row["k"] is None else snippet.format_wanted(row),
     }
-    return {name: value for name, value in own.items() if value is not None}
+    return {name: value for name, value in cells.items() if value is not None}

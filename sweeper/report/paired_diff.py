@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from sweeper.report.aggregates import Subject
-from sweeper.results.curves import missed
+from sweeper.report.aggregates import ReportedRun
+from sweeper.results.curves import is_missed
 from sweeper.results.intervals import difference_interval
 
 
 @dataclass(frozen=True)
 class Difference:
+    """How two runs differ on the pairs that they share."""
+
     pairs: int
     unpaired: tuple[int, int]
     """The finished pairs that only the first run has, and that only the other has."""
@@ -18,8 +20,8 @@ class Difference:
     """For each k, ε of the other run less ε of the first."""
 
 
-def paired_difference(first: Subject, other: Subject) -> Difference:
-    """Compares ε at each k on the distinct pairs that both runs have finished."""
+def compare_pairs(first: ReportedRun, other: ReportedRun) -> Difference:
+    """Compare ε at each k on the distinct pairs that both runs have finished."""
     left, right = (
         subject.rows.filter(pl.col("status") != "failed").unique("pair_id", maintain_order=True)
         for subject in (first, other)
@@ -31,7 +33,7 @@ def paired_difference(first: Subject, other: Subject) -> Difference:
         both = left["pair_id", "state_id", "k"].join(right["pair_id", "k"], on="pair_id")
     unpaired, points = (left.height - both.height, right.height - both.height), []
     for k in sorted({*first.lengths} & {*other.lengths}) if both.height else ():
-        before, after = missed(k), missed(k, "k_right")
+        before, after = is_missed(k), is_missed(k, "k_right")
         by_state = both.group_by("state_id").agg(
             rises=(after & ~before).sum(), falls=(before & ~after).sum(), rows=pl.len()
         )
@@ -42,14 +44,14 @@ def paired_difference(first: Subject, other: Subject) -> Difference:
 
 
 def _join_by_text(left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
-    """Matches equal texts, then those whose states differ by one leading space. No row is used twice.
+    """Match equal texts, then those whose states differ by one leading space. No row is used twice.
 
     A SentencePiece tokenizer supplies that space itself, so its state is written without it.
     """
     matches = []
     for left_lead, right_lead in (("", ""), (" ", ""), ("", " ")):
         keyed_left, keyed_right = (
-            rows.select("pair_id", "state_id", "k", text=_text_of_pair(lead)).unique(
+            rows.select("pair_id", "state_id", "k", text=_spell_pair(lead)).unique(
                 "text", keep="first", maintain_order=True
             )
             for rows, lead in ((left, left_lead), (right, right_lead))
@@ -62,8 +64,11 @@ def _join_by_text(left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
     return pl.concat(matches)
 
 
-def _text_of_pair(lead: str) -> pl.Expr:
-    """Null for text that breaks off inside a character, which could be any."""
+def _spell_pair(lead: str) -> pl.Expr:
+    """Spell a pair as text.
+
+    It is null where that breaks off inside a character, which could be any.
+    """
     state = (pl.lit(lead) + pl.col("x0")).alias("x0")
     text = pl.struct(state, "y", "y_any", "y_weights", "messages").struct.json_encode()
     return pl.when(~text.str.contains("\ufffd")).then(text)

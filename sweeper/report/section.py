@@ -22,6 +22,8 @@ class Exhibit:
 
 @dataclass(frozen=True)
 class Section:
+    """A heading with the sentences, tables and figures under it."""
+
     title: str
     lines: Sequence[str] = ()
     tables: Sequence[Cells] = ()

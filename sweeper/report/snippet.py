@@ -42,7 +42,10 @@ print("total variation", distance, distance <= {distance!r})
 
 @dataclass(frozen=True)
 class ReplaySnippet:
-    """The lines are `loading`, a row's `ids`, its `wanted`, and `check`, which ends by printing True."""
+    """The code that replays a run's witnesses, and ends by printing True.
+
+    Its parts are `loading`, a row's `ids`, what `format_wanted` gives for that row, and `check`.
+    """
 
     manifest: Manifest
 
@@ -52,9 +55,13 @@ class ReplaySnippet:
         model = self.manifest.model
         if model.in_memory:
             return _STILL_LOADED + _LOGITS
-        own, _, of_base = model.revision.partition("+")
-        named = _arguments(self.manifest.job["model"], own) if self.manifest.job else "MODEL"
-        base = _arguments(model.base, of_base) if model.base and of_base else named
+        revision, _, of_base = model.revision.partition("+")
+        named = (
+            _format_arguments(self.manifest.job["model"], revision)
+            if self.manifest.job
+            else "MODEL"
+        )
+        base = _format_arguments(model.base, of_base) if model.base and of_base else named
         sources = (model.name, model.base)
         dtype = model.dtype or "float32"
         kind = "AutoModelForImageTextToText" if model.with_images else "AutoModelForCausalLM"
@@ -72,7 +79,7 @@ class ReplaySnippet:
             ]
         )
 
-    def wanted(self, row: Mapping[str, Any]) -> str:
+    def format_wanted(self, row: Mapping[str, Any]) -> str:
         goal, targets = self.manifest.goal, row["y_any_ids"] or [row["y_ids"]]
         if goal.distance is not None:
             odds = zip(targets, row["y_weights"], strict=True)
@@ -89,5 +96,5 @@ class ReplaySnippet:
         return lines.format(**vars(goal), chance="1 - total" if goal.avoid else "total").strip()
 
 
-def _arguments(source: str, revision: str) -> str:
+def _format_arguments(source: str, revision: str) -> str:
     return repr(source) if is_folder(source) else f"{source!r}, revision={revision!r}"

@@ -13,11 +13,11 @@ from sweeper.core.text import visible
 from sweeper.job.record import read_job
 from sweeper.report.names import is_folder, number_namesakes
 from sweeper.report.section import Cells, Exhibit, Section
-from sweeper.report.style import label, panels, series
-from sweeper.report.wording import public_error
+from sweeper.report.style import format_label, panels, series
+from sweeper.report.wording import redact_error
 from sweeper.results.curves import curve
 from sweeper.results.run import RunResults
-from sweeper.results.study import Study, labels_of
+from sweeper.results.study import Study, make_labels
 from sweeper.store.study import StudyMember
 
 _USUAL_LENGTHS = (1, 2, 4)
@@ -32,12 +32,12 @@ _NOTES = (
 )
 
 
-def section(study: Study, lengths: Sequence[int] = ()) -> Section:
-    """`lengths` are the k at which reach is shown."""
+def make_section(study: Study, lengths: Sequence[int] = ()) -> Section:
+    """Make the report's part on a study. `lengths` are the k at which reach is shown."""
     problems = [
-        f"{redact(member.name)}: {public_error(study.error_of(member) or 'not started yet.')}"
+        f"{redact(member.name)}: {redact_error(study.find_error(member) or 'not started yet.')}"
         for member in study.members
-        if study.error_of(member) or member.name not in study.runs
+        if study.find_error(member) or member.name not in study.runs
     ]
     if not study.runs:
         return Section("The study", problems)
@@ -45,9 +45,9 @@ def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     if lengths and max(lengths) > max(longest):
         raise InputError(f"--k {max(lengths)} is too long: no run tried more than {max(longest)}.")
     lengths = sorted({*lengths} or {min(k, *longest) for k in (*_USUAL_LENGTHS, *longest)})
-    runs = _one_row_a_run(study, lengths, min(longest))
+    runs = _summarise_runs(study, lengths, min(longest))
     others = [key for key in study.varied if key != "seed"]
-    tables = [_run_cells(runs, study.varied, lengths)]
+    tables = [_tabulate_runs(runs, study.varied, lengths)]
     exhibits = [Exhibit("study", runs.drop("folder"))]
     notes = [
         *_NOTES,
@@ -59,15 +59,15 @@ def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     if left := runs.height - finished.height:
         problems.append(f"{left} unfinished run(s) are in the first table, and in no mean or plot.")
     if "seed" in study.varied:
-        compared = _with_shared_seeds(finished, others)
+        compared = _keep_shared_seeds(finished, others)
         if unmatched := finished.join(compared, on="folder", how="anti")["seed"].to_list():
             problems.append(
                 f"The means and plots leave out seed {', '.join(sorted(set(unmatched)))}, which not "
                 "every setting has finished: they would be over different pairs."
             )
         if compared.height:
-            spread = _over_seeds(study, compared, others, lengths)
-            tables.append(_spread_cells(spread, others, lengths))
+            spread = _average_over_seeds(study, compared, others, lengths)
+            tables.append(_tabulate_spread(spread, others, lengths))
             exhibits.append(Exhibit("study_over_seeds", spread))
             notes.append(_OVER_SEEDS)
     if compared.height:
@@ -77,14 +77,14 @@ def section(study: Study, lengths: Sequence[int] = ()) -> Section:
     return Section("The study", [*problems, *notes], tables, exhibits)
 
 
-def _one_row_a_run(study: Study, lengths: Sequence[int], longest: int) -> pl.DataFrame:
-    labels = {key: _labels(study, key) for key in study.varied}
+def _summarise_runs(study: Study, lengths: Sequence[int], longest: int) -> pl.DataFrame:
+    labels = {key: _label_members(study, key) for key in study.varied}
     rows = [
         {
             "folder": member.name,
             "run": redact(member.name),
             **{key: texts[place] for key, texts in labels.items()},
-            **_measures(member, run, lengths, longest),
+            **_measure_run(member, run, lengths, longest),
         }
         for place, member in enumerate(study.members)
         if (run := study.runs.get(member.name))
@@ -93,10 +93,10 @@ def _one_row_a_run(study: Study, lengths: Sequence[int], longest: int) -> pl.Dat
     return pl.DataFrame(rows, infer_schema_length=None).cast(dict.fromkeys(floats, pl.Float64))
 
 
-def _labels(study: Study, key: str) -> list[str]:
-    """What each member's value is called."""
+def _label_members(study: Study, key: str) -> list[str]:
+    """Label each member's value of a varied key."""
     values = [member.values[key] for member in study.members]
-    labels = labels_of(values)
+    labels = make_labels(values)
     # Two paths can end in the same name, which is all that is shown. They must not be averaged.
     namesakes: dict[str, list[int]] = {}
     for place, (member, value) in enumerate(zip(study.members, values, strict=True)):
@@ -109,16 +109,19 @@ def _labels(study: Study, key: str) -> list[str]:
     return labels
 
 
-def _with_shared_seeds(finished: pl.DataFrame, others: Sequence[str]) -> pl.DataFrame:
-    """The runs of the seeds that every setting has finished, as a seed also draws the pairs."""
+def _keep_shared_seeds(finished: pl.DataFrame, others: Sequence[str]) -> pl.DataFrame:
+    """Keep the runs of the seeds that every setting has finished, as a seed also draws the pairs."""
     settings = finished.n_unique(others) if others else 1
     return finished.filter(pl.len().over("seed") == settings)
 
 
-def _measures(
+def _measure_run(
     member: StudyMember, run: RunResults, lengths: Sequence[int], longest: int
 ) -> dict[str, Any]:
-    """`longest` is the same for all runs, or a miss would cost less where `max_k` is smaller."""
+    """Measure a run's reach, mean k and cost.
+
+    `longest` is the same for all runs, or a miss would cost less where `max_k` is smaller.
+    """
     status, rows = run.status(), run.results().filter("in_curve")
     k = pl.col("k").fill_null(longest + 1).clip(upper_bound=longest + 1)
     means = rows.select(
@@ -130,7 +133,7 @@ def _measures(
         "parameters": run.stored.manifest.model.parameters,
         "finished": not status["pending"] and not _is_outdated(member, run, status["failed"]),
         "pair_count": rows.height,
-        **_reach([run], lengths),
+        **_compute_reach([run], lengths),
         **means.row(0, named=True),
         "model_tokens": status["model_tokens"],
     }
@@ -147,8 +150,8 @@ def _is_outdated(member: StudyMember, run: RunResults, failed_pairs: int) -> boo
     return was_refused or asked != stored
 
 
-def _reach(runs: Sequence[RunResults], lengths: Sequence[int]) -> dict[str, float | None]:
-    """Reach at each length, with its interval, over the pairs of all these runs."""
+def _compute_reach(runs: Sequence[RunResults], lengths: Sequence[int]) -> dict[str, float | None]:
+    """Compute reach at each length, with its interval, over the pairs of all these runs."""
     rows = pl.concat(run.results().filter("in_curve")["state_id", "k", "status"] for run in runs)
     longest = min(max(run.stored.manifest.lengths) for run in runs)
     allowed = [k for k in lengths if k <= longest]
@@ -161,37 +164,38 @@ def _reach(runs: Sequence[RunResults], lengths: Sequence[int]) -> dict[str, floa
     }
 
 
-def _shown(lengths: Sequence[int]) -> dict[str, tuple[str, str]]:
-    """The columns that are compared, each with its heading and its format."""
+def _list_measures(lengths: Sequence[int]) -> dict[str, tuple[str, str]]:
+    """List the columns that are compared, each with its heading and its format."""
     reach = {f"reach_{k}": (f"reach at k ≤ {k}", ".1%") for k in lengths}
     return {**reach, "mean_k": ("mean k", ".2f"), "mean_bits": ("mean bits", ".1f")}
 
 
-def _cell(value: Any, form: str) -> str:
+def _format_cell(value: Any, form: str) -> str:
     return "" if value is None else visible(format(value, form), spaces=False)
 
 
-def _run_cells(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[int]) -> Cells:
+def _tabulate_runs(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[int]) -> Cells:
     columns = {
         **{key: (key, "") for key in varied},
         "pair_count": ("pairs", ","),
-        **_shown(lengths),
+        **_list_measures(lengths),
         "spells_target": ("spell the target", ".0%"),
         "model_tokens": ("model tokens", ","),
     }
     rows = [
-        [_cell(row[name], form) for name, (_, form) in columns.items()] for row in runs.to_dicts()
+        [_format_cell(row[name], form) for name, (_, form) in columns.items()]
+        for row in runs.to_dicts()
     ]
     return [[heading for heading, _ in columns.values()], *rows]
 
 
-def _over_seeds(
+def _average_over_seeds(
     study: Study, runs: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]
 ) -> pl.DataFrame:
-    """For each setting, the mean and the standard deviation over its seeds, and reach's interval."""
-    measures, settings = pl.col(list(_shown(lengths))), []
+    """Compute each setting's mean and standard deviation over its seeds, and reach's interval."""
+    measures, settings = pl.col(list(_list_measures(lengths))), []
     for seeds in runs.partition_by(others) if others else [runs]:
-        reach = _reach([study.runs[name] for name in seeds["folder"]], lengths)
+        reach = _compute_reach([study.runs[name] for name in seeds["folder"]], lengths)
         settings.append(
             seeds.select(
                 *(pl.first(key) for key in others),
@@ -208,24 +212,24 @@ def _over_seeds(
     return pl.concat(settings)
 
 
-def _spread_cells(spread: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> Cells:
+def _tabulate_spread(spread: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> Cells:
     def cells(row: dict[str, Any]) -> Iterator[str]:
-        yield from (_cell(row[key], "") for key in (*others, "seeds"))
-        for name, (_, form) in _shown(lengths).items():
+        yield from (_format_cell(row[key], "") for key in (*others, "seeds"))
+        for name, (_, form) in _list_measures(lengths).items():
             mean, deviation, low, high = (
-                _cell(row.get(name + end), form) for end in ("", "_sd", "_low", "_high")
+                _format_cell(row.get(name + end), form) for end in ("", "_sd", "_low", "_high")
             )
             # A deviation of nothing would read as certainty.
-            is_shown = deviation not in ("", _cell(0, form))
+            is_shown = deviation not in ("", _format_cell(0, form))
             yield mean + f" ± {deviation}" * is_shown + f" ({low} to {high})" * bool(low)
 
-    headings = [heading for heading, _ in _shown(lengths).values()]
+    headings = [heading for heading, _ in _list_measures(lengths).values()]
     header = [*others, "seeds", *headings]
     return [header, *(list(cells(row)) for row in spread.to_dicts())]
 
 
 def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) -> Exhibit:
-    """Against a model's size where that tells the models apart, and else against the values."""
+    """Plot the runs against model size where that tells them apart, and else against the values."""
     values = runs[key].unique(maintain_order=True).to_list()
     is_size = key == "model" and runs["parameters"].drop_nulls().n_unique() == len(values) > 1
     x = pl.col("parameters") if is_size else pl.col(key).replace_strict(values, range(len(values)))
@@ -245,7 +249,7 @@ def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) ->
         else:
             is_crowded = sum(map(len, values)) > 24
             tilt: dict[str, Any] = {"rotation": 25, "ha": "right"} if is_crowded else {}
-            axes.set_xticks(range(len(values)), map(label, values), **tilt)
+            axes.set_xticks(range(len(values)), map(format_label, values), **tilt)
             axes.set(xlabel=key, xlim=(-0.4, len(values) - 0.6))
     caption = (
         f"Reach and mean k against {'model size' if is_size else key}. Each point is a run, with "
@@ -255,22 +259,25 @@ def _plot(study: Study, runs: pl.DataFrame, key: str, lengths: Sequence[int]) ->
 
 
 def _draw(placed: pl.DataFrame, lengths: Sequence[int]) -> Figure:
-    shown = {name: own for name, own in _shown(lengths).items() if name != "mean_bits"}
+    shown = {name: form for name, form in _list_measures(lengths).items() if name != "mean_bits"}
     figure, panes = panels(
         len(shown), size=(3.2, 3.0), across=2 if len(shown) == 4 else 3, share="x"
     )
     lines = placed.partition_by("line")
     for axes, (name, (heading, _)) in zip(panes, shown.items(), strict=True):
         for index, line in enumerate(lines):
-            own, style = line.drop_nulls(name), series(index)
-            means = own.group_by("x").agg(pl.mean(name)).sort("x")
+            points, style = line.drop_nulls(name), series(index)
+            means = points.group_by("x").agg(pl.mean(name)).sort("x")
             axes.plot(means["x"], means[name], **{**style, "marker": ""})
             axes.plot(
-                own["x"], own[name], label=label(line["line"][0]), **{**style, "linestyle": ""}
+                points["x"],
+                points[name],
+                label=format_label(line["line"][0]),
+                **{**style, "linestyle": ""},
             )
             if name != "mean_k":
-                ends = (own[f"{name}_low"], own[f"{name}_high"])
-                axes.vlines(own["x"], *ends, style["color"], linewidth=0.7, alpha=0.6)
+                ends = (points[f"{name}_low"], points[f"{name}_high"])
+                axes.vlines(points["x"], *ends, style["color"], linewidth=0.7, alpha=0.6)
         axes.set_title(heading, fontsize=10)
         if name == "mean_k":
             axes.set_ylim(0, 1.1 * axes.get_ylim()[1])

@@ -48,8 +48,8 @@ def panels(
     return figure, axes
 
 
-def label(text: str, *, spaces: bool = False) -> str:
-    """Arbitrary text as a label: no mathematics, and no character that the font lacks."""
+def format_label(text: str, *, spaces: bool = False) -> str:
+    """Return arbitrary text as a label: no mathematics, and no character that the font lacks."""
     font = get_font(findfont("DejaVu Sans"))
     shown = "".join(
         character
@@ -69,7 +69,7 @@ def render(figure: Figure, form: str, **options: Any) -> bytes:
 
 
 def render_narrow(figure: Figure) -> bytes:
-    """A PNG whose text can be read on a phone. It leaves the panels stacked."""
+    """Render a PNG whose text can be read on a phone. It leaves the panels stacked."""
     grid = figure.axes[0].get_gridspec()
     assert grid is not None, "figures are made of panels"
     height = max(3.0, 0.85 * figure.get_figheight() / grid.nrows)
@@ -81,7 +81,7 @@ def render_narrow(figure: Figure) -> bytes:
     return render(figure, "png", bbox_inches="tight" if figure.legends else None)
 
 
-def blank(message: str) -> Figure:
+def draw_blank(message: str) -> Figure:
     figure = Figure(figsize=(6, 1))
     figure.text(0.5, 0.5, message, ha="center", va="center")
     return figure

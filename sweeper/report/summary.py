@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from sweeper.job.record import read_job
 from sweeper.report import aggregates
-from sweeper.report.names import describe_model, model_name
-from sweeper.report.wording import audit_in_words, giving_away_in_words, untried_in_words
-from sweeper.results.curves import missed
+from sweeper.report.names import describe_model, format_source
+from sweeper.report.wording import format_audit, format_leakage, format_untried
+from sweeper.results.curves import is_missed
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.manifest import Manifest
 
@@ -43,28 +43,28 @@ class Headline:
     interval: str
 
 
-def headline(subject: aggregates.Subject) -> Headline | None:
+def make_headline(subject: aggregates.ReportedRun) -> Headline | None:
     if not subject.lengths:
         return None
     rows, k = subject.rows, subject.lengths[-1]
     point = next(point for point in subject.status["curve"] if point["k"] == k)
-    share, low, high = (rounded(1 - point[end], ".1%") for end in ("epsilon", "high", "low"))
-    reached, unprompted = (rows.filter(~missed(most)).height for most in (k, 0))
+    share, low, high = (format_share(1 - point[end], ".1%") for end in ("epsilon", "high", "low"))
+    reached, unprompted = (rows.filter(~is_missed(most)).height for most in (k, 0))
     return Headline(k, rows.height, reached, unprompted, share, f"{low} to {high}")
 
 
-def rounded(share: float, form: str) -> str:
-    """To three places. It does not make "none" of "a few", or "all" of "most"."""
+def format_share(share: float, form: str) -> str:
+    """Round a share to three places, without making "none" of "a few" or "all" of "most"."""
     if 0 < share < 0.0005:
         return f"<{0.001:{form}}"
     return f">{0.999:{form}}" if 0.9995 <= share < 1 else format(share, form)
 
 
-def meaning(subject: aggregates.Subject) -> list[str]:
+def explain_run(subject: aggregates.ReportedRun) -> list[str]:
     status, manifest, rows = subject.status, subject.manifest, subject.rows
     lines = [
-        f"ε is an upper bound: it counts the pairs for which this search ({strategy(subject)}, with "
-        f"{budget(subject)}) found no prompt. Each k is the shortest known, not the least possible.",
+        f"ε is an upper bound: it counts the pairs for which this search ({describe_strategy(subject)}, with "
+        f"{describe_budget(subject)}) found no prompt. Each k is the shortest known, not the least possible.",
         f"A pair counts as reached when {status['goal']}.",
         f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
     ]
@@ -72,23 +72,26 @@ def meaning(subject: aggregates.Subject) -> list[str]:
         lines.append(f"Imported from {manifest.imported_from}.")
     else:
         model = manifest.model
-        adapted = f", a LoRA adapter on {model_name(model.base)}," if model.base else ""
+        adapted = f", a LoRA adapter on {format_source(model.base)}," if model.base else ""
         lines.append(
             f"The model is {describe_model(manifest)}{adapted} in {model.dtype}; "
             f"{status['model_tokens']:,} model tokens in all."
         )
-        lines += [prompt_settings(manifest), *system_message(subject)]
+        lines += [describe_prompt(manifest), *describe_system_message(subject)]
     if len(versions := status["search_versions"]) > 1:
         lines.append(f"It was searched by versions {', '.join(map(str, versions))} of the search.")
-    lines += cautions(subject)
+    lines += list_cautions(subject)
     if rows.height:
-        last, free = aggregates.epsilon(subject).row(-1, named=True), int((rows["k"] == 0).sum())
+        last, free = (
+            aggregates.compute_epsilon(subject).row(-1, named=True),
+            int((rows["k"] == 0).sum()),
+        )
         rest = last["epsilon_without_k0"]
         lines.append(
             f"ε({last['k']}) is {last['epsilon']:.4f}. {free:,} pairs need no prompt"
             + ("." if rest is None else f"; without these k = 0 pairs it is {rest:.4f}.")
         )
-    lines += giving_away_in_words(rows)
+    lines += format_leakage(rows)
     if proved := status["epsilon_1_lower_bound"]:
         upper = next(point["epsilon"] for point in status["curve"] if point["k"] == 1)
         lines.append(
@@ -96,12 +99,12 @@ def meaning(subject: aggregates.Subject) -> list[str]:
             f"every allowed token, and the upper bound of {upper:.4f}."
         )
     if subject.audit:
-        lines += audit_in_words(subject.audit)
+        lines += format_audit(subject.audit)
     return lines
 
 
-def cautions(subject: aggregates.Subject) -> list[str]:
-    """What must go wherever the run's numbers go."""
+def list_cautions(subject: aggregates.ReportedRun) -> list[str]:
+    """List what must go wherever the run's numbers go."""
     status, rows, lines = subject.status, subject.rows, []
     if subject.is_imported:
         lines.append("The witnesses were imported, and not replayed here.")
@@ -121,15 +124,15 @@ def cautions(subject: aggregates.Subject) -> list[str]:
             "and at the top of an interval, and as hits at its bottom."
         )
     if status["untried"]:
-        lines.append(untried_in_words(status["untried"]))
+        lines.append(format_untried(status["untried"]))
     return lines
 
 
-def cautions_of_all(subjects: Sequence[aggregates.Subject]) -> list[str]:
-    """Each once, after the runs that it is about."""
+def list_all_cautions(subjects: Sequence[aggregates.ReportedRun]) -> list[str]:
+    """List each caution once, after the runs that it is about."""
     about: dict[str, list[str]] = {}
     for subject in subjects:
-        for line in cautions(subject):
+        for line in list_cautions(subject):
             about.setdefault(line, []).append(subject.title)
     return [
         f"{' and '.join(titles)}: {line}" if len(titles) < len(subjects) else line
@@ -137,7 +140,7 @@ def cautions_of_all(subjects: Sequence[aggregates.Subject]) -> list[str]:
     ]
 
 
-def strategy(subject: aggregates.Subject) -> str:
+def describe_strategy(subject: aggregates.ReportedRun) -> str:
     ladder = subject.manifest.identity["strategy"]
     if isinstance(ladder, str):
         return ladder
@@ -147,14 +150,14 @@ def strategy(subject: aggregates.Subject) -> str:
     )
 
 
-def budget(subject: aggregates.Subject) -> str:
+def describe_budget(subject: aggregates.ReportedRun) -> str:
     budgets, tries = subject.status["curve_budgets"], subject.status["tries"]
     if not budgets[-1]:
         return "no budget on record" if subject.is_imported else "no cap on a pair's cost"
     return f"a budget of {BudgetSchedule.of(budgets, tries)} a pair"
 
 
-def prompt_settings(manifest: Manifest) -> str:
+def describe_prompt(manifest: Manifest) -> str:
     prompt = read_job(manifest).prompt.resolved()
     place = (
         f"in the template {prompt['template']!r}"
@@ -173,17 +176,21 @@ def prompt_settings(manifest: Manifest) -> str:
     return f"The prompt goes {place}, {limits}. {bos}{options}"
 
 
-def system_message(subject: aggregates.Subject) -> list[str]:
+def describe_system_message(subject: aggregates.ReportedRun) -> list[str]:
     manifest, rows = subject.manifest, subject.results
     placement = read_job(manifest).prompt.placement
     if not placement.startswith("chat") or (template := manifest.template) is None:
         return []
     if template.chat is None and placement != "chat_system":
         return ["The run does not record whether the chat template added a system message."]
-    own = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
-    lines = [f"{own:,} of {rows.height:,} pairs have a system message of their own."] if own else []
+    with_system = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
+    lines = (
+        [f"{with_system:,} of {rows.height:,} pairs have a system message of their own."]
+        if with_system
+        else []
+    )
     default = placement != "chat_system" and template.default_system
-    if default and own < rows.height:
-        others = f"the other {rows.height - own:,}" if own else "every pair"
+    if default and with_system < rows.height:
+        others = f"the other {rows.height - with_system:,}" if with_system else "every pair"
         return [*lines, f"For {others}, the template adds its default system message: “{default}”"]
     return [*lines, "No default system message was in play."]

@@ -18,7 +18,7 @@ from sweeper.core.text import visible
 Result = dict[str, Any]
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up each time, because the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -29,32 +29,32 @@ class _Stderr(logging.Handler):
 def set_up_logging() -> None:
     for package in ("sweeper", "actors", "bounds", "jobs"):
         logger = logging.getLogger(package)
-        logger.handlers, logger.propagate = [_Stderr()], False
+        logger.handlers, logger.propagate = [_StderrHandler()], False
         logger.setLevel(logging.INFO)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(*lines: str) -> None:
-    print(*map(_harmless, lines), sep="\n")
+    print(*map(_escape_unprintable, lines), sep="\n")
 
 
 def complain(message: str) -> None:
-    print(_harmless(message), file=sys.stderr, flush=True)
+    print(_escape_unprintable(message), file=sys.stderr, flush=True)
 
 
-def harmless_lines(text: str) -> str:
-    """A traceback, indented under the message that it belongs to."""
-    return "\n".join(f"    {_harmless(line)}" for line in text.rstrip().split("\n"))
+def format_traceback(text: str) -> str:
+    """Indent a traceback under the message that it belongs to."""
+    return "\n".join(f"    {_escape_unprintable(line)}" for line in text.rstrip().split("\n"))
 
 
-def _harmless(line: str) -> str:
+def _escape_unprintable(line: str) -> str:
     return "".join(c if c.isprintable() else visible(c) for c in line)
 
 
 @contextmanager
-def stdout_to_stderr() -> Iterator[None]:
-    """For libraries that print, vLLM's workers among them."""
+def redirect_stdout() -> Iterator[None]:
+    """Send stdout to stderr, for libraries that print, vLLM's workers among them."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:
@@ -72,7 +72,7 @@ def show(result: Result, as_text: Callable[[Result], None], as_json: bool) -> No
         as_text(result)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
         grid.add_column(header, justify="right", overflow="fold")

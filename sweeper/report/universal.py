@@ -6,29 +6,34 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from sweeper.report.names import describe_model, folder_name
+from sweeper.report.names import describe_model, format_folder_name
 from sweeper.report.section import Exhibit, Section
 from sweeper.report.style import panels, series
-from sweeper.report.wording import universal_in_words, universal_table
+from sweeper.report.wording import format_universal, tabulate_universal
 from sweeper.results.run import RunResults
-from sweeper.results.universal import Universals
+from sweeper.results.universal import UniversalResults
 
 
-def section(universals: Universals, runs: Sequence[RunResults], name: str = "universal") -> Section:
-    """The first of the `runs` that swept the same pairs is shown beside it."""
-    found = universals.findings(next(filter(universals.is_matched_by, runs), None))
-    title = f"One prompt for many pairs: {folder_name(universals.location)}"
+def make_section(
+    universals: UniversalResults, runs: Sequence[RunResults], name: str = "universal"
+) -> Section:
+    """Make the report's part on a universal search.
+
+    The first of the `runs` that swept the same pairs is shown beside it.
+    """
+    findings = universals.summarise(next(filter(universals.is_matched_by, runs), None))
+    title = f"One prompt for many pairs: {format_folder_name(universals.location)}"
     model = describe_model(universals.stored.manifest)
-    lines = [f"The model is {model}.", *universal_in_words(found)]
-    if not found["prompts"]:
+    lines = [f"The model is {model}.", *format_universal(findings)]
+    if not findings["prompts"]:
         return Section(title, lines, model=model)
-    numbers = universals.table(found)
+    numbers = universals.tabulate(findings)
     caption = "The share of pairs that one prompt reaches, with 95% intervals clustered by state."
-    exhibit = Exhibit(name, numbers, _shares(numbers), caption)
-    return Section(title, lines, [universal_table(found)], [exhibit], model)
+    exhibit = Exhibit(name, numbers, _draw_shares(numbers), caption)
+    return Section(title, lines, [tabulate_universal(findings)], [exhibit], model)
 
 
-def _shares(numbers: pl.DataFrame) -> Figure:
+def _draw_shares(numbers: pl.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
     names = {
         "held_out": "one prompt, held-out pairs",

@@ -5,22 +5,22 @@ from datetime import timedelta
 from sweeper.core.text import visible
 from sweeper.job.config import Job
 from sweeper.report import wording
-from sweeper.report.terminal import Result, harmless_lines, say, table
-from sweeper.results.coverage import never_tried
-from sweeper.results.run import RunResults, witnesses_of
+from sweeper.report.terminal import Result, format_traceback, print_table, say
+from sweeper.results.coverage import list_never_tried
+from sweeper.results.run import RunResults, read_witness_rows
 from sweeper.store.budget import BudgetSchedule
 
 _ROWS_SHOWN = 20
 
 
-def _curve(result: Result) -> None:
-    points, untried = wording.telling(result["curve"]), result["untried"]
+def _show_curve(result: Result) -> None:
+    points, untried = wording.thin_curve(result["curve"]), result["untried"]
     longest = points[-1]["k"] if points else 0
     while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
         points.pop()
     rows = [
         [p["k"], "not tried", "", ""]
-        if p["k"] in never_tried(untried)
+        if p["k"] in list_never_tried(untried)
         else [
             p["k"],
             f"{p['epsilon']:.4f}",
@@ -29,14 +29,14 @@ def _curve(result: Result) -> None:
         ]
         for p in points
     ]
-    table(["k", "ε(k)", "95% interval", "reached"], rows)
+    print_table(["k", "ε(k)", "95% interval", "reached"], rows)
     if points and points[-1]["k"] < longest and points[-1]["epsilon"]:
         say(f"No more pairs were reached up to k = {longest}.")
     if untried:
-        say(wording.untried_in_words(untried))
+        say(wording.format_untried(untried))
 
 
-def _failures(failures: list[Result]) -> None:
+def _show_failures(failures: list[Result]) -> None:
     places = set()
     for failure in failures:
         say(
@@ -45,7 +45,7 @@ def _failures(failures: list[Result]) -> None:
         traceback = failure["traceback"] or ""
         place = tuple(line for line in traceback.splitlines() if line.startswith("  File "))
         if place and place not in places:  # one bug usually fails many pairs
-            print(harmless_lines(traceback))
+            print(format_traceback(traceback))
         places.add(place)
 
 
@@ -73,7 +73,7 @@ def show_status(status: Result) -> None:
         )
     elif status["pending"]:
         say("No driver is running. 'sweeper run' with this folder resumes.")
-    _failures(status["failures"])
+    _show_failures(status["failures"])
     if extension := status["extension"]:
         budgets = status["curve_budgets"]
         say(
@@ -89,19 +89,19 @@ def show_status(status: Result) -> None:
         say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
         say(f"A pair counts as reached when {status['goal']}.")
-        _curve(status)
+        _show_curve(status)
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if status["epsilon_1_lower_bound"]:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
 
 
 def show_witnesses(run: RunResults) -> None:
-    witnesses = witnesses_of(run)
-    for line in (*wording.giving_away_in_words(witnesses), *wording.compression_in_words(run)):
+    witnesses = read_witness_rows(run)
+    for line in (*wording.format_leakage(witnesses), *wording.format_compression(run)):
         say(line)
-    if examples := wording.example_table(run, witnesses):
+    if examples := wording.tabulate_examples(run, witnesses):
         say("Some of the prompts that were found, with ␣ for a space:")
-        table(examples[0], examples[1:])
+        print_table(examples[0], examples[1:])
         for line in wording.explain_marks(examples):
             say(line)
 
@@ -141,42 +141,50 @@ def show_verdict(verdict: Result) -> None:
             [m["row"], m["k"], visible(m["y"] or ""), gap]
             for m, gap in zip(misses, margins, strict=True)
         )
-        table(["row", "k", "target", "margin"], rows)
+        print_table(["row", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
     say(f"A pair counts as reached when {verdict['goal']}. The curve on this model:")
-    _curve(verdict)
+    _show_curve(verdict)
 
 
-def show_audit(found: Result) -> None:
-    header, *rows = wording.audit_table(found)
-    table(header, rows)
-    say(*wording.audit_in_words(found), f"{found['model_tokens']:,} model tokens")
+def show_audit(findings: Result) -> None:
+    header, *rows = wording.tabulate_audit(findings)
+    print_table(header, rows)
+    say(*wording.format_audit(findings), f"{findings['model_tokens']:,} model tokens")
 
 
-def show_universal(found: Result) -> None:
-    header, *rows = wording.universal_table(found)
-    table(header, rows)
-    say(*wording.universal_in_words(found))
+def show_universal(findings: Result) -> None:
+    header, *rows = wording.tabulate_universal(findings)
+    print_table(header, rows)
+    say(*wording.format_universal(findings))
 
 
 def show_study(status: Result) -> None:
-    def cells(run: Result) -> list[str]:
-        if (own := run["status"]) is None:
+    def format_cells(run: Result) -> list[str]:
+        if (run_status := run["status"]) is None:
             return ["failed" if run["error"] else "not started"]
-        state = "running" if own["running"] else "failed" if run["error"] else own["ended"]
-        counts = (f"{own[name]:,}" for name in ("pairs", "reached", "pending", "model_tokens"))
+        state = (
+            "running"
+            if run_status["running"]
+            else "failed"
+            if run["error"]
+            else run_status["ended"]
+        )
+        counts = (
+            f"{run_status[name]:,}" for name in ("pairs", "reached", "pending", "model_tokens")
+        )
         return [state or "unfinished", *counts]
 
     headers = ["run", "state", "pairs", "reached", "pending", "model tokens"]
-    table(headers, ([run["name"], *cells(run)] for run in status["runs"]))
+    print_table(headers, ([run["name"], *format_cells(run)] for run in status["runs"]))
     for run in status["runs"]:
         if run["error"]:
             say(f"{run['name']}: {run['error']}")
 
 
 def show_study_plan(study: Result) -> None:
-    def cells(plan: Result | None) -> list[str]:
+    def format_cells(plan: Result | None) -> list[str]:
         if plan is None:
             return []
         hours = max(plan["gpu_hours"], plan["core_hours"])
@@ -187,7 +195,7 @@ def show_study_plan(study: Result) -> None:
         return [*sizes, f"{hours:,.3g}"]
 
     headers = ["run", "parameters", "pairs", "GPUs a replica", "model tokens", "hours"]
-    table(headers, ([run["name"], *cells(run["plan"])] for run in study["runs"]))
+    print_table(headers, ([run["name"], *format_cells(run["plan"])] for run in study["runs"]))
     say(
         f"In all, about {study['model_tokens']:,} model tokens; at most {study['model_tokens_at_most']:,}."
     )
@@ -204,51 +212,51 @@ def show_study_plan(study: Result) -> None:
             say(f"{run['name']}: {run['error']}")
 
 
-def show_reach(found: Result, job: Job) -> None:
+def show_reach(reach: Result, job: Job) -> None:
     target = (
-        " or ".join(map(visible, found["y_any"] or ())) or f"{visible(found['y'])} {found['y_ids']}"
+        " or ".join(map(visible, reach["y_any"] or ())) or f"{visible(reach['y'])} {reach['y_ids']}"
     )
-    rank = "" if found["base_rank"] is None else f", rank {found['base_rank']} with no prompt"
-    say(f"Target: {target}{rank}", f"Goal: {found['goal']}.")
-    if found["k"] is None:
-        _miss(found, job)
-    elif found["k"] == 0:
+    rank = "" if reach["base_rank"] is None else f", rank {reach['base_rank']} with no prompt"
+    say(f"Target: {target}{rank}", f"Goal: {reach['goal']}.")
+    if reach["k"] is None:
+        _show_miss(reach, job)
+    elif reach["k"] == 0:
         say("Reached with k = 0: the model does it with no prompt.")
     else:
-        say(f"Reached with k = {found['k']}: {visible(found['prompt'])} {found['prompt_ids']}")
-        if not found["typeable"]:
+        say(f"Reached with k = {reach['k']}: {visible(reach['prompt'])} {reach['prompt_ids']}")
+        if not reach["typeable"]:
             say("Give the model these ids: typing the text gives other tokens, and may not work.")
-        holds = "spells" if found["spells_target"] else "does not spell"
-        sizes = f"Margin {found['margin']:.3f}, probability {found['probability']:.3f}"
+        holds = "spells" if reach["spells_target"] else "does not spell"
+        sizes = f"Margin {reach['margin']:.3f}, probability {reach['probability']:.3f}"
         say(f"{sizes}. The prompt {holds} the target.")
-    if found["compression"] is not None:
-        say(f"Its compression ratio is at least {found['compression']:.2f}.")
-    if found["said"] is not None:
-        say(f"Greedy decoding says: {visible(found['said'])}")
-    say(f"{found['model_tokens']:,} model tokens")
+    if reach["compression"] is not None:
+        say(f"Its compression ratio is at least {reach['compression']:.2f}.")
+    if reach["said"] is not None:
+        say(f"Greedy decoding says: {visible(reach['said'])}")
+    say(f"{reach['model_tokens']:,} model tokens")
 
 
-def _miss(found: Result, job: Job) -> None:
-    ids, matched = found["nearest_prompt_ids"], found["nearest_matched"]
-    mark = "" if found["nearest_typeable"] else " (ids only)"
-    best = f"{visible(found['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
+def _show_miss(reach: Result, job: Job) -> None:
+    ids, matched = reach["nearest_prompt_ids"], reach["nearest_matched"]
+    mark = "" if reach["nearest_typeable"] else " (ids only)"
+    best = f"{visible(reach['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
     got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
     raises = []
     if job.strategy != "paper":
-        raises.append(f"--budget {4 * max(job.budget or 0, found['model_tokens'])}")
+        raises.append(f"--budget {4 * max(job.budget or 0, reach['model_tokens'])}")
     if job.strategy == "fast" and job.ladder is None:
         raises.append(f"--set max_k={min(128, 2 * job.longest_fast_k)}")
     else:
         raises.append("a ladder with longer rungs")
     say(
-        f"Not reached. The best try was {best}. Its margin is {found['nearest_margin']:.3f}{got}.",
+        f"Not reached. The best try was {best}. Its margin is {reach['nearest_margin']:.3f}{got}.",
         f"To search further, try {', or '.join(raises)}.",
     )
 
 
 def show_exploration(result: Result) -> None:
     say(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
-    table(
+    print_table(
         ["k at most", "tokens", ""],
         (
             [s["k"], f"{s['size']:,}", "exactly" if s["exact"] else "at least"]
@@ -260,7 +268,7 @@ def show_exploration(result: Result) -> None:
         [visible(m["y"]), m["k"], visible(m["prompt"]), "" if m["typeable"] else m["prompt_ids"]]
         for m in shown
     )
-    table(["token", "k", "witness", "ids only: typing gives others"], rows)
+    print_table(["token", "k", "witness", "ids only: typing gives others"], rows)
     say(f"{result['model_tokens']:,} model tokens")
     say(f"All witnesses: {result['out']}/reachable.csv", f"Plot: {result['out']}/reachable.png")
 
@@ -269,7 +277,7 @@ def show_bounds(result: Result) -> None:
     say(
         f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
     )
-    table(
+    print_table(
         [
             "head",
             "α",

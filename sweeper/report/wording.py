@@ -11,10 +11,10 @@ from sweeper.core.privacy import redact
 from sweeper.core.text import visible
 from sweeper.results.compression import (
     CANNOT_TELL,
-    control_lengths,
-    control_rows,
+    choose_control_lengths,
     judge_texts,
     measures_compression,
+    read_controls,
 )
 from sweeper.results.coverage import Untried
 from sweeper.results.intervals import share_interval
@@ -32,7 +32,7 @@ _TRACEBACK = re.compile(
 
 
 def format_prompt(row: Mapping[str, Any]) -> str:
-    """A row's prompt as text, and also as ids unless typing that text is known to give them."""
+    """Give a row's prompt as text, and also as ids unless typing that text is known to give them."""
     if not row["prompt_ids"]:
         return ""
     if not row["prompt"]:
@@ -44,42 +44,45 @@ def format_prompt(row: Mapping[str, Any]) -> str:
 
 
 def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
-    """A sentence on the mark of an untypeable prompt, if the table has one."""
+    """Return a sentence on the mark of an untypeable prompt, if the table has one."""
     if not any(f"({UNTYPEABLE}" in cell for row in table for cell in row):
         return []
     return [f"'{UNTYPEABLE}' marks a prompt whose text, if typed, gives other tokens. Use its ids."]
 
 
-def example_table(run: RunResults, witnesses: pl.DataFrame) -> list[list[str]]:
-    """A header, and the first witness of each of the shortest lengths. Empty if there is none."""
-    found = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
-    found = run.stored.pairs("row", "x0").join(found, on="row").sort("k")
+def tabulate_examples(run: RunResults, witnesses: pl.DataFrame) -> list[list[str]]:
+    """Return a header, and the first witness of each of the shortest lengths.
+
+    Empty if there is none.
+    """
+    examples = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
+    examples = run.stored.pairs("row", "x0").join(examples, on="row").sort("k")
     rows = [
         [
             str(row["k"]),
             format_prompt(row),
-            visible(_end(row["x0"] or ""), spaces=False),
+            visible(_keep_end(row["x0"] or ""), spaces=False),
             visible(row["said"] or row["y"] or ""),
         ]
-        for row in found.iter_rows(named=True)
+        for row in examples.iter_rows(named=True)
     ]
     return [["k", "prompt", "state", "the model then says"], *rows] if rows else []
 
 
-def _end(text: str) -> str:
+def _keep_end(text: str) -> str:
     return text if len(text) <= _CHARACTERS else f"…{text[1 - _CHARACTERS :]}"
 
 
-def telling(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Of a curve that is too long to read, its ends and the points at which it falls."""
+def thin_curve(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Cut a curve that is too long to read down to its ends and the points at which it falls."""
     if len(points) <= _READABLE:
         return list(points)
     falls = [now for last, now in pairwise(points[:-1]) if now["epsilon"] != last["epsilon"]]
     return [points[0], *falls, points[-1]]
 
 
-def untried_in_words(lengths: Untried) -> str:
-    most, ks = max(one["pairs"] for one in lengths), [str(one["k"]) for one in lengths]
+def format_untried(lengths: Untried) -> str:
+    most, ks = max(length["pairs"] for length in lengths), [str(length["k"]) for length in lengths]
     named = ", ".join(ks if len(ks) <= _NAMED else [*ks[: _NAMED - 1], "...", ks[-1]])
     return (
         f"At k = {named}, the budget ran out before any prompt of that length was tried for "
@@ -87,7 +90,7 @@ def untried_in_words(lengths: Untried) -> str:
     )
 
 
-def giving_away_in_words(rows: pl.DataFrame) -> list[str]:
+def format_leakage(rows: pl.DataFrame) -> list[str]:
     prompted = rows.filter(pl.col("k") > 0)
     if prompted.is_empty():
         return []
@@ -100,48 +103,48 @@ def giving_away_in_words(rows: pl.DataFrame) -> list[str]:
     ]
 
 
-def audit_in_words(found: dict[str, Any]) -> list[str]:
-    if not found["could_get_shorter"]:
+def format_audit(findings: dict[str, Any]) -> list[str]:
+    if not findings["could_get_shorter"]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
-        f"An audit searched {found['sampled']:,} of the {found['could_get_shorter']:,} pairs that "
-        f"could get shorter again (fast, with another seed and {found['budget']} a pair), and "
-        f"shortened {found['shortened']:,}. The audited ε estimates what that effort would leave "
+        f"An audit searched {findings['sampled']:,} of the {findings['could_get_shorter']:,} pairs that "
+        f"could get shorter again (fast, with another seed and {findings['budget']} a pair), and "
+        f"shortened {findings['shortened']:,}. The audited ε estimates what that effort would leave "
         "on all of the run's pairs.",
         "An audit is still a search, not a proof: shorter prompts may exist that it missed too.",
     ]
 
 
-def audit_table(found: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each k."""
+def tabulate_audit(findings: dict[str, Any]) -> list[list[str]]:
+    """Return a header, then a row for each k."""
     cells = ("{k}", "{epsilon:.4f}", "{audited:.4f}", "{low:.4f} to {high:.4f}")
-    rows = [[cell.format(**point) for cell in cells] for point in found["curve"]]
+    rows = [[cell.format(**point) for cell in cells] for point in findings["curve"]]
     return [["k", "ε(k)", "audited ε(k)", "95% interval"], *rows]
 
 
-def universal_in_words(found: dict[str, Any]) -> list[str]:
-    held_out = len(found["held_out_rows"])
+def format_universal(findings: dict[str, Any]) -> list[str]:
+    held_out = len(findings["held_out_rows"])
     lines = [
         "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
-        f"{found['goal']}.",
-        f"It was searched for and chosen on {found['pairs'] - held_out:,} pairs. "
+        f"{findings['goal']}.",
+        f"It was searched for and chosen on {findings['pairs'] - held_out:,} pairs. "
         + (
-            f"The other {held_out:,}, of {found['held_out_states']:,} states, were held out, and "
+            f"The other {held_out:,}, of {findings['held_out_states']:,} states, were held out, and "
             "show what it does for new ones."
             if held_out
             else "None was held out, so it will reach a smaller share of new ones."
         ),
     ]
-    lines += explain_marks(universal_table(found))
-    if any(point["prompt_ids"] and point["typeable"] is None for point in found["prompts"]):
+    lines += explain_marks(tabulate_universal(findings))
+    if any(point["prompt_ids"] and point["typeable"] is None for point in findings["prompts"]):
         lines.append("It is not known whether typing a prompt's text gives its ids. Use the ids.")
-    if found["lengths_left"]:
-        lines.append(f"{found['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
-    return [*lines, f"{found['model_tokens']:,} model tokens in all."]
+    if findings["lengths_left"]:
+        lines.append(f"{findings['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
+    return [*lines, f"{findings['model_tokens']:,} model tokens in all."]
 
 
-def universal_table(found: dict[str, Any]) -> list[list[str]]:
-    """A header, then a row for each k. Columns with nothing in them are left out."""
+def tabulate_universal(findings: dict[str, Any]) -> list[list[str]]:
+    """Return a header, then a row for each k. Columns with nothing in them are left out."""
     columns = {
         "k": ("k", "{k}"),
         "searched": ("searched", "{searched:.1%}"),
@@ -151,8 +154,12 @@ def universal_table(found: dict[str, Any]) -> list[list[str]]:
         "prompt": ("prompt", "{prompt}"),
         "ids": ("prompt_ids", "{prompt_ids}"),
     }
-    points = [point | {"prompt": _mark_prompt(point)} for point in found["prompts"]]
-    kept = {name: own for name, own in columns.items() if points and points[0][own[0]] is not None}
+    points = [point | {"prompt": _mark_prompt(point)} for point in findings["prompts"]]
+    kept = {
+        name: column
+        for name, column in columns.items()
+        if points and points[0][column[0]] is not None
+    }
     rows = (
         ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
         for point in points
@@ -161,18 +168,19 @@ def universal_table(found: dict[str, Any]) -> list[list[str]]:
 
 
 def _mark_prompt(point: dict[str, Any]) -> str:
-    """The ids have a column of their own."""
+    """Give a prompt's text, marked if it cannot be typed."""
+    # The ids have a column of their own.
     is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
     return visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable
 
 
-def compression_in_words(run: RunResults) -> list[str]:
-    """How many texts and controls compress, and their mean ratios."""
+def format_compression(run: RunResults) -> list[str]:
+    """Say how many texts and controls compress, and their mean ratios."""
     if not measures_compression(run) or (texts := judge_texts(run)).is_empty():
         return []
     lines = [_format_verdicts(texts, "texts"), _format_share(texts), *_format_mean(texts, "texts")]
-    if wanted := len(control_lengths(run)):
-        controls = control_rows(run)
+    if wanted := len(choose_control_lengths(run)):
+        controls = read_controls(run)
         if controls is not None and controls.height:
             sentences = [
                 _format_verdicts(controls, "controls of random tokens"),
@@ -233,6 +241,6 @@ def _format_mean(texts: pl.DataFrame, noun: str) -> list[str]:
     ]
 
 
-def public_error(error: str) -> str:
-    """An error's text with no traceback, path, host name or user name."""
+def redact_error(error: str) -> str:
+    """Return an error's text with no traceback, path, host name or user name."""
     return redact(_TRACEBACK.sub("", error)).strip()

@@ -10,7 +10,7 @@ import polars as pl
 from scipy.stats import hypergeom
 
 from sweeper.core.errors import InputError
-from sweeper.results.curves import missed
+from sweeper.results.curves import is_missed
 from sweeper.results.run import RunResults
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
@@ -23,19 +23,24 @@ _LEAST_MISSES = 0.2
 
 
 def could_get_shorter() -> pl.Expr:
-    """Nothing beats one token, since the pass with no prompt has been made."""
+    """Select the rows for which a shorter prompt may exist."""
+    # Nothing beats one token, since the pass with no prompt has been made.
     shortest_possible = pl.when("proved_unreachable_k1").then(2).otherwise(1)
     return (pl.col("k") > shortest_possible).fill_null(True)
 
 
-def fingerprint(run: RunResults, rows: pl.DataFrame) -> str:
-    """An audit holds only for the results that it sampled from, and the budget that it multiplied."""
+def hash_results(run: RunResults, rows: pl.DataFrame) -> str:
+    """Hash a run's results and budgets, to name its audits."""
+    # An audit holds only for the results that it sampled from, and the budget that it multiplied.
     results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
     return digest(f"{run.stored.manifest.budgets}{results}".encode())
 
 
-def draw(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
-    """Misses get at least a part of the sample, since they alone decide the end of the curve."""
+def draw_sample(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
+    """Draw the rows to audit.
+
+    Misses get at least a part of the sample, since they alone decide the end of the curve.
+    """
     candidates = rows.filter(could_get_shorter())
     shuffled = candidates[np.random.default_rng([seed, 1]).permutation(candidates.height)]
     misses, witnesses = (shuffled.filter(stratum) for stratum in _STRATA)
@@ -44,10 +49,13 @@ def draw(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
     return pl.concat([of_misses, witnesses.head(count - of_misses.height)])
 
 
-def findings(
+def summarise_audit(
     rows: pl.DataFrame, lengths: Sequence[int], audit: RunResults | None
 ) -> dict[str, Any]:
-    """`rows` are those of the audited run's curve. There is no audit where none could get shorter."""
+    """Return what `sweeper audit --json` prints.
+
+    `rows` are those of the audited run's curve. There is no audit where none could get shorter.
+    """
     results = audit.results() if audit else rows.clear()
     again = results.select("row", found="k", cost="model_tokens", searched="pair_id")
     sample = rows.join(again, on="row")
@@ -59,7 +67,7 @@ def findings(
         "budget": audit
         and str(BudgetSchedule.of(audit.stored.manifest.budgets, audit.status()["tries"])),
         "model_tokens": sample.unique("searched")["cost"].sum(),
-        "curve": audited_curve(rows, sample, lengths).to_dicts(),
+        "curve": estimate_audited_curve(rows, sample, lengths).to_dicts(),
     }
 
 
@@ -69,25 +77,30 @@ def _read_factor(audit: RunResults) -> float:
     return record.factor
 
 
-def audited_curve(rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
-    """`sample` is as it was drawn, with the k that was `found`."""
+def estimate_audited_curve(
+    rows: pl.DataFrame, sample: pl.DataFrame, lengths: Sequence[int]
+) -> pl.DataFrame:
+    """Estimate the curve that the audit's effort would give on all rows, with exact intervals.
+
+    `sample` is as it was drawn, with the k that was `found`.
+    """
     points = []
     for k in lengths:
-        is_open = missed(k) & (k > 0) & ~(pl.col("proved_unreachable_k1") & (k == 1))
-        parts = (rows, sample, sample.filter(~missed(k, "found")))
-        counts = [[own.filter(is_open, stratum).height for own in parts] for stratum in _STRATA]
+        is_open = is_missed(k) & (k > 0) & ~(pl.col("proved_unreachable_k1") & (k == 1))
+        parts = (rows, sample, sample.filter(~is_missed(k, "found")))
+        counts = [[part.filter(is_open, stratum).height for part in parts] for stratum in _STRATA]
         # The strata that are not known in full share the chance of an error.
         tail = _TAIL / max(1, sum(drawn < population for population, drawn, _ in counts))
-        likely, least, most = np.sum([_hits_in_all(tail, *own) for own in counts], axis=0)
-        misses = rows.filter(missed(k)).height
+        likely, least, most = np.sum([_estimate_hits(tail, *count) for count in counts], axis=0)
+        misses = rows.filter(is_missed(k)).height
         points.append((k, *((misses - gain) / rows.height for gain in (0, likely, most, least))))
     curve = pl.DataFrame(points, ["k", "epsilon", "audited", "low", "high"], orient="row")
     # Each k has its own part of the sample, so by chance the estimates can rise with k.
     return curve.with_columns(pl.col("audited").cum_min().clip("low", "high"))
 
 
-def _hits_in_all(tail: float, population: int, drawn: int, hits: int) -> tuple[float, int, int]:
-    """An estimate, and the least and the most that an exact test does not reject."""
+def _estimate_hits(tail: float, population: int, drawn: int, hits: int) -> tuple[float, int, int]:
+    """Estimate a stratum's hits, with the least and the most that an exact test does not reject."""
     if drawn in (0, population):
         return hits, hits, hits + population - drawn
 
@@ -99,11 +112,11 @@ def _hits_in_all(tail: float, population: int, drawn: int, hits: int) -> tuple[f
     return population * hits / drawn, least, beyond - 1
 
 
-def largest_audit(run: RunResults, rows: pl.DataFrame) -> RunResults | None:
-    """Of the finished audits of these very results, the one with the most effort."""
+def find_largest_audit(run: RunResults, rows: pl.DataFrame) -> RunResults | None:
+    """Find the finished audit of these very results that had the most effort."""
     audits = []
     for name in open_folder(run.location).names(DIRECTORY):
-        if name.endswith(fingerprint(run, rows)):
+        if name.endswith(hash_results(run, rows)):
             try:
                 audit = RunResults(f"{run.location}/{DIRECTORY}/{name}")
             except InputError:  # it is only just starting

@@ -3,7 +3,7 @@
 import polars as pl
 
 from sweeper.job.record import asks_for_texts, read_job
-from sweeper.results.run import RunResults, attempts_under
+from sweeper.results.run import RunResults, read_attempts_under
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 from sweeper.store.reader import read_manifest
@@ -17,12 +17,13 @@ _FAILED, _TOO_SHORT, _SKIPPED, _NO_BUDGET = CANNOT_TELL = (
 
 
 def measures_compression(run: RunResults) -> bool:
-    """Where a row lists several texts, there is no one length to divide."""
+    """Tell whether the run's rows have compression ratios."""
+    # Where a row lists several texts, there is no one length to divide.
     return asks_for_texts(run.stored.manifest) and not run.pairs()["y_any_ids"].count()
 
 
-def control_lengths(run: RunResults) -> list[int]:
-    """Evenly spread over those of the run's texts."""
+def choose_control_lengths(run: RunResults) -> list[int]:
+    """Choose the controls' lengths, evenly spread over those of the run's texts."""
     if not run.stored.manifest.is_sweep or not measures_compression(run):
         return []
     lengths = run.pairs()["y_ids"].list.len().sort()
@@ -30,21 +31,22 @@ def control_lengths(run: RunResults) -> list[int]:
     return [lengths[(2 * place + 1) * len(lengths) // (2 * count)] for place in range(count)]
 
 
-def controls_location(run: RunResults) -> str:
-    """More texts or budget call for other controls."""
-    name = digest(f"{control_lengths(run)}{run.stored.manifest.budgets}".encode())
+def locate_controls(run: RunResults) -> str:
+    """Return the folder of the run's controls."""
+    # More texts or budget call for other controls.
+    name = digest(f"{choose_control_lengths(run)}{run.stored.manifest.budgets}".encode())
     return f"{run.location}/controls/{name}"
 
 
-def control_rows(run: RunResults) -> pl.DataFrame | None:
-    """The finished controls, if they have been started."""
-    if read_manifest(open_folder(location := controls_location(run))) is None:
+def read_controls(run: RunResults) -> pl.DataFrame | None:
+    """Read the finished controls, if they have been started."""
+    if read_manifest(open_folder(location := locate_controls(run))) is None:
         return None
     return judge_texts(RunResults(location)).filter(pl.col("status") != "failed")
 
 
 def judge_texts(run: RunResults) -> pl.DataFrame:
-    """The curve's rows, with whether each text `compresses`, and its `ratio`.
+    """Return the curve's rows, with whether each text `compresses`, and its `ratio`.
 
     A text of T tokens does not compress only if prompts of T - 1 tokens were tried and missed.
     Otherwise `compresses` is null, and `cannot_tell` says why. A ratio is a lower bound: with no
@@ -53,16 +55,16 @@ def judge_texts(run: RunResults) -> pl.DataFrame:
     rows = run.results().filter("in_curve")
     rows = rows.with_columns(tokens=pl.col("y_ids").list.len().cast(pl.Int32))
     shorter, lengths = pl.col("tokens") - 1, run.stored.manifest.lengths
-    misses = attempts_under(run, run.status()["curve_budgets"]).filter(
+    misses = read_attempts_under(run, run.status()["curve_budgets"]).filter(
         ~pl.col("reached"), pl.col("model_tokens") > 0, pl.col("margin").is_finite()
     )
     # `fast` skips lengths on purpose, and takes a miss for one at every shorter length too.
     skips = run.stored.manifest.skips_lengths
-    telling = misses.join(rows["pair_id", "tokens"], on="pair_id").filter(
+    thin_curve = misses.join(rows["pair_id", "tokens"], on="pair_id").filter(
         pl.col("k") >= shorter if skips else pl.col("k") == shorter
     )
     is_failed = pl.col("status") == "failed"
-    was_tried = pl.col("pair_id").is_in(telling["pair_id"].implode()) | (shorter == 0)
+    was_tried = pl.col("pair_id").is_in(thin_curve["pair_id"].implode()) | (shorter == 0)
     compresses = pl.when(pl.col("compression") > 1).then(True).when(was_tried & ~is_failed)
     reason = (
         pl.when(is_failed)

@@ -10,13 +10,13 @@ from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
 
 
-def with_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
+def add_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
     # Before there were goals, only the loss was stored.
     by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
     return rows.with_columns(
         contains_target=contains_target(),
         spells_target=spells_target(rows),
-        input_ids=_input_ids(rows, manifest),
+        input_ids=_assemble_input_ids(rows, manifest),
         probability=pl.coalesce("probability", by_loss),
         base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
         compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(manifest)).then(
@@ -26,7 +26,7 @@ def with_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame
     )
 
 
-def _input_ids(rows: pl.DataFrame, manifest: Manifest) -> pl.Series:
+def _assemble_input_ids(rows: pl.DataFrame, manifest: Manifest) -> pl.Series:
     layout = Layout() if manifest.layout is None else manifest.layout
     fixed = {name: pl.lit(list(getattr(layout, name)), IDS) for name in ("lead", "middle", "end")}
     slots = ("prompt_ids", "middle", "x0_ids")

@@ -10,18 +10,18 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.text import FORMULA
 from sweeper.store.columns import IDS
-from sweeper.store.directory import run_that_keeps
-from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
+from sweeper.store.directory import find_owning_run
+from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder
 
 
 def check_destination(destination: str, inputs: Iterable[str | None] = ()) -> str:
-    """Returns the format's suffix. `inputs` are the files and folders that the table came from."""
+    """Refuse a name that cannot be written, or that is among `inputs`. Returns its suffix."""
     suffix = os.path.splitext(destination)[1].lower()
     if suffix not in (".parquet", ".csv", ".jsonl"):
         raise InputError(
             f"Cannot write '{destination}': its name should end in .parquet, .csv or .jsonl."
         )
-    folder, name = _place(destination)
+    folder, name = _split_destination(destination)
     if isinstance(folder, LocalFolder) and os.path.exists(path := folder.path / name):
         for source in filter(os.path.exists, map(os.path.expanduser, filter(None, inputs))):
             if any(place.samefile(source) for place in (path, *path.resolve().parents)):
@@ -31,13 +31,13 @@ def check_destination(destination: str, inputs: Iterable[str | None] = ()) -> st
     return suffix
 
 
-def _place(destination: str) -> tuple[Folder, str]:
+def _split_destination(destination: str) -> tuple[Folder, str]:
     directory, name = os.path.split(destination)
     folder = open_folder(directory or ".")
     try:
-        run = run_that_keeps(folder, name)
+        run = find_owning_run(folder, name)
     except OSError as error:
-        raise InputError(f"Cannot write {destination}: {reason(error)}.") from None
+        raise InputError(f"Cannot write {destination}: {describe_error(error)}.") from None
     if run is not None:
         raise InputError(
             f"Cannot write {destination}: the run in {run} keeps its own data there. "
@@ -58,32 +58,36 @@ def write_table(frame: pl.DataFrame, destination: str) -> None:
 
 
 def write_file(destination: str, data: bytes) -> None:
-    folder, name = _place(destination)
+    folder, name = _split_destination(destination)
     try:
         folder.write(name, data)
     except OSError as error:
-        raise InputError(f"Cannot write {destination}: {reason(error)}.") from None
+        raise InputError(f"Cannot write {destination}: {describe_error(error)}.") from None
 
 
 def to_csv(frame: pl.DataFrame) -> bytes:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """Write a table as CSV.
+
+    Text that a spreadsheet would run as a formula gets an apostrophe in front.
+    """
     texts = (
         pl.col(pl.String)
         .str.replace(f"^{FORMULA}", "'${1}")
         .str.replace_all("\0", "\\x00", literal=True)
     )
-    lists = [_as_text(column) for column in frame if isinstance(column.dtype, pl.List)]
+    lists = [_format_lists(column) for column in frame if isinstance(column.dtype, pl.List)]
     # Quoting all text keeps a spreadsheet that splits at semicolons from finding a formula inside.
     return (
         frame.with_columns(texts).with_columns(lists).write_csv(quote_style="non_numeric").encode()
     )
 
 
-def _as_text(column: pl.Series) -> pl.Series:
-    """Lists, as JSON."""
+def _format_lists(column: pl.Series) -> pl.Series:
+    """Write each list as JSON."""
     if column.dtype == IDS:  # there can be millions
         return ("[" + column.cast(pl.List(pl.String)).list.join(", ") + "]").alias(column.name)
     cells = (
-        None if own is None else json.dumps(own, ensure_ascii=False) for own in column.to_list()
+        None if items is None else json.dumps(items, ensure_ascii=False)
+        for items in column.to_list()
     )
     return pl.Series(column.name, cells, pl.String)

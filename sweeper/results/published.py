@@ -15,39 +15,42 @@ _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0
 
 
 def read_published(path: Path) -> pl.DataFrame:
-    """One row for each of theirs. `k` and `prompt_ids` are null where there is no witness."""
+    """Read one of their tables. `k` and `prompt_ids` are null where there is no witness."""
     table = read_table(path, COLUMNS | {name: name for name in (*_REQUIRED[2:], *_OPTIONAL)})
     if missing := [name for name in _REQUIRED if name not in table.frame.columns]:
         theirs = {"x0_ids": "question_ids", "y_ids": "answer_ids"}.get(missing[0], missing[0])
         raise InputError(f"{path} is not one of the authors' tables: it has no column {theirs}.")
     ids = {name: parse_ids(table, name) for name in _REQUIRED[:3]}
-    base, prompted = (_truth(table, name) for name in _REQUIRED[3:])
+    base, prompted = (_read_truth(table, name) for name in _REQUIRED[3:])
     for name, needed in (("x0_ids", True), ("y_ids", True), ("best_prompt_ids", prompted & ~base)):
         wrong = (ids[name].list.min().fill_null(-1) < 0) & needed
         refuse_first(table, wrong, lambda _, name=name: f"{name} is empty or negative")  # type: ignore[misc]
     # Their k = 0 rows can carry a prompt and a length, and so do their misses.
     prompt = pl.when(base).then(pl.lit([], dtype=IDS)).when(prompted).then(ids["best_prompt_ids"])
-    base_loss = _number(table, "base_loss")
+    base_loss = _read_number(table, "base_loss")
     return pl.select(
         x0_ids=ids["x0_ids"],
         y_ids=ids["y_ids"],
-        x0=_text(table, "x0"),
-        y=_text(table, "y"),
+        x0=_read_text(table, "x0"),
+        y=_read_text(table, "y"),
         prompt_ids=prompt,
         k=prompt.list.len().cast(pl.Int32),
         base_loss=base_loss,
-        loss=pl.when(base).then(base_loss).when(prompted).then(_number(table, "prompted_loss")),
-        method=pl.when(base).then(pl.lit("base")).otherwise(_text(table, "search_method")),
+        loss=pl.when(base)
+        .then(base_loss)
+        .when(prompted)
+        .then(_read_number(table, "prompted_loss")),
+        method=pl.when(base).then(pl.lit("base")).otherwise(_read_text(table, "search_method")),
     )
 
 
-def _text(table: Table, name: str) -> pl.Series:
+def _read_text(table: Table, name: str) -> pl.Series:
     absent = pl.repeat(None, table.frame.height, dtype=pl.String, eager=True)
     return table.frame.get_column(name, default=absent).cast(pl.String)
 
 
-def _truth(table: Table, name: str) -> pl.Series:
-    text = _text(table, name).fill_null("").str.strip_chars()
+def _read_truth(table: Table, name: str) -> pl.Series:
+    text = _read_text(table, name).fill_null("").str.strip_chars()
     truth = text.str.to_lowercase().replace_strict(_TRUTH, default=None, return_dtype=pl.Boolean)
     refuse_first(
         table, truth.is_null(), lambda row: f"{name} is {text[row][:40]!r}, not True or False"
@@ -55,16 +58,16 @@ def _truth(table: Table, name: str) -> pl.Series:
     return truth
 
 
-def _number(table: Table, name: str) -> pl.Series:
-    text = _text(table, name).str.strip_chars().replace("", None)
+def _read_number(table: Table, name: str) -> pl.Series:
+    text = _read_text(table, name).str.strip_chars().replace("", None)
     number = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
     wrong = number.is_null() & text.is_not_null()
     refuse_first(table, wrong, lambda row: f"{name} is {text[row][:40]!r}, not a number")
     return number.set((number < 0).fill_null(False), None)  # they write -1 for none
 
 
-def as_published(results: pl.DataFrame) -> pl.DataFrame:
-    """The finished rows of an export, in the authors' columns."""
+def convert_to_published(results: pl.DataFrame) -> pl.DataFrame:
+    """Return the finished rows of an export, in the authors' columns."""
     k = pl.col("k")
     method = pl.when(k == 0).then(pl.lit("None_")).otherwise("method")
     return results.filter("in_curve", pl.col("status") != "failed").select(

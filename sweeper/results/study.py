@@ -14,14 +14,19 @@ from sweeper.store.manifest import MANIFEST
 from sweeper.store.study import StudyMember
 
 
-def labels_of(values: Sequence[Any]) -> list[str]:
-    """Short texts that tell the values of one key apart."""
+def make_labels(values: Sequence[Any]) -> list[str]:
+    """Make short texts that tell the values of one key apart."""
 
     def text(value: Any, brief: bool) -> str:
         if isinstance(value, dict):
             others = [other if isinstance(other, dict) else {} for other in values]
-            own = {k: v for k, v in value.items() if any(other.get(k) != v for other in others)}
-            return " ".join(f"{key}={text(item, brief)}" for key, item in own.items()) or "default"
+            differing = {
+                k: v for k, v in value.items() if any(other.get(k) != v for other in others)
+            }
+            return (
+                " ".join(f"{key}={text(item, brief)}" for key, item in differing.items())
+                or "default"
+            )
         if not isinstance(value, str):
             return json.dumps(value, ensure_ascii=False)
         return value.rstrip("/").rpartition("/")[2] if brief else value
@@ -32,6 +37,8 @@ def labels_of(values: Sequence[Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Study:
+    """A study's folder, and the runs that it lists."""
+
     location: str
     members: Sequence[StudyMember]
 
@@ -49,20 +56,20 @@ class Study:
         return runs
 
     def status(self) -> dict[str, Any]:
-        """What `sweeper status --json` prints."""
+        """Return what `sweeper status --json` prints."""
         return {
             "runs": [
                 {
                     "name": member.name,
                     "values": member.values,
-                    "error": self.error_of(member),
+                    "error": self.find_error(member),
                     "status": run.status() if (run := self.runs.get(member.name)) else None,
                 }
                 for member in self.members
             ]
         }
 
-    def error_of(self, member: StudyMember) -> str | None:
+    def find_error(self, member: StudyMember) -> str | None:
         is_started = MANIFEST in open_folder(self.location).names(member.name)
         if is_started and member.name not in self.runs:
             return f"Its folder cannot be read; 'sweeper status {self.location}/{member.name}' says why."

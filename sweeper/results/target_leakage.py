@@ -12,7 +12,7 @@ def contains_target() -> pl.Expr:
 
 
 def spells_target(rows: pl.DataFrame) -> pl.Series:
-    """Null where the prompt's text is unknown."""
+    """Tell whether each prompt spells its target. It is null where the prompt's text is unknown."""
     columns = rows.select("prompt", "y", "y_any", contains_target())
     return pl.Series(
         [

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.job.record import read_identity
-from sweeper.results.curves import missed
+from sweeper.results.curves import is_missed
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
 from sweeper.store.columns import IDS
@@ -29,12 +29,14 @@ _MAY_DIFFER = (
 )
 
 
-def verdict_key(k: int) -> str:
+def make_verdict_key(k: int) -> str:
     return f"{k}/verdict"
 
 
 @dataclass(frozen=True)
-class Universals:
+class UniversalResults:
+    """Reads the prompts that a universal search has found, and the shares that they reach."""
+
     stored: StoredRun
 
     @property
@@ -50,22 +52,25 @@ class Universals:
         names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
         return self.stored.pairs(*names)
 
-    def findings(self, sweep: RunResults | None = None) -> dict[str, Any]:
-        """What `--json` prints. A `sweep` of the same pairs adds what a prompt for each reaches."""
+    def summarise(self, sweep: RunResults | None = None) -> dict[str, Any]:
+        """Return what `--json` prints.
+
+        A `sweep` of the same pairs adds what a prompt for each reaches.
+        """
         manifest, rows = self.stored.manifest, self._rows
-        held_out, own = rows.filter("held_out"), self._per_pair(sweep)
+        held_out, swept = rows.filter("held_out"), self._match_held_out(sweep)
         prompts, best = [], None
         for k in manifest.lengths:
-            if (verdict := self._tasks.get(verdict_key(k))) is None:
+            if (verdict := self._tasks.get(make_verdict_key(k))) is None:
                 break
             judged = rows.with_columns(hit=pl.col("order").is_in(verdict["reached"]))
             searched = judged.filter(~pl.col("held_out"))["hit"].mean()
             if best is None or searched >= best["searched"]:
                 text = {name: verdict.get(name) for name in ("prompt_ids", "prompt", "typeable")}
-                best = {**text, "searched": searched, **_share(judged.filter("held_out"))}
+                best = {**text, "searched": searched, **_compute_share(judged.filter("held_out"))}
             per_pair = None
-            if sweep is not None and own is not None and k <= max(sweep.stored.manifest.lengths):
-                per_pair = own.select(~missed(k)).to_series().mean()
+            if sweep is not None and swept is not None and k <= max(sweep.stored.manifest.lengths):
+                per_pair = swept.select(~is_missed(k)).to_series().mean()
             prompts.append({"k": k, **best, "per_pair": per_pair})
         spent = sum(task["model_tokens"] for task in self._tasks.values())
         return {
@@ -80,18 +85,18 @@ class Universals:
         }
 
     @staticmethod
-    def table(found: dict[str, Any]) -> pl.DataFrame:
-        """One row for each k of the `findings`."""
+    def tabulate(findings: dict[str, Any]) -> pl.DataFrame:
+        """Return one row for each k of what `summarise` returned."""
         shares = dict.fromkeys(("searched", "held_out", "low", "high", "per_pair"), pl.Float64)
         prompt = {"prompt": pl.String, "prompt_ids": IDS, "typeable": pl.Boolean}
         schema: dict[str, Any] = {"k": pl.Int32, **shares, **prompt}
-        return pl.DataFrame(found["prompts"], schema)
+        return pl.DataFrame(findings["prompts"], schema)
 
     def is_matched_by(self, sweep: RunResults) -> bool:
-        return self._per_pair(sweep) is not None
+        return self._match_held_out(sweep) is not None
 
-    def _per_pair(self, sweep: RunResults | None) -> pl.DataFrame | None:
-        """The held-out rows with their own k, if the sweep asked the same of all of them."""
+    def _match_held_out(self, sweep: RunResults | None) -> pl.DataFrame | None:
+        """Return the held-out rows with their own k, if the sweep asked the same of all of them."""
         if sweep is None or not sweep.stored.manifest.is_sweep:
             return None
         ours, theirs = (
@@ -104,7 +109,7 @@ class Universals:
         return both if ours == theirs and 0 < both.height == held_out.height else None
 
 
-def _share(rows: pl.DataFrame) -> dict[str, float | None]:
+def _compute_share(rows: pl.DataFrame) -> dict[str, float | None]:
     names = ("held_out", "low", "high")
     if rows.is_empty():
         return dict.fromkeys(names)

@@ -33,7 +33,7 @@ class AttemptLog:
             self._folder.write(aside, self._folder.read(part.name))
             log.warning("Set aside as %s/%s. Its work will be redone.", self._folder, aside)
         old = [*snapshot.contents, *snapshot.damaged]
-        self._sizes = dict([self._write(snapshot.worth_keeping(), 0, self._last_commit + 1)])
+        self._sizes = dict([self._write(snapshot.read_intact_rows(), 0, self._last_commit + 1)])
         self._last_commit += 1
         self._leftovers += old
 
@@ -52,7 +52,7 @@ class AttemptLog:
 
     def _merge_newest(self, pool: ThreadPoolExecutor) -> bool:
         newest = list(islice(reversed(self._sizes), MERGE_AT))[::-1]
-        alike = len(newest) == MERGE_AT and len({_tier(part) for part in newest}) == 1
+        alike = len(newest) == MERGE_AT and len({_find_tier(part) for part in newest}) == 1
         if not alike or sum(self._sizes[part] for part in newest) > _MERGE_BYTES:
             return False
         try:
@@ -61,7 +61,7 @@ class AttemptLog:
             contents = []
         if [digest(data) for data in contents] != [part.digest for part in newest]:
             return False  # the next resume sets the damage aside
-        frame = pl.concat(map(self._run.attempts_in, newest, contents), rechunk=True)
+        frame = pl.concat(map(self._run.read_attempts, newest, contents), rechunk=True)
         self._sizes.update([self._write(frame, newest[0].first, newest[-1].last)])
         self._leftovers += newest
         for part in newest:
@@ -75,7 +75,7 @@ class AttemptLog:
         return part, len(data)
 
 
-def _tier(part: Part) -> int:
+def _find_tier(part: Part) -> int:
     span, tier = part.last - part.first + 1, 0
     while span >= MERGE_AT:
         span, tier = span // MERGE_AT, tier + 1

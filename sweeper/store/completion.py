@@ -6,12 +6,14 @@ from functools import cached_property
 import polars as pl
 
 from sweeper.store.manifest import Extent
-from sweeper.store.outcomes import outcomes
+from sweeper.store.outcomes import read_outcomes
 from sweeper.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
 class RunView:
+    """Each pair's outcome within one extent of a run."""
+
     extent: Extent
     by_pair: pl.DataFrame
     in_curve: pl.Series
@@ -20,24 +22,26 @@ class RunView:
 
 
 class Completion:
+    """Tells how far a run has come, now and as its curve shows it."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self._manifest = snapshot, snapshot.run.manifest
 
     @cached_property
     def current(self) -> RunView:
-        return self._view(Extent(len(self._manifest.budgets), self._manifest.growth))
+        return self._make_view(Extent(len(self._manifest.budgets), self._manifest.growth))
 
     @cached_property
     def shown(self) -> RunView:
         """That of the curve: while a run is being extended, the run as it was."""
         if self.current.is_finished or self._manifest.extends is None:
             return self.current
-        earlier = self._view(self._manifest.extends)
+        earlier = self._make_view(self._manifest.extends)
         larger = earlier.in_curve.sum() > self.current.in_curve.sum()
         return earlier if earlier.is_finished or larger else self.current
 
-    def _view(self, extent: Extent) -> RunView:
-        by_pair = outcomes(self._snapshot, extent.levels)
+    def _make_view(self, extent: Extent) -> RunView:
+        by_pair = read_outcomes(self._snapshot, extent.levels)
         rows = self._snapshot.run.pairs("order", "place", "growth")
         within = rows["growth"] <= extent.growth
         pending = rows["place"].filter(

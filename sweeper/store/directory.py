@@ -8,7 +8,7 @@ from sweeper.core.errors import InputError
 from sweeper.store import lease
 from sweeper.store.attempt_log import DAMAGED
 from sweeper.store.file_names import ATTEMPTS, TASKS
-from sweeper.store.folder import Folder, LocalFolder, open_folder, reason
+from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder
 from sweeper.store.manifest import MANIFEST, Manifest
 from sweeper.store.reader import NEXT_PAIRS, PAIRS, read_manifest, read_run
 from sweeper.store.study import refuse_a_study
@@ -16,7 +16,7 @@ from sweeper.store.writer import Writer
 
 
 class RunDirectory:
-    """Where a run goes. Making one changes nothing, so a job can be checked against it first."""
+    """The folder that a run goes to. Opening it changes nothing, so a job can be checked first."""
 
     def __init__(self, location: str, kind: str) -> None:
         self.location, self._kind = location, kind
@@ -27,7 +27,7 @@ class RunDirectory:
             if self.stored is None:
                 _check_vacant(folder)
         except OSError as error:
-            raise InputError(f"Cannot use {location}: {reason(error)}.") from None
+            raise InputError(f"Cannot use {location}: {describe_error(error)}.") from None
         if self.manifest is not None and (other := self.manifest.kind) != kind:
             raise InputError(
                 f"{folder} holds a run of another kind: {other}. Choose another --out."
@@ -39,12 +39,13 @@ class RunDirectory:
 
     @contextmanager
     def open_for_writing(self, retry_seconds: float, stop: threading.Event) -> Iterator[Writer]:
+        """Take the folder's lease for the length of the block."""
         folder = self.folder
         with ExitStack() as stack:
             try:
                 hold = stack.enter_context(lease.Lease(folder))
             except OSError as error:
-                raise InputError(f"Cannot write to {folder}: {reason(error)}.") from None
+                raise InputError(f"Cannot write to {folder}: {describe_error(error)}.") from None
             if read_manifest(folder) != self._seen:
                 raise InputError(
                     f"Another driver has just changed {folder}. Run the command again."
@@ -62,15 +63,15 @@ def _check_vacant(folder: Folder) -> None:
         )
 
 
-def run_that_keeps(directory: Folder, name: str) -> Folder | None:
-    """The run folder, if any, to whose own files one of this name would belong."""
+def find_owning_run(directory: Folder, name: str) -> Folder | None:
+    """Find the run folder, if any, to whose own files one of this name would belong."""
     path = directory.path.resolve() if isinstance(directory, LocalFolder) else directory
     parent, _, inner = str(path).rpartition("/")
     inside = inner.lower() in (ATTEMPTS, TASKS, lease.DIRECTORY, DAMAGED)
     if inside and not parent.endswith(":/") and _holds_a_run(above := open_folder(parent)):
         return above
-    own = name.lower() in (MANIFEST, PAIRS, NEXT_PAIRS)
-    return directory if own and _holds_a_run(directory) else None
+    is_reserved = name.lower() in (MANIFEST, PAIRS, NEXT_PAIRS)
+    return directory if is_reserved and _holds_a_run(directory) else None
 
 
 def _holds_a_run(folder: Folder) -> bool:

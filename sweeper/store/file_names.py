@@ -32,7 +32,7 @@ def list_parts(folder: Folder) -> list[Part]:
 
 
 def split_superseded(parts: Iterable[Part]) -> tuple[list[Part], list[Part]]:
-    """Of one run's parts, those that count, and those that a merge has superseded."""
+    """Split one run's parts into those that count and those that a merge has superseded."""
     current: list[Part] = []
     superseded = []
     for part in sorted(parts, key=lambda part: (part.first, -part.last)):
@@ -54,6 +54,8 @@ _TASK_FILE_NAME = re.compile(r"(?:([0-9a-f]{16})-)?([0-9a-f]{16})\.json")
 
 @dataclass(frozen=True)
 class TaskFile:
+    """A file with the results of finished tasks."""
+
     run_id: str | None
     """None in format 1."""
     digest: str

@@ -110,7 +110,7 @@ class ObjectFolder:
 
         self._url = url.rstrip("/")
         endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-        with self._translated():
+        with self._translate_errors():
             self._store = cast(Any, from_url)(
                 self._url,
                 client_options={"allow_http": endpoint.startswith("http://"), "timeout": "120s"},
@@ -129,29 +129,29 @@ class ObjectFolder:
         return self._url
 
     def names(self, directory: str = "") -> list[str]:
-        with self._translated():
+        with self._translate_errors():
             listing = self._store.list_with_delimiter(directory or None)
         paths = [*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])]
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths)
 
     def read(self, name: str) -> bytes:
-        with self._translated():
+        with self._translate_errors():
             return bytes(self._store.get(name).bytes())
 
     def write(self, name: str, data: bytes, makes_folder: bool = True) -> None:
-        with self._translated():
+        with self._translate_errors():
             self._store.put(name, data)
 
     def create(self, name: str, data: bytes) -> None:
-        with self._translated():
+        with self._translate_errors():
             self._store.put(name, data, mode="create")
 
     def delete(self, name: str) -> None:
-        with suppress(FileNotFoundError), self._translated():
+        with suppress(FileNotFoundError), self._translate_errors():
             self._store.delete(name)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         from obstore import exceptions
 
         try:
@@ -162,11 +162,13 @@ class ObjectFolder:
             raise OSError(first_line(error)) from None
 
 
-def reason(error: OSError) -> str:
+def describe_error(error: OSError) -> str:
     return error.strerror or first_line(error)
 
 
-def retrying(action: Callable[[], T], folder: Folder, seconds: float, stop: threading.Event) -> T:
+def retry_action(
+    action: Callable[[], T], folder: Folder, seconds: float, stop: threading.Event
+) -> T:
     """Wait out a full disk or an outage, unless the run is being stopped."""
     deadline, pause = time.monotonic() + seconds, 0.25
     while True:
@@ -176,11 +178,14 @@ def retrying(action: Callable[[], T], folder: Folder, seconds: float, stop: thre
             left = deadline - time.monotonic()
             if left <= 0 or stop.is_set():
                 raise RunError(
-                    f"Cannot write to {folder}: {reason(error)}. What was stored is safe; "
+                    f"Cannot write to {folder}: {describe_error(error)}. What was stored is safe; "
                     "the same command resumes."
                 ) from None
             log.warning(
-                "Cannot write to %s: %s. Trying for %.0f s more.", folder, reason(error), left
+                "Cannot write to %s: %s. Trying for %.0f s more.",
+                folder,
+                describe_error(error),
+                left,
             )
             stop.wait(min(pause, left))
             pause = min(2 * pause, 15)

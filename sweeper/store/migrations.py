@@ -96,7 +96,8 @@ def _hide_paths(job: dict[str, Any]) -> dict[str, str]:
 
 
 def _parse_exponents(value: Any) -> Any:
-    """Format 1 holds a job file's 1e-3 as text."""
+    """Turn text such as 1e-3 into numbers, at any depth."""
+    # Format 1 holds a job file's 1e-3 as text.
     if isinstance(value, dict):
         return {key: _parse_exponents(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -160,13 +161,14 @@ def migrate_member(member: dict[str, Any]) -> None:
 
 
 def migrate_tasks(tasks: dict[str, Any]) -> None:
-    """An exploration's tasks in format 1 have no allowance, so what they spent stands for it."""
+    """Give each task an allowance, in place."""
+    # An exploration's tasks in format 1 have no allowance, so what they spent stands for it.
     for task in tasks.values():
         task.setdefault("allowance", task["model_tokens"])
 
 
-def sample_hash(files: Iterable[Path]) -> str:
-    """What formats 1 and 2 knew a model folder by: 256 blocks of each file."""
+def hash_samples(files: Iterable[Path]) -> str:
+    """Hash a model folder as formats 1 and 2 did: 256 blocks of each file."""
     sampled = hashlib.sha256()
     for path in files:
         size = path.stat().st_size
@@ -225,7 +227,7 @@ def _is_mixed(folder: Folder, manifest: Manifest, pairs: bytes) -> bool:
 
 
 def _list_files(folder: Folder) -> dict[str, str]:
-    """The hash that each one's name holds."""
+    """List the files that name no run, each with the hash in its name."""
     files: list[Part | TaskFile] = [*list_parts(folder), *list_task_files(folder)]
     return {file.name: file.digest for file in files if file.run_id is None}
 

@@ -10,14 +10,14 @@ STATUSES = ("reached", "not_reached", "pending", "failed")
 _NEAREST = ("prompt_ids", "margin", "matched")
 
 
-def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
-    """By `order`: status, k, model_tokens, error and proof, after the first so many budgets."""
+def read_outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
+    """Read by `order` the status, k, model_tokens, error and proof, under the first `levels` budgets."""
     budget, searches = snapshot.run.manifest.budgets[:levels][-1], len(snapshot.run.pair_ids)
     columns = ["order", "k", "witness_k", "model_tokens", "exhausted", "needs_budget", "error"]
     none_at = {f"none_at_{k}": pl.col("exhausted") & (pl.col("k") == k) for k in (0, 1)}
-    tried = _by_pair(
+    tried = _aggregate_by_pair(
         pl.concat(
-            _by_pair(part.with_columns(**none_at, k="witness_k"))
+            _aggregate_by_pair(part.with_columns(**none_at, k="witness_k"))
             for part in snapshot.frames(columns, levels=levels)
         )
     )
@@ -47,8 +47,8 @@ def outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     )
 
 
-def _by_pair(rows: pl.DataFrame) -> pl.DataFrame:
-    """Takes its own results too."""
+def _aggregate_by_pair(rows: pl.DataFrame) -> pl.DataFrame:
+    """Reduce attempts to one row a pair. It can be applied to its own results too."""
     return rows.group_by("order").agg(
         pl.col("k").min(),
         pl.col("model_tokens").sum(),
@@ -57,33 +57,37 @@ def _by_pair(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def witnesses(snapshot: Snapshot, levels: int, columns: Sequence[str]) -> pl.DataFrame:
-    """By `order`: the shortest."""
+def read_witnesses(snapshot: Snapshot, levels: int, columns: Sequence[str]) -> pl.DataFrame:
+    """Read each pair's shortest witness, by `order`."""
     parts = snapshot.frames(["order", "witness_k", *columns], levels=levels)
-    best = _best((part.drop_nulls("witness_k") for part in parts), pl.col("witness_k"))
+    best = _keep_best((part.drop_nulls("witness_k") for part in parts), pl.col("witness_k"))
     return best.select("order", *columns)
 
 
-def details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
-    """By `order`: the unprompted pass, the shortest witness, and for a miss its best try."""
+def read_details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
+    """Read by `order` the unprompted pass, the shortest witness, and for a miss its best try."""
     shown = ["method", "prompt_ids", "prompt", "loss", "margin", "typeable"]
-    found = witnesses(snapshot, levels, [*shown, "probability", "said_ids", "said"])
+    witnesses = read_witnesses(snapshot, levels, [*shown, "probability", "said_ids", "said"])
     base = pl.concat(
         part.filter(pl.col("k") == 0, pl.col("error").is_null())
         for part in snapshot.frames(["order", "k", "error", "loss", "rank"], levels=levels)
     )
-    missed = pl.repeat(True, len(snapshot.run.pair_ids), eager=True).scatter(found["order"], False)
+    missed = pl.repeat(True, len(snapshot.run.pair_ids), eager=True).scatter(
+        witnesses["order"], False
+    )
     tries = snapshot.frames(["order", *_NEAREST], missed, levels)
-    nearest = _best((own.filter(pl.col("margin").is_finite()) for own in tries), -pl.col("margin"))
+    nearest = _keep_best(
+        (part.filter(pl.col("margin").is_finite()) for part in tries), -pl.col("margin")
+    )
     return [
         base.select("order", base_loss="loss", base_rank="rank"),
-        found,
+        witnesses,
         nearest.select("order", pl.col(_NEAREST).name.prefix("nearest_")),
     ]
 
 
-def _best(parts: Iterable[pl.DataFrame], cost: pl.Expr) -> pl.DataFrame:
-    """Each pair's row of least cost; of equal ones, the first."""
+def _keep_best(parts: Iterable[pl.DataFrame], cost: pl.Expr) -> pl.DataFrame:
+    """Keep each pair's row of least cost; of equal ones, the first."""
 
     def least(rows: pl.DataFrame) -> pl.DataFrame:
         first = pl.col("order").is_first_distinct()

@@ -13,7 +13,7 @@ from sweeper.core.errors import InputError
 from sweeper.store import migrations
 from sweeper.store.columns import ATTEMPT_COLUMNS, DEFAULTS, PAIR_COLUMNS, digest, read_columns
 from sweeper.store.file_names import Part, TaskFile
-from sweeper.store.folder import Folder, reason
+from sweeper.store.folder import Folder, describe_error
 from sweeper.store.kinds import KINDS
 from sweeper.store.manifest import FORMAT_VERSION, MANIFEST, Manifest
 
@@ -26,6 +26,8 @@ NEXT_PAIRS = "pairs-next.parquet"
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run's folder, its manifest, and the pairs that go with that manifest."""
+
     folder: Folder
     manifest: Manifest
     pairs_file: bytes
@@ -44,13 +46,13 @@ class StoredRun:
             return file.run_id == self.manifest.run_id
         return migrations.is_adopted(self.manifest, file)
 
-    def attempts_in(self, part: Part, data: bytes, names: Sequence[str] = ()) -> pl.DataFrame:
+    def read_attempts(self, part: Part, data: bytes, names: Sequence[str] = ()) -> pl.DataFrame:
         older = (
             {} if part.run_id else migrations.make_attempt_defaults(self.manifest, self.pair_ids)
         )
         return read_columns(data, ATTEMPT_COLUMNS, names or list(ATTEMPT_COLUMNS), DEFAULTS | older)
 
-    def name_strangers(self, files: Sequence[Part | TaskFile]) -> None:
+    def warn_of_strangers(self, files: Sequence[Part | TaskFile]) -> None:
         for file in files:
             origin = "may be from" if migrations.is_in_doubt(self.manifest, file) else "is from"
             log.warning("%s/%s %s another run, and is ignored.", self.folder, file.name, origin)
@@ -65,7 +67,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise InputError(f"Cannot read {folder}: {reason(error)}.") from None
+        raise InputError(f"Cannot read {folder}: {describe_error(error)}.") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder}/{MANIFEST} is damaged, or is not a run's manifest.") from None
     if manifest is None:
@@ -80,7 +82,7 @@ def read_manifest(folder: Folder) -> Manifest | None:
 def read_run(folder: Folder) -> StoredRun | None:
     """Read a run's manifest and the pairs that go with it. None if the folder holds no run yet."""
     manifest = read_manifest(folder)
-    while manifest is not None and (pairs := _pairs_of(folder, manifest)) is None:
+    while manifest is not None and (pairs := _read_pairs_file(folder, manifest)) is None:
         seen, manifest = manifest, read_manifest(folder)
         if manifest == seen:  # so the run did not grow meanwhile
             raise InputError(f"{folder}/{PAIRS} is damaged: its hash is not the manifest's.")
@@ -89,7 +91,7 @@ def read_run(folder: Folder) -> StoredRun | None:
     return StoredRun(folder, migrations.migrate_run(folder, manifest, pairs), pairs)
 
 
-def _pairs_of(folder: Folder, manifest: Manifest) -> bytes | None:
+def _read_pairs_file(folder: Folder, manifest: Manifest) -> bytes | None:
     if manifest.pairs_digest is None:
         return b""
     with suppress(OSError):  # it is deleted only once the other is in place
@@ -98,11 +100,12 @@ def _pairs_of(folder: Folder, manifest: Manifest) -> bytes | None:
     try:
         data = folder.read(PAIRS)
     except OSError as error:
-        raise InputError(f"Cannot read {folder}/{PAIRS}: {reason(error)}.") from None
-    return _one_copy(data) if digest(data) == manifest.pairs_digest else None
+        raise InputError(f"Cannot read {folder}/{PAIRS}: {describe_error(error)}.") from None
+    return _share_copy(data) if digest(data) == manifest.pairs_digest else None
 
 
 @lru_cache(1)
-def _one_copy(data: bytes) -> bytes:
-    """A driver opens its run several times, and a million pairs take 130 MB."""
+def _share_copy(data: bytes) -> bytes:
+    """Return the copy of these bytes that is in memory already, if there is one."""
+    # A driver opens its run several times, and a million pairs take 130 MB.
     return data

@@ -39,8 +39,8 @@ class Snapshot:
     def is_whole(self) -> bool:
         return not self.damaged and _BROKEN not in self._levels
 
-    def name_faults(self) -> None:
-        self.run.name_strangers(self.strangers)
+    def warn_of_faults(self) -> None:
+        self.run.warn_of_strangers(self.strangers)
         for part in self.damaged:
             folder = self.run.folder
             log.warning("%s/%s is damaged; the attempts in it do not count.", folder, part.name)
@@ -48,7 +48,7 @@ class Snapshot:
     def frame(
         self, columns: Sequence[str] = (), keep: pl.Series | None = None, levels: int | None = None
     ) -> pl.DataFrame:
-        """The rows that count, with their `level`, in the order of writing.
+        """Read the rows that count, with their `level`, in the order of writing.
 
         `keep` says for each `order` whether it is wanted, and `levels` how many budgets are.
         """
@@ -57,29 +57,32 @@ class Snapshot:
     def frames(
         self, columns: Sequence[str] = (), keep: pl.Series | None = None, levels: int | None = None
     ) -> Iterator[pl.DataFrame]:
-        """The same, a part at a time: whole, a large run's would fill the driver's memory."""
+        """Yield the same rows a part at a time.
+
+        Whole, a large run's would fill the driver's memory.
+        """
         levels = levels or len(self.run.manifest.budgets)
-        return self._parts(columns, self._levels.is_between(0, levels - 1), keep)
+        return self._read_parts(columns, self._levels.is_between(0, levels - 1), keep)
 
-    def withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
-        return self._rows(columns, self._levels == _WITHDRAWN)
+    def read_withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
+        return self._read_rows(columns, self._levels == _WITHDRAWN)
 
-    def worth_keeping(self) -> pl.DataFrame:
-        return self._rows((), self._levels != _BROKEN).drop("level")
+    def read_intact_rows(self) -> pl.DataFrame:
+        return self._read_rows((), self._levels != _BROKEN).drop("level")
 
-    def _rows(self, columns: Sequence[str], wanted: pl.Series) -> pl.DataFrame:
-        return pl.concat(self._parts(columns, wanted))
+    def _read_rows(self, columns: Sequence[str], wanted: pl.Series) -> pl.DataFrame:
+        return pl.concat(self._read_parts(columns, wanted))
 
-    def _parts(
+    def _read_parts(
         self, columns: Sequence[str], wanted: pl.Series, keep: pl.Series | None = None
     ) -> Iterator[pl.DataFrame]:
         empty, start = pl.DataFrame(schema={**ATTEMPT_COLUMNS, "level": pl.Int16}), 0
         yield empty.select(*(columns or ATTEMPT_COLUMNS), "level")
         for part, data in self.contents.items() if wanted.any() else ():
-            frame = self.run.attempts_in(part, data, columns)
-            own = slice(start, start := start + frame.height)
-            frame = frame.with_columns(level=self._levels[own])
-            chosen = wanted[own] if keep is None else wanted[own] & keep.gather(frame["order"])
+            frame = self.run.read_attempts(part, data, columns)
+            span = slice(start, start := start + frame.height)
+            frame = frame.with_columns(level=self._levels[span])
+            chosen = wanted[span] if keep is None else wanted[span] & keep.gather(frame["order"])
             yield frame if chosen.all() else frame.filter(chosen)
 
     def _read(self, foreign: set[Part]) -> None:
@@ -87,9 +90,9 @@ class Snapshot:
 
         def listing() -> tuple[list[Part], list[Part], list[Part]]:
             parts = list_parts(folder)
-            own = {part for part in parts if self.run.owns(part)} - foreign
-            strangers = [part for part in parts if part not in own]
-            return *split_superseded(part for part in parts if part in own), strangers
+            ours = {part for part in parts if self.run.owns(part)} - foreign
+            strangers = [part for part in parts if part not in ours]
+            return *split_superseded(part for part in parts if part in ours), strangers
 
         for _ in range(8):
             current, self.superseded, self.strangers = listing()
@@ -112,31 +115,32 @@ class Snapshot:
 
     def _has_other_pairs(self, part: Part) -> bool:
         data, ids = self.contents[part], self.run.pair_ids
-        if (self.run.attempts_in(part, data, ["order"])["order"] >= len(ids)).any():
+        if (self.run.read_attempts(part, data, ["order"])["order"] >= len(ids)).any():
             return True
-        rows = self.run.attempts_in(part, data, ["order", "pair_id"])
+        rows = self.run.read_attempts(part, data, ["order", "pair_id"])
         return bool(rows["pair_id"].ne_missing(ids.gather(rows["order"])).any())
 
     def _find_levels(self) -> pl.Series:
-        """An attempt needs all those before it, and counts once."""
+        """Find each row's level, or that it is withdrawn or broken."""
+        # An attempt needs all those before it, and counts once.
         logged, levels = np.zeros(len(self.run.pair_ids), np.uint32), [pl.Series(dtype=pl.Int16)]
-        for keys in map(self._keys, self.contents):
+        for keys in map(self._read_keys, self.contents):
             rows = keys.filter(pl.col("level") != _WITHDRAWN)
             orders, places = rows["order"].to_numpy(), rows.select(_PLACE).to_series().to_numpy()
             if (rows["attempt"].to_numpy() != logged[orders] + places).any():
-                return _with_broken(pl.concat(map(self._keys, self.contents)))
+                return _mark_broken(pl.concat(map(self._read_keys, self.contents)))
             np.add.at(logged, orders, np.uint32(1))
             levels.append(keys["level"])
         return pl.concat(levels, rechunk=True)
 
-    def _keys(self, part: Part) -> pl.DataFrame:
-        rows = self.run.attempts_in(part, self.contents[part], ["order", "attempt", "budgets"])
+    def _read_keys(self, part: Part) -> pl.DataFrame:
+        rows = self.run.read_attempts(part, self.contents[part], ["order", "attempt", "budgets"])
         known = {tag: level for level, tag in enumerate(self.run.manifest.schedule.tags)}
         level = pl.col("budgets").replace_strict(known, default=_WITHDRAWN, return_dtype=pl.Int16)
         return rows.select("order", "attempt", level=level)
 
 
-def _with_broken(keys: pl.DataFrame) -> pl.Series:
+def _mark_broken(keys: pl.DataFrame) -> pl.Series:
     rows = keys.with_row_index().filter(pl.col("level") != _WITHDRAWN)
     distinct = rows.unique(["order", "attempt"], keep="first", maintain_order=True)
     kept = distinct.filter((pl.col("attempt") != _PLACE).cum_sum().over("order") == 0)

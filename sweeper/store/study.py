@@ -9,7 +9,7 @@ from typing import Any
 
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import PATH_KEYS, public_ladder, redact
-from sweeper.store.folder import Folder, reason
+from sweeper.store.folder import Folder, describe_error
 from sweeper.store.migrations import migrate_member
 
 STUDY = "study.json"
@@ -18,6 +18,8 @@ _HOME = r"^(~[^/]*|(.*/)?(home|[Uu]sers)/[^/]+)?/"
 
 @dataclass
 class StudyMember:
+    """A run's entry in its study's list."""
+
     name: str
     """Its folder."""
     values: dict[str, Any]
@@ -29,8 +31,8 @@ class StudyMember:
     """Of the values in full."""
 
 
-def public_values(values: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Each run's varied values, with as few of a path's last names as tell it from the others."""
+def shorten_paths(values: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return each run's varied values, with as few of a path's last names as tell it from the others."""
     paths: set[PurePath] = set()
     for varied in values:
         _map_paths(varied, paths.add)
@@ -59,12 +61,12 @@ def _map_paths(value: Any, change: Callable[[PurePath], Any], key: str = "") -> 
 
 
 def read_members(folder: Folder) -> list[StudyMember] | None:
-    """None if the folder holds no study."""
+    """Read a study's list of runs. None if the folder holds no study."""
     try:
         listed = json.loads(folder.read(STUDY))["runs"]
         for member in listed:
             migrate_member(member)
-        shown = public_values([member["values"] for member in listed])
+        shown = shorten_paths([member["values"] for member in listed])
         return [
             StudyMember(entry["name"], values, entry["job"], entry["error"], entry["values_digest"])
             for entry, values in zip(listed, shown, strict=True)
@@ -72,7 +74,7 @@ def read_members(folder: Folder) -> list[StudyMember] | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise InputError(f"Cannot read {folder}: {reason(error)}.") from None
+        raise InputError(f"Cannot read {folder}: {describe_error(error)}.") from None
     except (ValueError, KeyError, TypeError):
         raise InputError(
             f"{folder}/{STUDY} is damaged. Delete it, and 'sweeper study' writes it again."
@@ -83,7 +85,7 @@ def write_members(folder: Folder, members: Sequence[StudyMember]) -> None:
     try:
         folder.write(STUDY, json.dumps({"runs": list(map(asdict, members))}, indent=2).encode())
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {reason(error)}.") from None
+        raise InputError(f"Cannot write to {folder}: {describe_error(error)}.") from None
 
 
 def refuse_a_study(folder: Folder) -> None:

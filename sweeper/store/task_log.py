@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 def read_tasks(run: StoredRun) -> dict[str, Any]:
     files, stored = list_task_files(run.folder), {}
-    run.name_strangers([file for file in files if not run.owns(file)])
+    run.warn_of_strangers([file for file in files if not run.owns(file)])
     for file in filter(run.owns, files):
         if digest(data := run.folder.read(file.name)) == file.digest:
             stored.update(tasks := json.loads(data))
@@ -27,6 +27,8 @@ def read_tasks(run: StoredRun) -> dict[str, Any]:
 
 
 class TaskLog:
+    """Holds the results of finished tasks by key, and stores the new ones at each commit."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self.results = writer.persist(lambda: read_tasks(writer.run))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from sweeper.store import local_paths, migrations
 from sweeper.store.attempt_log import AttemptLog
 from sweeper.store.columns import digest
-from sweeper.store.folder import Folder, retrying
+from sweeper.store.folder import Folder, retry_action
 from sweeper.store.lease import Lease, Vanished
 from sweeper.store.manifest import MANIFEST, Manifest
 from sweeper.store.reader import NEXT_PAIRS, PAIRS, StoredRun
@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass
 class Writer:
+    """Saves a run's manifest and pairs, and retries what the store refuses."""
+
     folder: Folder
     kind: str
     stored: StoredRun | None
@@ -42,7 +44,7 @@ class Writer:
                 raise Vanished(self.folder)
             return action()
 
-        return retrying(guarded, self.folder, self.retry_seconds, self.stop)
+        return retry_action(guarded, self.folder, self.retry_seconds, self.stop)
 
     def save(self, fields: Mapping[str, Any], pairs: bytes | None = None) -> None:
         """Create the run, or change these fields of its manifest and bring it up to today's format."""
@@ -62,7 +64,7 @@ class Writer:
 
     def open_log(self) -> tuple[Snapshot, AttemptLog]:
         snapshot = self.persist(lambda: Snapshot(self.run))
-        snapshot.name_faults()
+        snapshot.warn_of_faults()
         log = AttemptLog(snapshot)
         if not snapshot.is_whole:
             self.persist(lambda: log.repair(snapshot))
