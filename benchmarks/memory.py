@@ -114,6 +114,10 @@ def main() -> None:
         attempts = fill(out, left=100)
         measure("resuming with the same command, and finishing", *job)
         measure("status", "status", out)
+        for name in ("results.parquet", "results.csv"):
+            measure(f"export to {name}", "export", out, "--to", Path(scratch) / name)
+        measure("export --attempts", "export", out, "--attempts", "--to", f"{scratch}/all.parquet")
+        measure("report", "report", out, "--out", Path(scratch) / "report")
         print(f"\n{attempts:,} attempts.")
 
 

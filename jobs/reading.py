@@ -11,6 +11,8 @@ from sweeper.core.errors import InputError
 from sweeper.report import terminal
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from sweeper.experiments.base import Experiment, Result
 
 log = logging.getLogger(__name__)
@@ -58,17 +60,24 @@ def export(
         raise InputError("Give --attempts or --published, not both.")
     opened = open_run(folder)
     check_destination(to, list_input_paths(opened.stored.manifest.local_paths))
-    frame = opened.attempts() if attempts else opened.results()
     if opened.stored.manifest.extends and not attempts and (state := opened.status())["extension"]:
         log.warning(
             "The run is being extended. The rows with in_curve are its earlier curve, at a budget "
             "of %s, even where their status is pending.",
             BudgetSchedule.of(state["curve_budgets"]).format_limits(),
         )
-    if published and (left_out := frame.height - (frame := convert_to_published(frame)).height):
+    read = written = 0
+
+    def convert(chunk: "pl.DataFrame") -> "pl.DataFrame":
+        nonlocal read, written
+        converted = convert_to_published(chunk) if published else chunk
+        read, written = read + chunk.height, written + converted.height
+        return converted
+
+    write_table(map(convert, opened.stream_attempts() if attempts else opened.stream_results()), to)
+    if left_out := read - written:
         log.warning("%d rows are left out: these columns cannot show an unfinished pair.", left_out)
-    write_table(frame, to)
-    log.info("Wrote %d rows to %s.", frame.height, to)
+    log.info("Wrote %d rows to %s.", written, to)
 
 
 def report(

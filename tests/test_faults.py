@@ -198,6 +198,8 @@ def test_every_command_works_on_s3(cli, job, undisturbed, tmp_path, monkeypatch)
         assert json.loads(cli("status", "s3://runs/a/", "--json").out)["pairs"] == 30
         cli("export", "s3://runs/a", "--to", tmp_path / "a.parquet")
         assert pl.read_parquet(tmp_path / "a.parquet")["base_loss"].equals(undisturbed["base_loss"])
+        assert cli("export", "s3://runs/a", "--to", "s3://runs/a.jsonl").code == 0
+        assert store.get_object(Bucket="runs", Key="a.jsonl")["Body"].read().count(b"\n") == 30
         cli("export", "s3://runs/a", "--published", "--to", tmp_path / "a.csv")
         assert cli("import", tmp_path / "a.csv", "--out", "s3://runs/b").code == 0
         assert cli("report", "s3://runs/a").code == 0

@@ -144,7 +144,6 @@ def study_of(folder, results, longest=lambda model: 10):
             rows = [("", [seed, n], "", [1], k and [2] * k) for n, k in enumerate(ks)]
             table, lengths = imported(folder / f"{name}.csv", rows), range(longest(model) + 1)
             runs[name] = run = with_manifest(table, job=job, lengths=list(lengths))
-            run.results = open_run(run.location).results
             run.status = lambda: {"pending": 0, "failed": 0, "model_tokens": 1}
     made = Study(str(folder), members)
     vars(made)["runs"] = runs

@@ -11,13 +11,20 @@ import polars as pl
 from sweeper.results.audit import find_largest_audit, summarise_audit
 from sweeper.results.coverage import list_never_tried
 from sweeper.results.curves import curve, is_missed
-from sweeper.results.run import RunResults, read_attempts_under
+from sweeper.results.run import RunResults
 from sweeper.results.target_leakage import spells_target
 from sweeper.store.manifest import Manifest
 
 Decoder = Callable[[pl.Series], pl.Series]
 _MOST_GROUPS = 6
 _COMMONEST = 40
+MOST_ROWS = 20_000
+"""How many pairs the page lists."""
+_ROW_COLUMNS = (
+    *("row", "pair_id", "state_id", "x0", "y", "y_ids", "y_any", "y_weights", "messages", "status"),
+    *("k", "prompt_ids", "base_loss", "base_rank", "contains_target", "spells_target"),
+    "proved_unreachable_k1",
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +50,28 @@ class ReportedRun:
     def status(self) -> dict[str, Any]:
         return self.run.status()
 
+    @property
+    def first_results(self) -> pl.DataFrame:
+        """The export's first `MOST_ROWS` rows."""
+        return self._tables[0]
+
+    @property
+    def rows(self) -> pl.DataFrame:
+        """The rows that the curve uses, in the columns that figures need."""
+        return self._tables[1]
+
     @cached_property
-    def results(self) -> pl.DataFrame:
-        results = self.run.results()
+    def _tables(self) -> tuple[pl.DataFrame, pl.DataFrame]:
+        lengths = {f"{side}_length": pl.col(f"{side}_ids").list.len() for side in ("x0", "y")}
+        first, rows, room = [], [], MOST_ROWS
+        for chunk in map(self._spell_prompts, self.run.stream_results()):
+            if room > 0:
+                first.append(chunk.head(room))
+                room -= chunk.height
+            rows.append(chunk.filter("in_curve").select(*_ROW_COLUMNS, **lengths))
+        return pl.concat(first), pl.concat(rows)
+
+    def _spell_prompts(self, results: pl.DataFrame) -> pl.DataFrame:
         if self.decode is None or not self.is_imported:
             return results
         spelled = self.decode(results["prompt_ids"].fill_null([]))
@@ -53,33 +79,27 @@ class ReportedRun:
         return results.with_columns(spells_target=spells_target(results))
 
     @cached_property
-    def rows(self) -> pl.DataFrame:
-        """Those that the curve uses."""
-        return self.results.filter("in_curve")
-
-    @cached_property
-    def attempts(self) -> pl.DataFrame:
-        """Those under the curve's budgets."""
-        return read_attempts_under(self.run, self.status["curve_budgets"])
+    def token_texts(self) -> pl.DataFrame:
+        """`token_id` and its text as `token`, for those of the witnesses' tokens that are known."""
+        if self.is_imported and self.decode is not None:
+            ids = self.rows["prompt_ids"].explode().drop_nulls().unique().rename("token_id")
+            if len(ids):
+                return ids.to_frame().with_columns(
+                    token=self.decode(ids.reshape((-1, 1)).arr.to_list())
+                )
+        return pl.concat(
+            part.filter(pl.col("pieces").list.len() > 0)
+            .select(token_id="prompt_ids", token="pieces")
+            .explode("token_id", "token")
+            .unique("token_id")
+            for part in self.run.stream_curve_attempts("prompt_ids", "pieces")
+        ).unique("token_id")
 
     @cached_property
     def audit(self) -> dict[str, Any] | None:
         largest = find_largest_audit(self.run, self.rows)
         lengths = [point["k"] for point in self.status["curve"]]
         return summarise_audit(self.rows, lengths, largest) if largest else None
-
-    @cached_property
-    def token_texts(self) -> pl.DataFrame:
-        """`token_id` and its text as `token`, for those of the witnesses' tokens that are known."""
-        if self.is_imported and self.decode is not None:
-            ids = self.results["prompt_ids"].explode().drop_nulls().unique().rename("token_id")
-            if len(ids):
-                return ids.to_frame().with_columns(
-                    token=self.decode(ids.reshape((-1, 1)).arr.to_list())
-                )
-        spelled = self.attempts.filter(pl.col("pieces").list.len() > 0)
-        names = spelled.select(token_id="prompt_ids", token="pieces").explode("token_id", "token")
-        return names.unique("token_id")
 
     @property
     def lengths(self) -> list[int]:
@@ -94,7 +114,7 @@ class ReportedRun:
 
 def compute_epsilon(subject: ReportedRun) -> pl.DataFrame:
     """Compute the curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
-    prompted = curve(subject.rows.filter(is_missed(0)), subject.lengths)
+    prompted = curve(subject.rows["state_id", "k", "status"].filter(is_missed(0)), subject.lengths)
     proved = subject.status["epsilon_1_lower_bound"] or None
     return (
         curve(subject.rows, subject.lengths)
@@ -118,8 +138,8 @@ def read_audited_curve(subject: ReportedRun) -> pl.DataFrame:
 
 
 def compute_epsilon_by_length(subject: ReportedRun, column: str) -> pl.DataFrame:
-    """Compute a curve for each length of `column`. Many different lengths are put in a few bands."""
-    rows = subject.rows.with_columns(size=pl.col(column).list.len())
+    """Compute a curve for each length in `column`. Many different lengths are put in a few bands."""
+    rows = subject.rows.select("state_id", "k", "status", size=column)
     sizes = rows["size"].unique().sort().to_numpy()
     curves = [curve(rows.clear(), []).with_columns(length=pl.lit(""), pairs=0)]
     for band in np.array_split(sizes, min(_MOST_GROUPS, len(sizes))) if len(sizes) else ():
@@ -148,13 +168,15 @@ def fit_log_epsilon(subject: ReportedRun) -> pl.DataFrame:
 
 def list_needed_k(subject: ReportedRun, column: str) -> pl.DataFrame:
     """List each row's k beside `column`, unless the run lacks that for its prompted pairs."""
-    rows = subject.rows.filter(pl.col("status") != "failed")
+    rows = subject.rows["row", column, "k", "status"].filter(pl.col("status") != "failed")
     known = rows.filter(is_missed(0))[column].is_not_null().any() or not subject.is_imported
-    return rows.filter(pl.col(column).is_not_null() & known).select("row", column, "k", "status")
+    return rows.filter(pl.col(column).is_not_null() & known)
 
 
 def count_prompt_tokens(subject: ReportedRun) -> pl.DataFrame:
-    tokens = subject.rows.filter(pl.col("k") > 0).select(token_id="prompt_ids").explode("token_id")
+    tokens = subject.rows.select(token_id=pl.col("prompt_ids").filter(pl.col("k") > 0)).explode(
+        "token_id"
+    )
     counts = (
         tokens.group_by("token_id").len("count").sort("count", "token_id", descending=[True, False])
     )
@@ -168,18 +190,30 @@ def compute_epsilon_by_budget(subject: ReportedRun) -> pl.DataFrame:
     schema = pl.Schema({"model_tokens": pl.Int64(), "k": pl.Int32(), "epsilon": pl.Float64()})
     if subject.is_imported or subject.rows.is_empty():
         return pl.DataFrame(schema=schema)
-    attempts = subject.attempts.with_columns(spent=pl.col("model_tokens").cum_sum().over("pair_id"))
-    spent = attempts["spent"].to_numpy().clip(min=1)
-    budgets = np.unique(np.geomspace(spent.min(), spent.max(), 60).round().astype(np.int64))
+    hits, least, most = _trace_spending(subject.run)
+    budgets = np.unique(np.geomspace(max(1, least), max(1, most), 60).round().astype(np.int64))
     points = []
     for k in sorted({1, 2, 4, subject.lengths[-1]} & set(subject.lengths)):
-        hits = attempts.filter("reached", pl.col("prompt_ids").list.len() <= k)
-        first = subject.rows.join(hits.group_by("pair_id").agg(pl.col("spent").min()), on="pair_id")
+        earliest = hits.filter(pl.col("witness_k") <= k).group_by("pair_id").agg(pl.min("spent"))
+        first = subject.rows.select("pair_id").join(earliest, on="pair_id")
         reached = first["spent"].sort().search_sorted(pl.Series(budgets), side="right")
         points += [
             (int(b), k, 1 - n / subject.rows.height) for b, n in zip(budgets, reached, strict=True)
         ]
     return pl.DataFrame(points, schema=schema, orient="row")
+
+
+def _trace_spending(run: RunResults) -> tuple[pl.DataFrame, int, int]:
+    """Return each witness with what its pair had `spent` by then, and that sum's range over all attempts."""
+    totals, hits, lows = np.zeros(len(run.stored.pair_ids), np.int64), [], []
+    for part in run.stream_curve_attempts("order", "pair_id", "witness_k", "model_tokens"):
+        orders = part["order"].to_numpy()
+        spent = pl.col("model_tokens").cum_sum().over("order") + pl.Series(totals[orders])
+        traced = part.with_columns(spent=spent)
+        np.add.at(totals, orders, part["model_tokens"].to_numpy())
+        hits.append(traced.drop_nulls("witness_k").select("pair_id", "witness_k", "spent"))
+        lows.append(traced.select(pl.min("spent")))
+    return pl.concat(hits), pl.concat(lows).min().item(), int(totals.max())
 
 
 def stack_numbers(

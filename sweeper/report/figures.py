@@ -205,14 +205,14 @@ CHARTS = (
     Chart(
         "epsilon_by_state_length",
         "ε against k for each length of state.",
-        partial(aggregates.compute_epsilon_by_length, column="x0_ids"),
+        partial(aggregates.compute_epsilon_by_length, column="x0_length"),
         partial(_draw_by_length, what="state"),
         lambda numbers: set(numbers["length"]) != {"0"},
     ),
     Chart(
         "epsilon_by_target_length",
         "ε against k for each length of target.",
-        partial(aggregates.compute_epsilon_by_length, column="y_ids"),
+        partial(aggregates.compute_epsilon_by_length, column="y_length"),
         partial(_draw_by_length, what="target"),
         lambda numbers: not set(numbers["length"]) <= {"1"},
     ),

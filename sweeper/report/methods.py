@@ -93,7 +93,7 @@ def _describe_libraries(subject: ReportedRun) -> str:
 def _describe_source(subject: ReportedRun) -> str:
     job = read_job(subject.manifest)
     pairs = job.pairs
-    if not subject.results["source"].count():
+    if not subject.run.stored.pairs("source")["source"].count():
         has_file = pairs.file not in (None, objects.NAME)
         return f", from {PurePath(str(pairs.file)).name}" if has_file else ""
     corpus = PurePath(pairs.corpus).name if pairs.corpus else "the built-in corpus"

@@ -5,11 +5,10 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.report.aggregates import ReportedRun
+from sweeper.report.aggregates import MOST_ROWS, ReportedRun
 from sweeper.report.snippet import ReplaySnippet
 from sweeper.report.wording import redact_error
 
-MOST_ROWS = 20_000
 _AS_THEY_ARE = (
     *("row", "status", "k", "in_curve", "x0", "prompt", "prompt_ids", "input_ids"),
     *("typeable", "spells_target", "said", "nearest_prompt_ids"),
@@ -22,12 +21,12 @@ def make_table_data(subjects: Sequence[ReportedRun]) -> dict[str, Any]:
     Where there are too many rows, the runs share the room, and each gives its first.
     """
     room, shown = MOST_ROWS, {}
-    for done, subject in enumerate(sorted(subjects, key=lambda subject: subject.results.height)):
-        shown[subject.name] = subject.results.head(room // (len(subjects) - done))
+    for done, subject in enumerate(sorted(subjects, key=lambda subject: subject.status["pairs"])):
+        shown[subject.name] = subject.first_results.head(room // (len(subjects) - done))
         room -= shown[subject.name].height
     return {
         "runs": [_describe_run(subject, shown[subject.name]) for subject in subjects],
-        "left_out": sum(subject.results.height for subject in subjects) - (MOST_ROWS - room),
+        "left_out": sum(subject.status["pairs"] for subject in subjects) - (MOST_ROWS - room),
     }
 
 

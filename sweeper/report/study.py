@@ -122,7 +122,7 @@ def _measure_run(
 
     `longest` is the same for all runs, or a miss would cost less where `max_k` is smaller.
     """
-    status, rows = run.status(), run.results().filter("in_curve")
+    status, rows = run.status(), run.select_curve_rows("k", "spells_target")
     k = pl.col("k").fill_null(longest + 1).clip(upper_bound=longest + 1)
     means = rows.select(
         mean_k=k.mean(),
@@ -152,7 +152,7 @@ def _is_outdated(member: StudyMember, run: RunResults, failed_pairs: int) -> boo
 
 def _compute_reach(runs: Sequence[RunResults], lengths: Sequence[int]) -> dict[str, float | None]:
     """Compute reach at each length, with its interval, over the pairs of all these runs."""
-    rows = pl.concat(run.results().filter("in_curve")["state_id", "k", "status"] for run in runs)
+    rows = pl.concat(run.select_curve_rows("state_id", "k", "status") for run in runs)
     longest = min(max(run.stored.manifest.lengths) for run in runs)
     allowed = [k for k in lengths if k <= longest]
     points = {point["k"]: point for point in curve(rows, allowed).to_dicts()}

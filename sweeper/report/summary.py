@@ -177,7 +177,7 @@ def describe_prompt(manifest: Manifest) -> str:
 
 
 def describe_system_message(subject: aggregates.ReportedRun) -> list[str]:
-    manifest, rows = subject.manifest, subject.results
+    manifest, rows = subject.manifest, subject.run.stored.pairs("messages")
     placement = read_job(manifest).prompt.placement
     if not placement.startswith("chat") or (template := manifest.template) is None:
         return []

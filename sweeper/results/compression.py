@@ -3,7 +3,7 @@
 import polars as pl
 
 from sweeper.job.record import asks_for_texts, read_job
-from sweeper.results.run import RunResults, read_attempts_under
+from sweeper.results.run import RunResults
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 from sweeper.store.reader import read_manifest
@@ -19,14 +19,17 @@ _FAILED, _TOO_SHORT, _SKIPPED, _NO_BUDGET = CANNOT_TELL = (
 def measures_compression(run: RunResults) -> bool:
     """Tell whether the run's rows have compression ratios."""
     # Where a row lists several texts, there is no one length to divide.
-    return asks_for_texts(run.stored.manifest) and not run.pairs()["y_any_ids"].count()
+    return (
+        asks_for_texts(run.stored.manifest)
+        and not run.stored.pairs("y_any_ids")["y_any_ids"].count()
+    )
 
 
 def choose_control_lengths(run: RunResults) -> list[int]:
     """Choose the controls' lengths, evenly spread over those of the run's texts."""
     if not run.stored.manifest.is_sweep or not measures_compression(run):
         return []
-    lengths = run.pairs()["y_ids"].list.len().sort()
+    lengths = run.stored.pairs("y_ids")["y_ids"].list.len().sort()
     count = min(read_job(run.stored.manifest).controls, len(lengths))
     return [lengths[(2 * place + 1) * len(lengths) // (2 * count)] for place in range(count)]
 
@@ -55,16 +58,16 @@ def judge_texts(run: RunResults) -> pl.DataFrame:
     rows = run.results().filter("in_curve")
     rows = rows.with_columns(tokens=pl.col("y_ids").list.len().cast(pl.Int32))
     shorter, lengths = pl.col("tokens") - 1, run.stored.manifest.lengths
-    misses = read_attempts_under(run, run.status()["curve_budgets"]).filter(
-        ~pl.col("reached"), pl.col("model_tokens") > 0, pl.col("margin").is_finite()
-    )
+    is_miss = ~pl.col("reached") & (pl.col("model_tokens") > 0) & pl.col("margin").is_finite()
+    parts = run.stream_curve_attempts("pair_id", "k", "reached", "model_tokens", "margin")
+    misses = pl.concat(part.filter(is_miss).select("pair_id", "k") for part in parts)
     # `fast` skips lengths on purpose, and takes a miss for one at every shorter length too.
     skips = run.stored.manifest.skips_lengths
-    thin_curve = misses.join(rows["pair_id", "tokens"], on="pair_id").filter(
+    decisive = misses.join(rows["pair_id", "tokens"], on="pair_id").filter(
         pl.col("k") >= shorter if skips else pl.col("k") == shorter
     )
     is_failed = pl.col("status") == "failed"
-    was_tried = pl.col("pair_id").is_in(thin_curve["pair_id"].implode()) | (shorter == 0)
+    was_tried = pl.col("pair_id").is_in(decisive["pair_id"].implode()) | (shorter == 0)
     compresses = pl.when(pl.col("compression") > 1).then(True).when(was_tried & ~is_failed)
     reason = (
         pl.when(is_failed)

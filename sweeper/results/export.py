@@ -3,15 +3,15 @@
 import io
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.core.text import FORMULA
-from sweeper.store.columns import IDS
+from sweeper.store.columns import IDS, to_parquet
 from sweeper.store.directory import find_owning_run
-from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder
+from sweeper.store.folder import Contents, Folder, LocalFolder, describe_error, open_folder
 
 
 def check_destination(destination: str, inputs: Iterable[str | None] = ()) -> str:
@@ -46,18 +46,23 @@ def _split_destination(destination: str) -> tuple[Folder, str]:
     return folder, name
 
 
-def write_table(frame: pl.DataFrame, destination: str) -> None:
-    suffix, buffer = check_destination(destination), io.BytesIO()
+def write_table(table: pl.DataFrame | Iterable[pl.DataFrame], destination: str) -> None:
+    """Write a table that is given whole, or as one or more chunks of rows."""
+    chunks = [table] if isinstance(table, pl.DataFrame) else table
+    write_file(destination, _encode_chunks(chunks, check_destination(destination)))
+
+
+def _encode_chunks(chunks: Iterable[pl.DataFrame], suffix: str) -> Iterator[bytes]:
     if suffix == ".parquet":
-        frame.write_parquet(buffer)
-    elif suffix == ".jsonl":
-        frame.write_ndjson(buffer)
-    else:
-        buffer.write(to_csv(frame))
-    write_file(destination, buffer.getvalue())
+        # Compressed, even a large table fits in memory.
+        pl.scan_parquet(list(map(to_parquet, chunks))).sink_parquet(buffer := io.BytesIO())
+        yield buffer.getvalue()
+        return
+    for number, chunk in enumerate(chunks):
+        yield chunk.write_ndjson().encode() if suffix == ".jsonl" else to_csv(chunk, number == 0)
 
 
-def write_file(destination: str, data: bytes) -> None:
+def write_file(destination: str, data: Contents) -> None:
     folder, name = _split_destination(destination)
     try:
         folder.write(name, data)
@@ -65,7 +70,7 @@ def write_file(destination: str, data: bytes) -> None:
         raise InputError(f"Cannot write {destination}: {describe_error(error)}.") from None
 
 
-def to_csv(frame: pl.DataFrame) -> bytes:
+def to_csv(frame: pl.DataFrame, has_header: bool = True) -> bytes:
     """Write a table as CSV.
 
     Text that a spreadsheet would run as a formula gets an apostrophe in front.
@@ -77,9 +82,8 @@ def to_csv(frame: pl.DataFrame) -> bytes:
     )
     lists = [_format_lists(column) for column in frame if isinstance(column.dtype, pl.List)]
     # Quoting all text keeps a spreadsheet that splits at semicolons from finding a formula inside.
-    return (
-        frame.with_columns(texts).with_columns(lists).write_csv(quote_style="non_numeric").encode()
-    )
+    cells = frame.with_columns(texts).with_columns(lists)
+    return cells.write_csv(include_header=has_header, quote_style="non_numeric").encode()
 
 
 def _format_lists(column: pl.Series) -> pl.Series:

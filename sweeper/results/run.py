@@ -1,7 +1,7 @@
 """Reading a run folder, finished or not."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -32,7 +32,10 @@ _OUTCOME_COLUMNS = (
     *("nearest_prompt_ids", "nearest_margin", "nearest_matched"),
 )
 _LATEST_COLUMNS = ("spells_target", "compression", "prompt_bits")
+_IS_ATTEMPT = pl.col("model_tokens").is_not_null()  # other rows of the log only record a decision
 _FAILURES_SHOWN = 10
+CHUNK_ROWS = 50_000
+"""How many pairs are in memory at once where a table is streamed."""
 
 
 def read_status(location: str) -> dict[str, Any]:
@@ -116,28 +119,48 @@ class RunResults:
 
         Until a raised budget is finished, witnesses and costs are those of the curve's budget.
         """
-        shown = self._completion.shown
-        rows = self._read_rows(shown, *PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS)
-        for more in outcomes.read_details(self._snapshot, shown.extent.levels):
-            rows = rows.join(more, on="order", how="left", maintain_order="left")
+        return pl.concat(self.stream_results(), rechunk=True)
+
+    def stream_results(self) -> Iterator[pl.DataFrame]:
+        """Yield the rows of `results` a chunk at a time."""
+        shown, columns = (
+            self._completion.shown,
+            (*PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS),
+        )
+        details = outcomes.read_details(self._snapshot, shown.extent.levels)
         now = pl.lit(self._completion.current.by_pair["status"]).gather(pl.col("order"))
-        rows = add_derived_columns(rows, self.stored.manifest)
-        return rows.with_columns(
-            status=pl.when(now == "pending").then(now).otherwise("status"),
-            verified=pl.col("k").is_not_null() & self._was_searched,
-        ).select(*PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS)
+        for start in range(0, len(shown.in_curve), CHUNK_ROWS):
+            rows = self._read_rows(shown, *columns, span=slice(start, start + CHUNK_ROWS))
+            is_wanted = pl.col("order").is_in(rows["order"].implode())
+            for more in details:
+                rows = rows.join(
+                    more.filter(is_wanted), on="order", how="left", maintain_order="left"
+                )
+            rows = add_derived_columns(rows, self.stored.manifest).with_columns(
+                status=pl.when(now == "pending").then(now).otherwise("status"),
+                verified=pl.col("k").is_not_null() & self._was_searched,
+            )
+            yield rows.select(
+                *PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS
+            )
+
+    def select_curve_rows(self, *columns: str) -> pl.DataFrame:
+        """Return a few columns of the `results` that the curve uses, without holding the others."""
+        return pl.concat(rows.filter("in_curve").select(columns) for rows in self.stream_results())
 
     def attempts(self) -> pl.DataFrame:
         """Return one row for each rung that was climbed. `row` is the first input row of its pair."""
-        pairs = self.stored.pairs("row", "pair_id", "order").unique("order", keep="first")
-        budgets = pl.Series(self.stored.manifest.budgets, dtype=pl.Int64)
-        attempts = (
-            self._snapshot.frame()
-            .filter(pl.col("model_tokens").is_not_null())  # the rest only record a decision
-            .with_columns(budget=pl.lit(budgets).gather(pl.col("level")))
-            .drop("pair_id", "witness_k", "budgets", "level")
-        )
-        return pairs.join(attempts, on="order").sort("row", "attempt")
+        return self._join_attempts(self._read_distinct_pairs())
+
+    def stream_attempts(self) -> Iterator[pl.DataFrame]:
+        """Yield the rows of `attempts` a chunk at a time. Each chunk takes a pass over the log."""
+        return map(self._join_attempts, self._read_distinct_pairs().iter_slices(CHUNK_ROWS))
+
+    def stream_curve_attempts(self, *columns: str) -> Iterator[pl.DataFrame]:
+        """Yield columns of the log for the attempts under the curve's budgets, as they were made."""
+        names, levels = list({"model_tokens", *columns}), self._completion.shown.extent.levels
+        for part in self._snapshot.frames(names, levels=levels):
+            yield part.filter(_IS_ATTEMPT).select(columns)
 
     def curve(self) -> pl.DataFrame:
         """Return k, epsilon, low and high, over the finished prefix of the seeded order."""
@@ -153,7 +176,7 @@ class RunResults:
         makers = pl.concat(
             map(pl.DataFrame.unique, self._snapshot.frames(["engine", "search_version"]))
         )
-        so_far = None
+        withdrawn, so_far = self._snapshot.read_withdrawn(["model_tokens"]), None
         if shown is not current:
             points = self._compute_curve(current).to_dicts()
             so_far = {"curve": points, "curve_pairs": int(current.in_curve.sum())}
@@ -162,9 +185,7 @@ class RunResults:
             "states": rows["state_id"].n_unique(),
             **counts,
             "model_tokens": spent if self._was_searched else None,
-            "withdrawn_tokens": self._snapshot.read_withdrawn(["model_tokens"])[
-                "model_tokens"
-            ].sum(),
+            "withdrawn_tokens": withdrawn["model_tokens"].sum(),
             "budget": self.stored.manifest.budget,
             "budgets": list(self.stored.manifest.budgets),
             "tries": self._read_tries(),
@@ -212,7 +233,7 @@ class RunResults:
     def _list_failures(self, rows: pl.DataFrame) -> list[dict[str, Any]]:
         if rows.is_empty():
             return []
-        keep = pl.repeat(False, len(self.stored.pair_ids), eager=True).scatter(rows["order"], True)
+        keep = self._mark_orders(rows)
         last = self._snapshot.frame(["order", "traceback"], keep).unique("order", keep="last")
         joined = rows.join(last, on="order", maintain_order="left")
         return joined.select("row", "error", "traceback").to_dicts()
@@ -232,15 +253,28 @@ class RunResults:
     def _list_lengths(self, view: RunView) -> list[int]:
         return sorted({*self.stored.manifest.lengths, *view.by_pair["k"].drop_nulls().unique()})
 
-    def _read_rows(self, view: RunView, *names: str) -> pl.DataFrame:
-        rows = self.stored.pairs(*names, "order", "setup_tokens")
+    def _read_rows(self, view: RunView, *names: str, span: slice | None = None) -> pl.DataFrame:
+        rows = self.stored.pairs(*names, "order", "setup_tokens", rows=span)
         cost = pl.col("model_tokens") + pl.col("setup_tokens")
-        return rows.join(view.by_pair, on="order", how="left", maintain_order="left").with_columns(
-            in_curve=view.in_curve, model_tokens=pl.when(self._was_searched).then(cost)
+        return rows.hstack(view.by_pair.drop("order")[rows["order"]]).with_columns(
+            in_curve=view.in_curve if span is None else view.in_curve[span],
+            model_tokens=pl.when(self._was_searched).then(cost),
         )
 
+    def _read_distinct_pairs(self) -> pl.DataFrame:
+        pairs = self.stored.pairs("row", "pair_id", "order")
+        return pairs.filter(pl.col("order").is_first_distinct()).sort("row")
 
-def read_attempts_under(run: RunResults, budgets: Sequence[int | None]) -> pl.DataFrame:
-    """Leaves out the attempts that were made after the budget was raised beyond these."""
-    attempts = run.attempts()
-    return attempts if budgets[-1] is None else attempts.filter(pl.col("budget") <= budgets[-1])
+    def _join_attempts(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        budgets = pl.Series(self.stored.manifest.budgets, dtype=pl.Int64)
+        attempts = (
+            self._snapshot.frame(keep=self._mark_orders(pairs))
+            .filter(_IS_ATTEMPT)
+            .with_columns(budget=pl.lit(budgets).gather(pl.col("level")))
+            .drop("pair_id", "witness_k", "budgets", "level")
+        )
+        return pairs.join(attempts, on="order").sort("row", "attempt")
+
+    def _mark_orders(self, rows: pl.DataFrame) -> pl.Series:
+        """Return for each `order` of the run whether these rows have it."""
+        return pl.repeat(False, len(self.stored.pair_ids), eager=True).scatter(rows["order"], True)

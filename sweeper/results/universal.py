@@ -104,7 +104,7 @@ class UniversalResults:
             for manifest in (self.stored.manifest, sweep.stored.manifest)
         )
         held_out = self._rows.filter("held_out")
-        finished = sweep.results().filter("in_curve")["pair_id", "k"].unique("pair_id")
+        finished = sweep.select_curve_rows("pair_id", "k").unique("pair_id")
         both = held_out.join(finished, on="pair_id")
         return both if ours == theirs and 0 < both.height == held_out.height else None
 

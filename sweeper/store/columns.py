@@ -83,8 +83,10 @@ def read_columns(
     schema: Mapping[str, Any],
     names: Sequence[str],
     defaults: Mapping[str, pl.Expr] = DEFAULTS,
+    rows: slice | None = None,
 ) -> pl.DataFrame:
-    scan = pl.scan_parquet(data)
+    """Read some columns of a Parquet file, with defaults for those that it lacks."""
+    scan = pl.scan_parquet(data) if rows is None else pl.scan_parquet(data)[rows]
     present = scan.collect_schema()
     return (
         scan.with_columns(

@@ -2,10 +2,11 @@
 
 import logging
 import os
+import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +17,8 @@ from sweeper.core.errors import InputError, RunError, first_line
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Contents = bytes | Iterable[bytes]
+"""A file's bytes: at once, or in pieces that need not all fit in memory."""
 
 
 class Folder(Protocol):
@@ -25,7 +28,7 @@ class Folder(Protocol):
 
     def read(self, name: str) -> bytes: ...
 
-    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None: ...
+    def write(self, name: str, data: Contents, makes_folder: bool = True) -> None: ...
 
     def create(self, name: str, data: bytes) -> None:
         """Write a file that must be new, or raise FileExistsError."""
@@ -60,7 +63,7 @@ class LocalFolder:
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
 
-    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None:
+    def write(self, name: str, data: Contents, makes_folder: bool = True) -> None:
         path = self.path / name
         if makes_folder:
             _make_folder(path.parent)
@@ -92,14 +95,15 @@ def _make_folder(path: Path) -> None:
         raise NotADirectoryError(f"{path} is a file") from None
 
 
-def _write_new(path: Path, data: bytes) -> None:
+def _write_new(path: Path, data: Contents) -> None:
     with path.open("xb", buffering=0) as file:
         try:
-            left = memoryview(data)
-            while left:
-                left = left[file.write(left) :]
+            for piece in [data] if isinstance(data, bytes) else data:
+                left = memoryview(piece)
+                while left:
+                    left = left[file.write(left) :]
             os.fsync(file.fileno())
-        except OSError:
+        except BaseException:
             path.unlink()
             raise
 
@@ -138,9 +142,15 @@ class ObjectFolder:
         with self._translate_errors():
             return bytes(self._store.get(name).bytes())
 
-    def write(self, name: str, data: bytes, makes_folder: bool = True) -> None:
+    def write(self, name: str, data: Contents, makes_folder: bool = True) -> None:
         with self._translate_errors():
-            self._store.put(name, data)
+            if isinstance(data, bytes):
+                self._store.put(name, data)
+                return
+            with tempfile.TemporaryFile() as file:
+                file.writelines(data)
+                file.seek(0)
+                self._store.put(name, file)
 
     def create(self, name: str, data: bytes) -> None:
         with self._translate_errors():

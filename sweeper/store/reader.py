@@ -33,8 +33,8 @@ class StoredRun:
     pairs_file: bytes
     """Empty for an exploration."""
 
-    def pairs(self, *names: str) -> pl.DataFrame:
-        return read_columns(self.pairs_file, PAIR_COLUMNS, names or list(PAIR_COLUMNS))
+    def pairs(self, *names: str, rows: slice | None = None) -> pl.DataFrame:
+        return read_columns(self.pairs_file, PAIR_COLUMNS, names or list(PAIR_COLUMNS), rows=rows)
 
     @cached_property
     def pair_ids(self) -> pl.Series:
