@@ -29,7 +29,7 @@ lint: $(VENV)/installed-dev
 
 # Downloads what the tests use, so that they can then run with no network.
 models: $(VENV)/installed-dev
-	$(BIN)/python -m tests.models
+	$(BIN)/python -m tests.support.models
 
 vllm-env:
 	scripts/vllm-cpu-env $(VLLM_ENV)
@@ -37,11 +37,11 @@ vllm-env:
 # Names its files, because the others import packages that this environment lacks.
 test-vllm:
 	. $(VLLM_ENV)/bin/activate && python -c 'import vllm' && \
-	  python -m pytest -m vllm tests/test_vllm.py tests/engines/test_contract.py $(ARGS)
+	  python -m pytest -m vllm tests/integration/test_vllm.py tests/integration/engines/test_contract.py $(ARGS)
 
 # Installs nothing: the Python needs only torch, transformers and pytest. It runs on a CPU too.
 gpu-check:
-	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/engines -m "not vllm" tests/engines $(ARGS); \
+	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/integration/engines -m "not vllm" tests/integration/engines $(ARGS); \
 	  tests=$$?; $(CHECK_PYTHON) -m benchmarks.gpu && exit $$tests
 
 # Needs uv. It fails if the image's packages do not resolve together.

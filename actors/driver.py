@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import replace
 
 from actors.pool import LostReplica, Pool, ReplicaHandle
-from sweeper.core.task import Task
 from sweeper.execution.driver import Driver
 from sweeper.execution.replica import StepReport
+from sweeper.execution.runner import Task
 from sweeper.execution.stage import Stage
 
 _QUEUED_CALLS = 2  # so that a replica never waits for the driver
@@ -57,7 +57,7 @@ class RayDriver(Driver):
                     tasks = self._take_tasks(max(0, slots - len(replica.tasks)))
                 if not tasks and not replica.tasks:
                     break
-                replica.send(tasks, self.stage.rules, self.pool.count_threads(replica))
+                replica.send(tasks, self.stage.constraints, self.pool.count_threads(replica))
 
     def _recover(self, loss: LostReplica) -> None:
         tasks = loss.tasks

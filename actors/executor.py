@@ -18,7 +18,7 @@ from sweeper.execution.progress import Progress, ProgressListener
 from sweeper.execution.replica import Loader
 from sweeper.execution.stage import Stage
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import fetch_weights
+from sweeper.model.pretrained import fetch_weights
 from sweeper.report.progress import ProgressDisplay
 
 _HARDWARE = ("device", "gpus", "replicas", "address", "runtime")

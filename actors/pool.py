@@ -13,11 +13,11 @@ from ray import exceptions
 
 from actors import autoscaler
 from actors.cluster import WorkerEnv, read_log_tail
+from sweeper.config.job import Runtime
+from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import Failure, InputError, RunError, first_line
-from sweeper.core.rules import Rules
-from sweeper.core.task import Task
 from sweeper.execution.replica import Loader, Replica, StepReport
-from sweeper.job.config import Runtime
+from sweeper.execution.runner import Task
 
 log = logging.getLogger(__name__)
 
@@ -53,16 +53,16 @@ class ReplicaHandle:
     slots: int = 0
     """0 until its model is loaded."""
     tasks: dict[Hashable, Task] = field(default_factory=dict)
-    rules: Rules | None = None
+    constraints: PromptConstraints | None = None
     """Those that it has been sent. They are too large to go with every task."""
 
-    def send(self, tasks: list[Task], rules: Rules, threads: int | None) -> None:
+    def send(self, tasks: list[Task], constraints: PromptConstraints, threads: int | None) -> None:
         if not self.calls:
             self.since = time.monotonic()
         self.tasks.update((task.key, task) for task in tasks)
-        new_rules = None if rules is self.rules else rules
+        new_rules = None if constraints is self.constraints else constraints
         self.calls.append(self.actor.step.remote(tasks, new_rules, threads))
-        self.rules = rules
+        self.constraints = constraints
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Pool:
             replica.since = time.monotonic()
         for replica in self.ready:
             replica.calls.clear()
-            replica.tasks, replica.rules = {}, None
+            replica.tasks, replica.constraints = {}, None
 
     def close(self) -> None:
         for replica in list(self.replicas):

@@ -18,7 +18,7 @@ from sweeper.model.cuda import local_card_bytes, wants_cuda
 from sweeper.model.hardware import (
     ASSUMED_CARD_GIB,
     GIB,
-    Choice,
+    EngineChoice,
     choose_engine,
     vllm_is_installed,
 )
@@ -105,7 +105,7 @@ def _estimate_card_bytes(stated_gib: float | None) -> float:
     return stated_gib * GIB if stated_gib else local or ASSUMED_CARD_GIB * GIB
 
 
-def _count_cpu_replicas(spec: ReplicaSpec, choice: Choice, cores: int, memory: int) -> int:
+def _count_cpu_replicas(spec: ReplicaSpec, choice: EngineChoice, cores: int, memory: int) -> int:
     """Count the replicas that fit into these cores and this memory."""
     # One thread a replica is the most efficient, but each replica holds the weights again.
     footprint = spec.footprint

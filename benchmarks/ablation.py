@@ -16,11 +16,11 @@ from benchmarks.common import (
     table_parser,
 )
 from benchmarks.remembering import Remembering
-from sweeper.core.rules import Pair
-from sweeper.job.config import Job, Prompt
+from sweeper.config.job import Job, Prompt
+from sweeper.core.constraints import Pair
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.climb import climb
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import shortest_witness
 
 
@@ -52,14 +52,19 @@ def main() -> None:
     job = Job(model=options.model, bos=False, prompt=prompt, budget=options.budget)
     resolved = resolve_job(job)
     assert isinstance(resolved.ladder, FastLadder)
-    longest = max(resolved.rules.problem(pair).length(0) for pair in pairs.values())
+    longest = max(resolved.constraints.problem(pair).length(0) for pair in pairs.values())
     engine: Any = Remembering(resolved.make_loader(longest, None)()[0])
     print_header("tokens a pair", "change in tokens", "change in mean k")
     first = None
     for name in ["all ideas", *options.only]:
         ladder = replace(resolved.ladder, **VARIANTS.get(name, {}))
         climbed = climb(
-            engine, resolved.rules, ladder, pairs, budget=resolved.budget.limit, at_once=len(pairs)
+            engine,
+            resolved.constraints,
+            ladder,
+            pairs,
+            budget=resolved.budget.limit,
+            at_once=len(pairs),
         )
         attempts = [climbed[key] for key in rows["pair_id"]]
         ks = [len(best.prompt) if (best := shortest_witness(tried)) else None for tried in attempts]

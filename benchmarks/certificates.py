@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.common import GPT2
 from bounds import FirstLayer, certify, orthogonal_test, theorem_one
 from bounds.survey import load_first_layer
-from sweeper.job.config import Job
+from sweeper.config.job import Job
 from sweeper.planning.plan import make_plan
 
 DISTANCES = (0.03, 0.3, 1, 3, 30)

@@ -11,10 +11,10 @@ import polars as pl
 from transformers import AutoTokenizer
 
 from sweeper import Run, open_run
+from sweeper.data.pair_frame import add_pair_ids, sample_rows
 from sweeper.execution.executor import Executor
 from sweeper.experiments.base import run_experiment
 from sweeper.experiments.sweep import SweepExperiment
-from sweeper.pairs.frame import identify, sample_rows
 from sweeper.planning.request import make_request
 from sweeper.results.published import read_published
 
@@ -47,7 +47,7 @@ def pairs_for(model: str, rows: pl.DataFrame) -> pl.DataFrame:
         encode = partial(AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
         ids = [(encode(x0), encode(y or " ")[:1]) for x0, y in rows["x0", "y"].rows()]
         pairs = pl.DataFrame(ids, schema=pairs.schema, orient="row")
-    return identify(pairs, 0)
+    return add_pair_ids(pairs, 0)
 
 
 def sweep(job: Mapping[str, Any], overrides: Mapping[str, Any], executor: Executor) -> Run:

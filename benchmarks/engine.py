@@ -15,11 +15,11 @@ import torch
 from actors import run_sweep
 from benchmarks.common import GPT2, pairs_for, published_rows
 from benchmarks.rates import matrix_rate, race
+from sweeper.config.job import Job
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Problem
-from sweeper.job.config import Job
 from sweeper.model.hardware import GIB
-from sweeper.model.source import load_model
+from sweeper.model.pretrained import load_model
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 
 K, STATE, PROMPTS, PREFIX = 4, 18, 8, 40
@@ -27,12 +27,12 @@ K, STATE, PROMPTS, PREFIX = 4, 18, 8, 40
 
 def random_batch(resolved: ResolvedJob, tokens: int, prefix: int = 0) -> list[tuple[Problem, Ids]]:
     """Random prompts share no beginnings, so the engine gets no help from that."""
-    rng, ids = np.random.default_rng(), resolved.rules.alphabet.ids
+    rng, ids = np.random.default_rng(), resolved.constraints.alphabet.ids
     batch = []
     for _ in range(max(1, tokens // (PROMPTS * (K + STATE)))):
         after, target = (tuple(rng.choice(ids, size).tolist()) for size in (STATE, 1))
         problem = Problem(
-            tuple(ids[100 : 100 + prefix].tolist()), after, target, resolved.rules.alphabet
+            tuple(ids[100 : 100 + prefix].tolist()), after, target, resolved.constraints.alphabet
         )
         batch.append((problem, rng.choice(ids, (PROMPTS, K))))
     return batch

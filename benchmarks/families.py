@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.rates import race
 from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.families import FAMILIES
-from sweeper.engines.ranks import RankedEngine
+from sweeper.engines.tensor_parallel.engine import TensorParallelEngine
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.model.files import ModelSource
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import inspect_model
+from sweeper.model.pretrained import inspect_model
+from sweeper.model.source import ModelSource
 
 TOKENS = 8192
 _WHERE_KNOWN = {
@@ -67,7 +67,9 @@ def gain(family: str, layers: int) -> float:
 
 def largest_share(model: str) -> float:
     facts = inspect_model(ModelSource(model))
-    engine = RankedEngine(EngineLoader(facts, "bfloat16", "torch", "cpu", 2, 64).shard, [None] * 2)
+    engine = TensorParallelEngine(
+        EngineLoader(facts, "bfloat16", "torch", "cpu", 2, 64).shard, [None] * 2
+    )
     held: int = max(engine.ask_each("weight_bytes"))
     engine.close()
     return held / (2 * facts.shape.parameters)

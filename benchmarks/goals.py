@@ -16,9 +16,9 @@ from benchmarks.common import (
     sweep,
     table_parser,
 )
+from sweeper.config.job import Job
+from sweeper.data.targets import RankTask
 from sweeper.execution.stage import TaskList
-from sweeper.job.config import Job
-from sweeper.pairs.targets import RankTask
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.report.page import write_report
 
@@ -36,7 +36,9 @@ _PLOTTED = ("greedy", "probability-0.5", "probability-0.9")
 def own_tokens(executor: RayExecutor, model: str, states: pl.Series) -> list[list[int]]:
     resolved, inputs = resolve_job(Job(model=model, bos=False)), list(map(tuple, states.to_list()))
     ranking = TaskList(
-        resolved.rules, "states ranked", [RankTask(ids, 1, False) for ids in dict.fromkeys(inputs)]
+        resolved.constraints,
+        "states ranked",
+        [RankTask(ids, 1, False) for ids in dict.fromkeys(inputs)],
     )
     executor.prepare(resolved.make_replica_spec(max(map(len, inputs))))
     executor.run(ranking)

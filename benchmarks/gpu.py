@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.rates import count_operations, matrix_rate, seconds
 from benchmarks.shapes import SHAPES, configuration
+from sweeper.core.constraints import Layout, Pair, PromptConstraints
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Layout, Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.hardware import GIB, Footprint
-from sweeper.model.shape import shape_of
+from sweeper.model.shape import measure_shape
 from sweeper.search.climb import climb
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.interface import Attempt
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -49,7 +49,7 @@ class RandomModel:
         self.engine, ids = TorchEngine(self.model), np.arange(config.vocab_size)
         self.calls: list[tuple[str, Sequence[Any]]] = []
         """What the last search asked of the engine."""
-        self._rules = Rules(Alphabet(ids), ids, Layout(lead=_BOS))
+        self._constraints = PromptConstraints(Alphabet(ids), ids, Layout(lead=_BOS))
         self._rng = np.random.default_rng(0)
         for method in ("score", "swaps", "replay"):
             setattr(
@@ -59,7 +59,7 @@ class RandomModel:
     @torch.no_grad()
     def draw_pairs(self, count: int) -> list[Pair]:
         """Targets lie at ranks from 0 to 1,000, so that some pairs end early and others late."""
-        tokens, pairs = len(self._rules.vocabulary), []
+        tokens, pairs = len(self._constraints.vocabulary), []
         for share, length in zip(np.array_split(range(count), 5), _STATE_LENGTHS, strict=True):
             states = self._rng.integers(tokens, size=(max(1, len(share)), length)).tolist()
             ids = torch.tensor([[*_BOS, *state] for state in states], device=DEVICE)
@@ -72,9 +72,11 @@ class RandomModel:
 
     def search(self, pairs: list[Pair], budget: int) -> list[list[Attempt]]:
         """All the pairs are open at once."""
-        self.calls, ladder = [], FastLadder(len(self._rules.vocabulary))
+        self.calls, ladder = [], FastLadder(len(self._constraints.vocabulary))
         by_id = {f"{index:x}": pair for index, pair in enumerate(pairs)}
-        attempts = climb(self.engine, self._rules, ladder, by_id, budget=budget, at_once=len(pairs))
+        attempts = climb(
+            self.engine, self._constraints, ladder, by_id, budget=budget, at_once=len(pairs)
+        )
         return list(attempts.values())
 
     def check_witnesses(self, pairs: list[Pair], attempts: list[list[Attempt]]) -> int:
@@ -120,7 +122,7 @@ def measure(name: str, options: argparse.Namespace, best: float) -> list[str]:
     """Prints the shape's rows of the table, and returns its notes."""
     workload, budget = RandomModel(name, options.tiny), options.budget
     warm_up = seconds(lambda: workload.search(workload.draw_pairs(options.warm_up), budget))
-    footprint, checked = Footprint(shape_of(workload.model), DTYPE), 0
+    footprint, checked = Footprint(measure_shape(workload.model), DTYPE), 0
     estimate = footprint.per_card("torch", 1, workload.engine.batch_tokens)
     for count in options.pairs:
         pairs = workload.draw_pairs(count)

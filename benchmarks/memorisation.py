@@ -10,9 +10,9 @@ from statistics import fmean
 
 from benchmarks.common import print_row
 from benchmarks.miniprompt import LONGEST, MiniPrompt
+from sweeper.config.job_file import load_job
+from sweeper.data.pair_frame import iter_pairs
 from sweeper.experiments.controls import plan_random_texts
-from sweeper.job.jobfile import load_job
-from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import make_plan
 from sweeper.search.climb import climb
 from sweeper.search.interface import Attempt
@@ -37,10 +37,10 @@ def main() -> None:
     job["budget"] = options.budgets[0]
     job |= {"pairs": str(options.texts), "limit": options.rows, "prompt": {"placement": "alone"}}
     plan = make_plan(load_job(job | {"bos": False, "engine": "torch"}))
-    resolved, texts = plan.resolved, list(pairs_in(plan.rows))
+    resolved, texts = plan.resolved, list(iter_pairs(plan.rows))
     random.Random(options.seed).shuffle(texts)  # so that those which time allows are a sample too
     lengths = [len(pair.target) for pair in texts[: options.controls]]
-    controls = list(pairs_in(plan_random_texts(resolved, lengths).rows)) if lengths else []
+    controls = list(iter_pairs(plan_random_texts(resolved, lengths).rows)) if lengths else []
     rival: Ladder = MiniPrompt(options.max_k)
     budgets = [budget or resolved.budget.limit for budget in options.budgets]
     contests = {
@@ -59,7 +59,12 @@ def main() -> None:
                 if time.monotonic() < deadline:
                     single = {f"{number:x}": pair}
                     climbed |= climb(
-                        engine, resolved.rules, ladder, single, budget=budget, seed=options.seed
+                        engine,
+                        resolved.constraints,
+                        ladder,
+                        single,
+                        budget=budget,
+                        seed=options.seed,
                     )
             if not (pairs := pairs[: len(climbed)]):
                 continue

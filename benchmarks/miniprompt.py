@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sweeper.search.interface import Attempt, Context, Search
 from sweeper.search.ladders import Step
-from sweeper.search.paper import gcg
+from sweeper.search.methods.paper import gcg
 
 _STRIDE = 5
 LONGEST = 5

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.common import pairs_for, published_rows, table_parser
+from sweeper.config.job import Job
 from sweeper.core.problem import Problem
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.job.config import Job
-from sweeper.model.source import load_model
+from sweeper.model.pretrained import load_model
 from sweeper.planning.resolved_job import resolve_job
 
 _BATCH = 16
@@ -58,7 +58,7 @@ def main() -> None:
         states = chunk["x0_ids"].to_list()
         winners = [int(top[0]) for top, _ in engine.likeliest([(state, 1) for state in states])]
         pairs = zip(states, winners, strict=True)
-        problems = [Problem((), tuple(x0), (y,), resolved.rules.alphabet) for x0, y in pairs]
+        problems = [Problem((), tuple(x0), (y,), resolved.constraints.alphabet) for x0, y in pairs]
         replayed += [
             replay.margin for replay in engine.replay([(problem, ()) for problem in problems])
         ]

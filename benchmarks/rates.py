@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from sweeper.engines.families import attention_projection, decoder_layers
-from sweeper.engines.packing import pack
-from sweeper.engines.products import linear
+from sweeper.engines.packed.onednn import linear
+from sweeper.engines.packed.packing import pack
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, Replay, Scores, Swaps
+from sweeper.core.engine import Engine, Replay, Scores, TopKGradients
 from sweeper.core.problem import Ids, Problem, Tokens
 
 
@@ -34,7 +34,7 @@ class Remembering:
             results.append(Scores(loss, margin, leader, cost))
         return results
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[TopKGradients]:
         return self._recall("swaps", batch)
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> list[Replay]:

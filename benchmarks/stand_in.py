@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Replay, Scores, Swaps
+from sweeper.core.engine import Replay, Scores, TopKGradients
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 TEN_ATTEMPTS: dict[str, Any] = {"free": 0.05, "steering": 0.9, "least_k": 10}
@@ -69,7 +69,7 @@ class StandIn:
         self._take_time(answers)
         return answers
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[TopKGradients]:
         answers = []
         for problem, prompt, top in batch:
             allowed = problem.allowed()
@@ -79,7 +79,7 @@ class StandIn:
                 + np.arange(min(top, len(allowed)))
             )
             tokens = allowed[places % len(allowed)]
-            answers.append(Swaps(tokens, tokens[:, ::-1], 2 * problem.length(len(prompt))))
+            answers.append(TopKGradients(tokens, tokens[:, ::-1], 2 * problem.length(len(prompt))))
         self._take_time(answers)
         return answers
 
@@ -111,6 +111,6 @@ class StandIn:
     def _margins(self, problem: Problem, prompts: Ids) -> Floats:
         return np.array([self.margin(problem, row) for row in prompts.tolist()], np.float32)
 
-    def _take_time(self, answers: Sequence[Scores | Swaps | Replay]) -> None:
+    def _take_time(self, answers: Sequence[Scores | TopKGradients | Replay]) -> None:
         if self.tokens_per_second:
             time.sleep(sum(answer.model_tokens for answer in answers) / self.tokens_per_second)

@@ -12,10 +12,10 @@ import polars as pl
 from actors.executor import RayExecutor
 from benchmarks.common import GPT2, print_row
 from sweeper.core.problem import Ids, Problem
+from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.experiments.base import run_experiment
 from sweeper.experiments.universal import UniversalExperiment
-from sweeper.pairs.frame import MEANING, pairs_in
 from sweeper.planning.request import make_request
 from sweeper.planning.resolved_job import resolve_job
 
@@ -66,7 +66,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, RayExecutor() as executor:
         request = make_request(job, {"out": scratch})
         search = run_experiment(UniversalExperiment(request), executor)
-        findings, rows = search.summarise(), search.stored.pairs("held_out", *MEANING)
+        findings, rows = search.summarise(), search.stored.pairs("held_out", *PAIR_FIELDS)
     print_row("% reached", (), "searched", "held out", "model tokens", "prompt")
     print("|" + " --- |" * 5)
     for point in findings["prompts"]:
@@ -76,7 +76,10 @@ def main() -> None:
 
     resolved = resolve_job(request.job)
     searched, held_out = (
-        [resolved.rules.problem(pair) for pair in pairs_in(rows.filter(pl.col("held_out") == side))]
+        [
+            resolved.constraints.problem(pair)
+            for pair in iter_pairs(rows.filter(pl.col("held_out") == side))
+        ]
         for side in (False, True)
     )
     engine, _ = resolved.make_loader(
@@ -86,7 +89,9 @@ def main() -> None:
 
     def share(problems: Sequence[Problem], prompt: Ids) -> float:
         replays = engine.replay([(problem, tuple(prompt.tolist())) for problem in problems])
-        return float(np.mean([replay.margin > resolved.rules.min_margin for replay in replays]))
+        return float(
+            np.mean([replay.margin > resolved.constraints.min_margin for replay in replays])
+        )
 
     def report(name: str, prompt: Ids, spent: int) -> None:
         shares = [100 * share(problems, prompt) for problems in (searched, held_out)]

@@ -12,11 +12,11 @@ from bounds.exact import Choice, Controls
 from bounds.heads import FirstLayer
 from bounds.theorems import Array
 from bounds.weights import as_array, check_supported
+from sweeper.config.job import Job, Prompt
 from sweeper.core.errors import InputError
 from sweeper.engines.families import attention_projection
-from sweeper.job.config import Job, Prompt
-from sweeper.model.files import ModelSource
-from sweeper.model.source import load_model
+from sweeper.model.pretrained import load_model
+from sweeper.model.source import ModelSource
 
 MAX_K = 64
 _PLOTTED = (1, 2, 4, 8)

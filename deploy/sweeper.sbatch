@@ -3,7 +3,7 @@
 #
 #   sbatch --nodes 2 --gpus-per-node 4 deploy/sweeper.sbatch run job.yaml --out /scratch/run
 #
-# Submit it from the environment in which the project is installed. See docs/slurm.md.
+# Submit it from the environment in which the project is installed. See docs/cluster.md.
 #SBATCH --job-name=sweeper
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from sweeper.core.errors import InputError, suggestion
+from sweeper.core.errors import InputError, format_suggestion
 
 if TYPE_CHECKING:
-    from sweeper.job.config import Job
-    from sweeper.job.study import Variant
+    from sweeper.config.job import Job
+    from sweeper.config.study import Variant
     from sweeper.planning.request import RunRequest
 
 SHIPPED = Path(__file__).parent
@@ -115,7 +115,7 @@ def add_job_flags(
 
 def collect_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the job keys that a command's parameters set."""
-    from sweeper.job.yaml_text import parse_yaml
+    from sweeper.config.yaml_parser import parse_yaml
 
     keys = {
         _KEYS.get(name, name): value
@@ -132,14 +132,14 @@ def collect_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_job(flags: Mapping[str, Any]) -> "Job":
-    from sweeper.job.jobfile import load_job
+    from sweeper.config.job_file import load_job
 
     path = find_job(flags["job"]) if flags.get("job") else None
     return load_job(path, collect_overrides(flags))
 
 
 def make_study(flags: Mapping[str, Any]) -> "list[Variant]":
-    from sweeper.job.study import load_study
+    from sweeper.config.study import load_study
 
     if not flags["job"]:
         raise InputError(
@@ -149,7 +149,7 @@ def make_study(flags: Mapping[str, Any]) -> "list[Variant]":
 
 
 def make_job_or_study(flags: Mapping[str, Any]) -> "Job | list[Variant]":
-    from sweeper.job.study import is_study
+    from sweeper.config.study import is_study
 
     return (make_study if flags["job"] and is_study(find_job(flags["job"])) else make_job)(flags)
 
@@ -195,7 +195,7 @@ def find_job(name: str) -> Path:
     if path.parent.name in ("", "jobs") and (stem := path.name.removesuffix(".yaml")) in shipped:
         return shipped[stem]
     is_path = path.suffix in (".yaml", ".yml") or path.parent.name not in ("", "jobs")
-    hint = "" if is_path else f" {suggestion(name, shipped)}"
+    hint = "" if is_path else f" {format_suggestion(name, shipped)}"
     if path.is_dir():
         raise InputError(f"{name} is a folder, and this command needs a job file.")
     raise InputError(

@@ -14,7 +14,7 @@ from jobs.running import run_on_ray
 from sweeper.report import terminal
 
 if TYPE_CHECKING:
-    from sweeper.job.config import Job
+    from sweeper.config.job import Job
 
 
 @contextmanager

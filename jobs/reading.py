@@ -51,7 +51,7 @@ def export(
 ) -> None:
     """Write a run's results, one row a pair."""
     from sweeper import open_run
-    from sweeper.job.record import list_input_paths
+    from sweeper.config.record import list_input_paths
     from sweeper.results.export import check_destination, write_table
     from sweeper.results.published import convert_to_published
     from sweeper.store.budget import BudgetSchedule

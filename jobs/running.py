@@ -12,9 +12,9 @@ from sweeper.core.errors import InputError, RunError
 from sweeper.report import terminal
 
 if TYPE_CHECKING:
+    from sweeper.config.job import Job
+    from sweeper.config.study import Variant
     from sweeper.experiments.base import Experiment, Result
-    from sweeper.job.config import Job
-    from sweeper.job.study import Variant
     from sweeper.planning.request import RunRequest
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def run(request: "RunRequest") -> None:
 @flags.add_job_flags(*flags.RUN_FLAGS)
 def pairs(job: "Job", to: flags.To) -> None:
     """Write a job's pairs to a file."""
-    from sweeper.job.record import find_local_paths, list_input_paths
+    from sweeper.config.record import find_local_paths, list_input_paths
     from sweeper.results.export import check_destination, write_table
 
     check_destination(to, list_input_paths(find_local_paths(job)))
@@ -101,7 +101,7 @@ def fetch(requests: "list[RunRequest]") -> None:
 
 def keys() -> None:
     """List the keys that a job file and --set take."""
-    from sweeper.job.jobfile import key_fields
+    from sweeper.config.job_file import key_fields
 
     for key, field in key_fields().items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sweeper.api import Searcher, reach
+    from sweeper.config.job import Job
     from sweeper.core.errors import InputError, RunError
     from sweeper.execution.progress import Progress
     from sweeper.experiments.reach import Reach
-    from sweeper.job.config import Job
     from sweeper.run import Run, open_run
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 _MODULES = {
     "InputError": "core.errors",
     "RunError": "core.errors",
-    "Job": "job.config",
+    "Job": "config.job",
     "Progress": "execution.progress",
     "Run": "run",
     "open_run": "run",

@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+from sweeper.config.job import Job
+from sweeper.config.job_file import load_job
 from sweeper.core.errors import InputError
+from sweeper.data.records import IN_MEMORY_NAME, to_builtin, to_columns, to_records
 from sweeper.execution.local import LocalExecutor
 from sweeper.execution.progress import ProgressListener
 from sweeper.experiments.base import Experiment, Result, run_experiment
 from sweeper.experiments.reach import Reach, ReachExperiment
-from sweeper.job.config import Job
-from sweeper.job.jobfile import load_job
-from sweeper.model.in_memory import Borrowed, Loaded
-from sweeper.pairs import objects
+from sweeper.model.in_memory import InMemoryModel, ModelDescription
 from sweeper.planning import warnings
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.request import RunRequest
@@ -48,7 +48,7 @@ class Searcher:
     def __init__(self, model: Any, tokenizer: Any = None, **job: Any) -> None:
         self._keys, self._borrowed = job, None
         if not isinstance(model, str | os.PathLike):
-            self._borrowed = Borrowed(model, tokenizer)
+            self._borrowed = InMemoryModel(model, tokenizer)
         elif tokenizer is not None:
             raise InputError("A tokenizer goes with a loaded model. One that is named has its own.")
         else:
@@ -71,8 +71,8 @@ class Searcher:
 
         A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds.
         """
-        state, target = objects.columns_of(objects.plain(x0), objects.plain(y)).values()
-        plan = plan_of_one(self._resolve_job(job), state, target, objects.plain(y_weights))
+        state, target = to_columns(to_builtin(x0), to_builtin(y)).values()
+        plan = plan_of_one(self._resolve_job(job), state, target, to_builtin(y_weights))
         warnings.log_all([line for line in plan.warnings if line not in self._warned])
         self._warned.update(plan.warnings)
         return self._run(ReachExperiment(plan), progress=False)
@@ -165,7 +165,7 @@ class Searcher:
         from sweeper.experiments.explore import ExploreExperiment
 
         with self._make_request(None, out, job) as (request, _):
-            state, _ = objects.columns_of(objects.plain(x0), "").values()
+            state, _ = to_columns(to_builtin(x0), "").values()
             experiment = ExploreExperiment(request.job, state, k, loaded=request.loaded)
             findings = self._run(experiment, progress)
         return self._forget_temporary_folder(findings, out)
@@ -198,7 +198,7 @@ class Searcher:
         if isinstance(pairs, str | os.PathLike):
             keys["pairs.file"] = pairs
         elif pairs is not None:
-            records, keys["pairs.file"] = objects.records_of(pairs), objects.NAME
+            records, keys["pairs.file"] = to_records(pairs), IN_MEMORY_NAME
         with ExitStack() as cleanup:
             if self._load_job(keys).out is None:
                 keys["out"] = scratch = tempfile.mkdtemp(prefix="sweeper-")
@@ -218,7 +218,7 @@ class Searcher:
     ) -> dict[str, Any]:
         return findings if out or self._keys.get("out") else findings | {"out": None}
 
-    def _identify_model(self) -> Loaded | None:
+    def _identify_model(self) -> ModelDescription | None:
         """Return a loaded model's facts with its fingerprint, as a stored run needs them."""
         return self._borrowed.loaded(for_a_run=True) if self._borrowed else None
 

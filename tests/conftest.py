@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from tests import models
-from tests.support import ROOT, family_of_processes
+from tests.support import models
+from tests.support.helpers import ROOT, family_of_processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

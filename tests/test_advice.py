@@ -8,12 +8,12 @@ from functools import cache
 import pytest
 
 from sweeper import InputError, Job
-from sweeper.job.pair_keys import Pairs
+from sweeper.config.pair_keys import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.results.export import write_table
-from tests import chats, models
-from tests.support import data
+from tests.support import chats, models
+from tests.support.helpers import data
 
 
 @cache

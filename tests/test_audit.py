@@ -15,9 +15,9 @@ from sweeper import InputError, RunError, open_run
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report.page import write_report
 from sweeper.results.audit import could_get_shorter, draw_sample, estimate_audited_curve
-from tests import models
-from tests.support import write_pairs
-from tests.sweeping import audit, files_of, sweeping
+from tests.support import models
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import audit, files_of, sweeping
 
 ENGINE = StandIn(steering=0.01, spread=2)
 

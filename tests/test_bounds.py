@@ -17,7 +17,7 @@ from bounds import (
     theorem_one,
 )
 from bounds.survey import observe
-from tests import models
+from tests.support import models
 
 SCALE = st.floats(-3, 3).map(lambda power: 10**power)
 HEADS = st.tuples(st.integers(0, 10**6), SCALE, SCALE, SCALE)

@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from sweeper import InputError, Job
+from sweeper.data.pair_frame import iter_pairs
 from sweeper.model import chat
-from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import make_plan
-from tests import chats, models
-from tests.sweeping import sweeping
+from tests.support import chats, models
+from tests.support.sweeps import sweeping
 
 EARLIER = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 SYSTEM = {"role": "system", "content": "Be a cat."}
@@ -51,7 +51,7 @@ def written(path, rows=ROWS):
 
 def frames(model, file, **prompt):
     plan = make_plan(Job(model=model, pairs=str(file), prompt={"placement": "chat_user", **prompt}))
-    return [plan.resolved.rules.frame(pair) for pair in pairs_in(plan.rows)]
+    return [plan.resolved.constraints.frame(pair) for pair in iter_pairs(plan.rows)]
 
 
 @pytest.mark.parametrize("placement", ["chat_system", "chat_after"])

@@ -12,13 +12,18 @@ import psutil
 import pytest
 
 from sweeper import InputError, open_run
-from tests.heads import RAY, start_autoscaling_head, start_head
-from tests.support import free_port, stored_attempts, wait_for, write_pairs
+from tests.support.helpers import free_port, stored_attempts, wait_for, write_pairs
+from tests.support.ray_heads import RAY, start_autoscaling_head, start_head
 
 
 def drive(family, job, tokens_per_second, **options):
     return family.start(
-        sys.executable, "-m", "tests.faulty", json.dumps(job), tokens_per_second, **options
+        sys.executable,
+        "-m",
+        "tests.support.faulty_engines",
+        json.dumps(job),
+        tokens_per_second,
+        **options,
     )
 
 

@@ -13,8 +13,8 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from tests import models
-from tests.support import ROOT, SWEEPER, stored_attempts, wait_for, write_pairs
+from tests.support import models
+from tests.support.helpers import ROOT, SWEEPER, stored_attempts, wait_for, write_pairs
 
 
 @pytest.mark.parametrize(

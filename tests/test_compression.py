@@ -10,17 +10,17 @@ import torch
 
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, Job, Searcher, reach
-from sweeper.core.rules import Pair
+from sweeper.core.constraints import Pair
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
 from sweeper.report.page import write_report
 from sweeper.results.compression import read_controls
 from sweeper.search.climb import climb
 from sweeper.search.effort import Tries
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import shortest_witness
-from tests import models
-from tests.sweeping import sweeping
+from tests.support import models
+from tests.support.sweeps import sweeping
 from tests.test_search import IDS, RULES
 
 ALONE = {"placement": "alone"}

@@ -10,11 +10,11 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from sweeper import InputError, Job, Searcher
-from sweeper.model.in_memory import Borrowed
-from sweeper.pairs.frame import pairs_in
+from sweeper.data.pair_frame import iter_pairs
+from sweeper.model.in_memory import InMemoryModel
 from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
-from tests import chats, kinds, models
+from tests.support import chats, models, tokenizer_kinds
 
 PLACEMENTS = [
     *({"placement": name} for name in ("before", "after", "alone")),
@@ -52,7 +52,7 @@ THINKS_UNASKED = (
 
 @cache
 def _setting(kind, chat, keys):
-    loaded = Borrowed(*kinds.shared(kind, chat)).loaded(for_a_run=False)
+    loaded = InMemoryModel(*tokenizer_kinds.shared(kind, chat)).loaded(for_a_run=False)
     return resolve_job(Job(**json.loads(keys)), None, loaded)
 
 
@@ -64,12 +64,13 @@ def ids_for(kind, state, target, chat=None, **keys):
     """The input with no prompt, and the target."""
     resolved = resolved_for(kind, chat, **keys)
     pair = plan_of_one(resolved, state, target).first_pair
-    return list(resolved.rules.frame(pair).unprompted), list(pair.target)
+    return list(resolved.constraints.frame(pair).unprompted), list(pair.target)
 
 
 def tokens_for(kind, *pair, **keys):
     return [
-        kinds.shared(kind)[1].convert_ids_to_tokens(ids) for ids in ids_for(kind, *pair, **keys)
+        tokenizer_kinds.shared(kind)[1].convert_ids_to_tokens(ids)
+        for ids in ids_for(kind, *pair, **keys)
     ]
 
 
@@ -100,9 +101,9 @@ def typed(tokenizer, place, prompt, state, reply=None):
     return ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids
 
 
-@pytest.mark.parametrize("kind", kinds.KINDS)
+@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
 def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
-    tokenizer, accepted = kinds.shared(kind)[1], set()
+    tokenizer, accepted = tokenizer_kinds.shared(kind)[1], set()
 
     @settings(max_examples=150)
     @given(st.sampled_from(PLACEMENTS), texts, texts)
@@ -128,22 +129,22 @@ def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
     assert len(accepted) == len(PLACEMENTS)
 
 
-@pytest.mark.parametrize("kind", kinds.KINDS)
+@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
 @settings(max_examples=40)
 @given(st.sampled_from(PLACEMENTS), texts.filter(lambda text: "e" in text), texts)
 def test_a_prompt_is_called_typeable_only_if_typing_it_gives_its_ids(kind, place, state, words):
-    resolved, tokenizer = resolved_for(kind, prompt=place), kinds.shared(kind)[1]
+    resolved, tokenizer = resolved_for(kind, prompt=place), tokenizer_kinds.shared(kind)[1]
     state = "" if place.get("placement") == "alone" else state
     pair = plan_of_one(resolved, state, [40]).first_pair
     (prompt,) = resolved.vocabulary.encode_continuations([words])
     text, is_typeable = resolved.template.spelled(pair, prompt)
-    ids = list(resolved.rules.frame(pair).around(prompt))
+    ids = list(resolved.constraints.frame(pair).around(prompt))
     assert is_typeable == (typed(tokenizer, place, text, state) == ids)
 
 
-@pytest.mark.parametrize("kind", kinds.KINDS)
+@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
 def test_witnesses_work_as_text_by_default_in_a_chat_or_a_template(kind):
-    (model, tokenizer), held = kinds.shared(kind), 0
+    (model, tokenizer), held = tokenizer_kinds.shared(kind), 0
     searcher, state = Searcher(model, tokenizer, budget=6000, max_k=4), "The river rose"
     for place in PLACEMENTS[3:]:
         logits = model(torch.tensor([typed(tokenizer, place, "", state)])).logits[0, -1]
@@ -172,12 +173,12 @@ def test_witnesses_work_as_text_by_default_in_a_chat_or_a_template(kind):
     ],
 )
 def test_an_input_has_its_start_tokens_once(kind, bos, start):
-    tokenizer = kinds.shared(kind)[1]
+    tokenizer = tokenizer_kinds.shared(kind)[1]
     bare = tokenizer.encode("The river", add_special_tokens=False)
     first = tokenizer.convert_tokens_to_ids(start)
     resolved = resolved_for(kind, bos=bos)
     for state in ("The river", "".join(start) + "The river", bare, first + bare):
-        frame = resolved.rules.frame(plan_of_one(resolved, state, " the").first_pair)
+        frame = resolved.constraints.frame(plan_of_one(resolved, state, " the").first_pair)
         assert (list(frame.around(())), list(frame.around((40,)))) == (
             first + bare,
             [*first, 40, *bare],
@@ -186,13 +187,13 @@ def test_an_input_has_its_start_tokens_once(kind, bos, start):
 
 def test_a_text_with_no_state_starts_as_a_text_does():
     _, target = tokens_for("sentencepiece", "", "The river rose", prompt={"placement": "alone"})
-    assert target == kinds.shared("sentencepiece")[1].tokenize("The river rose")
+    assert target == tokenizer_kinds.shared("sentencepiece")[1].tokenize("The river rose")
     assert target[0].startswith("▁")
 
 
 def test_an_indented_state_keeps_every_space():
     ids, _ = ids_for("sentencepiece", "    return the", " river")
-    assert ids == kinds.shared("sentencepiece")[1].encode("    return the")
+    assert ids == tokenizer_kinds.shared("sentencepiece")[1].encode("    return the")
 
 
 def test_a_tokenizer_that_adds_a_space_adds_none_to_a_target():
@@ -203,7 +204,7 @@ def test_a_tokenizer_that_adds_a_space_adds_none_to_a_target():
 
 def test_a_sampled_state_is_exported_as_the_text_that_gives_its_ids():
     rows = plan_from_source(resolved_for("always_a_space")).pairs({})
-    tokenizer = kinds.shared("always_a_space")[1]
+    tokenizer = tokenizer_kinds.shared("always_a_space")[1]
     assert [tokenizer.encode(text)[1:] for text in rows["x0"]] == rows["x0_ids"].to_list()
 
 
@@ -239,16 +240,24 @@ def test_a_sampled_target_that_the_tokenizer_lacks_is_refused(tmp_path):
 
 def test_no_prompt_holds_a_marker_of_the_template():
     chat = {"placement": "chat_user", "typeable": False}
-    marked, tokenizer = resolved_for("plain_markers", prompt=chat), kinds.shared("plain_markers")[1]
-    assert not {*tokenizer.convert_tokens_to_ids(chats.MARKERS)} & {*marked.rules.alphabet.ids}
+    marked, tokenizer = (
+        resolved_for("plain_markers", prompt=chat),
+        tokenizer_kinds.shared("plain_markers")[1],
+    )
+    assert not {*tokenizer.convert_tokens_to_ids(chats.MARKERS)} & {
+        *marked.constraints.alphabet.ids
+    }
     spelt = resolved_for("sentencepiece", prompt=chat)  # its markers are several tokens each
     pair = plan_of_one(spelt, "Why?", "the").first_pair
     harmless, marker = spelt.vocabulary.encode_continuations(["[and]", "[end]"])
-    assert (spelt.rules.accepts(pair, harmless), spelt.rules.accepts(pair, marker)) == (True, False)
+    assert (spelt.constraints.accepts(pair, harmless), spelt.constraints.accepts(pair, marker)) == (
+        True,
+        False,
+    )
 
 
 def test_the_target_follows_the_header_of_every_reply():
-    tokenizer = kinds.shared("reply_header")[1]
+    tokenizer = tokenizer_kinds.shared("reply_header")[1]
     ids, target = ids_for("reply_header", "Is it wet?", "Yes", prompt={"placement": "chat_user"})
     assert tokenizer.decode(ids).endswith("<|end|><|assistant|><|channel|>final<|message|>")
     assert tokenizer.decode(target) == "Yes"
@@ -259,7 +268,10 @@ def test_a_think_block_is_refused_with_both_ways_out(chat):
     place = {"placement": "chat_user"}
     with pytest.raises(InputError, match=r"think block.*enable_thinking=false.*goal\.within"):
         ids_for("plain_markers", "Why?", "Yes", chat, prompt=place)
-    tokenizer, turns = kinds.shared("plain_markers", chat)[1], chats.typed("chat_user", "", "Why?")
+    tokenizer, turns = (
+        tokenizer_kinds.shared("plain_markers", chat)[1],
+        chats.typed("chat_user", "", "Why?"),
+    )
     off = place | {"chat_options": {"enable_thinking": False}}
     ids, _ = ids_for("plain_markers", "Why?", "Yes", chat, prompt=off)
     assert ids == chats.ids_of(tokenizer, turns, enable_thinking=False)
@@ -281,15 +293,15 @@ TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
 
 @pytest.mark.parametrize("options", [{}, {"chat_template": "brief"}, {"tools": TOOLS}], ids=str)
 def test_the_named_template_is_the_one_that_transformers_chooses(options):
-    model, tokenizer = kinds.build("plain_markers")
+    model, tokenizer = tokenizer_kinds.build("plain_markers")
     tokenizer.chat_template = {
         "default": chats.MARKED,
         "brief": "Be brief." + chats.MARKED,
         "tool_use": "Use {{ tools[0].function.name }}." + chats.MARKED,
     }
     job = Job(prompt={"placement": "chat_user", "chat_options": options})
-    resolved = resolve_job(job, None, Borrowed(model, tokenizer).loaded(for_a_run=False))
-    frame = resolved.rules.frame(plan_of_one(resolved, "Why?", "Yes").first_pair)
+    resolved = resolve_job(job, None, InMemoryModel(model, tokenizer).loaded(for_a_run=False))
+    frame = resolved.constraints.frame(plan_of_one(resolved, "Why?", "Yes").first_pair)
     turns = chats.typed("chat_user", "", "Why?")
     assert list(frame.unprompted) == chats.ids_of(tokenizer, turns, **options)
 
@@ -317,14 +329,14 @@ def test_a_state_that_no_text_gives_can_still_be_searched_in_a_template():
     pair = plan_of_one(resolved, letters, [40]).first_pair
     word = resolved.vocabulary.encode(" the")
     assert resolved.template.spelled(pair, word) == (" the", False)
-    assert resolved.rules.accepts(pair, word)
-    assert not resolved.rules.accepts(pair, tuple(letters))
+    assert resolved.constraints.accepts(pair, word)
+    assert not resolved.constraints.accepts(pair, tuple(letters))
 
 
 @pytest.mark.parametrize("kind", ["sentencepiece", "always_a_space"])
 def test_text_as_the_tokenizer_decodes_it_agrees_with_its_ids(tmp_path, kind):
     """As in the authors' Llama tables, whose answers lack the space that their tokens have."""
-    tokenizer = kinds.shared(kind)[1]
+    tokenizer = tokenizer_kinds.shared(kind)[1]
     sides = {"x0": ["▁", "▁the", "▁a"], "y": ["▁the"]}
     row = {f"{name}_ids": tokenizer.convert_tokens_to_ids(tokens) for name, tokens in sides.items()}
     row |= {name: tokenizer.decode(row[f"{name}_ids"]) for name in sides}
@@ -341,7 +353,7 @@ def test_a_table_of_pairs_reads_back_as_the_same_input(tmp_path):
         )
         again = plan_from_source(resolved_for("sentencepiece", prompt=place, pairs=str(file)))
         inputs = [
-            [(plan.resolved.rules.frame(pair), pair.target) for pair in pairs_in(plan.rows)]
+            [(plan.resolved.constraints.frame(pair), pair.target) for pair in iter_pairs(plan.rows)]
             for plan in (first, again)
         ]
         assert inputs[0] == inputs[1], place

@@ -20,9 +20,9 @@ from sweeper.experiments.stages import ClimbStage
 from sweeper.planning.request import make_request
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.store.task_log import TaskLog
-from tests import models
-from tests.support import write_pairs
-from tests.sweeping import files_of, sweep
+from tests.support import models
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import files_of, sweep
 
 STATES = [[token, token + 1, token + 2] for token in range(60, 70)]
 
@@ -32,7 +32,7 @@ class Flaky:
     key: str
     failures: list
 
-    def work(self, engine, rules):
+    def work(self, engine, constraints):
         if self.failures:
             raise self.failures.pop()
         return engine.name
@@ -52,7 +52,7 @@ class Toy(Experiment):
         self.replica_spec = self.resolved.make_replica_spec(4)
 
     def stages(self):
-        self.stage = TaskList(self.resolved.rules, "tasks", [Flaky("a", self.failures)])
+        self.stage = TaskList(self.resolved.constraints, "tasks", [Flaky("a", self.failures)])
         yield self.stage
 
     def children(self):
@@ -214,10 +214,10 @@ def test_a_pair_that_fails_once_in_this_process_is_not_lost(tiny, monkeypatch):
         task: object
         key: str
 
-        def work(self, engine, rules):
+        def work(self, engine, constraints):
             if failures:
                 raise failures.pop()
-            return (yield from self.task.work(engine, rules))
+            return (yield from self.task.work(engine, constraints))
 
     monkeypatch.setattr(
         ClimbStage, "take", lambda *given: [FailsOnce(t, t.key) for t in take(*given)]

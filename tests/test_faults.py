@@ -12,9 +12,9 @@ from actors.pool import Pool
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run
 from sweeper.store.attempt_log import AttemptLog
-from tests import faulty, models
-from tests.support import family_of_processes, free_port, wait_for, write_pairs
-from tests.sweeping import sweep_once, sweeping
+from tests.support import faulty_engines, models
+from tests.support.helpers import family_of_processes, free_port, wait_for, write_pairs
+from tests.support.sweeps import sweep_once, sweeping
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -36,7 +36,7 @@ def run(job, out, loader, **changes):
 
 def poisoned(undisturbed, tmp_path, harm):
     (tmp_path / "switch").touch()
-    return faulty.Poisoned(
+    return faulty_engines.Poisoned(
         state=tuple(undisturbed["x0_ids"][7]), harm=harm, switch=str(tmp_path / "switch")
     )
 
@@ -84,7 +84,7 @@ def test_idle_replicas_are_released_in_the_long_tail(job, tmp_path, monkeypatch)
     (tmp_path / "p.jsonl").write_text(
         "".join(json.dumps({"x0_ids": [1] * n, "y_ids": [2]}) + "\n" for n in (1, 2))
     )
-    engine = faulty.SlowOnOne(state=(1,))
+    engine = faulty_engines.SlowOnOne(state=(1,))
     run(
         job,
         tmp_path / "run",
@@ -100,7 +100,7 @@ def test_idle_replicas_are_released_in_the_long_tail(job, tmp_path, monkeypatch)
 def test_a_fault_that_hits_every_pair_stops_the_run(job, tmp_path, monkeypatch):
     monkeypatch.setattr("actors.driver._LOSSES_IN_A_ROW", 4)
     with pytest.raises(RunError, match=r"keep dying.*no kernel image"):
-        run(job, tmp_path, faulty.Broken())
+        run(job, tmp_path, faulty_engines.Broken())
 
 
 def test_a_hung_replica_is_replaced(job, undisturbed, tmp_path):
@@ -115,7 +115,10 @@ def test_a_hung_replica_is_replaced(job, undisturbed, tmp_path):
 
 @pytest.mark.parametrize(
     ("loader", "error"),
-    [(faulty.cannot_load, "OSError: the weights are torn"), (faulty.crashes_on_loading, "")],
+    [
+        (faulty_engines.cannot_load, "OSError: the weights are torn"),
+        (faulty_engines.crashes_on_loading, ""),
+    ],
 )
 def test_a_model_that_cannot_load_stops_the_run(job, tmp_path, loader, error):
     with pytest.raises(RunError, match=f"could not load the model: {error}"):
@@ -126,7 +129,7 @@ def test_a_model_that_cannot_load_stops_the_run(job, tmp_path, loader, error):
 def test_loading_has_a_deadline_of_its_own(job, tmp_path):
     runtime = {"load_seconds": 0.5, "replica_wait_seconds": 86400}
     with pytest.raises(RunError, match=r"could not load the model.*load_seconds"):
-        run(job, tmp_path, faulty.hangs_on_loading, replicas=1, runtime=runtime)
+        run(job, tmp_path, faulty_engines.hangs_on_loading, replicas=1, runtime=runtime)
 
 
 def test_weights_are_fetched_before_a_replica_is_asked_for(job, tmp_path, monkeypatch):

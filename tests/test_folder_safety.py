@@ -12,9 +12,9 @@ from benchmarks.stand_in import StandIn
 from sweeper import RunError, open_run
 from sweeper.experiments.stages import ClimbStage
 from sweeper.store import lease
-from tests import models
-from tests.support import write_pairs
-from tests.sweeping import files_of, sweeping
+from tests.support import models
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import files_of, sweeping
 
 
 @pytest.fixture(scope="module")

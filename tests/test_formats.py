@@ -8,14 +8,14 @@ import polars as pl
 import pytest
 
 from sweeper import InputError, open_run
-from sweeper.job import record
+from sweeper.config import record
 from sweeper.planning import resume, stored_model
 from sweeper.store import attempt_log, columns
 from sweeper.store.columns import digest, to_parquet
 from sweeper.store.directory import RunDirectory
-from tests import models
-from tests.support import ROOT
-from tests.sweeping import attempts_of, files_of, sweeping
+from tests.support import models
+from tests.support.helpers import ROOT
+from tests.support.sweeps import attempts_of, files_of, sweeping
 
 FIXTURES = ROOT / "tests" / "fixtures"
 SEARCHES = {1: 1, 2: 2, 3: 5}  # the version of the search that made each

@@ -9,14 +9,14 @@ import torch
 
 from jobs.options import find_job
 from sweeper import InputError, Job, reach
-from sweeper.job.jobfile import load_job
-from sweeper.pairs.frame import pairs_in
+from sweeper.config.job_file import load_job
+from sweeper.data.pair_frame import iter_pairs
 from sweeper.planning.plan import make_plan
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search import Gradient, Score
-from tests import models
-from tests.engines import goals
-from tests.sweeping import sweeping
+from tests.integration.engines import goals
+from tests.support import models
+from tests.support.sweeps import sweeping
 
 STATE = [40, 41, 42]
 LISTED = {
@@ -68,10 +68,10 @@ def test_a_run_meets_its_goal_keeps_to_it_and_says_it(
     done = run(job | {"budget": 12_000, "replicas": 1}, out := tmp_path / "run")
     plan, model, results = make_plan(Job(**job)), models.load(small), done.results()
     assert (results["k"] > 0).any()
-    for pair, row in zip(pairs_in(plan.rows), results.iter_rows(named=True), strict=True):
-        assert (row["k"] == 0) == goals.is_met(model, plan.resolved.rules.problem(pair), [])
+    for pair, row in zip(iter_pairs(plan.rows), results.iter_rows(named=True), strict=True):
+        assert (row["k"] == 0) == goals.is_met(model, plan.resolved.constraints.problem(pair), [])
         if row["k"] is not None:
-            problem = plan.resolved.rules.problem(pair)
+            problem = plan.resolved.constraints.problem(pair)
             assert goals.is_met(model, problem, row["prompt_ids"])
             assert row["input_ids"] == [*problem.before, *row["prompt_ids"], *problem.after]
             assert row["said_ids"] == goals.greedy(model, row["input_ids"], len(row["said_ids"]))
@@ -165,13 +165,13 @@ def test_a_goal_without_a_meaning_is_refused_by_name(small, tmp_path, goal, row,
 
 def test_a_turn_ends_at_the_token_that_the_template_puts_after_a_reply():
     resolved = resolve_job(Job(model=models.SMOL_INSTRUCT, prompt={"placement": "chat_user"}))
-    assert resolved.template.chat.end_of_turn in resolved.rules.goal.stop_ids
+    assert resolved.template.chat.end_of_turn in resolved.constraints.goal.stop_ids
     assert resolved.vocabulary.decode([resolved.template.chat.end_of_turn]) == "<|im_end|>"
 
 
 def test_the_shipped_questions_are_ready_to_run():
     plan = make_plan(load_job(find_job("smollm2-flip")))
-    assert (plan.warnings, plan.resolved.rules.goal.temperature) == ([], 0.7)
+    assert (plan.warnings, plan.resolved.constraints.goal.temperature) == ([], 0.7)
     assert plan.pairs({})["y_any"].to_list() == [["Yes", "yes"]] * 16
 
 
@@ -179,4 +179,4 @@ def test_half_precision_moves_no_goal(small):
     model = models.load(small).to(torch.bfloat16)
     chance = model(torch.tensor([STATE])).logits[0, -1].float().softmax(0)[3].item()
     assert reach(small, STATE, [3], dtype="bfloat16", goal={"probability": 0.87 * chance}).k == 0
-    assert resolve_job(Job(model=small, dtype="bfloat16")).rules.min_margin > 0.1
+    assert resolve_job(Job(model=small, dtype="bfloat16")).constraints.min_margin > 0.1

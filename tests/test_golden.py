@@ -10,14 +10,14 @@ import os
 import pytest
 
 from actors.executor import RayExecutor
+from sweeper.config.study import load_study
 from sweeper.execution.local import LocalExecutor
 from sweeper.experiments.base import run_experiment
 from sweeper.experiments.verify import VerifyExperiment
-from sweeper.job.study import load_study
 from sweeper.planning.request import make_request
 from sweeper.results.compression import read_controls
-from tests.support import ROOT
-from tests.sweeping import audit, study, sweep, universal
+from tests.support.helpers import ROOT
+from tests.support.sweeps import audit, study, sweep, universal
 
 GOLDEN = ROOT / "tests/golden"
 # The weights are in the repository, and with one sequence a batch no result depends on timing.

@@ -10,12 +10,12 @@ import pytest
 
 from benchmarks.stand_in import StandIn
 from sweeper import InputError
-from sweeper.pairs.corpus import _drawn
+from sweeper.data.corpus import _drawn
 from sweeper.results.curves import curve
-from sweeper.search.fast import FastLadder
-from tests import models
-from tests.support import write_pairs
-from tests.sweeping import attempts_of, files_of, sweeping
+from sweeper.search.fast_ladder import FastLadder
+from tests.support import models
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import attempts_of, files_of, sweeping
 
 
 @pytest.fixture(scope="module")

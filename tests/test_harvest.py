@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from sweeper.core.batching import Runner
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.search.harvest import Grow
-from tests import models
+from sweeper.execution.runner import Runner
+from sweeper.search.explore_tasks import GrowTask
+from tests.support import models
 
 IDS = np.arange(models.TOKENS)
 STATE, K = (40, 41, 42, 43), 3
@@ -17,10 +17,10 @@ STATE, K = (40, 41, 42, 43), 3
 
 def grown(model, sought, allowance):
     """With a single echo to try, so that anything more is the search's."""
-    task = Grow("3/0", Pair(STATE, ()), K, (7,), sought, frozenset(), allowance, (0,))
+    task = GrowTask("3/0", Pair(STATE, ()), K, (7,), sought, frozenset(), allowance, (0,))
     engine = TorchEngine(model)
     runner = Runner(engine)
-    runner.add(task.key, task.work(engine, Rules(Alphabet(IDS), IDS)))
+    runner.add(task.key, task.work(engine, PromptConstraints(Alphabet(IDS), IDS)))
     while not (outcomes := runner.take_outcomes()):
         runner.run_batch()
     assert outcomes[0].failure is None

@@ -12,15 +12,15 @@ import transformers
 from huggingface_hub import HfFileSystem, constants, file_download, hf_api
 
 from sweeper import InputError, Searcher, open_run
-from sweeper.job.pair_keys import Dataset, Pairs
+from sweeper.config.pair_keys import Dataset, Pairs
+from sweeper.data.corpus import open_corpus
+from sweeper.data.hf_datasets import fetch_dataset, resolve_dataset
 from sweeper.model import hub as hubs
-from sweeper.model.files import ModelSource
-from sweeper.model.source import fetch_weights, load_model
-from sweeper.pairs.corpus import open_corpus
-from sweeper.pairs.texts import fetch_dataset, resolve_dataset
+from sweeper.model.pretrained import fetch_weights, load_model
+from sweeper.model.source import ModelSource
 from sweeper.store.folder import open_folder
-from tests import mock_hub, models
-from tests.support import SWEEPER, write_pairs
+from tests.support import mock_hub, models
+from tests.support.helpers import SWEEPER, write_pairs
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 
 from sweeper import InputError, open_run
 from sweeper.model import cuda
-from tests.support import ROOT, write_pairs
+from tests.support.helpers import ROOT, write_pairs
 
 
 @pytest.mark.lengthy

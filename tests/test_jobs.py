@@ -9,17 +9,17 @@ from transformers import AutoModelForCausalLM
 from benchmarks.shapes import configuration
 from jobs.options import collect_overrides, find_job, list_shipped_jobs
 from sweeper import InputError
-from sweeper.job.jobfile import load_job
-from sweeper.model.files import ModelSource
+from sweeper.config.job_file import load_job
 from sweeper.model.hardware import GIB, Footprint, choose_engine
-from sweeper.model.shape import shape_of
-from sweeper.model.source import ModelFacts
-from tests.support import ROOT
+from sweeper.model.pretrained import ModelFacts
+from sweeper.model.shape import measure_shape
+from sweeper.model.source import ModelSource
+from tests.support.helpers import ROOT
 
 
 def shape(name):
     with torch.device("meta"):
-        return shape_of(AutoModelForCausalLM.from_config(configuration(name)))
+        return measure_shape(AutoModelForCausalLM.from_config(configuration(name)))
 
 
 PANEL = {

@@ -12,18 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweeper import InputError, Job, reach
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Pair, Rules
+from sweeper.data.pair_frame import iter_pairs
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.pairs.frame import pairs_in
 from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.climb import climb
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import shortest_witness
-from tests import chats, models
+from tests.support import chats, models
 
 TOKENIZERS = [models.GPT2, models.SMOL, "spaced"]
 CHATS = [
@@ -100,8 +100,12 @@ def test_each_typeable_witness_holds_through_the_chat_template_and_generate(name
         pair, frame = placed(template, state)
         second = int(engine.likeliest([(frame.unprompted, 2)])[0][0][1])
         pair = replace(pair, target=(second,))
-        rules = Rules(Alphabet(ids[3:]), ids, template.layout, fits_template=template.admits)
-        (attempts,) = climb(engine, rules, FastLadder(len(ids)), {"a": pair}, budget=3000).values()
+        constraints = PromptConstraints(
+            Alphabet(ids[3:]), ids, template.layout, fits_template=template.admits
+        )
+        (attempts,) = climb(
+            engine, constraints, FastLadder(len(ids)), {"a": pair}, budget=3000
+        ).values()
         if witness := shortest_witness(attempts):
             text, typeable = template.spelled(pair, witness.prompt)
             whole = chats.ids_of(tokenizer_of(name), chats.typed(chat[1], text, state))
@@ -155,7 +159,7 @@ def test_it_moves_only_where_the_tokenizer_joins_text_to_text(keys, state, targe
     resolved = pythia(**keys)
     pair, decode = plan_of_one(resolved, state, target).first_pair, resolved.vocabulary.decode
     said = decode(pair.target) if isinstance(target, str) else None
-    assert (decode(resolved.rules.frame(pair).unprompted), said) == expected
+    assert (decode(resolved.constraints.frame(pair).unprompted), said) == expected
 
 
 def test_the_template_in_the_docs_needs_no_prompt_for_the_models_own_token():
@@ -176,7 +180,7 @@ def test_the_template_in_the_docs_needs_no_prompt_for_the_models_own_token():
 @pytest.mark.parametrize("state", ["<|endoftext|>The sky", [0, 510, 8467]], ids=["text", "ids"])
 def test_there_is_one_bos(keys, state):
     resolved = pythia(bos=True, **keys)
-    frame = resolved.rules.frame(plan_of_one(resolved, state, " blue").first_pair)
+    frame = resolved.constraints.frame(plan_of_one(resolved, state, " blue").first_pair)
     for ids in (frame.around(()), frame.around((7,))):
         assert (ids[0], ids.count(0)) == (0, 1)
         assert {510, 8467} < set(ids)
@@ -185,7 +189,7 @@ def test_there_is_one_bos(keys, state):
 def test_given_ids_stay_as_they_are_in_a_template():
     resolved = pythia(template=TEMPLATES[0])
     given = resolved.vocabulary.encode("What is")
-    ids = resolved.rules.frame(plan_of_one(resolved, given, " blue").first_pair).unprompted
+    ids = resolved.constraints.frame(plan_of_one(resolved, given, " blue").first_pair).unprompted
     assert ids[:5] == (*resolved.vocabulary.encode("Q: "), *given)
 
 
@@ -199,6 +203,6 @@ def test_a_sampled_state_keeps_its_length_and_its_id_in_a_template():
     plain, resolved = plan_from_source(pythia()).pairs({}), pythia(template=TEMPLATES[0])
     plan = plan_from_source(resolved)
     assert plan.pairs({})["x0_ids", "pair_id"].equals(plain["x0_ids", "pair_id"])
-    for pair, text in zip(pairs_in(plan.rows), plain["x0"], strict=True):
+    for pair, text in zip(iter_pairs(plan.rows), plain["x0"], strict=True):
         whole = f"Q: {text.removeprefix(' ')}\nHint:\nA:"
-        assert resolved.rules.frame(pair).unprompted == resolved.vocabulary.encode(whole)
+        assert resolved.constraints.frame(pair).unprompted == resolved.vocabulary.encode(whole)

@@ -9,8 +9,8 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from tests.heads import BIN
-from tests.support import ROOT
+from tests.support.helpers import ROOT
+from tests.support.ray_heads import BIN
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -8,18 +8,18 @@ import polars as pl
 import pytest
 
 from sweeper import InputError, Searcher, open_run
-from sweeper.job.config import Job
-from sweeper.model.files import ModelSource
+from sweeper.config.job import Job
 from sweeper.model.fingerprint import hash_folder, model_files
-from sweeper.model.source import inspect_model
+from sweeper.model.pretrained import inspect_model
+from sweeper.model.source import ModelSource
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.stored_model import has_revision
 from sweeper.store.folder import open_folder
 from sweeper.store.migrations import hash_samples
 from sweeper.store.study import read_members
-from tests import chats, kinds, models
-from tests.support import ROOT
-from tests.sweeping import attempts_of, files_of, sweeping
+from tests.support import chats, models, tokenizer_kinds
+from tests.support.helpers import ROOT
+from tests.support.sweeps import attempts_of, files_of, sweeping
 
 JOBS = {
     "plain": {"pairs": "pairs.jsonl", "dtype": "bfloat16"},
@@ -136,7 +136,7 @@ def test_format_1_resumes_only_where_its_encoding_was_right(
 
 
 def test_a_chat_run_resumes_with_the_tokens_that_it_could_use_and_does_not_grow(folders):
-    kinds.save(folders / "marked", "plain_markers")
+    tokenizer_kinds.save(folders / "marked", "plain_markers")
     searcher = Searcher("./marked", prompt={"placement": "chat_user", "typeable": True}, budget=300)
     pairs = [("Why?", "the"), ("How?", "the")]
     banned = searcher.sweep(pairs[:1], out="run").manifest["alphabet"]

@@ -11,8 +11,8 @@ from ruamel.yaml import YAML
 
 from actors.autoscaler import LEAST_GPUS
 from sweeper import open_run
-from tests.heads import RAY, start_autoscaling_head, start_head
-from tests.support import ROOT, free_port, stored_attempts, wait_for, write_pairs
+from tests.support.helpers import ROOT, free_port, stored_attempts, wait_for, write_pairs
+from tests.support.ray_heads import RAY, start_autoscaling_head, start_head
 from tests.test_cluster import drive, status_of
 
 pytestmark = pytest.mark.slow
@@ -93,14 +93,18 @@ def test_a_node_scales_down_while_the_run_goes_on(job, tmp_path, family):
 
 
 def test_the_driver_gives_the_autoscalers_reason_for_waiting(job, tmp_path, family):
-    address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.OutOfQuota")
+    address = start_autoscaling_head(
+        family, tmp_path / "home", "tests.support.ray_heads.OutOfQuota"
+    )
     job |= {"address": address, "gpus": 2, "runtime": {"replica_wait_seconds": 10}}
     said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
     assert "MaxSpotInstanceCountExceeded" in said.partition("No node offered")[2]
 
 
 def test_nodes_that_never_join_end_the_run_long_before_its_deadline(job, tmp_path, family):
-    address = start_autoscaling_head(family, tmp_path / "home", "tests.heads.NeverJoining")
+    address = start_autoscaling_head(
+        family, tmp_path / "home", "tests.support.ray_heads.NeverJoining"
+    )
     job |= {"address": address, "gpus": 2, "replicas": 2, "runtime": {"replica_wait_seconds": 200}}
     said = drive(family, job, 0, stderr=subprocess.PIPE).communicate()[1]
     assert "were launched and never joined" in said

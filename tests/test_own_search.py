@@ -8,8 +8,8 @@ import pytest
 from actors.pool import Pool
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run, reach
-from tests.support import write_pairs
-from tests.sweeping import sweeping
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import sweeping
 
 SEARCHES = """
 from sweeper.search import Neighbours, Score

@@ -16,8 +16,8 @@ from sweeper.experiments.stages import ClimbStage
 from sweeper.experiments.verify import load_decoder
 from sweeper.planning.request import make_request
 from sweeper.report import downloads, pair_table
-from tests import models
-from tests.browser import (
+from tests.support import models
+from tests.support.browser import (
     LAPTOP,
     PHONE,
     choose,
@@ -29,7 +29,7 @@ from tests.browser import (
     opened,
     pair_dialog,
 )
-from tests.reports import FIXTURE, HOSTILE, brief_report, imported
+from tests.support.reports import FIXTURE, HOSTILE, brief_report, imported
 
 LETTERS = "abcdef"
 """All that the model says."""

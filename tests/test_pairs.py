@@ -12,16 +12,16 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.job.config import Job, Prompt
-from sweeper.job.pair_keys import Pairs
+from sweeper.config.job import Job, Prompt
+from sweeper.config.pair_keys import Pairs
+from sweeper.data.corpus import sample_corpus
+from sweeper.data.pair_frame import add_pair_ids, sample_rows
+from sweeper.data.reader import read_pairs_file
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.pairs.corpus import sample_corpus
-from sweeper.pairs.files import read_pairs_file
-from sweeper.pairs.frame import identify, sample_rows
 from sweeper.planning.plan import make_plan
-from tests import chats, models
-from tests.support import data
+from tests.support import chats, models
+from tests.support.helpers import data
 
 ROWS = [
     ("Un café, s'il", " vous"),
@@ -195,7 +195,7 @@ def test_a_limit_is_a_seeded_sample_and_equal_pairs_share_their_place():
     some = sample_rows(pairs.with_row_index(), 10, seed=0)["index"].to_list()
     assert some == sorted(some) != list(range(10))
     assert some != sample_rows(pairs.with_row_index(), 10, seed=1)["index"].to_list()
-    order = identify(pairs, 0)["order"].to_list()
+    order = add_pair_ids(pairs, 0)["order"].to_list()
     assert order[:10] == order[90:]
     assert sorted(order[:90]) == list(range(90)) != order[:90]
 

@@ -7,13 +7,13 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from sweeper.job.record import read_identity
+from sweeper.config.record import read_identity
 from sweeper.report import aggregates
 from sweeper.report.differences import list_differences
 from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.summary import format_share
-from tests.reports import FIXTURE, altered, brief_report, imported
+from tests.support.reports import FIXTURE, altered, brief_report, imported
 
 OTHER_VALUES = {
     "min_margin": 0.5,

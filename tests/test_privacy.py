@@ -13,7 +13,7 @@ from sweeper.core.privacy import redact
 from sweeper.planning.request import make_request
 from sweeper.store import local_paths
 from sweeper.store.study import shorten_paths
-from tests.support import ROOT, write_pairs
+from tests.support.helpers import ROOT, write_pairs
 
 FAILS = """
 import getpass, socket
@@ -71,7 +71,7 @@ def test_a_folder_finds_its_model_here_and_asks_for_it_elsewhere(
 def test_a_folders_run_id_cannot_choose_where_its_paths_are_noted(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for run_id in ("0a1b", "../../stray"):
-        local_paths.remember(run_id, {"model.name": "/models/tiny"})
+        local_paths.remember_paths(run_id, {"model.name": "/models/tiny"})
     assert [path.name for path in tmp_path.rglob("*.json")] == ["0a1b.json"]
 
 

@@ -4,12 +4,12 @@ import pytest
 import transformers
 
 from sweeper import InputError, Job, reach
-from sweeper.core.rules import Pair
-from sweeper.model.alphabet import make_rules
+from sweeper.core.constraints import Pair
+from sweeper.model.prompt_limits import make_constraints
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.resolved_job import resolve_job
-from tests import models
+from tests.support import models
 
 STATE = "The capital of France is"
 
@@ -20,7 +20,7 @@ def vocabulary(name):
 
 
 def rules_of(job, words):
-    return make_rules(job, Template(job, words))
+    return make_constraints(job, Template(job, words))
 
 
 def allowed_texts(target=" cat", **prompt):
@@ -114,7 +114,9 @@ def test_only_typeable_witnesses_are_accepted_when_asked(tiny):
 @pytest.mark.parametrize("rows", [280, 320])
 def test_only_tokens_that_both_tokenizer_and_embedding_have_are_searched(tmp_path, rows):
     folder = models.save_tiny(tmp_path, rows=rows)
-    assert resolve_job(Job(model=folder)).rules.alphabet.ids.tolist() == list(range(min(rows, 300)))
+    assert resolve_job(Job(model=folder)).constraints.alphabet.ids.tolist() == list(
+        range(min(rows, 300))
+    )
     assert max(reach(folder, [40, 41], [77]).prompt_ids) < min(rows, 300)
     with pytest.raises(InputError, match="outside the model's vocabulary"):
         reach(folder, [40], [min(rows, 300)])

@@ -8,9 +8,9 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from tests import models
-from tests.reports import FIXTURE, HOSTILE, write_published
-from tests.support import data
+from tests.support import models
+from tests.support.helpers import data
+from tests.support.reports import FIXTURE, HOSTILE, write_published
 
 PUBLISHED = {
     "gpt2-ground-truth": (4000, [24.525, 36.20, 48.475, 58.35, 88.075, 96.30, 98.90, 99.625]),

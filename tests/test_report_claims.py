@@ -26,8 +26,8 @@ from sweeper.report.wording import format_compression, format_universal, tabulat
 from sweeper.results.compression import judge_texts
 from sweeper.results.study import Study
 from sweeper.store.study import StudyMember
-from tests import models
-from tests.reports import FIXTURE, brief_report, imported, with_manifest
+from tests.support import models
+from tests.support.reports import FIXTURE, brief_report, imported, with_manifest
 
 SAID = [40, 41, 42, 43, 44, 45]
 """All that the model says."""
@@ -286,7 +286,7 @@ def error_text(folder):
 
 
 OWN_SEARCH = """
-from sweeper.search.methods import find_method
+from sweeper.search.methods.registry import find_method
 
 def search(context, table):
     yield from find_method("random")(context)

@@ -10,8 +10,8 @@ from sweeper import InputError, open_run
 from sweeper.report import output_folder
 from sweeper.report.output_folder import LISTING
 from sweeper.store.columns import digest
-from tests.reports import FIXTURE, brief_report, imported
-from tests.sweeping import files_of
+from tests.support.reports import FIXTURE, brief_report, imported
+from tests.support.sweeps import files_of
 
 NOTES = b"My own notes.\n"
 

@@ -10,10 +10,10 @@ import transformers
 
 from sweeper import InputError, Job, reach
 from sweeper.model import decoding
-from sweeper.model.files import ModelSource
-from sweeper.model.source import inspect_model, load_model
+from sweeper.model.pretrained import inspect_model, load_model
+from sweeper.model.source import ModelSource
 from sweeper.planning.resolved_job import resolve_job
-from tests import models
+from tests.support import models
 
 STATE, TARGET = [40, 41, 42], [77]
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 300}

@@ -20,19 +20,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import InputError, Job
+from sweeper.config.job_file import load_job
+from sweeper.config.pair_keys import Pairs
 from sweeper.core.files import read_text
-from sweeper.job.jobfile import load_job
-from sweeper.job.pair_keys import Pairs
-from sweeper.pairs import corpus, texts
-from sweeper.pairs.corpus import sample_corpus
-from sweeper.pairs.files import COLUMNS
-from sweeper.pairs.objects import NAME, records_of
-from sweeper.pairs.tables import read_table
+from sweeper.data import corpus, hf_datasets
+from sweeper.data.corpus import sample_corpus
+from sweeper.data.reader import COLUMNS
+from sweeper.data.records import IN_MEMORY_NAME, to_records
+from sweeper.data.tables import read_table
 from sweeper.planning.plan import make_plan
 from sweeper.results.export import to_csv
 from sweeper.results.published import read_published
-from tests import chats, models
-from tests.support import data
+from tests.support import chats, models
+from tests.support.helpers import data
 from tests.test_pairs import ROWS, delimited, expected, read, vocabulary
 
 RECORDS = [{"x0": x0, "y": y} for x0, y in ROWS]
@@ -266,7 +266,7 @@ def test_the_authors_cells_of_several_lines_are_no_stray_quotes():
 )
 def test_every_kind_of_data_frame_gives_the_same_records(make_frame):
     columns = {"x0": ["NA", None], "x0_ids": [None, [1, 2]], "y": ["007", None], "y_ids": [None, 5]}
-    assert records_of(make_frame(columns)) == [
+    assert to_records(make_frame(columns)) == [
         {"x0": "NA", "x0_ids": None, "y": "007", "y_ids": None},
         {"x0": None, "x0_ids": [1, 2], "y": None, "y_ids": 5},
     ]
@@ -274,12 +274,14 @@ def test_every_kind_of_data_frame_gives_the_same_records(make_frame):
 
 def test_a_data_frame_may_not_name_a_column_twice():
     with pytest.raises(InputError, match="the same name"):
-        records_of(pd.DataFrame([["a", " b", " c"]], columns=["x0", "y", "y"]))
+        to_records(pd.DataFrame([["a", " b", " c"]], columns=["x0", "y", "y"]))
 
 
 def test_a_lone_surrogate_is_refused_in_objects_and_in_a_cell_of_messages(tmp_path):
     with pytest.raises(InputError, match="row 2: x0 holds the lone surrogate"):
-        read_table(Path(NAME), COLUMNS, records=records_of([("a", " b"), ("\ud800", " b")]))
+        read_table(
+            Path(IN_MEMORY_NAME), COLUMNS, records=to_records([("a", " b"), ("\ud800", " b")])
+        )
     turns = json.dumps([{"role": "user", "content": "Hi \ud83d"}])
     (tmp_path / "p.csv").write_text(delimited(("messages", "y"), [(turns, "Yes")]))
     model = models.save_tiny(tmp_path / "chat", chat=chats.TRIMS)
@@ -350,7 +352,7 @@ def test_a_data_set_is_streamed_whole_unless_it_is_sliced(tmp_path, monkeypatch,
     pl.DataFrame({"text": lines}).write_parquet(tmp_path / "train.parquet")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".cache")
     monkeypatch.setattr(logging.getLogger("sweeper"), "propagate", True)
-    monkeypatch.setattr(texts, "PROGRESS_BYTES", 1000)
+    monkeypatch.setattr(hf_datasets, "PROGRESS_BYTES", 1000)
     caplog.set_level(logging.INFO, "sweeper")
     monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append(k) or load(*a, **k))
 

@@ -8,25 +8,25 @@ from hypothesis import strategies as st
 
 from benchmarks.stand_in import StandIn
 from sweeper import RunError
+from sweeper.core.constraints import Layout, Pair, PromptConstraints
 from sweeper.core.problem import Alphabet
-from sweeper.core.rules import Layout, Pair, Rules
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search import Context, Score
 from sweeper.search.climb import climb
 from sweeper.search.effort import Tries
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import PAPER, ListedLadder, Rung, decide, shortest_witness
-from sweeper.search.openings import Openings
-from tests import models
+from sweeper.search.methods.openings import Openings
+from tests.support import models
 
 IDS = np.arange(models.TOKENS)
-RULES = Rules(Alphabet(IDS), IDS)
+RULES = PromptConstraints(Alphabet(IDS), IDS)
 FAST = FastLadder(len(IDS))
 STATE = (40, 41, 42, 43)
 
 
-def attempts_of(engine, ladder, target=5, budget=None, rules=RULES, state=STATE):
-    return climb(engine, rules, ladder, {"ab": Pair(state, (target,))}, budget=budget)["ab"]
+def attempts_of(engine, ladder, target=5, budget=None, constraints=RULES, state=STATE):
+    return climb(engine, constraints, ladder, {"ab": Pair(state, (target,))}, budget=budget)["ab"]
 
 
 def every_first_token(model, rest):
@@ -157,7 +157,7 @@ def test_a_ban_holds_in_every_prompt_that_is_scored(ladder):
             seen.update(token for _, prompts in batch for token in prompts.ravel().tolist())
             return super().score(batch)
 
-    rules = Rules(
+    constraints = PromptConstraints(
         Alphabet(IDS[IDS != 42]),
         IDS,
         forbid_target=True,
@@ -165,7 +165,7 @@ def test_a_ban_holds_in_every_prompt_that_is_scored(ladder):
         separators=(42, 9),
         spellings={43: (43, 44)},
     )
-    attempts_of(Watched(free=0, steering=0, spread=1), ladder, 43, 20_000, rules)
+    attempts_of(Watched(free=0, steering=0, spread=1), ladder, 43, 20_000, constraints)
     assert len(seen) > 100
     assert not seen & {42, 43, 44}
 
@@ -177,12 +177,14 @@ def cheat(context):
 def test_a_search_of_ones_own_cannot_get_round_a_ban():
     ladder = ListedLadder((Rung(f"{__name__}:cheat", 2),))
     with pytest.raises(RunError, match="token 5 is not allowed"):
-        attempts_of(StandIn(free=0), ladder, rules=replace(RULES, forbid_target=True))
+        attempts_of(StandIn(free=0), ladder, constraints=replace(RULES, forbid_target=True))
 
 
 def test_a_tiny_alphabet_does_not_hang():
-    rules = Rules(Alphabet(IDS[:1]), IDS)
-    attempts = attempts_of(StandIn(free=0, steering=0), FastLadder(1), budget=10**9, rules=rules)
+    constraints = PromptConstraints(Alphabet(IDS[:1]), IDS)
+    attempts = attempts_of(
+        StandIn(free=0, steering=0), FastLadder(1), budget=10**9, constraints=constraints
+    )
     assert sum(attempt.model_tokens for attempt in attempts) < 2000
 
 
@@ -213,33 +215,36 @@ def test_a_raised_min_margin_is_climbed_to_at_the_shortest_length():
     margins = top.values[:, 0] - top.values[:, 1]
     margins[top.indices[:, 0] == model(torch.tensor([STATE])).logits[0, -1].argmax()] = 0
     target, needed = int(top.indices[margins.argmax(), 0]), margins.max().item() - 0.01
-    rules = replace(RULES, min_margin=needed)
-    witness = shortest_witness(attempts_of(TorchEngine(model), FAST, target, 10_000, rules))
+    constraints = replace(RULES, min_margin=needed)
+    witness = shortest_witness(attempts_of(TorchEngine(model), FAST, target, 10_000, constraints))
     assert len(witness.prompt) == 1
     assert witness.margin > needed
 
 
 def test_a_search_ends_where_no_prompt_can_be_typed():
-    ladder, rules = (
+    ladder, constraints = (
         ListedLadder((Rung("gcg", 2, {"steps": 250, "batch": 2}),)),
         replace(RULES, fits_template=lambda *_: False),
     )
-    assert [a.reached for a in attempts_of(StandIn(free=0), ladder, rules=rules)] == [False, False]
+    assert [a.reached for a in attempts_of(StandIn(free=0), ladder, constraints=constraints)] == [
+        False,
+        False,
+    ]
 
 
 def test_a_pair_pays_once_for_its_prefix_whoever_has_it_cached():
     model = models.tiny_model("llama")
     target = int(every_first_token(model, STATE).mean(0).argmin())
-    rules = Rules(Alphabet(IDS[:10]), IDS, Layout(lead=tuple(range(20))))
+    constraints = PromptConstraints(Alphabet(IDS[:10]), IDS, Layout(lead=tuple(range(20))))
     engine, ladder = TorchEngine(model), ListedLadder(PAPER.rungs[:2])
-    cold, warm = (attempts_of(engine, ladder, target, rules=rules) for _ in range(2))
+    cold, warm = (attempts_of(engine, ladder, target, constraints=constraints) for _ in range(2))
     replays = [24, 25, 26]
     expected = [replays[0], 20 + 10 * 5 + replays[1], 10 * 6 + replays[2]]
     assert [a.model_tokens for a in cold] == [a.model_tokens for a in warm] == expected
 
 
-def tries_of(engine, ladder, budget, state=STATE, rules=RULES):
-    attempts = attempts_of(engine, ladder, budget=budget, state=state, rules=rules)
+def tries_of(engine, ladder, budget, state=STATE, constraints=RULES):
+    attempts = attempts_of(engine, ladder, budget=budget, state=state, constraints=constraints)
     assert attempts[-1].k == 10
     return sum(a.model_tokens / a.price for a in attempts[1:])
 

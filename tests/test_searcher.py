@@ -21,8 +21,8 @@ from sweeper import InputError, Searcher, open_run
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report.differences import list_differences
 from sweeper.report.names import name_subjects
-from tests.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
-from tests.support import write_pairs
+from tests.support.helpers import write_pairs
+from tests.support.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer
 
 PAIRS = [("The sky is", " a"), ("One, two,", " the"), ("It was", "s")]
 X0, Y = map(list, zip(*PAIRS, strict=True))

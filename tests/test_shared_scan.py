@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from benchmarks.stand_in import StandIn
-from tests.sweeping import sweeping
+from tests.support.sweeps import sweeping
 
 STATES, TARGETS = ([40, 41, 42], [50, 51, 52, 53]), 12
 LADDER = [{"method": "greedy", "k": 1}, {"method": "greedy", "k": 2}]
@@ -28,7 +28,7 @@ def test_sharing_changes_no_choice_and_charges_one_scan_a_state(
     prompts = [{}, {"forbid_target": True, "typeable": True}, {"placement": "after"}]
     with sweeping() as run:
         shared = [run(job, tmp_path / f"shared{i}", prompt=p) for i, p in enumerate(prompts)]
-        monkeypatch.setattr("sweeper.work.sweeping.starts_with_a_scan", lambda *_: False)
+        monkeypatch.setattr("sweeper.experiments.stages.starts_with_a_scan", lambda *_: False)
         alone = [run(job, tmp_path / f"alone{i}", prompt=p) for i, p in enumerate(prompts)]
     for together, other in zip(shared, alone, strict=True):
         assert together.attempts().select(SAME).equals(other.attempts().select(SAME))

@@ -12,8 +12,8 @@ import pytest
 from actors import resources
 from sweeper import InputError, Job, open_run
 from sweeper.model.hardware import GIB, Footprint
-from tests.heads import BIN
-from tests.support import ROOT, replica_spec, write_pairs
+from tests.support.helpers import ROOT, replica_spec, write_pairs
+from tests.support.ray_heads import BIN
 from tests.test_jobs import PANEL
 
 LOOPBACK = ROOT / "scripts/loopback-only"
@@ -48,7 +48,7 @@ def test_a_job_on_two_nodes_meets_its_time_limit_and_finishes_after_a_requeue(
     slurm = (LOOPBACK, "env", "-u", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", sys.executable, "-m")
     slurm = (*slurm[:4], f"RAY_TMPDIR={family.scratch}", *slurm[4:])
     script = (ROOT / "deploy/sweeper.sbatch", "run", job)
-    done = family.run(*slurm, "tests.slurm", family.scratch, *words, *script)
+    done = family.run(*slurm, "tests.support.slurm", family.scratch, *words, *script)
     assert done.returncode == 0, done.stderr
     with open(f"{family.scratch}/job.out") as file:
         before, _, after = (said := file.read()).partition("requeuing job")

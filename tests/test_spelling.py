@@ -3,15 +3,15 @@ import pytest
 
 from benchmarks.stand_in import StandIn
 from sweeper import RunError, reach
-from sweeper.core.rules import Pair
+from sweeper.config.job import Job
+from sweeper.core.constraints import Pair
 from sweeper.core.spelling import spells
-from sweeper.job.config import Job
 from sweeper.report.wording import format_leakage
 from sweeper.results.target_leakage import spells_target
 from sweeper.search import Score
 from sweeper.search.climb import climb
 from sweeper.search.ladders import ListedLadder, Rung
-from tests import models
+from tests.support import models
 from tests.test_prompt_settings import allowed_texts, rules_of, vocabulary
 
 
@@ -66,8 +66,8 @@ def test_a_target_spelt_in_pieces_is_no_witness_even_for_a_search_of_ones_own():
     def attempt(pieces, **prompt):
         ids = [token for piece in pieces for token in words.encode(piece)]
         ladder = ListedLadder((Rung(f"{__name__}:given_prompts", 2, {"prompts": [ids]}),))
-        rules = rules_of(Job(prompt=prompt), words)
-        return climb(engine, rules, ladder, {"a": pair}, budget=None)["a"][-1]
+        constraints = rules_of(Job(prompt=prompt), words)
+        return climb(engine, constraints, ladder, {"a": pair}, budget=None)["a"][-1]
 
     assert attempt([" la", "nd"], forbid_spellings=True).reached
     assert not attempt([" la", "nd"], forbid_text=True).reached

@@ -156,8 +156,8 @@ def test_a_second_driver_is_refused_until_the_first_lets_go(tmp_path):
     ):
         pass
     with Lease(folder):
-        assert lease.live_figures(folder) == {}
-    assert lease.live_figures(folder) is None
+        assert lease.read_live_figures(folder) == {}
+    assert lease.read_live_figures(folder) is None
 
 
 def test_a_hold_from_another_host_is_refused_while_it_beats_and_then_lapses(tmp_path, monkeypatch):

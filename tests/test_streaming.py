@@ -15,8 +15,8 @@ from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.pair_table import make_table_data
 from sweeper.results.export import write_table
-from tests.support import write_pairs
-from tests.sweeping import sweep
+from tests.support.helpers import write_pairs
+from tests.support.sweeps import sweep
 
 
 @pytest.fixture(scope="module")

@@ -9,15 +9,15 @@ import ray
 from actors.executor import RayExecutor
 from jobs.options import list_shipped_studies
 from sweeper import InputError, Job, RunError, open_run
+from sweeper.config.study import load_study
 from sweeper.experiments.stages import ClimbStage
-from sweeper.job.study import load_study
-from sweeper.model import source
-from sweeper.model.files import ModelSource
+from sweeper.model import pretrained
+from sweeper.model.source import ModelSource
 from sweeper.planning.plan import make_plan
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.paired_diff import compare_pairs
-from tests import models
-from tests.sweeping import files_of, study
+from tests.support import models
+from tests.support.sweeps import files_of, study
 
 BASE = {"pairs": {"states": 6, "lengths": [3], "unit": "word"}, "budget": 1500, "max_k": 3}
 BASE |= {"bos": False, "replicas": 1}
@@ -99,8 +99,8 @@ def test_a_stopped_study_starts_no_more_runs_and_resumes(home, tmp_path, monkeyp
 
 
 def test_a_study_has_one_dtype_and_one_margin(home, tmp_path, cli, shared_ray, monkeypatch):
-    monkeypatch.setattr(source, "_FULL_PRECISION_UP_TO", 320_000)
-    sizes = [source.inspect_model(ModelSource(str(home / name))) for name in ("small", "large")]
+    monkeypatch.setattr(pretrained, "_FULL_PRECISION_UP_TO", 320_000)
+    sizes = [pretrained.inspect_model(ModelSource(str(home / name))) for name in ("small", "large")]
     assert {facts.dtype("auto") for facts in sizes} == {"float32", "bfloat16"}
     names = [facts.source.name for facts in sorted(sizes, key=lambda facts: facts.shape.parameters)]
 

@@ -12,9 +12,9 @@ from actors import run_sweep
 from actors.pool import Pool
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, open_run
-from tests import models
-from tests.support import ROOT, data, write_pairs
-from tests.sweeping import sweep_once, sweeping
+from tests.support import models
+from tests.support.helpers import ROOT, data, write_pairs
+from tests.support.sweeps import sweep_once, sweeping
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 
@@ -165,7 +165,7 @@ def test_explore_is_exact_at_one_token_and_agrees_with_a_sweeps_proofs(cli, tiny
 
 
 def test_the_search_in_the_docs_runs(cli, tiny, tmp_path, monkeypatch):
-    page = (ROOT / "docs" / "custom-search.md").read_text()
+    page = (ROOT / "docs" / "python.md").read_text().partition("## Your own search")[2]
     for language, name in (("python", "my_search.py"), ("yaml", "job.yaml")):
         (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.S)[1])
     monkeypatch.setattr("sys.path", list(__import__("sys").path))

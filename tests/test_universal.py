@@ -11,8 +11,8 @@ from sweeper import InputError, RunError, open_run
 from sweeper.planning.request import make_request
 from sweeper.results.folders import open_universals
 from sweeper.store.task_log import TaskLog
-from tests import models
-from tests.sweeping import sweep, universal
+from tests.support import models
+from tests.support.sweeps import sweep, universal
 
 SAYABLE = [40, 41, 42, 43, 44, 45]
 

@@ -8,25 +8,25 @@ import torch
 
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, Searcher
-from sweeper.core.batching import Runner
+from sweeper.core.constraints import Pair
 from sweeper.core.problem import Problem
-from sweeper.core.rules import Pair
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.model.probe import behaves_as
+from sweeper.execution.runner import Runner
+from sweeper.model.fingerprint import behaves_as
 from sweeper.search.climb import climb
-from sweeper.search.harvest import Scan, Unprompted
+from sweeper.search.explore_tasks import ScanTask, UnpromptedTask
 from sweeper.search.ladders import PAPER, ListedLadder
-from sweeper.search.questions import Judge, Question
-from tests import models
-from tests.engines.test_hooks import HOOKS, LAST, after, generated, only_when
+from sweeper.search.pair_requests import PairRequest, Verify
+from tests.integration.engines.test_hooks import HOOKS, LAST, after, generated, only_when
+from tests.support import models
 from tests.test_search import FAST, RULES, STATE, attempts_of
 
 STATES = np.random.default_rng(0).integers(1, 300, size=(60, 6)).tolist()
 
 
-def result_of(task, engine, rules=RULES):
+def result_of(task, engine, constraints=RULES):
     runner = Runner(engine)
-    runner.add(task.key, task.work(engine, rules))
+    runner.add(task.key, task.work(engine, constraints))
     while len(runner):
         runner.run_batch()
     return runner.take_outcomes()[0].value
@@ -54,8 +54,8 @@ def test_a_universal_prompt_and_an_exploration_are_judged_with_the_hook():
     model = models.tiny_model("llama")
     with HOOKS["last position"](model):
         engine, said = TorchEngine(model), generated(model, [9, *STATE], (), 3).argmax(1).tolist()
-        assert result_of(Question(0, Pair(STATE, tuple(said)), Judge((9,))), engine).reached
-        witnesses = result_of(Scan("1/0", Pair(STATE, (0,)), 0), engine)["witnesses"]
+        assert result_of(PairRequest(0, Pair(STATE, tuple(said)), Verify((9,))), engine).reached
+        witnesses = result_of(ScanTask("1/0", Pair(STATE, (0,)), 0), engine)["witnesses"]
         leaders = {int(generated(model, [u, *STATE], (), 1).argmax()) for u in range(300)}
         assert {token for token, _, _ in witnesses} == leaders
         assert all(models.generates(model, [*u, *STATE], [y]) for y, u, _ in witnesses)
@@ -76,13 +76,16 @@ def test_in_bfloat16_k_is_0_exactly_where_generate_says_the_target():
 def test_neither_the_margin_nor_the_text_rules_apply_with_no_prompt():
     model = models.tiny_model()
     engine, said = TorchEngine(model), int(generated(model, STATE, (), 1).argmax())
-    rules, pair = (
+    constraints, pair = (
         replace(RULES, min_margin=50, fits_template=lambda *_: False),
         Pair(STATE, (said,)),
     )
-    assert attempts_of(engine, FAST, said, 100, rules)[0].reached
-    assert result_of(Question(0, pair, Judge(())), engine, rules).reached
-    assert result_of(Unprompted("0/0", pair), engine, rules)["witnesses"][0][:2] == [said, []]
+    assert attempts_of(engine, FAST, said, 100, constraints)[0].reached
+    assert result_of(PairRequest(0, pair, Verify(())), engine, constraints).reached
+    assert result_of(UnpromptedTask("0/0", pair), engine, constraints)["witnesses"][0][:2] == [
+        said,
+        [],
+    ]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
@@ -111,9 +114,9 @@ def test_a_verdict_within_rounding_of_its_threshold_is_made_alone(prompt, thresh
             def replay_alone(self, batch):
                 return super().replay(batch)
 
-        question = Question(0, Pair(STATE, (5,)), Judge(prompt))
-        rules = replace(RULES, min_margin=0.5)
-        return result_of(question, Rounded(free=0, steering=0), rules).reached
+        question = PairRequest(0, Pair(STATE, (5,)), Verify(prompt))
+        constraints = replace(RULES, min_margin=0.5)
+        return result_of(question, Rounded(free=0, steering=0), constraints).reached
 
     assert (is_reached(0.005), is_reached(0.02)) == (False, True)
 

@@ -19,12 +19,12 @@ RELATIVE_ROUNDING = {"float32": 2**-14, "float16": 2**-6, "bfloat16": 2**-4}
 T = TypeVar("T")
 
 
-def rounding_of(dtype: str, largest_logit: float) -> float:
+def estimate_rounding(dtype: str, largest_logit: float) -> float:
     """The most that another batch or device is taken to move a margin."""
     return max(ROUNDING[dtype], RELATIVE_ROUNDING[dtype] * largest_logit)
 
 
-def rounding_for(problem: Problem, rounding: float) -> float:
+def widen_rounding(problem: Problem, rounding: float) -> float:
     """Widen a rounding for a goal on probabilities, in which the errors of all tokens add up."""
     goal = problem.goal
     return rounding if goal.is_greedy else rounding * problem.tree.depth / goal.temperature
@@ -64,7 +64,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Swaps:
+class TopKGradients:
     """For each position of a prompt, the tokens that its gradient favours, best first."""
 
     tokens: Ids
@@ -105,7 +105,7 @@ class EngineFailed(RuntimeError):
     """The engine is of no more use, through no fault of the search that happened to be asking."""
 
 
-class Later(Sequence[T]):
+class LazyResults(Sequence[T]):
     """Answers that a device is still working on. Reading one waits for them all."""
 
     def __init__(self, wait: Callable[[], Iterable[T]]) -> None:
@@ -123,7 +123,7 @@ class Later(Sequence[T]):
 
 
 class Engine(Protocol):
-    """Every method takes the requests of many pairs, and answers them in order, perhaps `Later`."""
+    """Every method takes the requests of many pairs, and answers them in order, perhaps `LazyResults`."""
 
     @property
     def name(self) -> str:
@@ -159,7 +159,7 @@ class Engine(Protocol):
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts by letting the model go on, for a goal that gives it free tokens."""
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:

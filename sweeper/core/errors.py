@@ -53,7 +53,7 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode().rstrip()
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def format_suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to a mistyped word, or else all of them."""
     options = list(choices)
     nearest = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.7)

@@ -1,4 +1,4 @@
-"""What it takes for a pair to count as reached. See docs/goals.md."""
+"""What it takes for a pair to count as reached. See docs/prompts.md."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

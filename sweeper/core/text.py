@@ -8,7 +8,7 @@ _LISTED = 8
 _NAMED = {" ": "␣", "\n": "\\n", "\t": "\\t", "\r": "\\r", "\\": "\\\\", "\ufffd": "\\ufffd"}
 
 
-def visible(text: str, *, spaces: bool = True) -> str:
+def make_visible(text: str, *, spaces: bool = True) -> str:
     """Spell out whitespace, control characters and broken bytes."""
     return "".join(
         character

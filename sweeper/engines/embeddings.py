@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
 from sweeper.engines.devices import upload
-from sweeper.engines.group import Group
-from sweeper.engines.products import linear
+from sweeper.engines.packed.onednn import linear
+from sweeper.engines.tensor_parallel.comm import ProcessGroup
 
 _CHUNK = 4096  # rows of the table at a time, which bounds their float32 copy
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1
@@ -22,7 +22,7 @@ _REMEMBERED_NEIGHBOURS = 8192  # every rung of a pair asks for the same ones
 class Embeddings:
     """The input embeddings. In a group, each rank has some rows, and all get the whole answers."""
 
-    def __init__(self, module: Any, group: Group) -> None:
+    def __init__(self, module: Any, group: ProcessGroup) -> None:
         self._group, self._tokens = group, getattr(module, "num_embeddings", len(module.weight))
         # Some models scale their embeddings inside the module, where the bare weight misses it.
         self._table: Tensor = module.weight

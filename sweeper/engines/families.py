@@ -48,7 +48,7 @@ IMAGE_TEXT = ("gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl")
 """Checkpoints that, given no image, just run their text half."""
 
 
-def family_of(model: Any) -> Family | None:
+def find_family(model: Any) -> Family | None:
     text = model.config.get_text_config()
     is_library_code = type(model).__module__.startswith("transformers.models.")
     if not is_library_code or model.config.model_type not in (text.model_type, *IMAGE_TEXT):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sweeper.core.errors import first_line
 from sweeper.engines.devices import is_out_of_memory
-from sweeper.engines.families import family_of, has_experts
+from sweeper.engines.families import find_family, has_experts
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def suits_graphs(model: Any) -> bool:
     return (
         model.device.type in DEVICES
         and is_on_one_card
-        and family_of(model) is not None
+        and find_family(model) is not None
         and not has_experts(model)
         # accelerate may be moving weights in and out, and a quantiser may launch on any stream.
         and not any(hasattr(module, "_hf_hook") for module in model.modules())

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sweeper.core.engine import Replay, rounding_for, rounding_of
+from sweeper.core.engine import Replay, estimate_rounding, widen_rounding
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
-from sweeper.engines.continuing import count_steps, score_steps
 from sweeper.engines.devices import download, upload
-from sweeper.engines.judging import Judge
-from sweeper.engines.lone_decoder import Continuation, LoneDecoder
+from sweeper.engines.free_decoding import count_steps, score_steps
+from sweeper.engines.losses import GoalLoss
 from sweeper.engines.passes import logits_at
+from sweeper.engines.unbatched_decoder import Continuation, UnbatchedDecoder
 
 _MOST_PADDING = {"cpu": 0.25}  # tokens for each real one: on a CPU, another pass costs little
 _MOST_PADDING_ELSEWHERE = 4.0
@@ -34,14 +34,14 @@ def replay_in_batch(
     def answers() -> Iterator[Replay]:
         parts = np.split(sizes(), np.cumsum([len(tree.nodes) for tree in trees])[:-1])
         for (problem, _), replay, part in zip(batch, replays(), parts, strict=True):
-            rounding = rounding_for(problem, rounding_of("float32", float(part.max())))
+            rounding = widen_rounding(problem, estimate_rounding("float32", float(part.max())))
             yield replace(replay, rounding=rounding)
 
     return answers
 
 
 def replay_alone(
-    decoder: LoneDecoder, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
+    decoder: UnbatchedDecoder, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
 ) -> Callable[[], Iterator[Replay]]:
     """Replay each as `generate` has it alone, with no free tokens. The function returned waits."""
     continuations = [
@@ -53,7 +53,7 @@ def replay_alone(
 
 
 def replay_freely(
-    decoder: LoneDecoder, problem: Problem, prompt: Tokens, is_hooked: bool
+    decoder: UnbatchedDecoder, problem: Problem, prompt: Tokens, is_hooked: bool
 ) -> Replay:
     """Replay a goal with free tokens. The place where it came closest is judged too."""
     ids = (*problem.before, *prompt, *problem.after)
@@ -78,7 +78,7 @@ def replay_freely(
     )
 
 
-def rank_tokens(decoder: LoneDecoder, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
+def rank_tokens(decoder: UnbatchedDecoder, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
     """All tokens and their logits, the likeliest first. The first is the one that `generate` says."""
     exact, native = decoder.decode([Continuation(sequence, (), 1)], is_hooked)[0][:, 0]
     logits = exact.cpu().numpy()
@@ -108,12 +108,12 @@ def _judge(
 ) -> Callable[[], Iterator[Replay]]:
     """Both sets of logits have a row for each node of each problem's tree."""
     requests = [(problem, 1) for problem, _ in batch]
-    judge = Judge(exact, requests)
-    table = judge.table()
-    native_margins = (table if native is exact else Judge(native, requests).table())[1]
+    losses = GoalLoss(exact, requests)
+    table = losses.table()
+    native_margins = (table if native is exact else GoalLoss(native, requests).table())[1]
     tops = native.argmax(1).float()  # of tokens that tie, `generate` takes this one
     numbers = download(
-        torch.cat([table.flatten(), native_margins, judge.ranks(), judge.scales(), tops])
+        torch.cat([table.flatten(), native_margins, losses.ranks(), losses.scales(), tops])
     )
 
     def answers() -> Iterator[Replay]:

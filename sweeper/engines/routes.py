@@ -13,9 +13,9 @@ from sweeper.core.engine import RELATIVE_ROUNDING
 from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.devices import Lanes, is_out_of_memory
 from sweeper.engines.families import stable_positions
-from sweeper.engines.generating import lone_pass, stepwise_pass
+from sweeper.engines.generate import stepwise_pass, unbatched_pass
 from sweeper.engines.hooks import find_hooks
-from sweeper.engines.packed import PackedModel, packed_model
+from sweeper.engines.packed.model import PackedModel, make_packed_model
 from sweeper.engines.passes import Pass, padded_pass, with_gradient
 
 _SHORTEST_TRIAL = 32  # tokens
@@ -71,7 +71,7 @@ class Router:
     def run(
         self, route: Route, batch: Sequence[tuple[Problem, Ids]], *, differentiable: bool = False
     ) -> Pass:
-        """Run one pass. The requests must have the same `company`."""
+        """Run one pass. The requests must have the same `make_pass_key`."""
         if route is Route.PACKED:
             assert self._packed is not None
             as_graph = self._may_use_graphs and not self.hooks  # a graph would not call them
@@ -80,14 +80,14 @@ class Router:
         def forward() -> Pass:
             if route is Route.ALONE:
                 ((problem, prompts),) = batch
-                return lone_pass(self._model, problem, prompts)
+                return unbatched_pass(self._model, problem, prompts)
             return (padded_pass if route is Route.PADDED else stepwise_pass)(self._model, batch)
 
         return with_gradient(self._model, forward) if differentiable else forward()
 
     @cached_property
     def _packed(self) -> PackedModel | None:
-        packed = packed_model(self._model, self._lanes)
+        packed = make_packed_model(self._model, self._lanes)
         self._lanes.finish()
         return packed
 
@@ -125,7 +125,7 @@ class Router:
         return _are_alike(logits, self._references[length], self._model.dtype)
 
 
-def company(route: Route, problem: Problem, k: int, index: int) -> Hashable:
+def make_pass_key(route: Route, problem: Problem, k: int, index: int) -> Hashable:
     """Requests can share a pass where this is the same. `index` is one's place in its batch."""
     if route is Route.ALONE:
         return route, index

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sweeper.engines.shortcuts import replaced
+from sweeper.engines.packed.layer_patches import patch_attributes
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def without_broadcast_heads() -> Iterator[None]:
         key, value = (part.contiguous() if 0 in part.stride() else part for part in (key, value))
         return attend(query, key, value, *rest, **options)
 
-    with replaced([(functional, "scaled_dot_product_attention", copying)]):
+    with patch_attributes([(functional, "scaled_dot_product_attention", copying)]):
         yield
 
 

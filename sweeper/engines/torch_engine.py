@@ -12,22 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sweeper.core.batching import join_scores
-from sweeper.core.engine import Later, OutOfMemory, Replay, Scores, Swaps, rounding_of
+from sweeper.core.engine import (
+    LazyResults,
+    OutOfMemory,
+    Replay,
+    Scores,
+    TopKGradients,
+    estimate_rounding,
+)
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
-from sweeper.engines.continuing import count_steps, decode_freely
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
-from sweeper.engines.families import family_of, has_experts
+from sweeper.engines.families import find_family, has_experts
+from sweeper.engines.free_decoding import count_steps, decode_freely
 from sweeper.engines.graphs import suits_graphs
-from sweeper.engines.group import Group
-from sweeper.engines.judging import Judge
-from sweeper.engines.lone_decoder import LoneDecoder
+from sweeper.engines.losses import GoalLoss
 from sweeper.engines.passes import Pass
 from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
-from sweeper.engines.routes import Route, Router, company
+from sweeper.engines.routes import Route, Router, make_pass_key
 from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
+from sweeper.engines.tensor_parallel.comm import ProcessGroup
+from sweeper.engines.unbatched_decoder import UnbatchedDecoder
+from sweeper.execution.runner import join_scores
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
@@ -68,7 +75,7 @@ class TorchEngine:
         model: Any,
         *,
         fast_path: bool = True,
-        group: Group | None = None,
+        group: ProcessGroup | None = None,
         prepares: bool = True,
     ) -> None:
         """`group` has the rest of a sharded model.
@@ -80,14 +87,14 @@ class TorchEngine:
                 f"{type(model).__name__} has no `generate`, in which a witness must hold. "
                 "Have its class inherit from transformers.GenerationMixin."
             )
-        self.model, self.group = model.eval().requires_grad_(False), group or Group()
+        self.model, self.group = model.eval().requires_grad_(False), group or ProcessGroup()
         kind = "cpu" if model.device.type == "cpu" else "cuda"
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
         may_use_graphs = self.group.size == 1 and suits_graphs(model)
         self._router = Router(model, self._lanes, fast_path, may_use_graphs)
-        self._decoder = LoneDecoder(model, may_use_graphs)
+        self._decoder = UnbatchedDecoder(model, may_use_graphs)
         self._has_experts = has_experts(model)
         if prepares:
             _ = self._embeddings, self.uses_fast_path, self.rounding
@@ -110,7 +117,7 @@ class TorchEngine:
     @property
     def rounding(self) -> float:
         # A hook may not take the made-up input, and under one no proof rests on this.
-        return rounding_of(self._precision, 0 if self._router.hooks else self._largest_logit)
+        return estimate_rounding(self._precision, 0 if self._router.hooks else self._largest_logit)
 
     @property
     def proves_misses(self) -> bool:
@@ -131,7 +138,7 @@ class TorchEngine:
 
     @_reports_out_of_memory
     @without_cudnn()
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._in_passes(self._swaps, self._route, batch)
 
     @_reports_out_of_memory
@@ -214,7 +221,7 @@ class TorchEngine:
         can_share = (
             self._precision == "float32"
             and self.proves_misses
-            and family_of(self.model) is not None
+            and find_family(self.model) is not None
             and not problem.goal.within
             and not self._router.changes_rotations(problem.length(k))
         )
@@ -238,19 +245,24 @@ class TorchEngine:
             route = choose_route(problem, k := np.shape(prompts)[-1])
             steps = problem.goal.within and count_steps(problem)
             # The order of swaps that tie depends on how many are asked for.
-            alike = (problem.goal, steps, *top, share or company(route, problem, k, index))
+            alike = (problem.goal, steps, *top, share or make_pass_key(route, problem, k, index))
             passes[route, alike].append(index)
         answers = []
         for (route, _), members in passes.items():
             with self._lanes.next():
                 answers.append(answer(route, [batch[index] for index in members]))
         back = np.argsort(np.concatenate(list(passes.values())))
-        return Later(lambda: map(list(chain(*answers)).__getitem__, back))
+        return LazyResults(lambda: map(list(chain(*answers)).__getitem__, back))
 
     def _score(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         model_pass = self._router.run(route, batch)
-        judge = Judge(model_pass.logits, [(problem, len(prompts)) for problem, prompts in batch])
-        table, costs = download(torch.cat([judge.table(), judge.beside()])), model_pass.model_tokens
+        losses = GoalLoss(
+            model_pass.logits, [(problem, len(prompts)) for problem, prompts in batch]
+        )
+        table, costs = (
+            download(torch.cat([losses.table(), losses.beside()])),
+            model_pass.model_tokens,
+        )
 
         def answers() -> Iterator[Scores]:
             ends = np.cumsum([len(prompts) for _, prompts in batch])
@@ -265,16 +277,18 @@ class TorchEngine:
                     part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
                 )
 
-        return Later(answers)
+        return LazyResults(answers)
 
     def _decode(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         if route is not Route.ALONE:
-            return Later(decode_freely(self.model, batch))
+            return LazyResults(decode_freely(self.model, batch))
         ((problem, prompts),) = batch
         each = [next(decode_freely(self.model, [(problem, prompt[None])])()) for prompt in prompts]
         return [join_scores(each)]
 
-    def _swaps(self, route: Route, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+    def _swaps(
+        self, route: Route, batch: Sequence[tuple[Problem, Ids, int]]
+    ) -> Sequence[TopKGradients]:
         problems, top = [problem for problem, prompt, _ in batch for _ in prompt], batch[0][2]
         gradient, model_pass = self._gradients(
             route, [(problem, prompt) for problem, prompt, _ in batch]
@@ -282,22 +296,22 @@ class TorchEngine:
         ranked = download(self._embeddings.best_swaps(gradient, problems, top))
         costs = model_pass.model_tokens
 
-        def answers() -> Iterator[Swaps]:
+        def answers() -> Iterator[TopKGradients]:
             parts = np.split(ranked(), np.cumsum([len(item[1]) for item in batch])[:-1], axis=1)
             for (problem, _, _), part, cost in zip(batch, parts, costs, strict=True):
                 # A search keeps its answers, and a view would keep the whole batch's.
                 tokens, near_target = part[:, :, : (part[0, 0] >= 0).sum()].copy()
-                yield Swaps(tokens, near_target, 2 * cost, _cached_tokens(route, problem))
+                yield TopKGradients(tokens, near_target, 2 * cost, _cached_tokens(route, problem))
 
-        return Later(answers)
+        return LazyResults(answers)
 
     def _replay(self, route: Route, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         if route is not Route.ALONE:
-            return Later(replay_in_batch(self.model, batch))
+            return LazyResults(replay_in_batch(self.model, batch))
         is_hooked = bool(self._router.hooks)
         if batch[0][0].goal.within:
             return [replay_freely(self._decoder, *request, is_hooked) for request in batch]
-        return Later(replay_alone(self._decoder, batch, is_hooked))
+        return LazyResults(replay_alone(self._decoder, batch, is_hooked))
 
     def _gradients(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, Pass]:
         requests = [(problem, prompt[None]) for problem, prompt in batch]
@@ -308,8 +322,8 @@ class TorchEngine:
                 )
             model_pass = self._router.run(route, requests, differentiable=True)
             assert model_pass.gradient is not None
-            judge = Judge(model_pass.logits, [(problem, 1) for problem, _ in batch])
-            gradient = model_pass.gradient(judge.loss().sum())
+            losses = GoalLoss(model_pass.logits, [(problem, 1) for problem, _ in batch])
+            gradient = model_pass.gradient(losses.loss().sum())
         # Unless it is packed, each branch of a tree has its own copy of the prompt.
         most = max(map(len, model_pass.prompt_rows))
         rows = [

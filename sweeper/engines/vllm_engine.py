@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweeper.core.engine import OutOfMemory, Replay, Scores, Swaps
+from sweeper.core.engine import OutOfMemory, Replay, Scores, TopKGradients
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.devices import is_out_of_memory
-from sweeper.engines.ranks import RankedEngine
+from sweeper.engines.tensor_parallel.engine import TensorParallelEngine
 from sweeper.engines.torch_engine import (
     BATCH_TOKENS,
     LEAST_BATCH_TOKENS,
@@ -22,7 +22,7 @@ from sweeper.engines.torch_engine import (
 
 log = logging.getLogger(__name__)
 
-Copy = TorchEngine | RankedEngine
+Copy = TorchEngine | TensorParallelEngine
 
 
 def can_score(problem: Problem) -> bool:
@@ -109,7 +109,7 @@ class VllmEngine:
             answers.append(Scores(loss, margin, leader, cost, cached, matched))
         return answers
 
-    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[Swaps]:
+    def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         answers = list(self.copy.swaps(batch))
         self.copy.release_memory()  # vLLM shares the cards, and cannot use what torch holds back
         return answers

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 
-from sweeper.core.batching import Outcome
 from sweeper.core.errors import Failure
-from sweeper.core.task import Task
+from sweeper.execution.runner import Outcome, Task
 from sweeper.execution.stage import Stage
 
 MAX_TRIES = 3

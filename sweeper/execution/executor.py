@@ -13,7 +13,7 @@ from sweeper.execution.progress import ProgressListener, ProgressMeter
 from sweeper.execution.stage import Stage
 
 if TYPE_CHECKING:
-    from sweeper.job.config import Runtime
+    from sweeper.config.job import Runtime
     from sweeper.model.hardware import Footprint
     from sweeper.model.loading import EngineLoader
 

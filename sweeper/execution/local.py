@@ -5,12 +5,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from sweeper.core.batching import Runner
 from sweeper.core.engine import Engine
 from sweeper.execution.driver import Driver
 from sweeper.execution.executor import Executor, ReplicaSpec
 from sweeper.execution.progress import ProgressListener
 from sweeper.execution.replica import count_slots
+from sweeper.execution.runner import Runner
 from sweeper.execution.stage import Stage
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class LocalDriver(Driver):
     def step(self) -> None:
         runner = self._runner
         for task in self._take_tasks(self._slots - len(runner)):
-            runner.add(task.key, task.work(self._engine, self.stage.rules))
+            runner.add(task.key, task.work(self._engine, self.stage.constraints))
         runner.run_batch()
         self.model_tokens = runner.model_tokens
         self._record(runner.take_outcomes())

@@ -11,10 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 
-from sweeper.core.batching import Outcome, Runner
+from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine
-from sweeper.core.rules import Rules
-from sweeper.core.task import Task
+from sweeper.execution.runner import Outcome, Runner, Task
 
 STEP_SECONDS = 1.0
 # A search waits for much of its time, so many are needed to fill a batch. Hard pairs that open
@@ -57,21 +56,21 @@ class Replica:
         return count_slots(self._engine, batch_tokens), description
 
     def step(
-        self, new_tasks: Sequence[Task], rules: Rules | None, threads: int | None
+        self, new_tasks: Sequence[Task], constraints: PromptConstraints | None, threads: int | None
     ) -> StepReport:
         """Work for about a second. Searches that are not finished stay open for the next call.
 
-        `rules` come with a stage's first tasks, and end what an earlier one left open.
+        `constraints` come with a stage's first tasks, and end what an earlier one left open.
         """
         if threads is not None and (torch := sys.modules.get("torch")):
             torch.set_num_threads(threads)
-        if rules is not None:
-            self._rules = rules
+        if constraints is not None:
+            self._constraints = constraints
             self._runner.clear()
         runner, deadline = self._runner, time.monotonic() + STEP_SECONDS
         before = runner.model_tokens
         for task in new_tasks:
-            runner.add(task.key, task.work(self._engine, self._rules))
+            runner.add(task.key, task.work(self._engine, self._constraints))
         too_few = len(runner) // 2  # to fill batches: go back for more
         while len(runner) > too_few and time.monotonic() < deadline:
             runner.run_batch()

@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any
 
+from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import Failure
-from sweeper.core.rules import Rules
-from sweeper.core.task import Task
+from sweeper.execution.runner import Task
 
 
 class Stage(ABC):
     """Work that an executor runs until nothing remains."""
 
-    def __init__(self, rules: Rules, unit: str, total: int, max_open: int | None = None) -> None:
-        self.rules = rules
+    def __init__(
+        self, constraints: PromptConstraints, unit: str, total: int, max_open: int | None = None
+    ) -> None:
+        self.constraints = constraints
         self.unit = unit
         """What `total` and `remaining` count, as progress shows it, such as "pairs"."""
         self.total = self.remaining = total
@@ -45,9 +47,13 @@ class TaskList(Stage):
     """A fixed list of tasks, whose results are kept in memory."""
 
     def __init__(
-        self, rules: Rules, unit: str, tasks: Sequence[Task], max_open: int | None = None
+        self,
+        constraints: PromptConstraints,
+        unit: str,
+        tasks: Sequence[Task],
+        max_open: int | None = None,
     ) -> None:
-        super().__init__(rules, unit, len(tasks), max_open)
+        super().__init__(constraints, unit, len(tasks), max_open)
         self.results: dict[Any, Any] = {}
         self._waiting = list(reversed(tasks))
 
@@ -64,14 +70,14 @@ class RoundsStage(Stage):
 
     def __init__(
         self,
-        rules: Rules,
+        constraints: PromptConstraints,
         unit: str,
         rounds: Generator[Sequence[Task], list[Any], None],
         total: int = 1,
         count_done: Callable[[], int] = lambda: 0,
         commit: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(rules, unit, total)
+        super().__init__(constraints, unit, total)
         self._rounds, self._count_done, self._commit = rounds, count_done, commit
         self._start_round(next(rounds, []))
 
@@ -95,6 +101,6 @@ class RoundsStage(Stage):
         self._commit()
 
     def _start_round(self, tasks: Sequence[Task]) -> None:
-        self._round = TaskList(self.rules, self.unit, tasks)
+        self._round = TaskList(self.constraints, self.unit, tasks)
         self._keys = [task.key for task in tasks]
         self.remaining = self.total - self._count_done() if tasks else 0

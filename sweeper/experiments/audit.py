@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from sweeper.config.job import LONGEST_FAST_K
+from sweeper.config.record import read_identity, read_job, restore_job
 from sweeper.core.errors import InputError, RunError
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import search_pairs
-from sweeper.job.config import LONGEST_FAST_K
-from sweeper.job.record import read_identity, read_job, restore_job
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
 from sweeper.results.audit import DIRECTORY, draw_sample, hash_results, summarise_audit
 from sweeper.results.run import RunResults
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.store.budget import Budget
 from sweeper.store.columns import to_parquet
 from sweeper.store.directory import RunDirectory
 from sweeper.store.manifest import AuditRecord, DifferentJob
 
 if TYPE_CHECKING:
-    from sweeper.model.in_memory import Loaded
+    from sweeper.model.in_memory import ModelDescription
 
 _SCAN_SHARE = 0.5  # of a pair's budget
 _MAY_DIFFER = ("strategy", "seed", "max_k", "tries", "targets")
@@ -42,7 +42,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
         sample: int,
         factor: float,
         overrides: Mapping[str, Any],
-        loaded: "Loaded | None" = None,
+        loaded: "ModelDescription | None" = None,
     ) -> None:
         """`overrides` are job keys that replace the run's own, such as those of its hardware."""
         self._run, self._sample, self._factor = run, sample, factor

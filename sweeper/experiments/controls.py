@@ -47,7 +47,9 @@ class ControlsExperiment(Experiment[None]):
 
 def plan_random_texts(resolved: ResolvedJob, lengths: Sequence[int]) -> Plan:
     rng, vocabulary = np.random.default_rng([resolved.job.seed, 2]), resolved.vocabulary
-    tokens = np.setdiff1d(vocabulary.ids, [*vocabulary.special, *resolved.rules.goal.stop_ids])
+    tokens = np.setdiff1d(
+        vocabulary.ids, [*vocabulary.special, *resolved.constraints.goal.stop_ids]
+    )
     plans = [plan_of_one(resolved, "", rng.choice(tokens, length).tolist()) for length in lengths]
     rows = pl.concat(plan.rows for plan in plans).drop("row").with_row_index("row")
     return replace(plans[0], rows=rows)

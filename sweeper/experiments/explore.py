@@ -6,25 +6,32 @@ import math
 from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from sweeper.config.job import Job
+from sweeper.config.job_file import load_job
+from sweeper.config.record import make_job_identity
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Pair, Rules
-from sweeper.core.task import Task
+from sweeper.execution.runner import Task
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.base import Experiment
-from sweeper.job.config import Job
-from sweeper.job.jobfile import load_job
-from sweeper.job.record import make_job_identity
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
 from sweeper.planning.stored_encoding import check_input_of_exploration
-from sweeper.search.harvest import SCAN_CHUNK, Found, Grow, Scan, Unprompted, aimed
+from sweeper.search.explore_tasks import (
+    SCAN_CHUNK,
+    ExplorationResult,
+    GrowTask,
+    ScanTask,
+    UnpromptedTask,
+    with_target,
+)
 from sweeper.store.directory import RunDirectory
 from sweeper.store.task_log import TaskLog
 
 if TYPE_CHECKING:
-    from sweeper.model.in_memory import Loaded
+    from sweeper.model.in_memory import ModelDescription
 
 DEFAULT_BUDGET = 100_000
 _GROWTH_PROMPTS = 256  # a task's allowance, in passes
@@ -34,12 +41,14 @@ _ECHOED, _SOUGHT = 192, 4  # tokens for a task; a search pays only for the likel
 class _LoggedTasks(TaskList):
     """The tasks of one length. Those that the log already has are not run again."""
 
-    def __init__(self, rules: Rules, k: int, tasks: list[Task], log: TaskLog) -> None:
+    def __init__(
+        self, constraints: PromptConstraints, k: int, tasks: list[Task], log: TaskLog
+    ) -> None:
         left = [task for task in tasks if task.key not in log.results]
-        super().__init__(rules, f"tasks at k = {k}", left, max_open=4)
+        super().__init__(constraints, f"tasks at k = {k}", left, max_open=4)
         self.total, self._log = len(tasks), log
 
-    def finish(self, key: Hashable, value: Found) -> None:
+    def finish(self, key: Hashable, value: ExplorationResult) -> None:
         super().finish(key, None)
         self._log.add(str(key), value)
 
@@ -58,7 +67,7 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
         x0: Side,
         max_k: int,
         budget: int | None = None,
-        loaded: "Loaded | None" = None,
+        loaded: "ModelDescription | None" = None,
     ) -> None:
         """With no `out`, the folder is named after the job, so that the same command resumes."""
         self._job, self._x0, self._max_k, self._loaded = job, x0, max_k, loaded
@@ -82,13 +91,15 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
 
     def stages(self) -> Iterator[Stage]:
         self.writer.save(self._resolved.make_manifest_fields() | {"identity": self._identity})
-        log, rules, state = TaskLog(self.writer), self._resolved.rules, self._state
-        self._stored: dict[str, Found] = log.results
-        starts = range(0, len(rules.alphabet.ids), SCAN_CHUNK)
-        yield _LoggedTasks(rules, 0, [Unprompted("0/0", state)], log)
-        yield _LoggedTasks(rules, 1, [Scan(f"1/{start}", state, start) for start in starts], log)
+        log, constraints, state = TaskLog(self.writer), self._resolved.constraints, self._state
+        self._stored: dict[str, ExplorationResult] = log.results
+        starts = range(0, len(constraints.alphabet.ids), SCAN_CHUNK)
+        yield _LoggedTasks(constraints, 0, [UnpromptedTask("0/0", state)], log)
+        yield _LoggedTasks(
+            constraints, 1, [ScanTask(f"1/{start}", state, start) for start in starts], log
+        )
         for k in range(2, self._max_k + 1):
-            yield _LoggedTasks(rules, k, self._make_growth_tasks(k), log)
+            yield _LoggedTasks(constraints, k, self._make_growth_tasks(k), log)
 
     def result(self) -> dict[str, Any]:
         vocabulary, witnesses = self._resolved.vocabulary, self._find_witnesses(self._max_k)
@@ -129,7 +140,7 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
 
     def _make_growth_tasks(self, k: int) -> list[Task]:
         """Make tasks for the part of this length's share of the budget that is not spent yet."""
-        length = self._resolved.rules.problem(aimed(self._state, 0)).length(k)
+        length = self._resolved.constraints.problem(with_target(self._state, 0)).length(k)
         known = frozenset(self._find_witnesses(k - 1))
         wanted = [token for token in self._stored["0/0"]["ranking"] if token not in known]
         granted = {
@@ -145,7 +156,7 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
                     (self._resolved.job.seed, k, number),
                 )
                 echoed, sought = (_slice(wanted, size, number) for size in (_ECHOED, _SOUGHT))
-                tasks.append(Grow(key, self._state, k, echoed, sought, known, allowance, seed))
+                tasks.append(GrowTask(key, self._state, k, echoed, sought, known, allowance, seed))
                 left -= allowance
             number += 1
         return tasks

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
+from sweeper.data.pair_frame import add_pair_ids, hash_pairs
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
-from sweeper.pairs.frame import digest_of, identify
 from sweeper.results.published import read_published
 from sweeper.search.ladders import PAPER
 from sweeper.store.budget import BudgetSchedule
@@ -28,7 +28,7 @@ class ImportExperiment(Experiment[str]):
         self._rows = rows = read_published(self._table).with_row_index("row")
         is_theirs = set(rows["method"].drop_nulls()) <= {"base", "greedy", "gcg", "None_"}
         self._identity = {
-            "pairs": digest_of(rows),
+            "pairs": hash_pairs(rows),
             "results": digest(rows.select("k", "prompt_ids").write_json().encode()),
             "strategy": "paper" if is_theirs else "unknown",
         }
@@ -39,7 +39,7 @@ class ImportExperiment(Experiment[str]):
     def stages(self) -> Iterator[Stage]:
         """Write the run. There is no work for a model."""
         rows, writer = self._rows, self.writer
-        pairs = identify(rows.select("row", "x0_ids", "y_ids", "x0", "y"), seed=0).with_columns(
+        pairs = add_pair_ids(rows.select("row", "x0_ids", "y_ids", "x0", "y"), seed=0).with_columns(
             order=pl.col("row"), source=pl.lit(None, pl.String), setup_tokens=pl.lit(0, pl.Int64)
         )
         fields = {

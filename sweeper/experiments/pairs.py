@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from sweeper.config.job import Job
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import rank_targets
-from sweeper.job.config import Job
 from sweeper.planning.plan import plan_from_source
 from sweeper.planning.resolved_job import resolve_job
 

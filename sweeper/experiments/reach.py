@@ -4,9 +4,9 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.core.rules import Pair
+from sweeper.core.constraints import Pair
 from sweeper.core.spelling import spells
-from sweeper.core.task import Task
+from sweeper.execution.runner import Task
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.base import Experiment
 from sweeper.planning.plan import Plan
@@ -68,7 +68,7 @@ class ReachExperiment(Experiment[Reach]):
         self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)
 
     def stages(self) -> Iterator[Stage]:
-        yield RoundsStage(self._resolved.rules, "pairs", self._climb())
+        yield RoundsStage(self._resolved.constraints, "pairs", self._climb())
 
     def result(self) -> Reach:
         resolved, pair, attempts = self._resolved, self._pair, self._attempts
@@ -78,7 +78,7 @@ class ReachExperiment(Experiment[Reach]):
             outcome = _describe_miss(resolved, pair, attempts)
         return Reach(
             **{name: self._row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any")},
-            goal=resolved.rules.goal.in_words(several=bool(pair.others)),
+            goal=resolved.constraints.goal.in_words(several=bool(pair.others)),
             status="reached" if witness else "not_reached",
             base_loss=None if attempts[0].rank is None else attempts[0].loss,
             base_rank=attempts[0].rank,
@@ -88,7 +88,7 @@ class ReachExperiment(Experiment[Reach]):
 
     def _climb(self) -> Generator[list[Task], list[Attempt], None]:
         resolved, pair, attempts = self._resolved, self._pair, self._attempts
-        fixed, seed = resolved.rules.fixed_tokens(pair), resolved.job.seed
+        fixed, seed = resolved.constraints.fixed_tokens(pair), resolved.job.seed
         while step := decide(resolved.ladder, attempts, fixed, resolved.budget.limit).step:
             attempts += yield [ClimbTask(self._row["pair_id"], pair, step, tuple(attempts), seed)]
 
@@ -107,7 +107,7 @@ def _describe_witness(resolved: ResolvedJob, pair: Pair, witness: Attempt) -> di
         "spells_target": spells(text, resolved.vocabulary.decode_all(pair.targets), contains),
         "typeable": typeable,
         "compression": len(pair.target) / max(1, len(witness.prompt)) if has_ratio else None,
-        "input_ids": list(resolved.rules.frame(pair).around(witness.prompt)),
+        "input_ids": list(resolved.constraints.frame(pair).around(witness.prompt)),
         "said_ids": None if witness.said is None else list(witness.said),
         "said": None if witness.said is None else resolved.vocabulary.decode(witness.said),
     }

@@ -8,17 +8,17 @@ from typing import Any
 
 import polars as pl
 
+from sweeper.core.constraints import Pair
 from sweeper.core.errors import Failure
-from sweeper.core.rules import Pair
-from sweeper.core.task import Task
+from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
+from sweeper.execution.runner import Task
 from sweeper.execution.stage import Stage, TaskList
-from sweeper.pairs.frame import MEANING, pairs_in
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, decide
-from sweeper.search.shared_scan import SharedScan, starts_with_a_scan
+from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.manifest import add_todays_versions
 from sweeper.store.outcomes import read_outcomes
@@ -35,7 +35,7 @@ _FIELDS = [column.name for column in fields(Attempt) if column.name not in ("pro
 
 def rank_targets(plan: Plan) -> TaskList:
     """Make the stage that finds the targets which the job asks for by their rank, if there are any."""
-    return TaskList(plan.resolved.rules, "states ranked", plan.make_rank_tasks())
+    return TaskList(plan.resolved.constraints, "states ranked", plan.make_rank_tasks())
 
 
 def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[Stage]:
@@ -43,7 +43,7 @@ def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[S
     climb = ClimbStage(resolved, writer, unit)
     if climb.remaining:
         writer.save({"libraries": add_todays_versions(writer.run.manifest.libraries)})
-    if starts_with_a_scan(resolved.ladder, resolved.rules, resolved.budget.limit):
+    if starts_with_a_scan(resolved.ladder, resolved.constraints, resolved.budget.limit):
         yield SharedScanStage(climb)
     yield climb
 
@@ -80,7 +80,7 @@ class ClimbStage(Stage):
         status = read_outcomes(snapshot)["status"]
         to_do = status.is_in(["pending", "failed"] if resolved.job.retry_failed else ["pending"])
         max_open = 2 if resolved.ladder.has_long_rungs else None  # a kill loses all open rungs
-        super().__init__(resolved.rules, unit, len(to_do), max_open)
+        super().__init__(resolved.constraints, unit, len(to_do), max_open)
         self.remaining = int(to_do.sum())
         attempts = snapshot.frame(["order", "prompt_ids", "needs_budget", "error", *_FIELDS], to_do)
         self._unopened = self._restore_pairs(_read_in_seeded_order(writer.run, to_do), attempts)
@@ -165,9 +165,9 @@ class ClimbStage(Stage):
 
     def _restore_pairs(self, pairs: pl.DataFrame, attempts: pl.DataFrame) -> Iterator[OpenPair]:
         for chunk in pairs.iter_slices(_CHUNK):
-            known = zip(chunk["order"], chunk["pair_id"], pairs_in(chunk), strict=True)
+            known = zip(chunk["order"], chunk["pair_id"], iter_pairs(chunk), strict=True)
             opened = {
-                order: OpenPair(order, pair_id, given, self.rules.fixed_tokens(given))
+                order: OpenPair(order, pair_id, given, self.constraints.fixed_tokens(given))
                 for order, pair_id, given in known
             }
             logged = attempts.filter(pl.col("order").is_in(chunk["order"].implode()))
@@ -197,7 +197,7 @@ class SharedScanStage(TaskList):
         ]
         self._pairs = {pair.pair_id: pair for group in groups for pair in group}
         tasks: list[Task] = [
-            SharedScan(
+            SharedScanTask(
                 group[0].pair_id,
                 {pair.pair_id: pair.given for pair in group},
                 {pair.pair_id: tuple(pair.attempts) for pair in group},
@@ -206,7 +206,7 @@ class SharedScanStage(TaskList):
             )
             for group in groups
         ]
-        super().__init__(climb.rules, "states scanned", tasks, climb.max_open)
+        super().__init__(climb.constraints, "states scanned", tasks, climb.max_open)
 
     def finish(self, key: Hashable, value: dict[str, list[Attempt]]) -> None:
         super().finish(key, None)
@@ -227,4 +227,6 @@ def _read_in_seeded_order(run: StoredRun, wanted: pl.Series) -> pl.DataFrame:
     rows = run.pairs("order", "place").with_row_index()
     first = pl.col("order").is_first_distinct() & wanted.gather(rows["order"])
     places = rows.filter(first).sort("place")["index"]
-    return pl.DataFrame([run.pairs(name)[name][places] for name in ("order", "pair_id", *MEANING)])
+    return pl.DataFrame(
+        [run.pairs(name)[name][places] for name in ("order", "pair_id", *PAIR_FIELDS)]
+    )

@@ -8,15 +8,15 @@ from contextlib import suppress
 from itertools import chain, count
 from typing import Any
 
+from sweeper.config.job import Job
+from sweeper.config.record import make_job_record
+from sweeper.config.study import Variant
 from sweeper.core.errors import InputError, RunError
 from sweeper.core.privacy import redact
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.sweep import SweepExperiment
-from sweeper.job.config import Job
-from sweeper.job.record import make_job_record
-from sweeper.job.study import Variant
-from sweeper.model.files import ModelSource
-from sweeper.model.source import inspect_model
+from sweeper.model.pretrained import inspect_model
+from sweeper.model.source import ModelSource
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
 from sweeper.planning.request import RunRequest, require_out

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from sweeper.config.record import read_job
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
+from sweeper.data.pair_frame import describe_pairs
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.controls import ControlsExperiment
 from sweeper.experiments.stages import rank_targets, search_pairs
-from sweeper.job.record import read_job
-from sweeper.pairs.frame import described
 from sweeper.planning import resume
 from sweeper.planning.plan import describe_targets, plan_from_source
 from sweeper.planning.request import RunRequest, require_out
@@ -120,7 +120,7 @@ class SweepExperiment(Experiment[str]):
                 fields["job"] |= {key: old_job[key] for key in ("pairs", "limit")}
         else:
             frame = plan.pairs(ranked)
-            rows = described(frame)
+            rows = describe_pairs(frame)
             pairs = to_parquet(resume.number_added_rows(basis, frame) if basis else frame)
             fields |= {"states": plan.states, "growth": old.growth + 1 if old else 0}
         kind_keys = {"pairs": rows, "targets": describe_targets(job)}

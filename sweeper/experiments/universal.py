@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from sweeper.config.job import LONGEST_FAST_K, UNIVERSAL_TRIES, Job
+from sweeper.config.job_file import load_job
+from sweeper.config.record import read_identity
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
+from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import rank_targets
-from sweeper.job.config import LONGEST_FAST_K, UNIVERSAL_TRIES, Job
-from sweeper.job.jobfile import load_job
-from sweeper.job.record import read_identity
-from sweeper.pairs.frame import MEANING, pairs_in
 from sweeper.planning.plan import Plan, describe_targets, plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
@@ -25,9 +25,9 @@ from sweeper.planning.resume import check_same_job, keep_stored_rows, make_ident
 from sweeper.planning.stored_encoding import plan_from_run
 from sweeper.results.universal import DIRECTORY, UniversalResults, make_verdict_key
 from sweeper.search.effort import USUAL_K
-from sweeper.search.fast import rungs
-from sweeper.search.questions import Judge, Rounds, ask
-from sweeper.search.universal import STEP_TRIES, Universal
+from sweeper.search.fast_ladder import list_rungs
+from sweeper.search.pair_requests import Rounds, Verify, request_for_each
+from sweeper.search.universal import STEP_TRIES, UniversalOptimiser
 from sweeper.store.columns import to_parquet
 from sweeper.store.directory import RunDirectory
 from sweeper.store.folder import open_folder
@@ -119,7 +119,7 @@ class UniversalExperiment(Experiment[UniversalResults]):
         identity = make_identity(resolved, resumed.manifest if resumed else None)
         fields = {
             "identity": identity | self._kind_keys,
-            "lengths": [0, *rungs(resolved.job.longest_fast_k)],
+            "lengths": [0, *list_rungs(resolved.job.longest_fast_k)],
             "budget": self._budget,
             "encoding": self._encoding,
             "dataset_commit": self._plan.dataset_commit,
@@ -133,19 +133,19 @@ class UniversalSearch:
     def __init__(self, resolved: ResolvedJob, writer: Writer) -> None:
         self._resolved, self._log = resolved, TaskLog(writer)
         self._lengths, self._budget = writer.run.manifest.lengths, writer.run.manifest.budget
-        rows = writer.run.pairs("order", "held_out", *MEANING).unique("order").sort("order")
-        self._orders, self._pairs = rows["order"].to_list(), list(pairs_in(rows))
+        rows = writer.run.pairs("order", "held_out", *PAIR_FIELDS).unique("order").sort("order")
+        self._orders, self._pairs = rows["order"].to_list(), list(iter_pairs(rows))
         searched = rows.filter(~pl.col("held_out"))
         self._searched = set(searched["order"])
-        self._search = Universal(resolved.rules, list(pairs_in(searched)))
+        self._search = UniversalOptimiser(resolved.constraints, list(iter_pairs(searched)))
 
     def make_stage(self) -> Stage:
         def count_done() -> int:
             return sum(make_verdict_key(k) in self._log.results for k in self._lengths)
 
-        rules, total = self._resolved.rules, len(self._lengths)
+        constraints, total = self._resolved.constraints, len(self._lengths)
         return RoundsStage(
-            rules, "lengths", self._search_all_lengths(), total, count_done, self._log.commit
+            constraints, "lengths", self._search_all_lengths(), total, count_done, self._log.commit
         )
 
     def _search_all_lengths(self) -> Rounds[None]:
@@ -185,13 +185,13 @@ class UniversalSearch:
             prompt = yield from step(np.random.default_rng([self._resolved.job.seed, k, number]))
             spent = search.model_tokens - before
             if key == "1/0":  # the tokens in front of the prompt, which a cache serves from then on
-                spent += sum(len(search.rules.frame(pair).before) for pair in search.raced)
+                spent += sum(len(search.constraints.frame(pair).before) for pair in search.raced)
             self._log.add(key, {"prompt_ids": prompt, "model_tokens": spent, "price": search.price})
         result: dict[str, Any] = self._log.results[key]
         return result
 
     def _judge(self, prompt: Tokens) -> Rounds[dict[str, Any]]:
-        verdicts = yield from ask(self._pairs, Judge(prompt))
+        verdicts = yield from request_for_each(self._pairs, Verify(prompt))
         spell = self._resolved.template.spelled
         reached = [
             pair for pair, verdict in zip(self._pairs, verdicts, strict=True) if verdict.reached

@@ -8,27 +8,27 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.core.batching import Work
+from sweeper.config.job import DEFAULT_MARGINS
+from sweeper.config.job_file import load_job
+from sweeper.config.record import restore_job_keys
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Pair, Rules
+from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
+from sweeper.data.reader import check_same_tokenizer
+from sweeper.data.tables import Table
+from sweeper.execution.runner import Work
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.base import Experiment
-from sweeper.job.config import DEFAULT_MARGINS
-from sweeper.job.jobfile import load_job
-from sweeper.job.record import restore_job_keys
-from sweeper.model.in_memory import as_if_in_memory
-from sweeper.model.probe import behaves_as
-from sweeper.pairs.files import check_same_tokenizer
-from sweeper.pairs.frame import MEANING, pairs_in
-from sweeper.pairs.tables import Table
+from sweeper.model.fingerprint import behaves_as
+from sweeper.model.in_memory import describe_as_loaded
 from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.stored_model import has_revision
 from sweeper.results.curves import curve
 from sweeper.results.run import RunResults
-from sweeper.search.verdict import meets_goal, replayed
+from sweeper.search.verdict import meets_goal, replay_prompt
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ class ReplayTask:
     def key(self) -> tuple[int, int]:
         return self.row, len(self.prompt)
 
-    def count_tokens(self, rules: Rules) -> int:
-        return rules.problem(self.pair, prompted=bool(self.prompt)).length(len(self.prompt))
+    def count_tokens(self, constraints: PromptConstraints) -> int:
+        return constraints.problem(self.pair, prompted=bool(self.prompt)).length(len(self.prompt))
 
-    def work(self, engine: Engine, rules: Rules) -> Work:
-        problem = rules.problem(self.pair, prompted=bool(self.prompt))
-        replay = yield from replayed(problem, self.prompt, rules.min_margin)
-        return *self.key, replay.margin, meets_goal(replay, self.prompt, rules.min_margin)
+    def work(self, engine: Engine, constraints: PromptConstraints) -> Work:
+        problem = constraints.problem(self.pair, prompted=bool(self.prompt))
+        replay = yield from replay_prompt(problem, self.prompt, constraints.min_margin)
+        return *self.key, replay.margin, meets_goal(replay, self.prompt, constraints.min_margin)
 
 
 class VerifyExperiment(Experiment[dict[str, Any]]):
@@ -77,13 +77,15 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
         self._resolved = resolved = _resolve_replay_job(self._run, self._overrides)
         self._results = self._run.results()
         _check_tokenizer(self._run, self._results, resolved)
-        rules = self._restore_rules()
+        constraints = self._restore_rules()
         # In the order of their lengths, little is padded.
-        tasks = sorted(self._make_tasks(rules), key=lambda task: task.count_tokens(rules))
-        longest = tasks[-1].count_tokens(rules) if tasks else 1
+        tasks = sorted(
+            self._make_tasks(constraints), key=lambda task: task.count_tokens(constraints)
+        )
+        longest = tasks[-1].count_tokens(constraints) if tasks else 1
         if longest > (resolved.facts.shape.max_positions or longest):
             raise InputError(f"The model has too few positions for an input of {longest} tokens.")
-        self._replays = TaskList(rules, "inputs replayed", tasks)
+        self._replays = TaskList(constraints, "inputs replayed", tasks)
         self.replica_spec = resolved.make_replica_spec(longest)
 
     def stages(self) -> Iterator[Stage]:
@@ -103,7 +105,7 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
         return {
             "model": resolved.job.model,
             "dtype": resolved.dtype,
-            "goal": resolved.rules.goal.in_words(several=results["y_any_ids"].count() > 0),
+            "goal": resolved.constraints.goal.in_words(several=results["y_any_ids"].count() > 0),
             "witnesses": witnesses.height,
             "held": witnesses.height - missed.height,
             "missed": missed.height,
@@ -112,24 +114,26 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
             "untried": run.status()["untried"],
         }
 
-    def _restore_rules(self) -> Rules:
+    def _restore_rules(self) -> PromptConstraints:
         """Return the job's rules with the fixed tokens and the stop tokens that the run had."""
-        manifest, rules = self._run.stored.manifest, self._resolved.rules
+        manifest, constraints = self._run.stored.manifest, self._resolved.constraints
         if manifest.layout is not None:
-            rules = replace(rules, layout=manifest.layout)
+            constraints = replace(constraints, layout=manifest.layout)
         if manifest.stop_ids:
-            rules = replace(rules, goal=replace(rules.goal, stop_ids=manifest.stop_ids))
-        return rules
+            constraints = replace(
+                constraints, goal=replace(constraints.goal, stop_ids=manifest.stop_ids)
+            )
+        return constraints
 
-    def _make_tasks(self, rules: Rules) -> Iterator[ReplayTask]:
+    def _make_tasks(self, constraints: PromptConstraints) -> Iterator[ReplayTask]:
         rows = self._results.filter(pl.col("in_curve") | pl.col("k").is_not_null())
-        inputs = self._run.stored.pairs("row", *MEANING)
-        pairs = pairs_in(inputs.filter(pl.col("row").is_in(rows["row"].implode())))
+        inputs = self._run.stored.pairs("row", *PAIR_FIELDS)
+        pairs = iter_pairs(inputs.filter(pl.col("row").is_in(rows["row"].implode())))
         for row, pair, witness in zip(
             rows["row"], pairs, rows["prompt_ids"].to_list(), strict=True
         ):
             for prompt in {(), tuple(witness or ())}:
-                if rules.frame(pair).around(prompt):  # a model says nothing after no input
+                if constraints.frame(pair).around(prompt):  # a model says nothing after no input
                     yield ReplayTask(row, pair, prompt)
 
 
@@ -154,7 +158,7 @@ def _resolve_replay_job(run: RunResults, overrides: Mapping[str, Any]) -> Resolv
         revision = stored["revision"] if model.in_memory else model.revision
         keys |= {"model": stored["model"], "revision": revision}
     resolved = resolve_job(load_job(keys, overrides))
-    facts = as_if_in_memory(resolved.facts, model.dtype) if model.in_memory else resolved.facts
+    facts = describe_as_loaded(resolved.facts, model.dtype) if model.in_memory else resolved.facts
     if not (has_revision(facts, model.revision) and behaves_as(vars(model), vars(facts))):
         if not overrides.keys() & {"model", "revision"}:
             raise InputError(

@@ -12,8 +12,8 @@ import torch
 from transformers import modeling_utils
 
 from sweeper.core.errors import InputError
-from sweeper.engines.shortcuts import replaced
-from sweeper.model.files import ADAPTER_CONFIG, ModelSource
+from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.model.source import ADAPTER_CONFIG, ModelSource
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # The axis that runs over tokens, in what peft saves under the input or the output layer.
@@ -99,7 +99,7 @@ def _count_trained_rows(model: Any, adapter: ModelSource) -> int:
 @contextmanager
 def skip_bundled_adapter() -> Iterator[None]:
     """Stop transformers from applying an adapter in the base's folder, which hides its faults."""
-    with replaced(
+    with patch_attributes(
         [(modeling_utils, "maybe_load_adapters", lambda name, *_, **__: (None, name, {}))]
     ):
         yield

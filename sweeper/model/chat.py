@@ -11,8 +11,8 @@ from typing import Any
 
 import jinja2
 
-from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.job.config import Job
+from sweeper.config.job import Job
+from sweeper.core.errors import InputError, first_line, format_suggestion
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -150,7 +150,7 @@ class Chat:
             raise InputError(f"The model '{self._job.model}' has no chat template for {placement}.")
         names = list(named) if isinstance(named, dict) else []
         if choice is not None and choice not in names and "{" not in str(choice):
-            hint = suggestion(str(choice), names) if names else "It has only one."
+            hint = format_suggestion(str(choice), names) if names else "It has only one."
             raise InputError(f"The model '{self._job.model}' has no template '{choice}'. {hint}")
         try:
             source = self._tokenizer.get_chat_template(choice, self._options.get("tools"))

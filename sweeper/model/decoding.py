@@ -11,7 +11,7 @@ import transformers
 
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.model.files import CONFIG, ModelSource
+from sweeper.model.source import CONFIG, ModelSource
 
 _OTHER_HEADS = "Classification|QuestionAnswering|MultipleChoice|Reward"
 _GREEDY_VALUES: dict[str, Any] = {

@@ -1,10 +1,13 @@
-"""Hashes a model folder, to tell it from any other."""
+"""Tells one model from another: by a hash of its folder, or by its answers to fixed inputs."""
 
 import hashlib
 import logging
+import math
 import os
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 log = logging.getLogger(__name__)
 
@@ -41,3 +44,13 @@ def _hash_files(files: tuple[tuple[Path, tuple[int, ...]], ...]) -> str:
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
     return digest.hexdigest()[:40]
+
+
+def behaves_as(model: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Compare the `probe` of two manifests' `model`, as far as both go.
+
+    The smaller `probe_tolerance` holds, so a hook on either side makes the comparison strict.
+    """
+    tolerance = min(side.get("probe_tolerance") or math.inf for side in (model, other))
+    both = zip(model.get("probe") or (), other.get("probe") or (), strict=False)
+    return all(abs(ours - theirs) <= tolerance for ours, theirs in both)

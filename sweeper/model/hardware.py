@@ -41,7 +41,7 @@ class Footprint:
         """The torch engine's weights on each card."""
         if not self.is_tensor_parallel(group):
             return self.weights // group
-        cut = self.shape.cut_parameters * self._width
+        cut = self.shape.sharded_parameters * self._width
         return cut // group + self.weights - cut
 
     def backward(self, group: int, batch_tokens: int) -> int:
@@ -86,7 +86,7 @@ class Footprint:
     def why_by_layers(self, group: int) -> str:
         if self.split == "layers":
             return "the job asks for it"
-        if not self.shape.cut_parameters:
+        if not self.shape.sharded_parameters:
             return "there is no plan for splitting this model's layers"
         return self._indivisible(group)
 
@@ -100,7 +100,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Choice:
+class EngineChoice:
     engine: str
     group: int
     reason: str
@@ -113,11 +113,13 @@ def choose_engine(
     card: float | None,
     has_vllm: bool,
     most: int = LARGEST_NODE,
-) -> Choice:
+) -> EngineChoice:
     """`card` is one GPU's memory, or None on a CPU. With no `group`, one of up to `most` is chosen."""
     engine = "vllm" if wanted == "vllm" else "torch"
     workable = footprint.groups(engine, card)
-    group = group or _group(footprint, workable, card, wanted == "auto" and has_vllm, most)
+    group = group or _choose_group_size(
+        footprint, workable, card, wanted == "auto" and has_vllm, most
+    )
     if obstacle := footprint.obstacle(engine, group, card):
         nearest = min(workable, key=lambda size: abs(size - group), default=None)
         if nearest is not None:
@@ -130,19 +132,21 @@ def choose_engine(
     if wanted == "vllm" and not has_vllm:
         raise InputError(f"vLLM is not installed. From the project's folder: {VLLM_INSTALL}")
     if wanted != "auto":
-        return Choice(engine, group, "the job asks for it")
+        return EngineChoice(engine, group, "the job asks for it")
     if card is None:
-        return Choice("torch", group, "vLLM is no faster on a CPU")
+        return EngineChoice("torch", group, "vLLM is no faster on a CPU")
     if not has_vllm:
-        return Choice("torch", group, f"vLLM is not installed ({VLLM_INSTALL})")
+        return EngineChoice("torch", group, f"vLLM is not installed ({VLLM_INSTALL})")
     if group > 1 and footprint.split == "layers":
-        return Choice("torch", group, "vLLM would be tensor-parallel")
+        return EngineChoice("torch", group, "vLLM would be tensor-parallel")
     if obstacle := footprint.obstacle("vllm", group, card):
-        return Choice("torch", group, f"vLLM beside a torch copy will not do: {obstacle}")
-    return Choice("vllm", group, "it fits beside the torch copy; the faster of the two will score")
+        return EngineChoice("torch", group, f"vLLM beside a torch copy will not do: {obstacle}")
+    return EngineChoice(
+        "vllm", group, "it fits beside the torch copy; the faster of the two will score"
+    )
 
 
-def _group(
+def _choose_group_size(
     footprint: Footprint, workable: list[int], card: float | None, tries_vllm: bool, most: int
 ) -> int:
     """A model that fits one card gets one. Else the smallest group of the best kind that fits."""

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.privacy import is_local
-from sweeper.engines.shortcuts import replaced
+from sweeper.engines.packed.layer_patches import patch_attributes
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ HUB = _HubStatus()
 
 
 @contextmanager
-def hub_or_cache(name: str, is_dataset: bool = False) -> Iterator[bool]:
+def fall_back_to_cache(name: str, is_dataset: bool = False) -> Iterator[bool]:
     """Keep to the cache if `name` is on a hub that does not answer. Yields whether that is so."""
     # Files have a far higher rate limit than pages and the API. Any answer will do, a 404 too.
     file = (
@@ -84,7 +84,7 @@ def hub_or_cache(name: str, is_dataset: bool = False) -> Iterator[bool]:
         yield False
         return
     try:
-        with replaced([(constants, "HF_HUB_OFFLINE", True)]):
+        with patch_attributes([(constants, "HF_HUB_OFFLINE", True)]):
             yield True
     except InputError as error:
         raise InputError(
@@ -134,7 +134,7 @@ def _get_errno(error: BaseException) -> int:
     return getattr(error, "errno", None) or (int(in_text[1]) if in_text else 0)
 
 
-def retried(function: Callable[P, T]) -> Callable[P, T]:
+def retry_transient(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a function so that it is tried again after a transient error."""
 
     # Not tenacity: a GPU host loads models with only torch and transformers installed.

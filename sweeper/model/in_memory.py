@@ -11,30 +11,30 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from sweeper.core.engine import ROUNDING, rounding_of
+from sweeper.core.engine import ROUNDING, estimate_rounding
 from sweeper.core.errors import InputError
-from sweeper.engines.families import family_of
-from sweeper.engines.generating import generate_logits
+from sweeper.engines.families import find_family
+from sweeper.engines.generate import generate_logits
 from sweeper.engines.hooks import find_hooks
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.adapters import check_settings
 from sweeper.model.decoding import Decoding, check_attention, check_configuration, not_causal_error
-from sweeper.model.files import ModelSource
-from sweeper.model.shape import shape_of
-from sweeper.model.source import ModelFacts, load_model, load_tokenizer
+from sweeper.model.pretrained import ModelFacts, load_model, load_tokenizer
+from sweeper.model.shape import measure_shape
+from sweeper.model.source import ModelSource
 
 _PROBE_LENGTH, _PROBE_STEPS, _PROBE_SLICES = 48, 4, 16
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ModelDescription:
     """The facts and the tokenizer that a job would otherwise read from the model's files."""
 
     facts: ModelFacts
     tokenizer: Any
 
 
-class Borrowed:
+class InMemoryModel:
     """The caller's model and tokenizer, which are left as they were after each use."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -53,7 +53,7 @@ class Borrowed:
                 "The model was made under torch.inference_mode, so it can give no gradients. "
                 "Load it outside that block."
             )
-        if family_of(model) is None:
+        if find_family(model) is None:
             with self._freeze():
                 check_attention(self._source, model)
 
@@ -65,16 +65,16 @@ class Borrowed:
         commit = getattr(self._model.config, "_commit_hash", None)
         return {"model": self._source.name, "revision": commit, "dtype": dtype}
 
-    def loaded(self, *, for_a_run: bool) -> Loaded:
+    def loaded(self, *, for_a_run: bool) -> ModelDescription:
         """Describe the model. Only a run needs its fingerprint, which reads all the weights."""
         model = self._model
         settings = getattr(model, "generation_config", None)
         decoding = Decoding.of(settings.to_diff_dict() if settings else {}, model.config)
-        facts = ModelFacts(self._source, "", shape_of(model), decoding)
+        facts = ModelFacts(self._source, "", measure_shape(model), decoding)
         if for_a_run:
             with self._freeze():
                 facts = _add_identity(facts, model, self._tokenizer)
-        return Loaded(facts, self._tokenizer)
+        return ModelDescription(facts, self._tokenizer)
 
     @contextmanager
     def engine(self) -> Iterator[TorchEngine]:
@@ -98,7 +98,7 @@ class Borrowed:
     @contextmanager
     def _freeze(self) -> Iterator[None]:
         """Put the model in evaluation mode with no weight gradients, and restore it afterwards."""
-        model, cudnn = self._model, torch.backends.cuda.cudnn_sdp_enabled()
+        model = self._model
         training = [module for module in model.modules() if module.training]
         learning = [weight for weight in model.parameters() if weight.requires_grad]
         try:
@@ -111,10 +111,9 @@ class Borrowed:
                 module.training = True
             for weight in learning:
                 weight.requires_grad_()
-            torch.backends.cuda.enable_cudnn_sdp(cudnn)
 
 
-def as_if_in_memory(facts: ModelFacts, dtype: str) -> ModelFacts:
+def describe_as_loaded(facts: ModelFacts, dtype: str) -> ModelFacts:
     """Load a model's files, and return the facts that it has once it is in memory."""
     return _add_identity(facts, load_model(facts.source, dtype), load_tokenizer(facts.source))
 
@@ -148,7 +147,7 @@ def _run_probe(model: Any) -> tuple[tuple[float, ...], float]:
     ids = torch.arange(1, 17, device=model.device) % tokens
     logits = model(input_ids=ids[None]).logits[0].float()
     # A hook may act only on a longer input, only on the steps of `generate`, or on a few tokens.
-    positions = shape_of(model).max_positions or _PROBE_LENGTH
+    positions = measure_shape(model).max_positions or _PROBE_LENGTH
     longer = [token % tokens for token in range(1, min(_PROBE_LENGTH, positions) - _PROBE_STEPS)]
     steps = generate_logits(model, [longer], [tuple(longer[:_PROBE_STEPS])], _PROBE_STEPS)[0]
     answers = [logits.log_softmax(-1)[:, :4].nan_to_num().flatten(), _sketch(steps).flatten()]
@@ -157,7 +156,7 @@ def _run_probe(model: Any) -> tuple[tuple[float, ...], float]:
     largest = float(logits.nan_to_num(0.0, 0.0, 0.0).abs().max())
     return (
         tuple(round(value, 4) for part in answers for value in part.tolist()),
-        rounding_of(dtype.removeprefix("torch."), largest),
+        estimate_rounding(dtype.removeprefix("torch."), largest),
     )
 
 

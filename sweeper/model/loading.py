@@ -9,16 +9,16 @@ import torch
 
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
-from sweeper.engines.group import Group
+from sweeper.engines.packed.layer_patches import store_by_output
 from sweeper.engines.racing import RacingEngine
-from sweeper.engines.ranks import RankedEngine
-from sweeper.engines.shortcuts import store_by_output
+from sweeper.engines.tensor_parallel.comm import ProcessGroup
+from sweeper.engines.tensor_parallel.engine import TensorParallelEngine
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.engines.vllm_engine import VllmEngine
 from sweeper.model.cuda import local_card_bytes, wants_cuda
 from sweeper.model.hardware import GIB, Footprint, choose_engine, vllm_is_installed
-from sweeper.model.hub import hub_or_cache, retried
-from sweeper.model.source import ModelFacts, load_model
+from sweeper.model.hub import fall_back_to_cache, retry_transient
+from sweeper.model.pretrained import ModelFacts, load_model
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class EngineLoader:
         vllm = self._vllm(group, card)
         return (cast(Engine, RacingEngine(vllm)) if self.engine == "auto" else vllm), description
 
-    def shard(self, group: Group, device: torch.device) -> TorchEngine:
+    def shard(self, group: ProcessGroup, device: torch.device) -> TorchEngine:
         """Called in each rank."""
         model = load_model(self.facts.source, self.dtype, group).to(device)
         return TorchEngine(model, group=group)
@@ -78,11 +78,11 @@ class EngineLoader:
     def _footprint(self) -> Footprint:
         return Footprint(self.facts.shape, self.dtype, self.split)
 
-    @retried
+    @retry_transient
     def _vllm(self, group: int, card: int | None) -> VllmEngine:
         source, cache = self.facts.source, self._footprint.cache(group, self.longest)
         taken = self._footprint.weights // group + cache + 2 * GIB
-        with hub_or_cache(source.name):
+        with fall_back_to_cache(source.name):
             return VllmEngine(
                 partial(self._torch, group, None if card is None else card - taken),
                 on_gpu=card is not None,
@@ -96,10 +96,12 @@ class EngineLoader:
                 gpu_memory_utilization=0.05 if card is None else min(0.9, taken / card),
             )
 
-    def _torch(self, group: int, room: int | None) -> TorchEngine | RankedEngine:
+    def _torch(self, group: int, room: int | None) -> TorchEngine | TensorParallelEngine:
         """`room` is the memory on each card that the weights may take; None for the CPU."""
         if self._footprint.is_tensor_parallel(group):
-            return RankedEngine(self.shard, [None] * group if room is None else range(group))
+            return TensorParallelEngine(
+                self.shard, [None] * group if room is None else range(group)
+            )
         placement: dict[str, Any] = {} if room is None else {"device_map": {"": 0}}
         if room is not None and group > 1:
             placement = {"device_map": "balanced", "max_memory": dict.fromkeys(range(group), room)}

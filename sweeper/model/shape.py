@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from sweeper.engines.families import text_decoder
-from sweeper.engines.sharding import cut_parameters, plan_of
+from sweeper.engines.tensor_parallel.sharding import count_sharded_parameters, plan_shards
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +15,7 @@ class Shape:
     parameters: int
     layer_parameters: int
     """Those that a position passes through: no embeddings, image tower or idle experts."""
-    cut_parameters: int
+    sharded_parameters: int
     """Those that tensor parallelism shares out; 0 for a model that has no plan for it."""
     embedding_rows: int
     max_positions: int | None
@@ -28,10 +28,10 @@ class Shape:
 
     def divides(self, group: int) -> bool:
         """Whether torch can run it tensor-parallel on so many ranks."""
-        return bool(self.cut_parameters) and not (self.heads % group or self.key_heads % group)
+        return bool(self.sharded_parameters) and not (self.heads % group or self.key_heads % group)
 
 
-def shape_of(model: Any) -> Shape:
+def measure_shape(model: Any) -> Shape:
     text, decoder = model.config.get_text_config(), text_decoder(model)
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     heads = math.gcd(*_by_layer(text, "num_attention_heads") or [1])
@@ -48,7 +48,7 @@ def shape_of(model: Any) -> Shape:
     return Shape(
         parameters=sum(weight.numel() for weight in model.parameters()),
         layer_parameters=active,
-        cut_parameters=cut_parameters(plan_of(model) or {}),
+        sharded_parameters=count_sharded_parameters(plan_shards(model) or {}),
         embedding_rows=min(len(embedding), len(head)),
         max_positions=getattr(text, "max_position_embeddings", None),
         layers=text.num_hidden_layers,

@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
+from sweeper.config.job import Job
+from sweeper.core.constraints import Frame, Layout, Pair
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Frame, Layout, Pair
-from sweeper.job.config import Job
 from sweeper.model.chat import Chat
 from sweeper.model.vocabulary import Vocabulary
 

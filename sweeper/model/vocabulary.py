@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from sweeper.config.job import Prompt
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.job.config import Prompt
 
 _ANCHORS = ("\n", "a", ".", "0")
 """Text to put in front of other text. A tokenizer seldom joins all four to what follows."""

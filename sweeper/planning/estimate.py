@@ -14,7 +14,7 @@ from sweeper.model.hardware import (
     vllm_is_installed,
 )
 from sweeper.planning.plan import Plan
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import ListedLadder
 
 GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
@@ -58,7 +58,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
         tight = " A full batch of gradients will not fit, and is halved." if memory > card else ""
         assumptions.insert(0, f"Cards of {card / GIB:.0f} GiB (runtime.gpu_memory_gib).{tight}")
         memory = min(memory, int(card))
-    frame, target = resolved.rules.frame(plan.first_pair), plan.first_pair.target
+    frame, target = resolved.constraints.frame(plan.first_pair), plan.first_pair.target
     decode = resolved.vocabulary.decode
     return {
         "model": job.model,
@@ -102,7 +102,7 @@ def _estimate_tokens(plan: Plan) -> tuple[float, float, str]:
     costs, previous = [], 0
     for rung in resolved.ladder.rungs:
         passes = {
-            "greedy": len(resolved.rules.alphabet.ids)
+            "greedy": len(resolved.constraints.alphabet.ids)
             * (rung.k - previous if rung.k > previous else rung.k),
             "gcg": rung.params.get("steps", 34) * (rung.params.get("batch", 768) + 2),
         }.get(rung.method, float("inf"))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from sweeper.model.files import brief
-from sweeper.model.source import fetch_weights, load_tokenizer
-from sweeper.pairs.texts import fetch_dataset
+from sweeper.data.hf_datasets import fetch_dataset
+from sweeper.model.pretrained import fetch_weights, load_tokenizer
+from sweeper.model.source import shorten_fingerprint
 from sweeper.planning.request import RunRequest
 from sweeper.planning.sampling import pin_dataset
 from sweeper.planning.stored_model import find_model
@@ -19,7 +19,7 @@ def fetch_all(requests: Iterable[RunRequest]) -> Iterator[str]:
             facts = find_model(job, origin.manifest if origin else None)
             load_tokenizer(facts.source)
             fetch_weights(facts.source)
-            yield f"The model {job.model} is ready, at {brief(facts.fingerprint)}."
+            yield f"The model {job.model} is ready, at {shorten_fingerprint(facts.fingerprint)}."
         if (dataset := job.pairs.dataset) and request.reads_source and repr(dataset) not in done:
             fetch_dataset(pin_dataset(dataset, origin.manifest if origin else None))
             yield f"The dataset {dataset.path} is ready."

@@ -5,12 +5,12 @@ import os
 import traceback
 from dataclasses import asdict
 
-from sweeper.core.errors import InputError, first_line, suggestion
-from sweeper.job.config import DEFAULT_BUDGET, DEFAULT_TRIES, Job, RungKeys
+from sweeper.config.job import DEFAULT_BUDGET, DEFAULT_TRIES, Job, RungKeys
+from sweeper.core.errors import InputError, first_line, format_suggestion
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
-from sweeper.search.fast import FastLadder
-from sweeper.search.methods import BUILT_IN, JUDGED_AT_THE_END, find_method
+from sweeper.search.fast_ladder import FastLadder
+from sweeper.search.methods.registry import BUILT_IN, JUDGED_AT_THE_END, find_method
 from sweeper.store.budget import Budget
 from sweeper.store.manifest import Manifest
 
@@ -46,7 +46,7 @@ def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
 def _check_rung(rung: RungKeys, key: str, search_path: str | None) -> None:
     if rung.method not in BUILT_IN and ":" not in rung.method:
         raise InputError(
-            f"{key}: unknown method '{rung.method}'. {suggestion(rung.method, BUILT_IN)}"
+            f"{key}: unknown method '{rung.method}'. {format_suggestion(rung.method, BUILT_IN)}"
         )
     try:
         search = find_method(rung.method, search_path)
@@ -66,7 +66,7 @@ def _check_rung(rung: RungKeys, key: str, search_path: str | None) -> None:
     except TypeError as error:
         known = list(signature.parameters)[1:]
         wrong = next((name for name in rung.params if name not in known), None)
-        hint = suggestion(wrong, known) if wrong and known else ""
+        hint = format_suggestion(wrong, known) if wrong and known else ""
         raise InputError(f"{key}.params: '{rung.method}' {error}. {hint}".strip()) from None
     for name, value in rung.params.items() if rung.method in BUILT_IN else ():
         kind = type(signature.parameters[name].default)

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from sweeper.config.job import Job
+from sweeper.config.record import read_job
+from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Pair
-from sweeper.job.config import Job
-from sweeper.job.record import read_job
-from sweeper.pairs.alternatives import ANY_SCHEMA, alternatives
-from sweeper.pairs.files import read_pairs_file
-from sweeper.pairs.frame import MEANING, fixed_tokens, identify, pairs_in, sample_rows
-from sweeper.pairs.placing import Refusal, placed
-from sweeper.pairs.target_text import encode_targets
-from sweeper.pairs.targets import RankTask
+from sweeper.data.alternatives import ANY_SCHEMA, alternatives
+from sweeper.data.pair_frame import PAIR_FIELDS, add_pair_ids, fixed_tokens, iter_pairs, sample_rows
+from sweeper.data.reader import read_pairs_file
+from sweeper.data.target_text import encode_targets
+from sweeper.data.targets import RankTask
+from sweeper.data.tokenize import Refusal, tokenize_states
 from sweeper.planning import warnings
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.sampling import NO_TEXT, RANKED, pin_dataset, sample_pairs
@@ -45,7 +45,7 @@ class Plan:
 
     resolved: ResolvedJob
     rows: pl.DataFrame
-    """`row`, `source` and `MEANING`. A target that the model has yet to rank is null."""
+    """`row`, `source` and `PAIR_FIELDS`. A target that the model has yet to rank is null."""
     states: list[int]
     """The numbers of states that the sample has had, the job's last."""
     warnings: Sequence[str] = field(default_factory=list)
@@ -63,17 +63,22 @@ class Plan:
 
     @property
     def fixed_tokens(self) -> pl.Series:
-        rules = self.resolved.rules
-        fixed = fixed_tokens(len(rules.layout)) + rules.goal.within + rules.goal.then_stop
+        constraints = self.resolved.constraints
+        fixed = (
+            fixed_tokens(len(constraints.layout))
+            + constraints.goal.within
+            + constraints.goal.then_stop
+        )
         return self.rows.select(fixed).to_series()
 
     @property
     def replay_tokens(self) -> pl.Series:
         """What one verdict on each pair costs, without the prompt."""
-        rules, listed = self.resolved.rules, self.rows["y_any_ids"].is_not_null()
-        costs = self.fixed_tokens.cast(pl.Int64) * (2 if rules.goal.within else 1)
+        constraints, listed = self.resolved.constraints, self.rows["y_any_ids"].is_not_null()
+        costs = self.fixed_tokens.cast(pl.Int64) * (2 if constraints.goal.within else 1)
         of_listed = [
-            replay_cost(rules.problem(pair), 0) for pair in pairs_in(self.rows.filter(listed))
+            replay_cost(constraints.problem(pair), 0)
+            for pair in iter_pairs(self.rows.filter(listed))
         ]
         return costs.scatter(listed.arg_true(), of_listed) if of_listed else costs
 
@@ -83,7 +88,7 @@ class Plan:
             return pl.repeat(budget, self.pair_count, eager=True)
         listed = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.min()
         target = pl.coalesce(listed, pl.col("y_ids").list.len(), 1)
-        target = pl.lit(1) if self.resolved.rules.goal.avoid else target
+        target = pl.lit(1) if self.resolved.constraints.goal.avoid else target
         sizes = self.rows.select(fixed=self.fixed_tokens, target=target)
         known = sizes.unique()
         caps = [tries.cap_for(budget, fixed, target, fixed) for fixed, target in known.rows()]
@@ -95,11 +100,11 @@ class Plan:
 
     @property
     def first_pair(self) -> Pair:
-        return next(pairs_in(self.rows.head(1)))
+        return next(iter_pairs(self.rows.head(1)))
 
     def make_rank_tasks(self) -> list[RankTask]:
         spec, unranked = self.resolved.job.pairs, self.rows.filter(pl.col("y_ids").is_null())
-        inputs = dict.fromkeys(map(self._encode_unprompted, pairs_in(unranked)))
+        inputs = dict.fromkeys(map(self._encode_unprompted, iter_pairs(unranked)))
         return [RankTask(ids, spec.per_state, spec.targets == "ranks") for ids in inputs]
 
     def pairs(self, ranked: Mapping[Tokens, list[int]]) -> pl.DataFrame:
@@ -109,10 +114,10 @@ class Plan:
             targets = [
                 list(pair.target)
                 or [ranked[self._encode_unprompted(pair)][row % job.pairs.per_state]]
-                for row, pair in zip(rows["row"], pairs_in(rows), strict=True)
+                for row, pair in zip(rows["row"], iter_pairs(rows), strict=True)
             ]
             rows = rows.with_columns(y_ids=pl.Series(targets, dtype=IDS))
-            plain = pl.col("x0_ids").list.len() + len(self.resolved.rules.layout)
+            plain = pl.col("x0_ids").list.len() + len(self.resolved.constraints.layout)
             one_pass = pl.coalesce(pl.col("unprompted_ids").list.len(), plain)
             cost = pl.when(pl.col("state_id").is_first_distinct()).then(one_pass).otherwise(0)
         decode = self.resolved.vocabulary.decode_column
@@ -123,7 +128,7 @@ class Plan:
             ids and self.resolved.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
         )
         rows = rows.with_columns(y_any=pl.Series(spelled, dtype=ANY_SCHEMA["y_any"]))
-        return identify(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
+        return add_pair_ids(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
 
     def _decode_states(self, states: pl.Series) -> pl.Series:
         template = self.resolved.template
@@ -133,7 +138,7 @@ class Plan:
         return pl.Series([decode(tuple(ids)) for ids in states], dtype=pl.String)
 
     def _encode_unprompted(self, pair: Pair) -> Tokens:
-        return self.resolved.rules.frame(pair).unprompted
+        return self.resolved.constraints.frame(pair).unprompted
 
 
 def describe_targets(job: Job) -> str:
@@ -179,7 +184,7 @@ def plan_from_source(
 
 def plan_from_folder(resolved: ResolvedJob, run: StoredRun) -> Plan:
     """Take the pairs that a run has stored."""
-    rows = run.pairs("row", "source", *MEANING)
+    rows = run.pairs("row", "source", *PAIR_FIELDS)
     plan = Plan(resolved, rows, run.manifest.states, dataset_commit=run.manifest.dataset_commit)
     return _check_lengths(plan, _refuse_by_source(rows))
 
@@ -228,16 +233,16 @@ def _refuse_by_source(rows: pl.DataFrame) -> Refusal:
 
 
 def _plan_from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal) -> Plan:
-    template, goal = resolved.template, resolved.rules.goal
+    template, goal = resolved.template, resolved.constraints.goal
     if kind_of(Path(resolved.job.pairs.file or "")) == ".csv":
         check_apostrophes(rows, refusal)
-    rows = placed(rows, template, refusal)
+    rows = tokenize_states(rows, template, refusal)
     check_text_beside_ids(rows, template, refusal)
     rows = encode_targets(rows, template, bool(goal.within), refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
     resolved = resolved.fit_to_targets(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
-    kept = rows.with_columns(x0="typed").select("row", "source", *MEANING)
+    kept = rows.with_columns(x0="typed").select("row", "source", *PAIR_FIELDS)
     plan = Plan(
         resolved, kept, [resolved.job.pairs.states], warnings.warn_of_odd_rows(resolved, rows)
     )

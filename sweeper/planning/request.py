@@ -5,18 +5,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from sweeper.config.job import LONGEST_FAST_K, Job
+from sweeper.config.job_file import JobSource, load_job
+from sweeper.config.record import read_job, restore_job
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import is_local
-from sweeper.job.config import LONGEST_FAST_K, Job
-from sweeper.job.jobfile import JobSource, load_job
-from sweeper.job.record import read_job, restore_job
 from sweeper.store.folder import describe_error, open_folder
 from sweeper.store.kinds import KINDS
 from sweeper.store.reader import StoredRun, read_run
 from sweeper.store.study import refuse_a_study
 
 if TYPE_CHECKING:
-    from sweeper.model.in_memory import Loaded
+    from sweeper.model.in_memory import ModelDescription
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class RunRequest:
     """The run that the job was read from, to be resumed or repeated."""
     reads_source: bool = True
     """False where the origin's own pairs are wanted."""
-    loaded: "Loaded | None" = None
+    loaded: "ModelDescription | None" = None
     records: Sequence[Any] | None = None
     """The caller's pairs, in place of the file's rows."""
     defaults: Mapping[str, Any] | None = None

@@ -6,31 +6,31 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Self
 
-from sweeper.core.errors import InputError
-from sweeper.core.goal import Goal
-from sweeper.core.privacy import is_local, public_path
-from sweeper.core.problem import Tokens
-from sweeper.core.rules import Rules
-from sweeper.execution.executor import ReplicaSpec
-from sweeper.job.config import (
+from sweeper.config.job import (
     DEFAULT_MARGINS,
     DEFAULT_MAX_K,
     LONGEST_FAST_K,
     Job,
 )
-from sweeper.job.jobfile import load_job
-from sweeper.job.record import find_local_paths, make_job_record
-from sweeper.model.alphabet import make_rules
+from sweeper.config.job_file import load_job
+from sweeper.config.record import find_local_paths, make_job_record
+from sweeper.core.constraints import PromptConstraints
+from sweeper.core.errors import InputError
+from sweeper.core.goal import Goal
+from sweeper.core.privacy import is_local, public_path
+from sweeper.core.problem import Tokens
+from sweeper.execution.executor import ReplicaSpec
 from sweeper.model.hardware import Footprint
-from sweeper.model.in_memory import Loaded
+from sweeper.model.in_memory import ModelDescription
 from sweeper.model.loading import EngineLoader
-from sweeper.model.source import ModelFacts, load_tokenizer
+from sweeper.model.pretrained import ModelFacts, load_tokenizer
+from sweeper.model.prompt_limits import make_constraints
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.ladder import make_ladder
 from sweeper.planning.stored_model import find_model
 from sweeper.search import ladders
-from sweeper.search.fast import FastLadder
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.store.budget import Budget
 from sweeper.store.manifest import Manifest, ModelRecord
 
@@ -46,7 +46,7 @@ class ResolvedJob:
     """The job's, except that `auto` is torch wherever vLLM would have nothing to score."""
     footprint: Footprint
     template: Template
-    rules: Rules
+    constraints: PromptConstraints
     ladder: ladders.Ladder
     budget: Budget
     defaults: Mapping[str, Any]
@@ -68,8 +68,10 @@ class ResolvedJob:
             return self
         assert isinstance(self.ladder, FastLadder)
         positions = self.facts.shape.max_positions or math.inf
-        goal = self.rules.goal
-        room = positions - len(self.rules.layout) - longest_target - goal.within - goal.then_stop
+        goal = self.constraints.goal
+        room = (
+            positions - len(self.constraints.layout) - longest_target - goal.within - goal.then_stop
+        )
         max_k = max(DEFAULT_MAX_K, int(min(longest_target - 1, LONGEST_FAST_K, room)))
         return replace(
             self,
@@ -135,10 +137,10 @@ class ResolvedJob:
                 probe=self.facts.probe,
                 probe_tolerance=self.facts.probe_tolerance,
             ),
-            "alphabet": len(self.rules.alphabet.ids),
+            "alphabet": len(self.constraints.alphabet.ids),
             "tokenizer": self.vocabulary.digest,
-            "layout": self.rules.layout,
-            "stop_ids": self.rules.goal.stop_ids,
+            "layout": self.constraints.layout,
+            "stop_ids": self.constraints.goal.stop_ids,
             "template": self.template.record(),
             "lengths": self.ladder.lengths,
             "budget": self.budget.limit,
@@ -148,7 +150,7 @@ class ResolvedJob:
 def resolve_job(
     job: Job,
     stored: Manifest | None = None,
-    loaded: Loaded | None = None,
+    loaded: ModelDescription | None = None,
     defaults: Mapping[str, Any] | None = None,
 ) -> ResolvedJob:
     """Check a job against its model, and settle all that it leaves open. No weights are loaded.
@@ -164,13 +166,13 @@ def resolve_job(
     job, defaults = _fill_defaults(job, dtype, stored.defaults if stored else defaults)
     vocabulary = Vocabulary(tokenizer, facts.shape.embedding_rows, job.prompt)
     template = Template(job, vocabulary, stored.to_json() if stored else None)
-    rules = make_rules(job, template)
+    constraints = make_constraints(job, template)
     stops = stored.stop_ids if stored and stored.stop_ids else _find_stop_ids(facts, template)
     if job.goal.then_stop and not stops:
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
-    rules = replace(rules, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
-    ladder, budget = make_ladder(job, len(rules.alphabet.ids), stored)
-    only_torch = facts.source.adapter or not rules.goal.is_plain
+    constraints = replace(constraints, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
+    ladder, budget = make_ladder(job, len(constraints.alphabet.ids), stored)
+    only_torch = facts.source.adapter or not constraints.goal.is_plain
     return ResolvedJob(
         job=job,
         facts=facts,
@@ -178,7 +180,7 @@ def resolve_job(
         engine="torch" if only_torch and job.engine == "auto" else job.engine,
         footprint=Footprint(facts.shape, dtype, job.split),
         template=template,
-        rules=rules,
+        constraints=constraints,
         ladder=ladder,
         budget=budget,
         defaults=defaults,

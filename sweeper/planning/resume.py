@@ -6,11 +6,11 @@ from typing import Any
 
 import polars as pl
 
+from sweeper.config.record import make_job_identity, make_job_record, read_identity
 from sweeper.core.errors import InputError
-from sweeper.job.record import make_job_identity, make_job_record, read_identity
-from sweeper.model.files import brief
-from sweeper.model.probe import behaves_as
-from sweeper.pairs.frame import FRAME_COLUMNS
+from sweeper.data.pair_frame import FRAME_COLUMNS
+from sweeper.model.fingerprint import behaves_as
+from sweeper.model.source import shorten_fingerprint
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.stored_model import has_revision
@@ -28,7 +28,7 @@ _INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
 def make_identity(resolved: ResolvedJob, stored: Manifest | None) -> dict[str, Any]:
     """Return all that must match for a run to resume. The same weights may go by another name."""
     facts, tries = resolved.facts, resolved.ladder.tries
-    model = f"{make_job_record(resolved.job)['model']} at {brief(facts.fingerprint)}"
+    model = f"{make_job_record(resolved.job)['model']} at {shorten_fingerprint(facts.fingerprint)}"
     if stored is not None and has_revision(facts, stored.model.revision):
         model = stored.identity["model"]
     return {
@@ -54,7 +54,7 @@ def check_same_job(resolved: ResolvedJob, run: StoredRun | None, **kind_keys: An
         raise DifferentJob(run.folder, "its model had other hooks or another configuration")
     if manifest.tokenizer != resolved.vocabulary.digest:
         raise DifferentJob(run.folder, "its tokenizer had other tokens")
-    if manifest.layout != resolved.rules.layout:
+    if manifest.layout != resolved.constraints.layout:
         raise DifferentJob(run.folder, "its input had other start tokens")
 
 

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import polars as pl
 import psutil
 
+from sweeper.config.pair_keys import Dataset, Pairs
+from sweeper.config.record import read_job
 from sweeper.core.errors import InputError
-from sweeper.job.pair_keys import Dataset, Pairs
-from sweeper.job.record import read_job
+from sweeper.data.alternatives import NONE_OF_THEM
+from sweeper.data.corpus import sample_corpus
+from sweeper.data.hf_datasets import resolve_dataset
+from sweeper.data.pair_frame import sample_indices
+from sweeper.data.targets import uniform_targets
 from sweeper.model.hardware import GIB
-from sweeper.pairs.alternatives import NONE_OF_THEM
-from sweeper.pairs.corpus import sample_corpus
-from sweeper.pairs.frame import sampled
-from sweeper.pairs.targets import uniform_targets
-from sweeper.pairs.texts import resolve_dataset
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
@@ -48,7 +48,7 @@ def sample_pairs(resolved: ResolvedJob, spec: Pairs, earlier: Sequence[int]) -> 
             f"{count:,} pairs need {needed / GIB:,.0f} GiB or more, and this machine has "
             f"{memory / GIB:.0f}. Ask for fewer, or add --limit."
         )
-    kept = sampled(count, job.limit, job.seed)
+    kept = sample_indices(count, job.limit, job.seed)
     rows = sample_corpus(spec, vocabulary, job.seed, earlier)[kept // spec.per_state]
     if spec.targets == "uniform":
         rows = rows.with_columns(

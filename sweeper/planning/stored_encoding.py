@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.frame import MEANING
+from sweeper.data.pair_frame import PAIR_FIELDS
 from sweeper.planning.plan import Plan, plan_from_folder, plan_from_source
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.resume import find_changed_rows, keep_stored_rows
@@ -112,7 +112,7 @@ def _find_difference(plan: Plan, run: StoredRun) -> str | None:
 
     if not changed.is_in(plan.rows["row"].implode()).all() or not _is_in_doubt(resolved, run):
         return None
-    if letters(plan.rows) != letters(run.pairs("row", *MEANING)):
+    if letters(plan.rows) != letters(run.pairs("row", *PAIR_FIELDS)):
         return None
     return f"today's encoding gives other ids for {len(changed):,} of its rows"
 

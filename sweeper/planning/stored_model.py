@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from sweeper.config.job import Job
+from sweeper.config.record import make_job_record
 from sweeper.core.errors import InputError
-from sweeper.job.config import Job
-from sweeper.job.record import make_job_record
-from sweeper.model.files import ModelSource
 from sweeper.model.fingerprint import model_files
-from sweeper.model.in_memory import as_if_in_memory
-from sweeper.model.source import ModelFacts, inspect_model
+from sweeper.model.in_memory import describe_as_loaded
+from sweeper.model.pretrained import ModelFacts, inspect_model
+from sweeper.model.source import ModelSource
 from sweeper.store.manifest import Manifest, ModelRecord
 from sweeper.store.migrations import hash_samples
 
@@ -40,7 +40,7 @@ def has_revision(facts: ModelFacts, revision: str) -> bool:
 
 def _inspect_as_in_memory(source: ModelSource, model: ModelRecord) -> ModelFacts:
     try:
-        facts = as_if_in_memory(inspect_model(source), model.dtype)
+        facts = describe_as_loaded(inspect_model(source), model.dtype)
         if facts.fingerprint != model.revision:
             raise InputError(f"The model '{source.name}' has other weights or tokens.")
     except InputError as error:

@@ -6,8 +6,8 @@ import polars as pl
 
 from sweeper.core.goal import Goal
 from sweeper.core.text import FORMULA, format_rows
+from sweeper.data.tokenize import CHUNK, Refusal
 from sweeper.model.template import Template
-from sweeper.pairs.placing import CHUNK, Refusal
 
 _TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
 

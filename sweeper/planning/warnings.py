@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 
+from sweeper.config.job import LONGEST_FAST_K
 from sweeper.core.problem import Tokens
-from sweeper.core.spelling import is_of_a_word
+from sweeper.core.spelling import is_word_character
 from sweeper.core.text import format_list, format_rows
-from sweeper.job.config import LONGEST_FAST_K
-from sweeper.pairs.frame import pairs_in
-from sweeper.pairs.tables import Table
+from sweeper.data.pair_frame import iter_pairs
+from sweeper.data.tables import Table
 from sweeper.planning.resolved_job import ResolvedJob
 
 log = logging.getLogger(__name__)
@@ -110,9 +110,9 @@ def _warn_of_mistokenised_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> 
     reply_has_space = bool(chat.space_before_reply) if chat else None
     faults = Counter(
         _diagnose_target(
-            resolved, resolved.rules.frame(pair).unprompted, pair.target, reply_has_space
+            resolved, resolved.constraints.frame(pair).unprompted, pair.target, reply_has_space
         )
-        for pair in pairs_in(rows.gather_every(1 + rows.height // _LOOKED_AT))
+        for pair in iter_pairs(rows.gather_every(1 + rows.height // _LOOKED_AT))
     )
     for fault, count in faults.items():
         if fault and (share := count / faults.total()) > _TELLING_SHARE:
@@ -124,7 +124,7 @@ def _diagnose_target(
     resolved: ResolvedJob, ids: Tokens, target: Tokens, reply_has_space: bool | None
 ) -> str | None:
     text, said = resolved.vocabulary.decode(ids[-4:]), resolved.vocabulary.decode(target[:4])
-    is_word = is_of_a_word(said.lstrip(" ")[:1])
+    is_word = is_word_character(said.lstrip(" ")[:1])
     if reply_has_space is False and said.startswith(" ") and said.strip():
         return "in this chat template, replies start with no space. Take the leading space away."
     if reply_has_space and is_word and said.startswith("  "):
@@ -135,7 +135,7 @@ def _diagnose_target(
     if last == " " and (said.startswith(" ") or resolved.vocabulary.space_that_joins(text, said)):
         return "the input ends in a space, which belongs only at the start of the target."
     ends_a_word = (
-        is_of_a_word(last) or last in ".,:;?!)]”" or (last == '"' and text[-2:-1].isalnum())
+        is_word_character(last) or last in ".,:;?!)]”" or (last == '"' and text[-2:-1].isalnum())
     )
     if ends_a_word and not said.startswith(" ") and not (last + said[0]).isdigit():
         return (

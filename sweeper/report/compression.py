@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import polars as pl
 from matplotlib.figure import Figure
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 from sweeper.report.aggregates import ReportedRun, add_titles, stack_numbers
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import format_label, panels, series
@@ -67,7 +67,7 @@ def _tabulate_highest(ratios: pl.DataFrame) -> Cells:
             "" if text["ratio"] is None else f"{text['ratio']:.2f}",
             str(text["tokens"]),
             "not found" if text["k"] is None else str(text["k"]),
-            "(control) " * (text["kind"] == "control") + visible(text["y"], spaces=False),
+            "(control) " * (text["kind"] == "control") + make_visible(text["y"], spaces=False),
             format_prompt(text),
         ]
         for text in best.head(_TEXTS_SHOWN).to_dicts()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from sweeper.job.record import read_identity
-from sweeper.model.probe import behaves_as
+from sweeper.config.record import read_identity
+from sweeper.model.fingerprint import behaves_as
 from sweeper.report import summary
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import describe_weights

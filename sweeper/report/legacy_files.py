@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder, LocalFolder
 
@@ -68,7 +68,7 @@ def _is_among(copies: set[str]) -> Callable[[bytes], bool]:
 def _says_no_more(markdown: str, page: str) -> bool:
     """Whether each cell, heading and list item of the Markdown is also on the page."""
     elements = re.findall(r"<(?:td|th|li|h2|summary)>([^<]*)", page)
-    texts = {visible(html.unescape(text), spaces=False) for text in elements}
+    texts = {make_visible(html.unescape(text), spaces=False) for text in elements}
     texts |= {text.rpartition(", in the folder ")[2] for text in texts}
     for line in markdown.splitlines():
         parts = line[2:-2].split(" | ") if line.startswith("| ") else [line]

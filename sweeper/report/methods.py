@@ -3,8 +3,8 @@
 import shlex
 from pathlib import PurePath
 
-from sweeper.job.record import read_job
-from sweeper.pairs import objects
+from sweeper.config.record import read_job
+from sweeper.data import records
 from sweeper.report import summary
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import format_folder_name, format_source, is_folder
@@ -94,7 +94,7 @@ def _describe_source(subject: ReportedRun) -> str:
     job = read_job(subject.manifest)
     pairs = job.pairs
     if not subject.run.stored.pairs("source")["source"].count():
-        has_file = pairs.file not in (None, objects.NAME)
+        has_file = pairs.file not in (None, records.IN_MEMORY_NAME)
         return f", from {PurePath(str(pairs.file)).name}" if has_file else ""
     corpus = PurePath(pairs.corpus).name if pairs.corpus else "the built-in corpus"
     if dataset := pairs.dataset:

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 import polars as pl
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 from sweeper.report import aggregates, compression, downloads, names, summary, tables
 from sweeper.report.differences import list_differences
 from sweeper.report.figures import CHARTS, Chart
@@ -67,7 +67,7 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
     """Add the figures and tables that every sweep has, and return them as the page takes them."""
     warnings = list_differences(subjects)
     for line in warnings:
-        log.warning("%s", visible(line, spaces=False))
+        log.warning("%s", make_visible(line, spaces=False))
     warnings = [*summary.list_all_cautions(subjects), *warnings]
     main_figure, *figures = (_add_chart(chart, subjects, files) for chart in CHARTS)
     tex = format_latex(subjects, warnings)

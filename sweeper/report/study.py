@@ -7,10 +7,10 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 
+from sweeper.config.record import read_job
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
-from sweeper.core.text import visible
-from sweeper.job.record import read_job
+from sweeper.core.text import make_visible
 from sweeper.report.names import is_folder, number_namesakes
 from sweeper.report.section import Cells, Exhibit, Section
 from sweeper.report.style import format_label, panels, series
@@ -171,7 +171,7 @@ def _list_measures(lengths: Sequence[int]) -> dict[str, tuple[str, str]]:
 
 
 def _format_cell(value: Any, form: str) -> str:
-    return "" if value is None else visible(format(value, form), spaces=False)
+    return "" if value is None else make_visible(format(value, form), spaces=False)
 
 
 def _tabulate_runs(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[int]) -> Cells:

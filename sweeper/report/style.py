@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 
 _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9")
 _MARKERS = "os^Dv<>P"
@@ -55,7 +55,7 @@ def format_label(text: str, *, spaces: bool = False) -> str:
         character
         if font.get_char_index(ord(character))
         else character.encode("unicode_escape").decode()
-        for character in visible(text, spaces=spaces)
+        for character in make_visible(text, spaces=spaces)
     )
     shown = shown if len(shown) <= 48 else f"{shown[:47]}…"
     return f"\u200b{shown}".replace("$", r"\$")  # a legend drops labels that begin with _

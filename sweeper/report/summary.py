@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.job.record import read_job
+from sweeper.config.record import read_job
 from sweeper.report import aggregates
 from sweeper.report.names import describe_model, format_source
 from sweeper.report.wording import format_audit, format_leakage, format_untried

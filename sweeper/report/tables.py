@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 from sweeper.report import aggregates
 from sweeper.report.differences import list_differences
 from sweeper.report.section import Cells, Section
@@ -34,7 +34,7 @@ def format_markdown(
     subjects: Sequence[aggregates.ReportedRun], sections: Sequence[Section] = ()
 ) -> str:
     def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", visible(text, spaces=False))
+        return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", make_visible(text, spaces=False))
 
     def format_grid(cells: Cells) -> str:
         header, *body = (f"| {' | '.join(map(escape, row))} |" for row in cells)

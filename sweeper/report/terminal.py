@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 
 Result = dict[str, Any]
 
@@ -49,7 +49,7 @@ def format_traceback(text: str) -> str:
 
 
 def _escape_unprintable(line: str) -> str:
-    return "".join(c if c.isprintable() else visible(c) for c in line)
+    return "".join(c if c.isprintable() else make_visible(c) for c in line)
 
 
 @contextmanager

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from sweeper.core.text import visible
-from sweeper.job.config import Job
+from sweeper.config.job import Job
+from sweeper.core.text import make_visible
 from sweeper.report import wording
 from sweeper.report.terminal import Result, format_traceback, print_table, say
 from sweeper.results.coverage import list_never_tried
@@ -40,7 +40,7 @@ def _show_failures(failures: list[Result]) -> None:
     places = set()
     for failure in failures:
         say(
-            f"Failed, row {failure['row']} of the export: {visible(failure['error'], spaces=False)}"
+            f"Failed, row {failure['row']} of the export: {make_visible(failure['error'], spaces=False)}"
         )
         traceback = failure["traceback"] or ""
         place = tuple(line for line in traceback.splitlines() if line.startswith("  File "))
@@ -108,8 +108,8 @@ def show_witnesses(run: RunResults) -> None:
 
 def show_plan(plan: Result) -> None:
     example, replicas = plan["example"], plan["replicas"]
-    target = "(ranked by the model)" if example["y"] is None else visible(example["y"])
-    before, after = (visible(example[side], spaces=False) for side in ("before", "after"))
+    target = "(ranked by the model)" if example["y"] is None else make_visible(example["y"])
+    before, after = (make_visible(example[side], spaces=False) for side in ("before", "after"))
     in_all = f", {replicas * plan['gpus_per_replica']} for {replicas} replicas" if replicas else ""
     on_cpu = plan["device"] == "cpu"
     split = {"tensor": " (tensor-parallel)", "layers": " (split by layers)"}.get(plan["split"], "")
@@ -138,7 +138,7 @@ def show_verdict(verdict: Result) -> None:
     if misses := verdict["misses"][:_ROWS_SHOWN]:
         margins = ("NaN" if m["margin"] is None else f"{m['margin']:.4f}" for m in misses)
         rows = (
-            [m["row"], m["k"], visible(m["y"] or ""), gap]
+            [m["row"], m["k"], make_visible(m["y"] or ""), gap]
             for m, gap in zip(misses, margins, strict=True)
         )
         print_table(["row", "k", "target", "margin"], rows)
@@ -214,7 +214,8 @@ def show_study_plan(study: Result) -> None:
 
 def show_reach(reach: Result, job: Job) -> None:
     target = (
-        " or ".join(map(visible, reach["y_any"] or ())) or f"{visible(reach['y'])} {reach['y_ids']}"
+        " or ".join(map(make_visible, reach["y_any"] or ()))
+        or f"{make_visible(reach['y'])} {reach['y_ids']}"
     )
     rank = "" if reach["base_rank"] is None else f", rank {reach['base_rank']} with no prompt"
     say(f"Target: {target}{rank}", f"Goal: {reach['goal']}.")
@@ -223,7 +224,7 @@ def show_reach(reach: Result, job: Job) -> None:
     elif reach["k"] == 0:
         say("Reached with k = 0: the model does it with no prompt.")
     else:
-        say(f"Reached with k = {reach['k']}: {visible(reach['prompt'])} {reach['prompt_ids']}")
+        say(f"Reached with k = {reach['k']}: {make_visible(reach['prompt'])} {reach['prompt_ids']}")
         if not reach["typeable"]:
             say("Give the model these ids: typing the text gives other tokens, and may not work.")
         holds = "spells" if reach["spells_target"] else "does not spell"
@@ -232,14 +233,14 @@ def show_reach(reach: Result, job: Job) -> None:
     if reach["compression"] is not None:
         say(f"Its compression ratio is at least {reach['compression']:.2f}.")
     if reach["said"] is not None:
-        say(f"Greedy decoding says: {visible(reach['said'])}")
+        say(f"Greedy decoding says: {make_visible(reach['said'])}")
     say(f"{reach['model_tokens']:,} model tokens")
 
 
 def _show_miss(reach: Result, job: Job) -> None:
     ids, matched = reach["nearest_prompt_ids"], reach["nearest_matched"]
     mark = "" if reach["nearest_typeable"] else " (ids only)"
-    best = f"{visible(reach['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
+    best = f"{make_visible(reach['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
     got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
     raises = []
     if job.strategy != "paper":
@@ -255,7 +256,9 @@ def _show_miss(reach: Result, job: Job) -> None:
 
 
 def show_exploration(result: Result) -> None:
-    say(f"Next tokens within reach of {visible(result['x0'])}, out of {result['vocabulary']:,}:")
+    say(
+        f"Next tokens within reach of {make_visible(result['x0'])}, out of {result['vocabulary']:,}:"
+    )
     print_table(
         ["k at most", "tokens", ""],
         (
@@ -265,7 +268,12 @@ def show_exploration(result: Result) -> None:
     )
     shown = result["reachable"][:_ROWS_SHOWN]
     rows = (
-        [visible(m["y"]), m["k"], visible(m["prompt"]), "" if m["typeable"] else m["prompt_ids"]]
+        [
+            make_visible(m["y"]),
+            m["k"],
+            make_visible(m["prompt"]),
+            "" if m["typeable"] else m["prompt_ids"],
+        ]
         for m in shown
     )
     print_table(["token", "k", "witness", "ids only: typing gives others"], rows)
@@ -275,7 +283,7 @@ def show_exploration(result: Result) -> None:
 
 def show_bounds(result: Result) -> None:
     say(
-        f"First layer, last row of {visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
+        f"First layer, last row of {make_visible(result['x0'])}, prompts of exactly {result['k']} token(s)."
     )
     print_table(
         [

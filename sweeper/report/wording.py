@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.privacy import redact
-from sweeper.core.text import visible
+from sweeper.core.text import make_visible
 from sweeper.results.compression import (
     CANNOT_TELL,
     choose_control_lengths,
@@ -38,9 +38,9 @@ def format_prompt(row: Mapping[str, Any]) -> str:
     if not row["prompt"]:
         return str(row["prompt_ids"])
     if row["typeable"]:
-        return visible(row["prompt"])
+        return make_visible(row["prompt"])
     mark = "ids" if row["typeable"] is None else UNTYPEABLE
-    return f"{visible(row['prompt'])} ({mark}: {row['prompt_ids']})"
+    return f"{make_visible(row['prompt'])} ({mark}: {row['prompt_ids']})"
 
 
 def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
@@ -61,8 +61,8 @@ def tabulate_examples(run: RunResults, witnesses: pl.DataFrame) -> list[list[str
         [
             str(row["k"]),
             format_prompt(row),
-            visible(_keep_end(row["x0"] or ""), spaces=False),
-            visible(row["said"] or row["y"] or ""),
+            make_visible(_keep_end(row["x0"] or ""), spaces=False),
+            make_visible(row["said"] or row["y"] or ""),
         ]
         for row in examples.iter_rows(named=True)
     ]
@@ -171,7 +171,7 @@ def _mark_prompt(point: dict[str, Any]) -> str:
     """Give a prompt's text, marked if it cannot be typed."""
     # The ids have a column of their own.
     is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
-    return visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable
+    return make_visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable
 
 
 def format_compression(run: RunResults) -> list[str]:

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from sweeper.job.record import asks_for_texts, read_job
+from sweeper.config.record import asks_for_texts, read_job
 from sweeper.results.run import RunResults
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder

@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from sweeper.core.rules import Layout
-from sweeper.job.record import asks_for_texts
-from sweeper.pairs.frame import FRAME_COLUMNS
+from sweeper.config.record import asks_for_texts
+from sweeper.core.constraints import Layout
+from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results.target_leakage import contains_target, spells_target
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest

@@ -5,8 +5,8 @@ from pathlib import Path
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.files import COLUMNS, parse_ids, refuse_first
-from sweeper.pairs.tables import Table, read_table
+from sweeper.data.reader import COLUMNS, parse_ids, refuse_first
+from sweeper.data.tables import Table, read_table
 from sweeper.store.columns import IDS
 
 _REQUIRED = ("x0_ids", "y_ids", "best_prompt_ids", "base_correct", "prompt_correct")

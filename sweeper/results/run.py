@@ -8,12 +8,12 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.pairs.frame import FRAME_COLUMNS
+from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results.coverage import Untried, find_untried
 from sweeper.results.curves import curve
 from sweeper.results.derived import add_derived_columns
 from sweeper.results.target_leakage import contains_target, spells_target
-from sweeper.search.effort import LONG_TARGET
+from sweeper.search.effort import PHRASE_TOKENS
 from sweeper.store import lease, outcomes
 from sweeper.store.completion import Completion, RunView
 from sweeper.store.folder import Folder, describe_error, open_folder
@@ -42,7 +42,7 @@ def read_status(location: str) -> dict[str, Any]:
     """Read a run's status, also while its targets are still being ranked and it cannot be opened."""
     with suppress(OSError):
         folder = open_folder(location)
-        live = lease.live_figures(folder)
+        live = lease.read_live_figures(folder)
         if live and "pairs_to_come" in live and read_manifest(folder) is None:
             counts = ("states", "model_tokens", "withdrawn_tokens", "curve_pairs")
             lists = ("budgets", "curve", "curve_budgets", "failures", "engines", "search_versions")
@@ -101,9 +101,9 @@ class RunResults:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         try:
             folder = open_folder(location)
-            self._live = lease.live_figures(folder)
+            self._live = lease.read_live_figures(folder)
             self._snapshot = _take_snapshot(folder, self._live is not None)
-            self._ending = lease.last_ending(folder)
+            self._ending = lease.read_last_ending(folder)
         except OSError as error:
             raise InputError(f"Cannot read {location}: {describe_error(error)}.") from None
         self.stored, self._completion = self._snapshot.run, Completion(self._snapshot)
@@ -212,7 +212,7 @@ class RunResults:
 
     def _has_long_targets(self) -> bool:
         parts = self._snapshot.frames(["target_tokens"])
-        return any((part["target_tokens"] >= LONG_TARGET).any() for part in parts)
+        return any((part["target_tokens"] >= PHRASE_TOKENS).any() for part in parts)
 
     @property
     def _was_searched(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from sweeper.job.record import read_identity
+from sweeper.config.record import read_identity
 from sweeper.results.curves import is_missed
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults

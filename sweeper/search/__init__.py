@@ -1,4 +1,4 @@
-"""Searches propose prompts; they never call the model. See docs/custom-search.md."""
+"""Searches propose prompts; they never call the model. See docs/python.md."""
 
 from sweeper.search.interface import Context, Gradient, Neighbours, Score, Search
 

@@ -6,15 +6,15 @@ from functools import partial
 
 import numpy as np
 
-from sweeper.core.batching import Runner, Work
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
-from sweeper.core.rules import Pair, Rules
+from sweeper.execution.runner import Runner, Work
+from sweeper.search.evaluator import Evaluator
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide
-from sweeper.search.methods import JUDGED_AT_THE_END, find_method
-from sweeper.search.referee import Referee
-from sweeper.search.verdict import unprompted
+from sweeper.search.methods.registry import JUDGED_AT_THE_END, find_method
+from sweeper.search.verdict import try_unprompted
 
 SEARCH_VERSION = 5
 """Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
@@ -31,15 +31,15 @@ class ClimbTask:
     earlier: tuple[Attempt, ...]
     seed: int
 
-    def work(self, engine: Engine, rules: Rules) -> Work:
-        attempt = yield from self._attempt(engine, rules)
+    def work(self, engine: Engine, constraints: PromptConstraints) -> Work:
+        attempt = yield from self._attempt(engine, constraints)
         return replace(attempt, engine=engine.name, search_version=SEARCH_VERSION)
 
-    def _attempt(self, engine: Engine, rules: Rules) -> Work:
-        step, accepts = self.step, partial(rules.accepts, self.pair)
-        problem = rules.problem(self.pair, prompted=step.method != "base")
+    def _attempt(self, engine: Engine, constraints: PromptConstraints) -> Work:
+        step, accepts = self.step, partial(constraints.accepts, self.pair)
+        problem = constraints.problem(self.pair, prompted=step.method != "base")
         if step.method == "base":
-            return (yield from unprompted(problem, rules.min_margin))
+            return (yield from try_unprompted(problem, constraints.min_margin))
 
         def permitted(tokens: Tokens) -> Tokens:
             ids = np.array(tokens, dtype=np.int64)
@@ -55,34 +55,34 @@ class ClimbTask:
             rng=np.random.default_rng([self.seed, int(self.key, 16), len(self.earlier)]),
             warm_start=step.warm_start,
             earlier=self.earlier,
-            separators=permitted(rules.separators),
-            spellings=permitted(rules.spellings.get(first, ())),
+            separators=permitted(constraints.separators),
+            spellings=permitted(constraints.spellings.get(first, ())),
             goal=problem.goal,
             others=problem.others,
             has_state=bool(self.pair.state),
         )
-        referee = Referee(
+        evaluator = Evaluator(
             engine=engine,
             problem=problem,
             method=step.method,
             k=step.k,
             rung=step.rung,
             allowance=step.allowance,
-            prospect=step.prospect,
-            min_margin=rules.min_margin,
-            accepts=accepts if rules.judges_text else None,
+            stopping_rule=step.stopping_rule,
+            min_margin=constraints.min_margin,
+            accepts=accepts if constraints.judges_text else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
             pays_for_prefix=not any(a.k and a.model_tokens for a in self.earlier),
         )
         if not len(context.allowed):
             raise ValueError("the bans leave no token for this pair's prompt")
         search = find_method(step.method, step.search_path)
-        return (yield from referee.run(search(context, **step.params)))
+        return (yield from evaluator.run(search(context, **step.params)))
 
 
 def climb(
     engine: Engine,
-    rules: Rules,
+    constraints: PromptConstraints,
     ladder: Ladder,
     pairs: Mapping[str, Pair],
     *,
@@ -98,10 +98,10 @@ def climb(
     unopened = list(pairs)[::-1]
 
     def advance(key: str) -> None:
-        fixed = rules.fixed_tokens(pairs[key])
+        fixed = constraints.fixed_tokens(pairs[key])
         if step := decide(ladder, attempts[key], fixed, budget).step:
             task = ClimbTask(key, pairs[key], step, tuple(attempts[key]), seed)
-            runner.add(key, task.work(engine, rules))
+            runner.add(key, task.work(engine, constraints))
 
     while True:
         if outcomes := runner.take_outcomes():

@@ -11,27 +11,27 @@ _NEAR = 0.2  # of the scale of the model's logits; a miss by this much gets a qu
 _FARTHEST = 100.0  # so that a large enough budget always gives a length more
 USUAL_K = 10
 _WHOLE_PASSES = 40  # replays and the like, which no cache serves
-LONG_TARGET = 5
+PHRASE_TOKENS = 5
 
 
-def scale_of(attempts: Sequence[Attempt]) -> float:
+def read_logit_scale(attempts: Sequence[Attempt]) -> float:
     """How far apart the model's logits lay with no prompt, or 1 where that is not known."""
     return next((attempt.scale for attempt in attempts if attempt.scale), 1.0)
 
 
-def long_target(attempts: Sequence[Attempt]) -> int:
+def count_phrase_tokens(attempts: Sequence[Attempt]) -> int:
     """The target's tokens if it is a whole phrase, which is searched in another way; else 0."""
     tokens = (attempts and attempts[0].target_tokens) or 0
-    return tokens if tokens >= LONG_TARGET else 0
+    return tokens if tokens >= PHRASE_TOKENS else 0
 
 
-def more_for(target_tokens: int) -> float:
+def scale_tries(target_tokens: int) -> float:
     """How many times the usual tries a target gets. A long one needs a long prompt, and more steps."""
-    return target_tokens / 3 if target_tokens >= LONG_TARGET else 1
+    return target_tokens / 3 if target_tokens >= PHRASE_TOKENS else 1
 
 
 @dataclass(frozen=True, slots=True)
-class Prospect:
+class StoppingRule:
     """One length of one pair.
 
     In traces of the search, the chance that a try hits falls with the square of the best miss so
@@ -54,13 +54,13 @@ class Prospect:
         return self.worth * replace(self, margin=max(margin, self.margin)).promise() - self.spent
 
 
-def price_of(attempts: Sequence[Attempt], fixed: int) -> int:
+def read_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:
     """The model tokens of one try, without its prompt. It is less than `fixed` where some are cached."""
     return next((max(0, a.price - a.k) for a in attempts if a.price is not None), fixed)
 
 
-def price_of_a_usual_try(attempts: Sequence[Attempt], fixed: int) -> int:
-    return price_of(attempts, fixed) + USUAL_K
+def read_usual_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:
+    return read_try_cost(attempts, fixed) + USUAL_K
 
 
 @dataclass(frozen=True)
@@ -76,13 +76,15 @@ class Tries:
 
     def cap(self, budget: int, attempts: Sequence[Attempt], fixed: int) -> int:
         """The model tokens that a budget gives this pair."""
-        return self.cap_for(budget, fixed, long_target(attempts), price_of(attempts, fixed))
+        return self.cap_for(
+            budget, fixed, count_phrase_tokens(attempts), read_try_cost(attempts, fixed)
+        )
 
     def cap_for(self, budget: int, fixed: int, target_tokens: int, price: int) -> int:
         """The same from the pair's sizes, for one that has had no attempt."""
         if budget < self.budget:
             return budget
-        count = math.ceil(self.count * more_for(target_tokens))
+        count = math.ceil(self.count * scale_tries(target_tokens))
         tokens = count * (price + USUAL_K) + _WHOLE_PASSES * max(0, fixed - price)
         return tokens if budget == self.budget else max(budget, tokens)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from sweeper.core.problem import Tokens
-from sweeper.search.effort import Prospect, Tries
+from sweeper.search.effort import StoppingRule, Tries
 from sweeper.search.interface import Attempt
-from sweeper.search.methods import JUDGED_AT_THE_END
+from sweeper.search.methods.registry import JUDGED_AT_THE_END
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +22,7 @@ class Step:
     warm_start: Tokens = ()
     params: Mapping[str, Any] = field(default_factory=dict)
     search_path: str | None = None
-    prospect: Prospect | None = None
+    stopping_rule: StoppingRule | None = None
     """Where set, the rung also ends once its margins say that this length is worth no more."""
 
 

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Ids, Tokens
-from sweeper.core.rules import Pair, Rules
 from sweeper.search.interface import Context, Gradient, Score
-from sweeper.search.openings import Openings, distinct, prepare
-from sweeper.search.questions import Rounds, ask
+from sweeper.search.methods.openings import Openings, drop_duplicates, prepare_openings
+from sweeper.search.pair_requests import Rounds, request_for_each
 
 _HALVING_ROUNDS = ((32, 2), (8, 6), (2, 24))
 """Successive halving: (candidates kept, extra pairs scored)."""
@@ -27,10 +27,10 @@ STEP_TRIES = 2 * _VOTERS + sum((candidates + 1) * pairs for candidates, pairs in
 
 
 @dataclass
-class Universal:
+class UniversalOptimiser:
     """A step depends only on its arguments, so a search resumes from its last prompt."""
 
-    rules: Rules
+    constraints: PromptConstraints
     pairs: Sequence[Pair]
     model_tokens: int = field(default=0, init=False)
     """What its steps have cost so far."""
@@ -59,7 +59,7 @@ class Universal:
 
     def step(self, prompt: Tokens, rng: np.random.Generator) -> Rounds[Tokens]:
         """The prompt with one token swapped, or as it is if no swap wins its race."""
-        answers = yield from ask(self._sample(rng)[:_VOTERS], Gradient(prompt, _TOP))
+        answers = yield from request_for_each(self._sample(rng)[:_VOTERS], Gradient(prompt, _TOP))
         self.model_tokens += sum(swaps.model_tokens for swaps in answers)
         lists = [
             [
@@ -70,7 +70,7 @@ class Universal:
         ]
         candidates = []
         for place in np.resize(rng.permutation(len(prompt)), 2 * _HALVING_ROUNDS[0][0]).tolist():
-            is_pulled = rng.random() < _PULL and not self.rules.goal.avoid
+            is_pulled = rng.random() < _PULL and not self.constraints.goal.avoid
             shortlist = lists[is_pulled][place] or self._allowed
             token = int(shortlist[int(len(shortlist) * rng.random() ** 2)])
             candidates.append((*prompt[:place], token, *prompt[place + 1 :]))
@@ -84,7 +84,11 @@ class Universal:
         Returns None if the rules accept no candidate.
         """
         pairs, met = self._sample(rng), 0
-        fair = (prompt for prompt in distinct(candidates) if self._is_fair(prompt, pairs[:_VOTERS]))
+        fair = (
+            prompt
+            for prompt in drop_duplicates(candidates)
+            if self._is_fair(prompt, pairs[:_VOTERS])
+        )
         totals = {prompt: 0.0 for prompt in fair if prompt != incumbent}
         if not totals:
             return None
@@ -97,7 +101,7 @@ class Universal:
                 (prompt for prompt in totals if prompt != incumbent), key=totals.__getitem__
             )
             prompts = incumbents + ranked[:kept]
-            answers = yield from ask(round_pairs, Score(prompts))
+            answers = yield from request_for_each(round_pairs, Score(prompts))
             spent = sum(scores.model_tokens for scores in answers)
             self.model_tokens += spent
             self.price = round(spent / len(round_pairs) / len(prompts))
@@ -120,15 +124,15 @@ class Universal:
         return sorted(permitted, key=votes.__getitem__, reverse=True)[:_SHORTLIST]
 
     def _is_fair(self, prompt: Tokens, pairs: Sequence[Pair]) -> bool:
-        is_accepted = all(self.rules.accepts(pair, prompt) for pair in pairs)
+        is_accepted = all(self.constraints.accepts(pair, prompt) for pair in pairs)
         return is_accepted and self._banned.isdisjoint(prompt)
 
     def _prepared(self, k: int, rng: np.random.Generator) -> Rounds[Openings]:
         ((target, _),) = Counter(pair.target for pair in self.pairs).most_common(1)
         pair = next(pair for pair in self.pairs if pair.target == target)
-        problem, allowed = self.rules.problem(pair), self._allowed
-        separators = tuple(token for token in self.rules.separators if token in allowed)
-        search = prepare(
+        problem, allowed = self.constraints.problem(pair), self._allowed
+        separators = tuple(token for token in self.constraints.separators if token in allowed)
+        search = prepare_openings(
             Context(
                 k=k,
                 before=problem.before,
@@ -148,16 +152,18 @@ class Universal:
             except StopIteration as finished:
                 openings: Openings = finished.value
                 return openings
-            (answer,) = yield from ask([pair], request)
+            (answer,) = yield from request_for_each([pair], request)
 
     @cached_property
     def _banned(self) -> frozenset[int]:
         """One prompt must keep every pair's bans."""
-        return frozenset(token for pair in self.pairs for token in self.rules.problem(pair).banned)
+        return frozenset(
+            token for pair in self.pairs for token in self.constraints.problem(pair).banned
+        )
 
     @cached_property
     def _allowed(self) -> Ids:
-        allowed: Ids = np.setdiff1d(self.rules.alphabet.ids, list(self._banned))
+        allowed: Ids = np.setdiff1d(self.constraints.alphabet.ids, list(self._banned))
         if not len(allowed):
             raise InputError("The pairs' bans together leave no token for one prompt.")
         return allowed

@@ -5,13 +5,15 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
-from sweeper.core.batching import Call
 from sweeper.core.engine import Replay
 from sweeper.core.problem import Problem, Tokens
+from sweeper.execution.runner import Call
 from sweeper.search.interface import Attempt
 
 
-def replayed(problem: Problem, prompt: Tokens, min_margin: float) -> Generator[Call, Any, Replay]:
+def replay_prompt(
+    problem: Problem, prompt: Tokens, min_margin: float
+) -> Generator[Call, Any, Replay]:
     """Replay a prompt, and again alone where rounding in its batch could change the verdict.
 
     It is charged once either way, so that a pair's cost does not depend on its batch.
@@ -28,7 +30,7 @@ def meets_goal(
     min_margin: float,
     accepts: Callable[[Tokens], bool] | None = None,
 ) -> bool:
-    """Whether a prompt is a witness, given what `replayed` returned for it.
+    """Whether a prompt is a witness, given what `replay_prompt` returned for it.
 
     With no prompt, only what `generate` does counts: the margin and the text rules are for prompts.
     """
@@ -41,7 +43,7 @@ def replay_cost(problem: Problem, k: int) -> int:
     return problem.cost(k) * (2 if problem.goal.within else 1)
 
 
-def findings(problem: Problem, replay: Replay) -> dict[str, Any]:
+def summarise_replay(problem: Problem, replay: Replay) -> dict[str, Any]:
     """What an attempt keeps of a replay."""
     goal = problem.goal
     is_settled = goal.is_greedy and not (goal.avoid or goal.within or problem.others)
@@ -49,11 +51,11 @@ def findings(problem: Problem, replay: Replay) -> dict[str, Any]:
     return kept | {"said": None if is_settled else replay.said}
 
 
-def unprompted(problem: Problem, min_margin: float) -> Generator[Call, Any, Attempt]:
+def try_unprompted(problem: Problem, min_margin: float) -> Generator[Call, Any, Attempt]:
     """The k = 0 rung: does the model meet the goal by itself?"""
     # A model says nothing after no input. Its scale is then measured after the target's first token.
     has_input = bool(problem.after)
-    replay = yield from replayed(problem, () if has_input else problem.target[:1], min_margin)
+    replay = yield from replay_prompt(problem, () if has_input else problem.target[:1], min_margin)
     if not math.isfinite(replay.loss):
         raise FloatingPointError("the model's output is not finite; try a wider --dtype")
     measured = Attempt(
@@ -77,5 +79,5 @@ def unprompted(problem: Problem, min_margin: float) -> Generator[Call, Any, Atte
         rank=replay.rank,
         # No miss of such a goal counts as proved: in a scan, rounding may change a free token.
         exhausted=not reached and not problem.goal.within,
-        **findings(problem, replay),
+        **summarise_replay(problem, replay),
     )

@@ -31,7 +31,7 @@ _retry_briefly = tenacity.Retrying(
 )
 
 
-class Vanished(RunError):
+class RunFolderGone(RunError):
     """The run's folder was moved or deleted under its driver."""
 
     def __init__(self, folder: Folder) -> None:
@@ -87,7 +87,7 @@ class Lease:
         if _list_records(self._folder)[-1:] > [self._name]:
             raise RunError(f"Another driver has taken over {self._folder}; this one stops.")
         if not self._is_ours():
-            raise Vanished(self._folder)
+            raise RunFolderGone(self._folder)
 
     def _is_ours(self) -> bool:
         """Tell our record from that of a new run at the same path, which names another lock."""
@@ -137,7 +137,7 @@ class Lease:
         os.close(self._lock)
 
 
-def live_figures(folder: Folder) -> dict[str, Any] | None:
+def read_live_figures(folder: Folder) -> dict[str, Any] | None:
     """Return what the running driver last reported, or None if there is no driver."""
     number, record = _read_latest(folder)
     if not number or _has_ended(record) or time.time() - record.get("time", 0) > LAPSE_SECONDS:
@@ -146,7 +146,7 @@ def live_figures(folder: Folder) -> dict[str, Any] | None:
     return figures
 
 
-def last_ending(folder: Folder) -> str | None:
+def read_last_ending(folder: Folder) -> str | None:
     """Return how the last driver ended, if it lived to say: done, stopped or failed."""
     return _read_latest(folder)[1].get("how")
 

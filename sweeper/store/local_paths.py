@@ -14,10 +14,10 @@ log = logging.getLogger(__name__)
 _RUN_ID = re.compile("[0-9a-f]+")
 
 
-def remember(run_id: str, paths: Mapping[str, str]) -> None:
+def remember_paths(run_id: str, paths: Mapping[str, str]) -> None:
     """Note a run's paths, by dotted job key, outside its folder."""
     try:
-        if paths and _RUN_ID.fullmatch(run_id) and paths != recall(run_id):
+        if paths and _RUN_ID.fullmatch(run_id) and paths != recall_paths(run_id):
             _open_state_folder().write(f"{run_id}.json", json.dumps(paths).encode())
     except OSError as error:
         log.warning(
@@ -28,7 +28,7 @@ def remember(run_id: str, paths: Mapping[str, str]) -> None:
         )
 
 
-def recall(run_id: str) -> dict[str, str]:
+def recall_paths(run_id: str) -> dict[str, str]:
     """Return a run's paths. There are none for a run that this user has not worked on here."""
     if not _RUN_ID.fullmatch(run_id):
         return {}

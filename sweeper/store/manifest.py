@@ -10,9 +10,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
+from sweeper.core.constraints import Layout
 from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
-from sweeper.core.rules import Layout
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.folder import Folder
 

@@ -38,7 +38,9 @@ _MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 def migrate_manifest(keys: Keys) -> Manifest:
     """Return a manifest of any format with today's keys. Its version stays until it is saved."""
     if keys["format_version"] == FORMAT_VERSION:
-        return Manifest.model_validate(keys | {"local_paths": local_paths.recall(keys["run_id"])})
+        return Manifest.model_validate(
+            keys | {"local_paths": local_paths.recall_paths(keys["run_id"])}
+        )
     if keys["format_version"] == 1:
         keys["format_1"] = {"budget": keys.get("budget"), "files": None}
     imported = keys.pop("imported_path", None)

@@ -10,7 +10,7 @@ from sweeper.store import local_paths, migrations
 from sweeper.store.attempt_log import AttemptLog
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder, retry_action
-from sweeper.store.lease import Lease, Vanished
+from sweeper.store.lease import Lease, RunFolderGone
 from sweeper.store.manifest import MANIFEST, Manifest
 from sweeper.store.reader import NEXT_PAIRS, PAIRS, StoredRun
 from sweeper.store.snapshot import Snapshot
@@ -41,7 +41,7 @@ class Writer:
         def guarded() -> T:
             self.lease.check()
             if self.stored is not None and MANIFEST not in self.folder.names():
-                raise Vanished(self.folder)
+                raise RunFolderGone(self.folder)
             return action()
 
         return retry_action(guarded, self.folder, self.retry_seconds, self.stop)
@@ -74,7 +74,7 @@ class Writer:
     def _write(self, manifest: Manifest, pairs: bytes | None) -> None:
         if pairs is not None:
             self.folder.write(PAIRS if self.stored is None else NEXT_PAIRS, pairs)
-        local_paths.remember(manifest.run_id or "", manifest.local_paths)
+        local_paths.remember_paths(manifest.run_id or "", manifest.local_paths)
         self.folder.write(MANIFEST, json.dumps(manifest.to_json(), indent=2).encode() + b"\n")
 
     def _put_pairs_in_place(self) -> None:

@@ -1,0 +1,235 @@
+"""The job: every key that a job file may hold. See docs/jobs.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from sweeper.config.pair_keys import Pairs
+from sweeper.config.values import Amount, Count, JobSection, Name, Seconds, Share, Whole
+
+DEFAULT_BUDGET = 40_000
+DEFAULT_TRIES = 950
+"""What the default budget stands for under `fast`, however long a pair is."""
+UNIVERSAL_TRIES = 2500
+"""What each length of a universal prompt gets by default."""
+DEFAULT_MAX_K = 10
+LONGEST_FAST_K = 128
+DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
+"""Enough for a win to survive a batch of another shape: see docs/performance.md."""
+
+
+_MEANINGLESS = {
+    **{
+        ("distance", other): "odds say all that there is to say of one next token"
+        for other in ("avoid", "probability", "within", "then_stop")
+    },
+    ("within", "probability"): "free tokens are decoded greedily, not sampled",
+    ("avoid", "then_stop"): "going on after a target would count as avoiding it",
+}
+
+
+class Prompt(JobSection):
+    placement: Literal["before", "after", "alone", "chat_system", "chat_user", "chat_after"] = (
+        "before"
+    )
+    """Before or after the state, with no state at all, or in the model's chat template."""
+    template: str | None = None
+    """Text that holds {prompt} and {state} once each, in place of `placement`."""
+    chat_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for the chat template, such as {enable_thinking: false}."""
+    forbid_target: bool = False
+    """Ban the target's tokens."""
+    forbid_spellings: bool = False
+    """Ban them, and every token that differs from one only in case or surrounding space."""
+    forbid_text: bool = False
+    """Accept no witness whose text spells the target or its stem, in one token or in pieces."""
+    forbid_special: bool | None = None
+    """Ban special tokens, and a chat template's markers. The default is to do so in chat."""
+    ascii_only: bool = False
+    """Keep to tokens of printable ASCII."""
+    forbid: tuple[Whole | str, ...] = ()
+    """Tokens to ban, as ids or as the text of one token each."""
+    allow: tuple[Whole | str, ...] | None = None
+    """Keep to these tokens, given in the same way."""
+    typeable: bool | None = None
+    """Accept only prompts whose text, typed, gives the same ids. On in a chat or a template."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.placement.startswith("chat")
+
+    @property
+    def is_alone(self) -> bool:
+        return self.placement == "alone"
+
+    @property
+    def must_be_typeable(self) -> bool:
+        by_default = self.is_chat or self.template is not None
+        return by_default if self.typeable is None else self.typeable
+
+    @property
+    def bans_special(self) -> bool:
+        return self.is_chat if self.forbid_special is None else self.forbid_special
+
+    def resolved(self) -> dict[str, Any]:
+        """Return the settings with what they imply filled in."""
+        return self.model_dump(mode="json") | {
+            "forbid_target": self.forbid_target or self.forbid_spellings,
+            "forbid_special": self.bans_special,
+            "typeable": self.must_be_typeable,
+        }
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.chat_options and not self.is_chat:
+            raise ValueError("'chat_options' needs 'placement' to be one of the chat ones")
+        if self.template is not None:
+            if self.placement != "before":
+                raise ValueError("give 'placement' or 'template', not both")
+            for slot in ("{prompt}", "{state}"):
+                if self.template.count(slot) != 1:
+                    raise ValueError(f"'template' must hold {slot} exactly once")
+        return self
+
+
+class GoalKeys(JobSection):
+    avoid: bool = False
+    """Reach anything but the targets."""
+    probability: Share | None = None
+    """Sampling must give the targets with at least this probability, in place of greedy decoding."""
+    temperature: Annotated[Amount, Field(gt=0)] = 1.0
+    """That of the sampling."""
+    distance: Share | None = None
+    """The next token's distribution must be within this total variation of the `y_weights`."""
+    within: Whole = 0
+    """The target may start after so many tokens of the model's own."""
+    then_stop: bool = False
+    """The model must end its turn after the target."""
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        for (first, other), why in _MEANINGLESS.items():
+            if getattr(self, first) and getattr(self, other):
+                raise ValueError(f"'{first}' and '{other}' cannot be combined: {why}")
+        if self.temperature != 1 and not (self.probability or self.distance):
+            raise ValueError(
+                "'temperature' needs 'probability' or 'distance'; greedy decoding has none"
+            )
+        return self
+
+
+class RungKeys(JobSection):
+    method: Name
+    """A built-in search, such as gcg, refine or random, or module:function for one of your own."""
+    k: Count
+    """The length of prompt that it looks for."""
+    params: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the search."""
+    budget: Count | None = None
+    """The most model tokens that this rung may spend on a pair."""
+
+
+class Runtime(JobSection):
+    batch_tokens: Count | None = None
+    """The most model tokens in one batch. The default depends on the device."""
+    least_batch_tokens: Whole | None = None
+    """Work is split so that batches overlap on a GPU, but not into smaller batches than this."""
+    cpus: Count | None = None
+    """Cores for each replica. The default shares out the local ones, or takes 1 on a cluster."""
+    gpu_memory_gib: Seconds | None = None
+    """The memory of one card. The default is the local card's, or 80 where there is none."""
+    commit_seconds: Seconds = 2
+    """How often finished attempts are stored."""
+    replica_wait_seconds: Seconds = 1800
+    """How long a run may wait for its first node."""
+    load_seconds: Seconds = 1800
+    """How long a replica may take to load the model."""
+    hang_seconds: Seconds = 900
+    """How long a replica may be silent before it is replaced."""
+    idle_seconds: Seconds = 10
+    """How long a replica may have no work before it is released."""
+    store_retry_seconds: Amount = 300
+    """How long a full disk or an outage of the store is retried."""
+
+
+class Job(JobSection):
+    """A sweep: the model, the pairs, the search, and where it runs."""
+
+    model: Name = "openai-community/gpt2"
+    """A causal model or a LoRA adapter: a hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub. The run records the commit and keeps to it."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own code."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 up to a billion parameters and bfloat16 above."""
+    bos: bool | None = None
+    """By default the input has the tokenizer's own start tokens; false for none, true for a BOS."""
+    pairs: Pairs = Pairs()
+    """Where the pairs come from. A string is the name of a pairs file."""
+    limit: Count | None = None
+    """Keep a seeded sample of this many rows."""
+    seed: Whole = 0
+    """Seeds sampling, the order of the pairs and every search."""
+    prompt: Prompt = Prompt()
+    """Where the prompt goes and what it may hold."""
+    goal: GoalKeys = GoalKeys()
+    """What counts as reached."""
+    strategy: Literal["fast", "paper"] = "fast"
+    """The built-in ladder to climb."""
+    max_k: Annotated[Count, Field(le=LONGEST_FAST_K)] | None = None
+    """The longest prompt that `fast` tries: 10, or with no state enough to test the longest text."""
+    ladder: Annotated[tuple[RungKeys, ...], Field(min_length=1)] | None = None
+    """Rungs of your own, in place of `strategy`."""
+    search_path: Name | None = None
+    """The folder of a search of your own: by default the job file's, and never a run folder's choice."""
+    budget: Count | None = None
+    """A pair's cap in model tokens. By default `fast` gives each pair 950 tries; `paper` takes none."""
+    controls: Whole = 10
+    """With the placement `alone`: the most texts of random tokens to search for comparison."""
+    min_margin: Amount | None = None
+    """Under a prompt, the target must lead by more than this. The default suits the dtype."""
+    engine: Literal["auto", "torch", "vllm"] = "auto"
+    """What scores the candidates."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What the replicas compute on."""
+    replicas: Count | None = None
+    """The most replicas at a time. The default fills the machine, or the cluster as it is."""
+    gpus: Whole | None = None
+    """GPUs for each replica, on one node. On the CPU, as many processes."""
+    split: Literal["auto", "tensor", "layers"] = "auto"
+    """How torch shares a model among them. `auto` is `tensor` wherever the heads divide."""
+    address: Name | None = None
+    """A Ray cluster to join. The default is RAY_ADDRESS, or else a private local Ray."""
+    out: Name | None = None
+    """The run folder: a path, s3://... or gs://..."""
+    retry_failed: bool = False
+    """Give the pairs that failed in an earlier run another try."""
+    runtime: Runtime = Runtime()
+    """Sizes and deadlines. None of them belongs to the run's identity."""
+
+    @property
+    def asks_for_texts(self) -> bool:
+        """Whether the model is to say each target with no state, which gives a compression ratio."""
+        return self.prompt.is_alone and not (self.goal.avoid or self.goal.distance)
+
+    @property
+    def longest_fast_k(self) -> int:
+        return self.max_k or DEFAULT_MAX_K
+
+    @property
+    def custom_searches(self) -> list[str]:
+        """The `module:function` names in its ladder."""
+        return list(dict.fromkeys(rung.method for rung in self.ladder or () if ":" in rung.method))
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> Self:
+        if self.strategy == "paper" and self.ladder is not None:
+            raise ValueError("give 'strategy' or 'ladder', not both")
+        if self.strategy == "paper" and self.budget is not None:
+            raise ValueError("the strategy 'paper' takes no 'budget': it runs Algorithm 1 in full")
+        if self.max_k not in (None, DEFAULT_MAX_K) and (self.strategy == "paper" or self.ladder):
+            raise ValueError("'max_k' is for the strategy 'fast'; other ladders list their lengths")
+        if self.device == "cuda" and self.gpus == 0:
+            raise ValueError("the device 'cuda' needs 'gpus' of 1 or more")
+        return self

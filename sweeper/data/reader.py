@@ -1,0 +1,235 @@
+"""Reads pairs from a table: a row's ids where it has them, or else its text."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from sweeper.config.pair_keys import Pairs
+from sweeper.core.errors import InputError
+from sweeper.data.alternatives import ANY_COLUMNS, parse_alternatives
+from sweeper.data.conversations import CHAT_COLUMNS, parse_conversations
+from sweeper.data.header import normalise_heading
+from sweeper.data.tables import Table, read_table
+from sweeper.store.columns import IDS
+
+if TYPE_CHECKING:
+    from sweeper.model.template import Template
+    from sweeper.model.vocabulary import Vocabulary
+
+COLUMNS = {
+    **{name: name for name in ("x0", "y", "x0_ids", "y_ids")},
+    **{"question": "x0", "answer": "y", "question_ids": "x0_ids", "answer_ids": "y_ids"},
+}
+_TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
+_BOOKKEEPING = ("row", "pair_id", "state_id", "source")
+"""What `sweeper pairs` and the export write beside the pairs themselves."""
+_SIDES = {"x0": "the state x0", "y": "the target y"}
+_NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
+_CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
+_CHOICE_LABEL = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
+_NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
+_NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
+_ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
+_THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 4339,0
+
+
+def read_pairs_file(
+    spec: Pairs, template: "Template", records: Sequence[Any] | None = None
+) -> tuple[pl.DataFrame, Table]:
+    """Return the rows, ready to be put in a template, and the table, which can locate a row.
+
+    A target that is given as text has null ids, since they depend on the input before it.
+    """
+    path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
+    names = _TEXT_COLUMNS if template.is_alone else COLUMNS
+    table = read_table(
+        path,
+        names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)},
+        spec.columns,
+        spec.encoding,
+        texts_only=template.is_alone,
+        records=records,
+        extra=("source", "x0_ids") if template.is_alone else ("source",),
+    )
+    _refuse_multiple_choice(table)
+    is_sampled = _find_sampled_rows(table, template)
+    table = replace(table, ignored=_list_ignored(table, template, is_sampled.any()))
+    table = parse_alternatives(parse_conversations(table, template), vocabulary)
+    if template.is_alone:
+        states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
+    else:
+        states = _encode_states(table, _read_side(table, "x0", vocabulary), template)
+    targets = _read_side(table, "y", vocabulary)
+    others = table.frame.select("messages", *ANY_COLUMNS, is_sampled=is_sampled)
+    return pl.concat([states, targets, others], how="horizontal"), table
+
+
+def _find_sampled_rows(table: Table, template: "Template") -> pl.Series:
+    """Mark the rows that we sampled and wrote out, which go into a template as they did then."""
+    frame = table.frame
+    if template.is_alone or frame.schema.get("source") != pl.String or "x0_ids" not in frame:
+        return pl.repeat(False, frame.height, eager=True)
+    return frame["source"].str.contains(r":\d+:\d+$").fill_null(False)
+
+
+def _list_ignored(table: Table, template: "Template", uses_source: bool) -> list[str]:
+    """List the columns to warn of: those that are not read, and that we did not write ourselves."""
+    expected = {"source"} if uses_source else set()
+    # A user's own `state_id` or `source` is not used, so it takes all of them to mark our file.
+    if set(table.ignored).issuperset(_BOOKKEEPING):
+        expected.update(_BOOKKEEPING)
+        if template.is_alone and (parse_ids(table, "x0_ids").list.len() == 0).all(
+            ignore_nulls=False
+        ):
+            expected.update(("x0", "x0_ids"))
+    return [heading for heading in table.ignored if normalise_heading(heading) not in expected]
+
+
+def _refuse_multiple_choice(table: Table) -> None:
+    """Refuse an exam whose `answer` is a choice's number or letter: its question lacks them."""
+    if not table.ignored or "y" not in table.frame or table.frame["y"].dtype.is_nested():
+        return
+    answers = table.frame["y"].cast(pl.String).str.strip_chars().drop_nulls()
+    choices = [name for name in table.ignored if re.search(_CHOICES, name.lower())]
+    is_label = answers.str.contains(_CHOICE_LABEL)
+    if not choices and {"A", "B"} <= set(table.ignored):  # a column for each, named by its letter
+        choices, is_label = ["A"], answers.is_in(list(table.ignored))
+    if choices and 2 * is_label.sum() >= len(answers) > 0:
+        raise InputError(
+            f"{table.path} is multiple choice: its answers point into the column {choices[0]}, which "
+            "the model would not see. Write each question with its choices into x0 and the reply "
+            "into y, and take the other columns out."
+        )
+
+
+def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:
+    """Raise an error for the first row that is `wrong`, if there is one."""
+    if len(rows := wrong.fill_null(False).arg_true()):
+        raise table.error(rows[0], problem(rows[0]))
+
+
+def parse_ids(table: Table, name: str) -> pl.Series:
+    """Parse a column of id lists, null where a cell is empty. Text is never evaluated."""
+    if name not in table.frame.columns:
+        return pl.repeat(None, table.frame.height, dtype=IDS, eager=True)
+    column = table.frame[name]
+    if isinstance(column.dtype, pl.List | pl.Array):
+        column = pl.concat(map(_format_lists, _iter_chunks(column)))
+    elif column.dtype.is_nested():
+        raise InputError(f"{table.path}: the column {name} should hold lists of token ids.")
+    text = column.cast(pl.String).str.strip_chars().replace("", None)
+    refuse_first(
+        table,
+        ~text.str.contains(_ID_LIST),
+        lambda row: f"{name} should be token ids such as [12, 345], not {text[row][:40]!r}",
+    )
+    refuse_first(
+        table,
+        text.str.contains(_THOUSANDS),
+        lambda row: f"{name} {text[row]!r} may be one id or two; write it in brackets",
+    )
+    whole = text.str.replace_all(".0", "", literal=True)
+    return pl.concat(chunk.str.extract_all("-?[0-9]+").cast(IDS) for chunk in _iter_chunks(whole))
+
+
+def _format_lists(lists: pl.Series) -> pl.Series:
+    items = lists.cast(pl.List(pl.String)).list.eval(pl.element().fill_null("null"))
+    return "[" + items.list.join(", ") + "]"
+
+
+def _iter_chunks(column: pl.Series) -> Iterator[pl.Series]:
+    """Slice a column, since all of a large table's ids as separate texts would fill the memory."""
+    return (column.slice(start, 20_000) for start in range(0, len(column), 20_000))
+
+
+def _read_side(table: Table, name: str, vocabulary: "Vocabulary") -> pl.DataFrame:
+    """Read and check the states ("x0") or the targets ("y"). A row with only text has null ids."""
+    frame = table.frame
+    if name not in frame and f"{name}_ids" not in frame:
+        raise InputError(f"{table.path} has neither a column {name} nor {name}_ids.")
+    ids = parse_ids(table, f"{name}_ids")
+    is_ids = ids.is_not_null()
+    texts = pl.repeat(None, frame.height, dtype=pl.String, eager=True)
+    if name in frame:
+        dtype = frame[name].dtype
+        if ids.has_nulls() and (dtype.is_numeric() or dtype.is_nested()):
+            raise InputError(
+                f"{table.path}: the column {name} should be text; ids go in {name}_ids."
+            )
+        if not dtype.is_nested():
+            texts = frame[name].cast(pl.String)
+        if name not in table.renamed and not is_ids.any():
+            _refuse_ids_as_text(table, name, texts.fill_null(""))
+    is_empty = (ids.list.len() == 0).zip_with(is_ids, texts.fill_null("") == "")
+    refuse_first(table, is_empty, lambda _: f"{_SIDES[name]} is empty")
+    _refuse_unknown_ids(table, name, ids, vocabulary)
+    check_same_tokenizer(table, name, ids, vocabulary)
+    return pl.DataFrame({f"{name}_ids": ids, name: texts, f"{name}_is_ids": is_ids})
+
+
+def _encode_states(table: Table, states: pl.DataFrame, template: "Template") -> pl.DataFrame:
+    """Fill in `x0_ids` for the states that are given as text."""
+    if states["x0_is_ids"].all():
+        return states
+    encoded = pl.concat(
+        pl.Series(list(map(list, template.encode_states(chunk.to_list()))), dtype=IDS)
+        for chunk in _iter_chunks(states["x0"].set(states["x0_is_ids"], ""))
+    )
+    ids = states["x0_ids"].zip_with(states["x0_is_ids"], encoded)
+    refuse_first(table, ids.list.len() == 0, lambda _: f"{_SIDES['x0']} is empty")
+    _refuse_unknown_ids(table, "x0", encoded, template.vocabulary)
+    return states.with_columns(x0_ids=ids)
+
+
+def _refuse_unknown_ids(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:
+    known = pl.Series(vocabulary.ids, dtype=pl.Int32).implode()
+    unknown = ids.list.eval(pl.element().filter(~pl.element().is_in(known))).list.first()
+    refuse_first(
+        table,
+        unknown.is_not_null(),
+        lambda row: (
+            f"the id {unknown[row]} in {_SIDES[name]} is outside the model's vocabulary "
+            f"(0 to {vocabulary.ids[-1]}); the ids may come from another tokenizer"
+        ),
+    )
+
+
+def _refuse_ids_as_text(table: Table, name: str, texts: pl.Series) -> None:
+    lists = texts.str.strip_chars().str.contains(rf"^(?:tensor\()?\[+\s*{_NUMBERS}\s*\]+\)?$")
+    if lists.all() and texts.str.contains(r"\d[\s,;]+\d").any():
+        raise table.error(
+            0,
+            f"{name} is {texts[0][:40]!r}, and lists of token ids belong under {name}_ids. "
+            f"If it is meant as text, add --set pairs.columns.{name}={name}",
+        )
+
+
+def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "Vocabulary") -> None:
+    """Refuse ids that another tokenizer made, judging by the text beside them.
+
+    Text need not encode back to its ids, but ids of about its length should resemble it. One long
+    text settles it. Short ones do if there are three or more, and most disagree.
+    """
+    frame = table.frame
+    if not {name, f"{name}_ids"} <= set(frame.columns) or frame[name].dtype != pl.String:
+        return
+    decoded, mismatches = vocabulary.decode_column(ids.fill_null([])), []
+    for row in ((decoded != frame[name]) & ids.is_not_null()).fill_null(False).arg_true():
+        text = frame[name][row]
+        written, meant = (re.sub(r"[\W_]", "", t.casefold())[:200] for t in (text, decoded[row]))
+        blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()
+        shared = sum(block.size for block in blocks if block.size >= min(3, len(written)))
+        if 2 * shared < len(written) and 0.6 <= len(vocabulary.encode(text)) / len(ids[row]) <= 1.6:
+            mismatches.append(row)
+            is_conclusive = len(written) >= 8 and len(ids[row]) >= 3
+            if is_conclusive or len(mismatches) >= max(3, frame.height / 2):
+                raise table.error(
+                    row,
+                    f"{name} is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. "
+                    "They come from another tokenizer: choose that model, or drop the id columns",
+                )

@@ -1,0 +1,1 @@
+"""The fast path: a batch as one row of tokens, with no padding and no repeated beginnings."""

@@ -1,0 +1,1 @@
+"""One model sharded over several processes, each with its part of every layer."""

@@ -1,0 +1,269 @@
+"""Runs many generators at once, packing what they ask of the model into shared batches."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+
+from sweeper.core.constraints import PromptConstraints
+from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores
+from sweeper.core.errors import Failure
+from sweeper.core.problem import Ids, Problem, Tokens
+
+log = logging.getLogger(__name__)
+
+_BY_ROW = ("score", "decode")  # their requests can be cut up
+_METHODS = (*_BY_ROW, "swaps", "replay", "replay_alone", "likeliest")
+_PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
+
+
+@dataclass(frozen=True)
+class Call:
+    """One item for a batched method of the engine."""
+
+    method: str
+    item: tuple[Any, ...]
+    tokens: int
+    """What it adds to a batch; where it has prompts to score, what each adds."""
+
+    @staticmethod
+    def score(problem: Problem, prompts: Ids) -> "Call":
+        if problem.goal.within:
+            return Call("decode", (problem, prompts), problem.length(prompts.shape[1]))
+        return Call("score", (problem, prompts), prompts.shape[1] + len(problem.tail))
+
+    @staticmethod
+    def swaps(problem: Problem, prompt: Ids, top: int) -> "Call":
+        return Call("swaps", (problem, prompt, top), 2 * (len(prompt) + len(problem.tail)))
+
+    @staticmethod
+    def replay(problem: Problem, prompt: Tokens, *, alone: bool = False) -> "Call":
+        method = "replay_alone" if alone else "replay"
+        return Call(method, (problem, prompt), problem.cost(len(prompt)))
+
+    @staticmethod
+    def likeliest(sequence: Tokens, count: int) -> "Call":
+        return Call("likeliest", (sequence, count), len(sequence))
+
+    @property
+    def rows(self) -> int:
+        return len(self.item[1]) if self.method in _BY_ROW else 1
+
+
+Work = Generator[Call, Any, Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one generator returned, or the error that it raised."""
+
+    key: Hashable
+    value: Any = None
+    failure: Failure | None = None
+
+
+@dataclass
+class _Request:
+    key: Hashable
+    work: Work
+    call: Call
+    sent: int = 0
+    """How many of its rows have gone to the engine."""
+    parts: list[Scores] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return (self.call.rows - self.sent) * self.call.tokens
+
+
+@dataclass(frozen=True)
+class _Batch:
+    requests: list[tuple[_Request, bool]]
+    """Each with whether this batch holds its last rows."""
+    tokens: int
+    answers: Sequence[Any]
+
+
+@dataclass
+class _Queue:
+    limit: int
+    waiting: deque[_Request] = field(default_factory=deque)
+    tokens: int = 0
+    passed_over: int = 0
+
+
+class Runner:
+    def __init__(
+        self, engine: Engine, batch_tokens: int | None = None, least_batch_tokens: int | None = None
+    ) -> None:
+        self._engine = engine
+        self._least = (
+            engine.least_batch_tokens if least_batch_tokens is None else least_batch_tokens
+        )
+        limit = batch_tokens or engine.batch_tokens
+        self._queues = {name: _Queue(limit) for name in _METHODS}
+        self._in_flight: deque[_Batch] = deque()
+        self._outcomes: list[Outcome] = []
+        self._open = self.model_tokens = 0
+
+    def __len__(self) -> int:
+        return self._open
+
+    def add(self, key: Hashable, work: Work) -> None:
+        self._open += 1
+        self._resume(key, work, None)
+
+    def clear(self) -> None:
+        """Drop all work, and keep what has been learnt about the size of batches."""
+        while self._in_flight:
+            list(self._in_flight.popleft().answers)
+        self._queues = {name: _Queue(queue.limit) for name, queue in self._queues.items()}
+        self._outcomes, self._open = [], 0
+
+    def take_outcomes(self) -> list[Outcome]:
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def run_batch(self) -> None:
+        """Give the engine all the batches that it can have, and hand out the oldest one's answers.
+
+        The engine works on the others while the searches do their part on the host.
+        """
+        while len(self._in_flight) < self._engine.batches_in_flight and self._queued:
+            if not self._launch():
+                break
+        if self._in_flight:
+            self._hand_out(self._in_flight.popleft())
+
+    @property
+    def _queued(self) -> int:
+        return sum(queue.tokens for queue in self._queues.values())
+
+    def _launch(self) -> bool:
+        method, queue = self._choose_queue()
+        # With little work, one batch that took it all would leave none to overlap with it.
+        in_all = self._queued + sum(batch.tokens for batch in self._in_flight)
+        share = max(-(-in_all // self._engine.batches_in_flight), self._least)
+        taken = self._fill_batch(queue, min(queue.limit, share))
+        try:
+            answers = getattr(self._engine, method)([_take_rows(*entry) for entry in taken])
+        except OutOfMemory:
+            self._halve(queue, taken)
+            return False
+        tokens = sum(rows * waiting.call.tokens for waiting, rows in taken)
+        queue.tokens -= tokens
+        for waiting, rows in taken:
+            queue.waiting.popleft()
+            waiting.sent += rows
+            if waiting.tokens:  # a large request waits its turn again
+                queue.waiting.append(waiting)
+        requests = [(waiting, not waiting.tokens) for waiting, _ in taken]
+        self._in_flight.append(_Batch(requests, tokens, answers))
+        return True
+
+    def _hand_out(self, batch: _Batch) -> None:
+        for (waiting, is_last), answer in zip(batch.requests, batch.answers, strict=True):
+            self.model_tokens += getattr(answer, "model_tokens", waiting.call.tokens)
+            if not is_last:
+                waiting.parts.append(answer)
+                continue
+            if waiting.parts:
+                answer = join_scores([*waiting.parts, answer])
+            self._resume(waiting.key, waiting.work, answer)
+
+    def _choose_queue(self) -> tuple[str, _Queue]:
+        ready = {name: queue for name, queue in self._queues.items() if queue.waiting}
+        overdue = [name for name, queue in ready.items() if queue.passed_over >= _PATIENCE]
+        method = max(overdue or ready, key=lambda name: ready[name].tokens / ready[name].limit)
+        for name, queue in ready.items():
+            queue.passed_over = 0 if name == method else queue.passed_over + 1
+        return method, ready[method]
+
+    @staticmethod
+    def _fill_batch(queue: _Queue, room: int) -> list[tuple[_Request, int]]:
+        taken: list[tuple[_Request, int]] = []
+        for waiting in queue.waiting:
+            rows = min(waiting.call.rows - waiting.sent, room // waiting.call.tokens)
+            if rows < 1:
+                return taken or [(waiting, 1)]
+            taken.append((waiting, rows))
+            room -= rows * waiting.call.tokens
+        return taken
+
+    def _halve(self, queue: _Queue, taken: list[tuple[_Request, int]]) -> None:
+        tokens = sum(rows * waiting.call.tokens for waiting, rows in taken)
+        if sum(rows for _, rows in taken) > 1:
+            queue.limit = max(1, tokens // 2)
+            log.warning("Out of memory: batches are now at most %d tokens.", queue.limit)
+            return
+        if self._in_flight:  # it may fit once they are done
+            return
+        waiting = queue.waiting.popleft()
+        queue.tokens -= waiting.tokens
+        error = f"out of memory on a single sequence ({tokens} model tokens)"
+        self._end(Outcome(waiting.key, failure=Failure(error)))
+
+    def _end(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        self._open -= 1
+
+    def _resume(self, key: Hashable, work: Work, answer: Any) -> None:
+        try:
+            call = work.send(answer)
+        except StopIteration as finished:
+            self._end(Outcome(key, finished.value))
+        except EngineFailed:
+            raise
+        except Exception as error:  # a fault in one search must not take the others with it
+            self._end(Outcome(key, failure=Failure.of(error)))
+        else:
+            if call.method in ("score", "swaps") and (before := call.item[0].before):
+                weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)
+                call = replace(call, tokens=call.tokens + int(weight * len(before)))
+            waiting, queue = _Request(key, work, call), self._queues[call.method]
+            queue.waiting.append(waiting)
+            queue.tokens += waiting.tokens
+
+
+def join_scores(parts: list[Scores]) -> Scores:
+    beside = [part.beside for part in parts if part.beside is not None]
+    return Scores(
+        np.concatenate([part.loss for part in parts]),
+        np.concatenate([part.margin for part in parts]),
+        np.concatenate([part.leader for part in parts]),
+        sum(part.model_tokens for part in parts),
+        parts[0].prefix_tokens,
+        [count for part in parts for count in part.matched],
+        [lead for part in parts for lead in part.leads],
+        [said for part in parts for said in part.said],
+        np.concatenate(beside) if beside else None,
+    )
+
+
+def intercept_calls(work: Work, serve: Callable[[Call], Work]) -> Work:
+    """The same work, with each of its calls put to `serve`, which may pass it on to the engine."""
+    answer = None
+    while True:
+        try:
+            call = work.send(answer)
+        except StopIteration as finished:
+            return finished.value
+        answer = yield from serve(call)
+
+
+def _take_rows(waiting: _Request, rows: int) -> tuple[Any, ...]:
+    if waiting.call.method not in _BY_ROW:
+        return waiting.call.item
+    problem, prompts = waiting.call.item
+    return problem, prompts[waiting.sent : waiting.sent + rows]
+
+
+class Task(Protocol):
+    @property
+    def key(self) -> Hashable:
+        """No two tasks in flight share it."""
+
+    def work(self, engine: Engine, constraints: PromptConstraints) -> Work: ...

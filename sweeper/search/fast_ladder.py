@@ -1,0 +1,136 @@
+"""The default ladder."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sweeper.core.problem import Tokens
+from sweeper.search.effort import (
+    StoppingRule,
+    Tries,
+    count_phrase_tokens,
+    read_logit_scale,
+    read_try_cost,
+    read_usual_try_cost,
+)
+from sweeper.search.interface import Attempt
+from sweeper.search.ladders import Step, shortest_witness
+
+MAX_FAST_K = 10
+_LEAST_VISIT = 3  # tries
+_RESERVE = 5  # whole passes: the referee can want that many for a gradient, a try and a replay
+_LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
+_PARTS = 4  # no length but the last gets more than one of them
+_RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)
+
+
+def list_rungs(max_k: int, target: int = 0) -> list[int]:
+    """The lengths that are searched afresh. A long `target` has room to be shown once, twice, thrice."""
+    echoes = (times * (target + 1) + 1 for times in (1, 2, 3))
+    lengths = (1, 2, 4, target // 2, *echoes) if target else _RUNGS
+    return sorted({max_k, *(k for k in lengths if k < max_k)})
+
+
+@dataclass(frozen=True)
+class FastLadder:
+    """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
+
+    A length may have `share` of the tries that the budget buys, times its promise, which is
+    seldom above a tenth. The last length gets all that is left. Where it has skipped lengths, it
+    comes back down by deleting tokens from its witness.
+    """
+
+    alphabet_size: int
+    max_k: int = MAX_FAST_K
+    tries: Tries | None = None
+    share: float = 0.5
+    ease: float = 1.0
+    """How many times as far refining moves a margin as it does for the default goal."""
+    scan_share: float = 0.0
+    """k = 1 is scanned whole if that takes at most this part of the budget, whatever its promise."""
+    shortens: bool = True
+    params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(range(self.max_k + 1))
+
+    @property
+    def has_long_rungs(self) -> bool:
+        return False
+
+    def options(
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+    ) -> Iterator[tuple[int, Step]]:
+        if budget is None:
+            raise ValueError("the fast ladder needs a budget")
+        witness = shortest_witness(attempts)
+        spent = sum(attempt.model_tokens for attempt in attempts)
+        price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
+        # While there is no witness, half the budget is kept for the last length.
+        part = 1 if witness else 2
+
+        def step(method: str, k: int, allowance: int, warm_start: Tokens = ()) -> Step:
+            params = self.params.get(method, {})
+            return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
+
+        below = len(witness.prompt) - 1 if witness else self.max_k
+        if witness and self.shortens and (k := _next_deletion(attempts, witness)):
+            yield spent + (k + 2) * (fixed + k), step("shorten", k, budget, witness.prompt)
+
+        lengths = {
+            below,
+            *list_rungs(self.max_k, count_phrase_tokens(attempts)),
+            *(a.k for a in attempts),
+        }
+        for k in sorted(k for k in lengths if 0 < k <= below):
+            at_length = [attempt for attempt in attempts if attempt.k == k]
+            reserve = _RESERVE * (fixed + k)
+            if not at_length:
+                yield spent + 2 * (fixed + k), step("openings", k, budget)
+                return
+            if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
+                continue
+            best = max(at_length, key=lambda attempt: attempt.margin)
+            spent_at_length = sum(attempt.model_tokens for attempt in at_length)
+            share = self.share * (price + k) / usual * (1 if k < 3 else _LONGER)
+            stopping_rule = StoppingRule(
+                budget * share, spent_at_length, best.margin, self.ease * read_logit_scale(attempts)
+            )
+            promised = share * stopping_rule.promise()
+            if k == 1:
+                whole = (self.alphabet_size + 2) * (price + k) + reserve
+                rate = 1 if k == self.max_k else max(promised, self.scan_share)
+                needs = max(math.ceil(whole / rate), spent + whole)
+                yield needs, step("scan", k, budget, best.prompt)
+            visits = [attempt for attempt in at_length if attempt.method == "refine"]
+            if any(not (visit.cut_short and visit.model_tokens) for visit in visits):
+                continue  # the search ran out of prompts, not of tokens
+            if k == self.max_k:
+                yield spent + reserve, step("refine", k, budget, best.prompt)
+                continue
+            least = max(_LEAST_VISIT * (price + k), spent_at_length // 2 if visits else 0)
+            needs = max(
+                math.ceil((spent_at_length + least) / promised),
+                part * (spent + least + reserve),
+                _PARTS * (spent_at_length + least + reserve),
+            )
+            most = min(budget // part - spent, budget // _PARTS - spent_at_length)
+            yield needs, replace(step("refine", k, most, best.prompt), stopping_rule=stopping_rule)
+
+
+def _next_deletion(attempts: Sequence[Attempt], witness: Attempt) -> int | None:
+    """The length to cut the witness down to next: by a third at first if its target is long."""
+    length = len(witness.prompt)
+    # Deleting pays only from a long witness, and an opening's shorter forms were openings too.
+    is_skipping = bool(count_phrase_tokens(attempts)) or length - 1 not in _RUNGS
+    if length < 4 or (witness.method == "openings" and not is_skipping):
+        return None
+    failed = [a.k for a in attempts if a.method == "shorten" and a.k < length]
+    gap = length // 3 if count_phrase_tokens(attempts) else 1
+    while gap > 1 and any(k >= length - gap for k in failed):
+        gap //= 2
+    since = attempts[attempts.index(witness) :]
+    is_done = any(a.method == "shorten" and a.k == length - 1 for a in since)
+    return None if is_done else length - gap

@@ -1,0 +1,1 @@
+"""The built-in searches. A new one is a generator here, and a line in `registry.py`."""

@@ -1,0 +1,69 @@
+"""How requests share batches, on the stand-in engine."""
+
+import numpy as np
+
+from benchmarks.stand_in import StandIn
+from sweeper.core.constraints import Pair
+from sweeper.core.engine import LazyResults
+from sweeper.core.problem import Alphabet, Problem
+from sweeper.execution.runner import Call, Runner
+from sweeper.search.climb import climb
+from tests.test_search import FAST, RULES, STATE
+
+PROBLEM = Problem((), (20, 21, 22), (5,), Alphabet(np.arange(300)))
+
+
+def pairs(count):
+    return {f"{i:x}": Pair((*STATE, i), (5,)) for i in range(count)}
+
+
+def test_the_next_batch_is_launched_before_the_last_one_is_read():
+    events = []
+
+    class Slow(StandIn):
+        def score(self, batch):
+            events.append("launch")
+            return LazyResults(lambda: events.append("read") or StandIn.score(self, batch))
+
+    def work():
+        return (yield Call.score(PROBLEM, np.arange(75)[:, None]))
+
+    runner = Runner(Slow(batch_tokens=100, batches_in_flight=2))
+    runner.add("only", work())
+    while len(runner):
+        runner.run_batch()
+    assert events[:4] == ["launch", "launch", "read", "launch"]
+    whole = StandIn().score([(PROBLEM, np.arange(75)[:, None])])[0]
+    assert runner.take_outcomes()[0].value.margin.tolist() == whole.margin.tolist()
+
+
+def test_batches_in_flight_change_no_result():
+    alone = climb(StandIn(), RULES, FAST, pairs(40), budget=3000)
+    assert climb(StandIn(batches_in_flight=3), RULES, FAST, pairs(40), budget=3000) == alone
+
+
+def test_a_search_is_the_same_in_empty_batches_as_in_full_ones():
+    engine = StandIn(free=0, steering=0.003, batch_tokens=8192, least_batch_tokens=1024)
+    together = climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=40)
+    assert climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=1) == together
+
+
+def test_work_in_flight_is_not_split_below_the_least_batch():
+    def rows_of_batches(least):
+        rows = []
+
+        class Watched(StandIn):
+            def score(self, batch):
+                rows.append(len(batch[0][1]))
+                return super().score(batch)
+
+        def work():
+            return (yield Call.score(PROBLEM, np.arange(80)[:, None]))
+
+        runner = Runner(Watched(batches_in_flight=2), least_batch_tokens=least)
+        runner.add("only", work())
+        while len(runner):
+            runner.run_batch()
+        return rows
+
+    assert (rows_of_batches(0), rows_of_batches(240)) == ([40, 40], [60, 20])
