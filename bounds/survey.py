@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sweeper.planning.setting import make_setting
 from transformers import AutoConfig
 
 from bounds.exact import Choice, Controls
@@ -17,6 +16,7 @@ from sweeper.core.errors import InputError
 from sweeper.engines.families import attention_projection
 from sweeper.model.pretrained import load_model
 from sweeper.model.source import ModelSource
+from sweeper.planning.resolved_job import resolve_job
 
 MAX_K = 64
 _PLOTTED = (1, 2, 4, 8)
@@ -57,10 +57,10 @@ def survey(job: Job, x0: str, k: int) -> dict[str, Any]:
         )
     if k > MAX_K:
         raise InputError(f"--k is at most {MAX_K}.")
-    setting = make_setting(job)
-    vocabulary, lead = setting.vocabulary, setting.rules.layout.lead
+    resolved = resolve_job(job)
+    vocabulary, lead = resolved.vocabulary, resolved.constraints.layout.lead
     state = vocabulary.checked(x0, "The state x0", vocabulary.encode_all)
-    model = load_first_layer(setting.facts.source)
+    model = load_first_layer(resolved.facts.source)
     layer = FirstLayer(model, int(vocabulary.ids[-1]) + 1)
     room = model.config.max_position_embeddings - len(lead) - len(state)
     lengths = sorted({k, *(length for length in _PLOTTED if length <= room)})
