@@ -43,6 +43,7 @@ class StandIn:
     rounding: float = 0.0
     proves_misses: bool = True
     prefix_weight: float = 1.0
+    bulk_prompts: int | None = None
     name: str = "stand-in"
 
     def __call__(self) -> tuple["StandIn", str]:
@@ -68,6 +69,9 @@ class StandIn:
             answers.append(Scores(2 - margin, margin, prompts[:, 0], cost, beside=beside))
         self._take_time(answers)
         return answers
+
+    def score_bulk(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
+        return self.score(batch)
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> list[TopKGradients]:
         answers = []
@@ -102,8 +106,8 @@ class StandIn:
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
         raise NotImplementedError("the stand-in has no ranking of tokens")
 
-    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        return problem.allowed()[:count]
+    def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
+        return [problem.allowed()[:count] for problem, _, count in batch]
 
     def close(self) -> None:
         pass

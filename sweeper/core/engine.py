@@ -153,8 +153,15 @@ class Engine(Protocol):
     def prefix_weight(self) -> float:
         """What a token in front of the prompt adds to a batch: less than 1 where it is cached."""
 
+    @property
+    def bulk_prompts(self) -> int | None:
+        """A request of so many prompts goes to `score_bulk`, however batches cut it up."""
+
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts, given as [prompts, k]."""
+
+    def score_bulk(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        """The same, in the way that suits a large request."""
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts by letting the model go on, for a goal that gives it free tokens."""
@@ -171,7 +178,7 @@ class Engine(Protocol):
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         """So many of the likeliest tokens after a sequence, with their logits, replayed alone."""
 
-    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        """The permitted tokens whose embeddings are nearest to a token's, itself aside."""
+    def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
+        """So many permitted tokens whose embeddings are nearest to a token's, itself aside."""
 
     def close(self) -> None: ...

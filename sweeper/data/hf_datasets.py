@@ -15,7 +15,7 @@ from huggingface_hub.file_download import repo_folder_name
 from sweeper.config.pair_keys import Dataset
 from sweeper.core.errors import InputError, first_line, format_suggestion
 from sweeper.core.privacy import is_local
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 from sweeper.model.hub import explain_disk_error, fall_back_to_cache, retry_transient
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """The vocabulary as vectors, and choosing from it on the device."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -37,7 +36,7 @@ class Embeddings:
         lengths = [(rows - self._mean).float().norm(dim=1) for rows in self._table.split(_CHUNK)]
         self._lengths = group.gather(torch.cat(lengths), self._tokens).clamp(min=1e-12)
         self._outside: WeakKeyDictionary[Alphabet, Tensor] = WeakKeyDictionary()
-        self._neighbours = lru_cache(_REMEMBERED_NEIGHBOURS)(self._find_neighbours)
+        self._neighbours: dict[tuple[Alphabet, Tokens, int, int], Ids] = {}
 
     def by_token(self, gradient: Tensor) -> Tensor:
         """From a gradient at embeddings [rows, width] to one at one-hot inputs [rows, vocabulary]."""
@@ -59,15 +58,22 @@ class Embeddings:
         return torch.stack([_top(descent, barred, count), _top(pulled, barred, count)])
 
     def forget_neighbours(self) -> None:
-        self._neighbours.cache_clear()
+        self._neighbours.clear()
 
-    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        return self._neighbours(problem.alphabet, problem.banned, token, count).copy()
-
-    def _find_neighbours(self, alphabet: Alphabet, banned: Tokens, token: int, count: int) -> Ids:
-        barred = self._barred([(alphabet, (*banned, token))])
-        tokens: Ids = _top(self._likeness(np.array([token])), barred, count)[0].cpu().numpy()
-        return tokens[tokens >= 0]
+    def find_neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> list[Ids]:
+        """For each token, so many of the nearest that its problem permits, itself aside."""
+        keys = [(problem.alphabet, problem.banned, token, count) for problem, token, count in batch]
+        if len(self._neighbours) > _REMEMBERED_NEIGHBOURS:
+            self.forget_neighbours()
+        if new := [key for key in dict.fromkeys(keys) if key not in self._neighbours]:
+            barred = self._barred(
+                [(alphabet, (*banned, token)) for alphabet, banned, token, _ in new]
+            )
+            likeness = self._likeness(np.array([token for _, _, token, _ in new]))
+            nearest = _top(likeness, barred, max(count for *_, count in new)).cpu().numpy()
+            for key, tokens in zip(new, nearest, strict=True):
+                self._neighbours[key] = tokens[tokens >= 0][: key[-1]]
+        return [self._neighbours[key].copy() for key in keys]
 
     def _likeness(self, tokens: Ids) -> Tensor:
         """[tokens, vocabulary] In proportion to the cosine between centred embeddings."""

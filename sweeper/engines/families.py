@@ -1,7 +1,7 @@
 """What is known of each architecture. Any other causal model takes the general, padded path."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 WINDOW, SOFT_CAP = "sliding_window", "softcap"
@@ -21,9 +21,17 @@ class Family:
     """Its RMS norms scale by one more than their weights."""
     plan: Mapping[str, str] | None = None
     """How its layers are split over a group, where transformers has no plan for it."""
+    shares_with_vllm: bool = False
+    """vLLM's weights are known to serve as its own."""
 
 
 _WINDOWED = Family(options=(WINDOW,))
+_GPT2_PLAN = {
+    "h.*.attn.c_attn": "colwise_qkv",
+    "h.*.attn.c_proj": "rowwise",
+    "h.*.mlp.c_fc": "colwise",
+    "h.*.mlp.c_proj": "rowwise",
+}
 _FALCON_PLAN = {
     "h.*.self_attention.query_key_value": "colwise",
     "h.*.self_attention.dense": "rowwise",
@@ -32,12 +40,13 @@ _FALCON_PLAN = {
 }
 
 FAMILIES: dict[str, Family] = {
-    "gpt2": Family("h", "attn.c_proj"),
-    "gpt_neox": Family(projection="attention.dense"),
-    "falcon": Family("h", "self_attention.dense", plan=_FALCON_PLAN),
-    **dict.fromkeys(("llama", "olmo", "olmo2", "qwen2_moe", "qwen3_vl_text"), Family()),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl_text"), _WINDOWED),
-    **dict.fromkeys(("mistral", "ministral3", "mixtral"), _WINDOWED),
+    "gpt2": Family("h", "attn.c_proj", plan=_GPT2_PLAN, shares_with_vllm=True),
+    "gpt_neox": Family(projection="attention.dense", shares_with_vllm=True),
+    "falcon": Family("h", "self_attention.dense", plan=_FALCON_PLAN, shares_with_vllm=True),
+    "llama": Family(shares_with_vllm=True),
+    **dict.fromkeys(("qwen2", "qwen3", "mistral"), replace(_WINDOWED, shares_with_vllm=True)),
+    **dict.fromkeys(("olmo", "olmo2", "qwen2_moe", "qwen3_vl_text"), Family()),
+    **dict.fromkeys(("qwen3_moe", "qwen2_5_vl_text", "ministral3", "mixtral"), _WINDOWED),
     **dict.fromkeys(("phi3", "olmo3", "smollm3", "gemma4_text"), _WINDOWED),
     "gemma2": Family(options=(WINDOW, SOFT_CAP), norms_add_one=True),
     "gemma3_text": Family(options=(WINDOW,), norms_add_one=True),
@@ -78,6 +87,18 @@ def stable_positions(config: Any) -> int | None:
         if rope.get("rope_type") == "dynamic":
             return int(text.max_position_embeddings)
     return None
+
+
+def shares_with_vllm(model: Any) -> bool:
+    """Whether vLLM runs the model as transformers does, on weights that can serve both."""
+    family, config = find_family(model), model.config
+    return (
+        bool(family and family.shares_with_vllm)
+        and config.get_text_config() is config
+        and not hasattr(config, "quantization_config")
+        and not getattr(config, "use_sliding_window", False)  # vLLM refuses it in most Qwens
+        and stable_positions(config) is None
+    )
 
 
 def has_experts(model: Any) -> bool:

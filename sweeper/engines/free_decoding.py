@@ -49,7 +49,7 @@ def decode_freely(
     def answers() -> Iterator[Scores]:
         parts = np.split(table(), np.cumsum([len(prompts) for _, prompts in batch])[:-1])
         for (problem, prompts), part in zip(batch, parts, strict=True):
-            yield _scores(problem, part, len(prompts) * problem.length(prompts.shape[1]))
+            yield score_decoded(problem, part, len(prompts) * problem.length(prompts.shape[1]))
 
     return answers
 
@@ -61,7 +61,7 @@ def count_steps(problem: Problem) -> int:
 def score_steps(problem: Problem, logits: Tensor, cost: int) -> Scores:
     """The score of one prompt, from the logits [steps, vocabulary] of its greedy decoding."""
     watched = upload(np.tile(problem.tree.edge_tokens, (len(logits), 1)), logits.device)
-    return _scores(problem, download(_summarise(logits, watched))()[None], cost)
+    return score_decoded(problem, download(_summarise(logits, watched))()[None], cost)
 
 
 def _summarise(logits: Tensor, watched: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def _summarise(logits: Tensor, watched: Tensor) -> Tensor:
     return torch.cat([said, top[:, :1] - top[:, 1:], logits.gather(1, watched) - top[:, :1]], dim=1)
 
 
-def _scores(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
+def score_decoded(problem: Problem, seen: NDArray[np.float32], cost: int) -> Scores:
     """`seen` is [prompts, steps, the token said, its lead, and how far each edge's token is behind]."""
     goal, tree, each = problem.goal, problem.tree, np.arange(len(seen))
     said, leads = seen[:, :, 0].astype(np.int64), seen[:, :, 1]

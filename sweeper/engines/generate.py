@@ -13,8 +13,8 @@ from transformers import GenerationConfig
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.engines.devices import upload
 from sweeper.engines.families import stable_positions
-from sweeper.engines.packed.layer_patches import patch_attributes
 from sweeper.engines.passes import Pass
+from sweeper.engines.patching import patch_attributes
 
 
 def generate(

@@ -7,9 +7,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import masking_utils
 
 from sweeper.core.problem import Ids, Problem
 from sweeper.engines.devices import upload
+from sweeper.engines.patching import patch_attributes
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,11 @@ def logits_at(model: Any, ids: Tensor, rows: Tensor, **inputs: Any) -> Tensor:
         hidden = args[0]
         return (hidden.flatten(0, 1).index_select(0, rows.to(hidden.device))[None],)
 
-    with model.get_output_embeddings().register_forward_pre_hook(pick, prepend=True):
+    with (
+        model.get_output_embeddings().register_forward_pre_hook(pick, prepend=True),
+        # transformers would wait for the card, to learn from the positions that a row is one sequence.
+        patch_attributes([(masking_utils, "find_packed_sequence_indices", lambda _: None)]),
+    ):
         logits: Tensor = model(input_ids=ids, use_cache=False, **inputs).logits[0]
     return logits
 

@@ -32,6 +32,10 @@ class Route(Enum):
     ALONE = auto()
     """Through `generate`, a sequence at a time."""
 
+    def count_cached(self, problem: Problem) -> int:
+        """How many tokens in front of a prompt are charged to its pair only once."""
+        return len(problem.before) if self is Route.PACKED else 0
+
 
 class Router:
     """Chooses a request's route from the model and that request, never from its neighbours."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 
 
 @contextmanager

@@ -41,12 +41,15 @@ LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}
 
 P = ParamSpec("P")
 T = TypeVar("T")
+E = TypeVar("E", bound="TorchEngine")
 
 
-def _reports_out_of_memory(
-    method: Callable[Concatenate["TorchEngine", P], T],
-) -> Callable[Concatenate["TorchEngine", P], T]:
-    def guarded(engine: "TorchEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
+def guard_pass(
+    method: Callable[Concatenate[E, P], T],
+) -> Callable[Concatenate[E, P], T]:
+    """Make a method raise `OutOfMemory` on every rank if it runs out on any, and recover."""
+
+    def guarded(engine: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
         answers = []
         try:
             with without_broadcast_heads():
@@ -69,6 +72,7 @@ class TorchEngine:
     """
 
     name = "torch"
+    bulk_prompts: int | None = None
 
     def __init__(
         self,
@@ -124,24 +128,27 @@ class TorchEngine:
         # A hook may act on inputs unlike those tried, and rounding may choose another expert.
         return not (self._router.hooks or self._has_experts)
 
-    @_reports_out_of_memory
+    @guard_pass
     @without_cudnn()
     @torch.no_grad()
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._in_passes(self._score, self._route, batch)
 
-    @_reports_out_of_memory
+    def score_bulk(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        return self.score(batch)
+
+    @guard_pass
     @without_cudnn()
     @torch.no_grad()
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._in_passes(self._decode, self._route, batch)
 
-    @_reports_out_of_memory
+    @guard_pass
     @without_cudnn()
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._in_passes(self._swaps, self._route, batch)
 
-    @_reports_out_of_memory
+    @guard_pass
     @without_cudnn()
     def token_gradients(self, batch: Sequence[tuple[Problem, Ids]]) -> Floats:
         """d loss / d one-hot input, as [all prompt positions, vocabulary]."""
@@ -152,17 +159,17 @@ class TorchEngine:
 
         return np.concatenate(list(self._in_passes(by_prompt, self._route, batch)))
 
-    @_reports_out_of_memory
+    @guard_pass
     @torch.no_grad()
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         return self._in_passes(self._replay, self._replay_route, batch, share=True)
 
-    @_reports_out_of_memory
+    @guard_pass
     @torch.no_grad()
     def replay_alone(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         return self._in_passes(self._replay, lambda *_: Route.ALONE, batch, share=True)
 
-    @_reports_out_of_memory
+    @guard_pass
     @torch.no_grad()
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         """Rank the next token. Always alone: far down, the least rounding changes the order."""
@@ -173,17 +180,14 @@ class TorchEngine:
             answers.append((tokens[:count], logits[:count]))
         return answers
 
-    @_reports_out_of_memory
+    @guard_pass
     @torch.no_grad()
-    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
+    def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
         """Find similar tokens, outside the lanes so as not to wait for the batches in them."""
-        return self._embeddings.neighbours(problem, token, count)
+        return self._embeddings.find_neighbours(batch)
 
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.model.parameters())
-
-    def release_memory(self) -> None:
-        torch.cuda.empty_cache()
 
     def recover(self) -> None:
         """Free all caches. That also keeps a group in step: a failed call may leave theirs unlike."""
@@ -192,7 +196,7 @@ class TorchEngine:
         self._router.forget()
         self._decoder.forget()
         gc.collect()
-        self.release_memory()
+        torch.cuda.empty_cache()
 
     def close(self) -> None:
         pass
@@ -255,7 +259,11 @@ class TorchEngine:
         return LazyResults(lambda: map(list(chain(*answers)).__getitem__, back))
 
     def _score(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
-        model_pass = self._router.run(route, batch)
+        return self._judge(route, batch, self._router.run(route, batch))
+
+    def _judge(
+        self, route: Route, batch: Sequence[tuple[Problem, Ids]], model_pass: Pass
+    ) -> Sequence[Scores]:
         losses = GoalLoss(
             model_pass.logits, [(problem, len(prompts)) for problem, prompts in batch]
         )
@@ -272,7 +280,7 @@ class TorchEngine:
                 beside = None
                 if count := len(problem.beside):
                     beside = part[5:].T.reshape(len(leaders), 2, -1)[:, :, :count]
-                cached = _cached_tokens(route, problem)
+                cached = route.count_cached(problem)
                 yield Scores(
                     part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
                 )
@@ -301,7 +309,7 @@ class TorchEngine:
             for (problem, _, _), part, cost in zip(batch, parts, costs, strict=True):
                 # A search keeps its answers, and a view would keep the whole batch's.
                 tokens, near_target = part[:, :, : (part[0, 0] >= 0).sum()].copy()
-                yield TopKGradients(tokens, near_target, 2 * cost, _cached_tokens(route, problem))
+                yield TopKGradients(tokens, near_target, 2 * cost, route.count_cached(problem))
 
         return LazyResults(answers)
 
@@ -334,7 +342,3 @@ class TorchEngine:
         return self._embeddings.by_token(
             flat[upload(np.hstack(rows), flat.device)].sum(0)
         ), model_pass
-
-
-def _cached_tokens(route: Route, problem: Problem) -> int:
-    return len(problem.before) if route is Route.PACKED else 0

@@ -17,7 +17,7 @@ from sweeper.engines.devices import upload
 from sweeper.engines.families import text_decoder
 from sweeper.engines.generate import generate_logits
 from sweeper.engines.graphs import GraphPool
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 
 STREAMS = 4
 """One short sequence cannot fill a card, so several run side by side."""

@@ -16,8 +16,10 @@ from sweeper.core.problem import Ids, Problem, Tokens
 log = logging.getLogger(__name__)
 
 _BY_ROW = ("score", "decode")  # their requests can be cut up
-_METHODS = (*_BY_ROW, "swaps", "replay", "replay_alone", "likeliest")
+_METHODS = (*_BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likeliest", "neighbours")
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
+_NEIGHBOURS_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
+_BATCHES_BEFORE_GROWING = 50  # after running out of memory; twice as many after each time
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Call:
     @staticmethod
     def likeliest(sequence: Tokens, count: int) -> "Call":
         return Call("likeliest", (sequence, count), len(sequence))
+
+    @staticmethod
+    def neighbours(problem: Problem, token: int, count: int) -> "Call":
+        return Call("neighbours", (problem, token, count), _NEIGHBOURS_TOKENS)
 
     @property
     def rows(self) -> int:
@@ -89,10 +95,24 @@ class _Batch:
 
 @dataclass
 class _Queue:
+    most: int
     limit: int
+    """The tokens of a batch: `most`, unless memory has run out."""
     waiting: deque[_Request] = field(default_factory=deque)
     tokens: int = 0
     passed_over: int = 0
+    shortages: int = 0
+    batches_since_change: int = 0
+
+    def halve(self, tokens: int) -> None:
+        self.limit, self.batches_since_change = max(1, tokens // 2), 0
+        self.shortages += 1
+
+    def regrow(self) -> None:
+        """Count a batch that fitted. The memory may have been short only for a while."""
+        self.batches_since_change += 1
+        if self.batches_since_change > _BATCHES_BEFORE_GROWING << self.shortages:
+            self.limit, self.batches_since_change = min(self.most, self.limit * 3 // 2 + 1), 0
 
 
 class Runner:
@@ -104,7 +124,7 @@ class Runner:
             engine.least_batch_tokens if least_batch_tokens is None else least_batch_tokens
         )
         limit = batch_tokens or engine.batch_tokens
-        self._queues = {name: _Queue(limit) for name in _METHODS}
+        self._queues = {name: _Queue(limit, limit) for name in _METHODS}
         self._in_flight: deque[_Batch] = deque()
         self._outcomes: list[Outcome] = []
         self._open = self.model_tokens = 0
@@ -120,7 +140,8 @@ class Runner:
         """Drop all work, and keep what has been learnt about the size of batches."""
         while self._in_flight:
             list(self._in_flight.popleft().answers)
-        self._queues = {name: _Queue(queue.limit) for name, queue in self._queues.items()}
+        for queue in self._queues.values():
+            queue.waiting, queue.tokens = deque(), 0
         self._outcomes, self._open = [], 0
 
     def take_outcomes(self) -> list[Outcome]:
@@ -132,8 +153,11 @@ class Runner:
 
         The engine works on the others while the searches do their part on the host.
         """
+        # These need no pass, so their searches can still join the next batch.
+        while self._queues["neighbours"].waiting and self._launch("neighbours"):
+            self._hand_out(self._in_flight.pop())
         while len(self._in_flight) < self._engine.batches_in_flight and self._queued:
-            if not self._launch():
+            if not self._launch(self._choose_queue()):
                 break
         if self._in_flight:
             self._hand_out(self._in_flight.popleft())
@@ -142,8 +166,8 @@ class Runner:
     def _queued(self) -> int:
         return sum(queue.tokens for queue in self._queues.values())
 
-    def _launch(self) -> bool:
-        method, queue = self._choose_queue()
+    def _launch(self, method: str) -> bool:
+        queue = self._queues[method]
         # With little work, one batch that took it all would leave none to overlap with it.
         in_all = self._queued + sum(batch.tokens for batch in self._in_flight)
         share = max(-(-in_all // self._engine.batches_in_flight), self._least)
@@ -153,58 +177,66 @@ class Runner:
         except OutOfMemory:
             self._halve(queue, taken)
             return False
-        tokens = sum(rows * waiting.call.tokens for waiting, rows in taken)
+        tokens = sum(rows * request.call.tokens for request, rows in taken)
         queue.tokens -= tokens
-        for waiting, rows in taken:
+        queue.regrow()
+        for request, rows in taken:
             queue.waiting.popleft()
-            waiting.sent += rows
-            if waiting.tokens:  # a large request waits its turn again
-                queue.waiting.append(waiting)
-        requests = [(waiting, not waiting.tokens) for waiting, _ in taken]
+            request.sent += rows
+            if request.tokens:  # a large request waits its turn again
+                queue.waiting.append(request)
+        requests = [(request, not request.tokens) for request, _ in taken]
         self._in_flight.append(_Batch(requests, tokens, answers))
         return True
 
     def _hand_out(self, batch: _Batch) -> None:
-        for (waiting, is_last), answer in zip(batch.requests, batch.answers, strict=True):
-            self.model_tokens += getattr(answer, "model_tokens", waiting.call.tokens)
+        for (request, is_last), answer in zip(batch.requests, batch.answers, strict=True):
+            if request.call.method != "neighbours":
+                self.model_tokens += getattr(answer, "model_tokens", request.call.tokens)
             if not is_last:
-                waiting.parts.append(answer)
+                request.parts.append(answer)
                 continue
-            if waiting.parts:
-                answer = join_scores([*waiting.parts, answer])
-            self._resume(waiting.key, waiting.work, answer)
+            if request.parts:
+                answer = join_scores([*request.parts, answer])
+            self._resume(request.key, request.work, answer)
 
-    def _choose_queue(self) -> tuple[str, _Queue]:
+    def _choose_method(self, call: Call) -> str:
+        bulk = self._engine.bulk_prompts
+        return (
+            "score_bulk" if call.method == "score" and bulk and call.rows >= bulk else call.method
+        )
+
+    def _choose_queue(self) -> str:
         ready = {name: queue for name, queue in self._queues.items() if queue.waiting}
         overdue = [name for name, queue in ready.items() if queue.passed_over >= _PATIENCE]
         method = max(overdue or ready, key=lambda name: ready[name].tokens / ready[name].limit)
         for name, queue in ready.items():
             queue.passed_over = 0 if name == method else queue.passed_over + 1
-        return method, ready[method]
+        return method
 
     @staticmethod
     def _fill_batch(queue: _Queue, room: int) -> list[tuple[_Request, int]]:
         taken: list[tuple[_Request, int]] = []
-        for waiting in queue.waiting:
-            rows = min(waiting.call.rows - waiting.sent, room // waiting.call.tokens)
+        for request in queue.waiting:
+            rows = min(request.call.rows - request.sent, room // request.call.tokens)
             if rows < 1:
-                return taken or [(waiting, 1)]
-            taken.append((waiting, rows))
-            room -= rows * waiting.call.tokens
+                return taken or [(request, 1)]
+            taken.append((request, rows))
+            room -= rows * request.call.tokens
         return taken
 
     def _halve(self, queue: _Queue, taken: list[tuple[_Request, int]]) -> None:
-        tokens = sum(rows * waiting.call.tokens for waiting, rows in taken)
+        tokens = sum(rows * request.call.tokens for request, rows in taken)
         if sum(rows for _, rows in taken) > 1:
-            queue.limit = max(1, tokens // 2)
+            queue.halve(tokens)
             log.warning("Out of memory: batches are now at most %d tokens.", queue.limit)
             return
         if self._in_flight:  # it may fit once they are done
             return
-        waiting = queue.waiting.popleft()
-        queue.tokens -= waiting.tokens
+        request = queue.waiting.popleft()
+        queue.tokens -= request.tokens
         error = f"out of memory on a single sequence ({tokens} model tokens)"
-        self._end(Outcome(waiting.key, failure=Failure(error)))
+        self._end(Outcome(request.key, failure=Failure(error)))
 
     def _end(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
@@ -223,9 +255,9 @@ class Runner:
             if call.method in ("score", "swaps") and (before := call.item[0].before):
                 weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)
                 call = replace(call, tokens=call.tokens + int(weight * len(before)))
-            waiting, queue = _Request(key, work, call), self._queues[call.method]
-            queue.waiting.append(waiting)
-            queue.tokens += waiting.tokens
+            request, queue = _Request(key, work, call), self._queues[self._choose_method(call)]
+            queue.waiting.append(request)
+            queue.tokens += request.tokens
 
 
 def join_scores(parts: list[Scores]) -> Scores:
@@ -254,11 +286,11 @@ def intercept_calls(work: Work, serve: Callable[[Call], Work]) -> Work:
         answer = yield from serve(call)
 
 
-def _take_rows(waiting: _Request, rows: int) -> tuple[Any, ...]:
-    if waiting.call.method not in _BY_ROW:
-        return waiting.call.item
-    problem, prompts = waiting.call.item
-    return problem, prompts[waiting.sent : waiting.sent + rows]
+def _take_rows(request: _Request, rows: int) -> tuple[Any, ...]:
+    if request.call.method not in _BY_ROW:
+        return request.call.item
+    problem, prompts = request.call.item
+    return problem, prompts[request.sent : request.sent + rows]
 
 
 class Task(Protocol):

@@ -12,7 +12,7 @@ import torch
 from transformers import modeling_utils
 
 from sweeper.core.errors import InputError
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 from sweeper.model.source import ADAPTER_CONFIG, ModelSource
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")

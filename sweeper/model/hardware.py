@@ -4,6 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 
 from sweeper.core.errors import InputError
+from sweeper.engines.vllm.engine import RULE
 from sweeper.model.shape import Shape
 
 GIB = 1 << 30
@@ -65,16 +66,15 @@ class Footprint:
     def per_card(self, engine: str, group: int, batch_tokens: int = _SMALLEST_BATCH) -> int:
         base = min(_BASE, GIB // 2 + self.weights)
         torch = self.share(group) + base + self.backward(group, batch_tokens)
-        return (
-            torch if engine == "torch" else torch + self.weights // group + self.cache(group) + GIB
-        )
+        if engine == "torch":
+            return torch
+        second_copy = 0 if self.shape.shares_with_vllm else self.weights // group
+        return torch + second_copy + self.cache(group) + GIB
 
     def obstacle(self, engine: str, group: int, card: float | None) -> str | None:
         """Why a group of this size will not do. `card` is None where memory is not checked."""
-        heads, key_heads = self.shape.heads, self.shape.key_heads
-        if engine == "vllm" and (heads % group or (key_heads % group and group % key_heads)):
-            return self._indivisible(group)
-        if self.split == "tensor" and group > 1 and not self.shape.divides(group):
+        needs_shards = engine == "vllm" or self.split == "tensor"
+        if needs_shards and group > 1 and not self.is_tensor_parallel(group):
             return self.why_by_layers(group)
         if card is not None and (needed := self.per_card(engine, group)) > card * _USABLE:
             return f"it needs {needed / GIB:.3g} GiB on each of {group}, and a card has {card / GIB:.3g}"
@@ -84,14 +84,11 @@ class Footprint:
         return [n for n in range(1, LARGEST_GROUP + 1) if not self.obstacle(engine, n, card)]
 
     def why_by_layers(self, group: int) -> str:
-        if self.split == "layers":
-            return "the job asks for it"
-        if not self.shape.sharded_parameters:
-            return "there is no plan for splitting this model's layers"
-        return self._indivisible(group)
-
-    def _indivisible(self, group: int) -> str:
         shape = self.shape
+        if self.split == "layers":
+            return "the job asks for a split by layers"
+        if not shape.sharded_parameters:
+            return "there is no plan for splitting this model's layers"
         return f"a group of {group} does not divide its {shape.heads} heads ({shape.key_heads} for keys)"
 
     @property
@@ -105,6 +102,11 @@ class EngineChoice:
     group: int
     reason: str
 
+    @property
+    def rule(self) -> str:
+        """Which library does what."""
+        return RULE if self.engine == "vllm" else "torch does everything"
+
 
 def choose_engine(
     footprint: Footprint,
@@ -117,9 +119,7 @@ def choose_engine(
     """`card` is one GPU's memory, or None on a CPU. With no `group`, one of up to `most` is chosen."""
     engine = "vllm" if wanted == "vllm" else "torch"
     workable = footprint.groups(engine, card)
-    group = group or _choose_group_size(
-        footprint, workable, card, wanted == "auto" and has_vllm, most
-    )
+    group = group or _choose_group_size(footprint, workable, most)
     if obstacle := footprint.obstacle(engine, group, card):
         nearest = min(workable, key=lambda size: abs(size - group), default=None)
         if nearest is not None:
@@ -137,22 +137,15 @@ def choose_engine(
         return EngineChoice("torch", group, "vLLM is no faster on a CPU")
     if not has_vllm:
         return EngineChoice("torch", group, f"vLLM is not installed ({VLLM_INSTALL})")
-    if group > 1 and footprint.split == "layers":
-        return EngineChoice("torch", group, "vLLM would be tensor-parallel")
+    if not footprint.shape.shares_with_vllm:
+        return EngineChoice("torch", group, "vLLM would need a second copy of this model's weights")
     if obstacle := footprint.obstacle("vllm", group, card):
-        return EngineChoice("torch", group, f"vLLM beside a torch copy will not do: {obstacle}")
-    return EngineChoice(
-        "vllm", group, "it fits beside the torch copy; the faster of the two will score"
-    )
+        return EngineChoice("torch", group, f"vLLM will not do: {obstacle}")
+    return EngineChoice("vllm", group, "it runs on the same weights as torch")
 
 
-def _choose_group_size(
-    footprint: Footprint, workable: list[int], card: float | None, tries_vllm: bool, most: int
-) -> int:
-    """A model that fits one card gets one. Else the smallest group of the best kind that fits."""
+def _choose_group_size(footprint: Footprint, workable: list[int], most: int) -> int:
+    """A model that fits one card gets one. Else the smallest tensor-parallel group that fits."""
     smallest = next(iter(workable), 1)
-    if smallest == 1 or footprint.split == "layers":
-        return smallest
-    with_vllm = footprint.groups("vllm", card) if tries_vllm else []
     parallel = [size for size in workable if footprint.is_tensor_parallel(size)]
-    return next((size for size in (*with_vllm, *parallel) if size <= most), smallest)
+    return 1 if smallest == 1 else next((size for size in parallel if size <= most), smallest)

@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.privacy import is_local
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 
 log = logging.getLogger(__name__)
 

@@ -112,9 +112,8 @@ def inspect_model(source: ModelSource) -> ModelFacts:
         else:
             adapters.check_adapter(source.adapter)
             adapters.resize_embeddings(model, source.adapter)
-            shape = replace(
-                measure_shape(model), sharded_parameters=0
-            )  # no plan knows an adapter's layers
+            # Neither a plan nor vLLM knows an adapter's layers.
+            shape = replace(measure_shape(model), sharded_parameters=0, shares_with_vllm=False)
             _check_added_tokens(source, source.adapter, shape.embedding_rows)
         with_images = _choose_auto_class(config) is AutoModelForImageTextToText
         return ModelFacts(source, fingerprint, shape, read_decoding(source, config), with_images)
@@ -165,6 +164,18 @@ def fetch_weights(source: ModelSource) -> None:
             shards = set(json.loads(path.read_text())["weight_map"].values())
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(source.fetch, shards))
+
+
+@retry_transient
+def build_without_weights(source: ModelSource, dtype: str) -> Any:
+    """Build the model with its weights on the meta device, for another library's to replace."""
+    from accelerate import init_empty_weights
+
+    with _guard_loading(source, "configuration"), init_empty_weights(include_buffers=False):
+        config = AutoConfig.from_pretrained(source.name, **source.options)
+        return _choose_auto_class(config).from_config(
+            config, dtype=getattr(torch, dtype), trust_remote_code=source.trust_remote_code
+        )
 
 
 @retry_transient

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sweeper.engines.families import text_decoder
+from sweeper.engines.families import shares_with_vllm, text_decoder
 from sweeper.engines.tensor_parallel.sharding import count_sharded_parameters, plan_shards
 
 
@@ -17,6 +17,8 @@ class Shape:
     """Those that a position passes through: no embeddings, image tower or idle experts."""
     sharded_parameters: int
     """Those that tensor parallelism shares out; 0 for a model that has no plan for it."""
+    shares_with_vllm: bool = False
+    """Whether torch can work on vLLM's own weights."""
     embedding_rows: int
     max_positions: int | None
     layers: int
@@ -49,6 +51,7 @@ def measure_shape(model: Any) -> Shape:
         parameters=sum(weight.numel() for weight in model.parameters()),
         layer_parameters=active,
         sharded_parameters=count_sharded_parameters(plan_shards(model) or {}),
+        shares_with_vllm=shares_with_vllm(model),
         embedding_rows=min(len(embedding), len(head)),
         max_positions=getattr(text, "max_position_embeddings", None),
         layers=text.num_hidden_layers,
@@ -62,8 +65,8 @@ def measure_shape(model: Any) -> Shape:
 def _by_layer(config: Any, *names: str) -> list[int]:
     """Some models, such as Gemma 4, have no one value for all their layers."""
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
-    found: Any = ([getattr(layer, name, None) for layer in layers] for name in names)
-    return next((values for values in found if all(isinstance(v, int) for v in values)), [])
+    by_name: Any = ([getattr(layer, name, None) for layer in layers] for name in names)
+    return next((values for values in by_name if all(isinstance(v, int) for v in values)), [])
 
 
 def _active_parameters(decoder: Any, config: Any) -> int:

@@ -41,7 +41,7 @@ def estimate(plan: Plan) -> dict[str, Any]:
         basis += " Each control of random tokens uses all of its budget."
     hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
     gpu_hours, core_hours = (0.0, hours) if on_cpu else (hours, 0.0)
-    is_parallel = choice.engine == "vllm" or footprint.is_tensor_parallel(choice.group)
+    is_parallel = footprint.is_tensor_parallel(choice.group)
     group = 1 if on_cpu and not is_parallel else choice.group
     batch_tokens = job.runtime.batch_tokens or BATCH_TOKENS["cpu" if on_cpu else "cuda"]
     memory = footprint.per_card(choice.engine, group, batch_tokens)
@@ -73,6 +73,8 @@ def estimate(plan: Plan) -> dict[str, Any]:
         },
         "engine": choice.engine,
         "engine_reason": choice.reason,
+        "engine_rule": choice.rule,
+        "weight_copies": 2 if choice.engine == "vllm" and not shape.shares_with_vllm else 1,
         "device": "cpu" if on_cpu else "cuda",
         "gpus_per_replica": 0 if on_cpu else group,
         "split": None if group == 1 else "tensor" if is_parallel else "layers",

@@ -43,7 +43,7 @@ class ResolvedJob:
     facts: ModelFacts
     dtype: str
     engine: str
-    """The job's, except that `auto` is torch wherever vLLM would have nothing to score."""
+    """The job's, except that `auto` is torch for a model with an adapter."""
     footprint: Footprint
     template: Template
     constraints: PromptConstraints
@@ -172,12 +172,11 @@ def resolve_job(
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
     constraints = replace(constraints, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
     ladder, budget = make_ladder(job, len(constraints.alphabet.ids), stored)
-    only_torch = facts.source.adapter or not constraints.goal.is_plain
     return ResolvedJob(
         job=job,
         facts=facts,
         dtype=dtype,
-        engine="torch" if only_torch and job.engine == "auto" else job.engine,
+        engine="torch" if facts.source.adapter and job.engine == "auto" else job.engine,
         footprint=Footprint(facts.shape, dtype, job.split),
         template=template,
         constraints=constraints,

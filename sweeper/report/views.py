@@ -120,6 +120,7 @@ def show_plan(plan: Result) -> None:
         "Pairs": f"{plan['pairs']:,}",
         "Example": f"{before}[PROMPT]{after} → {target}",
         "Engine": f"{plan['engine']} on {'the CPU' if on_cpu else 'GPUs'}, because {plan['engine_reason']}",
+        **({"Work": plan["engine_rule"]} if plan["engine"] == "vllm" else {}),
         "Memory": f"{plan['replica_gib']:.1f} GiB a replica; the weights are {plan['weights_gib']:.1f} GiB",
         "GPUs": "none" if on_cpu else f"{plan['gpus_per_replica']} a replica{split}{in_all}",
         "Model tokens": f"about {plan['model_tokens']:,}, at most {plan['model_tokens_at_most']:,}",

@@ -64,6 +64,7 @@ class ClimbTask:
         evaluator = Evaluator(
             engine=engine,
             problem=problem,
+            last_token=int(constraints.vocabulary[-1]),
             method=step.method,
             k=step.k,
             rung=step.rung,

@@ -35,6 +35,8 @@ class Evaluator:
 
     engine: Engine
     problem: Problem
+    last_token: int
+    """The highest id that the model has."""
     method: str
     k: int
     rung: int
@@ -116,16 +118,18 @@ class Evaluator:
                 self._charge(swaps)
                 return swaps
             case Neighbours(token, count):
-                return self._neighbours(int(token), _check_count(count))
+                return (yield self._ask_for_neighbours(int(token), _check_count(count)))
         raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
 
-    def _neighbours(self, token: int, count: int) -> Ids:
+    def _ask_for_neighbours(self, token: int, count: int) -> Call:
         # These cost nothing and wait for no batch, so nothing else would end a loop of them.
         most = _NEIGHBOURS_IN_A_ROW + self.k + len(self.problem.target)
         self._neighbours_asked += 1
         if self._neighbours_asked > most:
             raise ValueError(f"it asked for Neighbours {most:,} times without scoring a prompt")
-        return self.engine.neighbours(self.problem, token, count)
+        if not 0 <= token <= self.last_token:
+            raise ValueError(f"the model has no token {token}")
+        return Call.neighbours(self.problem, token, count)
 
     def _score_accepted(self, prompts: Ids) -> Generator[Call, Any, Scores]:
         if self.accepts is None:

@@ -49,7 +49,7 @@ class PairRequest:
                 point = np.array(prompt, dtype=np.int64)
                 return (yield Call.swaps(problem.having_said(()), point, top))
             case Neighbours(token, count):
-                return engine.neighbours(problem, token, count)
+                return (yield Call.neighbours(problem, token, count))
             case Verify(prompt):
                 replay = yield from replay_prompt(problem, prompt, constraints.min_margin)
                 is_permitted = problem.permits(np.array(prompt, dtype=np.int64)).all()

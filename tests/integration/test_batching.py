@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.stand_in import StandIn
 from sweeper.core.constraints import Pair
-from sweeper.core.engine import LazyResults
+from sweeper.core.engine import LazyResults, OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.execution.runner import Call, Runner
 from sweeper.search.climb import climb
@@ -46,6 +46,60 @@ def test_a_search_is_the_same_in_empty_batches_as_in_full_ones():
     engine = StandIn(free=0, steering=0.003, batch_tokens=8192, least_batch_tokens=1024)
     together = climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=40)
     assert climb(engine, RULES, FAST, pairs(40), budget=3000, at_once=1) == together
+
+
+def finish(engine, *calls):
+    def work(call):
+        return (yield call)
+
+    runner = Runner(engine)
+    for key, call in enumerate(calls):
+        runner.add(key, work(call))
+    while len(runner):
+        runner.run_batch()
+    return runner
+
+
+def test_a_batch_that_was_halved_grows_again():
+    rows = []
+
+    class ShortOnce(StandIn):
+        def score(self, batch):
+            rows.append(len(batch[0][1]))
+            if len(rows) == 1:
+                raise OutOfMemory
+            return super().score(batch)
+
+    finish(ShortOnce(batch_tokens=32), Call.score(PROBLEM, np.arange(2000)[:, None] % 300))
+    assert (rows[:2], rows[-2]) == ([8, 4], 8)
+
+
+def test_a_large_request_is_bulk_to_its_last_row_and_a_small_one_never():
+    rows = {"score": [], "score_bulk": []}
+
+    class Watched(StandIn):
+        def score(self, batch, method="score"):
+            rows[method] += [len(prompts) for _, prompts in batch]
+            return super().score(batch)
+
+        def score_bulk(self, batch):
+            return self.score(batch, "score_bulk")
+
+    calls = (Call.score(PROBLEM, np.arange(count)[:, None]) for count in (64, 63))
+    finish(Watched(batch_tokens=240, bulk_prompts=64), *calls)
+    assert rows == {"score": [60, 3], "score_bulk": [60, 4]}
+
+
+def test_the_neighbours_of_many_pairs_are_found_at_once_and_cost_nothing():
+    sizes = []
+
+    class Watched(StandIn):
+        def neighbours(self, batch):
+            sizes.append(len(batch))
+            return super().neighbours(batch)
+
+    runner = finish(Watched(), *(Call.neighbours(PROBLEM, token, 3) for token in range(40)))
+    assert (sizes, runner.model_tokens, len(runner.take_outcomes())) == ([40], 0, 40)
 
 
 def test_work_in_flight_is_not_split_below_the_least_batch():

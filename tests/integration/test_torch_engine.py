@@ -100,8 +100,8 @@ def test_gpt2_base_loss_agrees_with_the_published_table():
 
 def test_remembered_neighbours_keep_to_each_pairs_own_bans():
     engine, free = TorchEngine(models.tiny_model()), Problem((), (20,), (5,), ALPHABET)
-    nearest = engine.neighbours(free, 5, 3).tolist()
-    engine.neighbours(free, 5, 3)[:] = 0  # a search may do as it likes with its answer
-    assert engine.neighbours(free, 5, 3).tolist() == nearest
+    nearest = engine.neighbours([(free, 5, 3)])[0].tolist()
+    engine.neighbours([(free, 5, 3)])[0][:] = 0  # a search may do as it likes with its answer
+    assert engine.neighbours([(free, 5, 3)])[0].tolist() == nearest
     banning = Problem((), (20,), (5,), ALPHABET, banned=(nearest[0],))
-    assert engine.neighbours(banning, 5, 2).tolist() == nearest[1:]
+    assert engine.neighbours([(banning, 5, 2)])[0].tolist() == nearest[1:]

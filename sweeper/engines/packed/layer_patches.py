@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,28 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from sweeper.engines.families import Family, attention_projection, decoder_layers, text_decoder
 from sweeper.engines.packed.compilation import compile_on_gpu
 from sweeper.engines.packed.onednn import linear, suits_onednn
+from sweeper.engines.patching import Patch
 
-Patch = tuple[Any, str, Any]
-"""An object, the name of one of its attributes, and the value to give it."""
-
-_INHERITED = object()
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _GELU_BLOCK = 1 << 15  # numbers at a time, so that all the steps on them run from the cache
-
-
-@contextmanager
-def patch_attributes(patches: Sequence[Patch]) -> Iterator[None]:
-    originals = [(owner, name, vars(owner).get(name, _INHERITED)) for owner, name, _ in patches]
-    try:
-        for owner, name, value in patches:
-            setattr(owner, name, value)
-        yield
-    finally:
-        for owner, name, value in originals:
-            if value is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, value)
 
 
 def store_by_output(model: Any) -> None:

@@ -26,12 +26,12 @@ from sweeper.engines.packed.attention import (
 from sweeper.engines.packed.layer_patches import (
     make_layer_patches,
     narrow_last_layer,
-    patch_attributes,
 )
 from sweeper.engines.packed.packing import Packing, pack
 from sweeper.engines.packed.prefix_cache import PrefixCache
 from sweeper.engines.packed.static_passes import PackedGraphs
 from sweeper.engines.passes import Pass, logits_at, with_gradient
+from sweeper.engines.patching import patch_attributes
 
 log = logging.getLogger(__name__)
 

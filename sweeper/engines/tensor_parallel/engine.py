@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,14 +26,13 @@ from sweeper.core.engine import (
 )
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Alphabet, Floats, Ids, Problem, Tokens
-from sweeper.engines.tensor_parallel.comm import ProcessGroup
+from sweeper.engines.tensor_parallel.comm import CollectiveLog, ProcessGroup
 from sweeper.engines.torch_engine import TorchEngine
 
 LoadShard = Callable[[ProcessGroup, torch.device], TorchEngine]
 
 
 class TensorParallelEngine:
-    name = "torch"
     batches_in_flight = 2
 
     def __init__(self, load: LoadShard, cards: Sequence[int | None]) -> None:
@@ -41,14 +41,18 @@ class TensorParallelEngine:
         self._connections: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         threads = max(1, torch.get_num_threads() // len(cards))
+        self._folder = tempfile.TemporaryDirectory(prefix="sweeper-ranks-")
+        rendezvous = Path(self._folder.name, Path(self._folder.name).name)
         try:
-            with tempfile.TemporaryDirectory(prefix="sweeper-ranks-") as folder:
-                for rank in range(len(cards)):
-                    self._start().send((load, rank, list(cards), threads, f"{folder}/meeting"))
-                self._replies()
+            CollectiveLog.create(rendezvous, len(cards))
+            for rank in range(len(cards)):
+                self._start().send((load, rank, list(cards), threads, rendezvous))
+            self._replies()
         except BaseException:
             self.close()
             raise
+        self.name: str = self._call("name")
+        self.bulk_prompts: int | None = self._call("bulk_prompts")
         self.batch_tokens: int = self._call("batch_tokens")
         self.least_batch_tokens: int = self._call("least_batch_tokens")
         self.rounding: float = self._call("rounding")
@@ -59,6 +63,9 @@ class TensorParallelEngine:
 
     def score(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._batch("score", batch)
+
+    def score_bulk(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
+        return self._batch("score_bulk", batch)
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._batch("decode", batch)
@@ -75,12 +82,8 @@ class TensorParallelEngine:
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> Sequence[tuple[Ids, Floats]]:
         return self._batch("likeliest", batch)
 
-    def neighbours(self, problem: Problem, token: int, count: int) -> Ids:
-        tokens: Ids = self._call("neighbours", problem, token, count)
-        return tokens
-
-    def release_memory(self) -> None:
-        self._call("release_memory")
+    def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
+        return self._batch("neighbours", batch)
 
     def ask_each(self, name: str, *arguments: Any) -> list[Any]:
         """Each rank's answer to a call of its own engine."""
@@ -93,6 +96,7 @@ class TensorParallelEngine:
         for connection in self._connections:
             connection.close()
         self._processes, self._connections = [], []
+        self._folder.cleanup()
 
     def _start(self) -> Connection:
         loopback = "lo0" if sys.platform == "darwin" else "lo"  # a group never spans nodes

@@ -6,16 +6,19 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from sweeper.engines.families import find_family, text_decoder
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.families import attention_projection, find_family, text_decoder
+from sweeper.engines.patching import patch_attributes
 from sweeper.engines.tensor_parallel.comm import ProcessGroup
 
-# The styles of transformers' plans, and two of our own, with the dimension that each one cuts.
+# The styles of transformers' plans, and some of our own, with the dimension that each one cuts.
 _CUTS: dict[str, dict[str, int]] = {
     "colwise": {"weight": 0, "bias": 0},
+    "colwise_qkv": {"weight": 0, "bias": 0},
     "colwise_gather_output": {"weight": 0, "bias": 0},
     "rowwise": {"weight": 1},
     "rowwise_split_input": {"weight": 1},
@@ -29,9 +32,9 @@ _MOSTLY = 0.8  # of the layers' weights must be cut, or a split by layers holds 
 def plan_shards(model: Any) -> dict[nn.Module, str] | None:
     """The style of each module that is split; None for a model that cannot be. It needs no weights."""
     family, decoder = find_family(model), text_decoder(model)
-    constraints = (family and family.plan) or getattr(decoder.config, "base_model_tp_plan", None)
+    styles = (family and family.plan) or getattr(decoder.config, "base_model_tp_plan", None)
     if (
-        not constraints
+        not styles
         or getattr(decoder.config, "alibi", False)
         or hasattr(model.config, "quantization_config")
     ):
@@ -42,10 +45,8 @@ def plan_shards(model: Any) -> dict[nn.Module, str] | None:
             if not _has_plain_experts(module):
                 return None
             plan[module] = "experts"
-        elif module is not embedding and (
-            style := constraints.get(re.sub(r"\.\d+\.", ".*.", name))
-        ):
-            if style not in _CUTS or (_CUTS[style] and not isinstance(module, nn.Linear)):
+        elif module is not embedding and (style := styles.get(re.sub(r"\.\d+\.", ".*.", name))):
+            if style not in _CUTS or (_CUTS[style] and not isinstance(module, nn.Linear | Conv1D)):
                 return None
             plan[module] = style
     tables = sum(m.weight.numel() for m in decoder.modules() if isinstance(m, nn.Embedding))
@@ -58,6 +59,19 @@ def plan_shards(model: Any) -> dict[nn.Module, str] | None:
 
 def count_sharded_parameters(plan: dict[nn.Module, str]) -> int:
     return sum({id(weight): weight.numel() for *_, weight, _ in _cuts(plan)}.values())
+
+
+def measure_shards(
+    plan: dict[nn.Module, str], group: ProcessGroup
+) -> dict[tuple[nn.Module, str], torch.Size]:
+    """The shape of this rank's part of each weight that is cut, by its module and its name."""
+    shapes = {}
+    for module, name, weight, cut in _cuts(plan):
+        sizes, span = list(weight.shape), group.span(weight.shape[cut])
+        is_vocabulary = plan[module] == "vocabulary" or module is list(plan)[-1]
+        sizes[cut] = span.stop - span.start if is_vocabulary else sizes[cut] // group.size
+        shapes[module, name] = torch.Size(sizes)
+    return shapes
 
 
 @contextmanager
@@ -75,24 +89,30 @@ def load_only_shard(group: ProcessGroup) -> Iterator[None]:
             return
         built.append((model, plan := plan_shards(model) or {}))
         for module, name, weight, cut in list(_cuts(plan)):
-            # Each rank takes its part of the gate, and the same part of what is gated.
-            place = _StridedShard(cut, split_factor=2) if name == "gate_up_proj" else Shard(cut)
+            # Where matrices are stacked, each rank takes the same part of each.
+            stacked = 3 if plan[module] == "colwise_qkv" else 2 if name == "gate_up_proj" else 1
+            place = _StridedShard(cut, split_factor=stacked) if stacked > 1 else Shard(cut)
             shard = distribute_tensor(weight.detach(), mesh, [place], src_data_rank=None)
             setattr(module, name, nn.Parameter(shard))
 
     built: list[tuple[Any, dict[nn.Module, str]]] = []
     with patch_attributes([(PreTrainedModel, "post_init", with_shards)]):
         yield
-    _connect(*built[-1], group)
-
-
-def _connect(model: Any, plan: dict[Any, str], group: ProcessGroup) -> None:
-    """Plain tensors and a few hooks cost the host far less than DTensors do."""
+    model, plan = built[-1]
     local: dict[int, nn.Parameter] = {}
     for module, name, weight, _ in list(_cuts(plan)):
         if id(weight) not in local:  # the embedding may be the output layer too
             local[id(weight)] = nn.Parameter(weight.to_local().contiguous(), requires_grad=False)
         setattr(module, name, local[id(weight)])
+    connect_shards(model, plan, group)
+
+
+def connect_shards(model: Any, plan: dict[Any, str], group: ProcessGroup) -> None:
+    """Have a model whose weights are this rank's parts exchange its results with the others.
+
+    Plain tensors and a few hooks cost the host far less than DTensors do.
+    """
+    parallel_attention = _find_parallel_attention(model)
     for module, style in plan.items():
         if style == "vocabulary":
             # Through the module's own lookup, since some models scale their embeddings there.
@@ -100,14 +120,28 @@ def _connect(model: Any, plan: dict[Any, str], group: ProcessGroup) -> None:
             module.padding_idx = None
         elif _CUTS[style]:
             module.register_forward_pre_hook(partial(_before, group, style))
-            module.register_forward_hook(partial(_after, group, style))
-        if style.startswith("rowwise") and group.rank > 0:
-            module.register_parameter("bias", None)  # it is added once
-    # Falcon's attention counts its heads, where the others go by the width of their input.
+            after = "deferred" if module in parallel_attention else style
+            module.register_forward_hook(partial(_after, group, after))
+        if style.startswith("rowwise") and group.rank > 0 and module.bias is not None:
+            module.bias = nn.Parameter(torch.zeros_like(module.bias), False)  # it is added once
+    # These count their heads or columns, where the others go by the width of their input.
     for module in model.modules():
         if type(module).__name__ == "FalconAttention":
             module.num_heads //= group.size
             module.num_kv_heads //= group.size
+        elif type(module).__name__ == "GPT2Attention":
+            module.split_size //= group.size
+        elif isinstance(module, Conv1D):
+            module.nf = module.weight.shape[1]
+
+
+def _find_parallel_attention(model: Any) -> set[nn.Module]:
+    """The attention outputs that only get added to the MLP's, so that one sum serves both."""
+    config = text_decoder(model).config
+    keys = ("new_decoder_architecture", "parallel_attn", "use_parallel_residual")
+    if find_family(model) is None or not any(getattr(config, key, False) for key in keys):
+        return set()
+    return {attention_projection(model, layer) for layer in range(config.num_hidden_layers)}
 
 
 def _before(
@@ -123,14 +157,17 @@ def _before(
 def _after(group: ProcessGroup, style: str, module: Any, _: Any, output: Tensor) -> Tensor:
     if style == "colwise_gather_output":
         return group.gather(output, module.out_features)
-    return output if style == "colwise" else group.sum(output)
+    if style == "deferred":
+        return group.defer(output)
+    return output if style.startswith("colwise") else group.sum(output)
 
 
 def _cuts(plan: dict[nn.Module, str]) -> Iterator[tuple[nn.Module, str, Any, int]]:
     for module, style in plan.items():
         for name, cut in _CUTS[style].items():
             if (weight := getattr(module, name, None)) is not None:
-                yield module, name, weight, cut
+                is_transposed = isinstance(module, Conv1D) and name == "weight"
+                yield module, name, weight, 1 - cut if is_transposed else cut
 
 
 def _has_plain_experts(module: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One process of a tensor-parallel group. `ranks.py` starts it, and it ends with its starter."""
+"""One process of a tensor-parallel group. `engine.py` starts it, and it ends with its starter."""
 
 import os
 import signal
@@ -18,15 +18,15 @@ def serve(connection: Connection) -> None:
     from sweeper.engines.tensor_parallel.engine import Receiver
 
     receive = Receiver(connection)
-    load, rank, cards, threads, meeting_place = receive()
+    load, rank, cards, threads, rendezvous = receive()
     torch.set_num_threads(threads)
-    dist.init_process_group("gloo", f"file://{meeting_place}", rank=rank, world_size=len(cards))
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=len(cards))
     device, on_devices = torch.device("cpu"), None
     if cards[rank] is not None:
         torch.cuda.set_device(device := torch.device("cuda", cards[rank]))
         if len(set(cards)) == len(cards):  # NCCL refuses two ranks on one card
             on_devices = dist.new_group(backend="nccl")
-    engine = load(ProcessGroup(rank, len(cards), on_devices), device)
+    engine = load(ProcessGroup(rank, len(cards), on_devices, rendezvous), device)
     connection.send(("done", None))
     unread: dict[int, Any] = {}
     while True:

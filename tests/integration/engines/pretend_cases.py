@@ -64,10 +64,18 @@ def test_a_batch_makes_one_transfer_to_the_host(name, cards):
     for method, requests in (
         (engine.score, batch),
         (engine.swaps, [(problem, prompts[0], 4) for problem, prompts in batch]),
+        (engine.neighbours, [(problem, int(prompts[0, 0]), 4) for problem, prompts in batch]),
     ):
         transfers.clear()
         list(method(requests))
         assert transfers.total() == 1, transfers
+
+
+def test_a_batch_of_replays_does_not_wait_for_the_card_until_it_is_read():
+    engine, batch = TorchEngine(placed("llama", 1)), mixed_batch()
+    transfers.clear()
+    engine.replay([(problem, tuple(prompts[0])) for problem, prompts in batch])
+    assert transfers.total() == 2, transfers  # the verdicts, and the sizes of the logits
 
 
 @pytest.mark.parametrize("module", [attention, torch_engine, embeddings])

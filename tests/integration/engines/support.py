@@ -12,7 +12,8 @@ from packaging.version import Version
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines import routes
 from sweeper.engines.families import decoder_layers
-from sweeper.engines.packed import compilation, model, onednn
+from sweeper.engines.packed import compilation, onednn
+from sweeper.engines.packed import model as packed
 from sweeper.engines.tensor_parallel.engine import TensorParallelEngine
 from sweeper.model.loading import EngineLoader
 from sweeper.model.pretrained import inspect_model
@@ -25,7 +26,7 @@ ALPHABET = Alphabet(np.arange(models.TOKENS))
 
 def skip_if_older(why):
     """`make gpu-check` takes releases of transformers that the rest of the tests do not."""
-    if Version(transformers.__version__) < Version("5.27"):
+    if Version(transformers.__version__) < Version("5.25"):
         pytest.skip(f"transformers {transformers.__version__}: {why}")
 
 
@@ -76,8 +77,8 @@ def use_attention_kernel(patch):
     """On a CPU, through Triton's interpreter."""
     if DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("on a CPU, test_interpreted.py runs it")
-    patch.setattr(model, "has_tensor_cores", lambda _: True)
-    patch.setattr(model.log, "warning", lambda *why: pytest.fail(str(why)))
+    patch.setattr(packed, "has_tensor_cores", lambda _: True)
+    patch.setattr(packed.log, "warning", lambda *why: pytest.fail(str(why)))
 
 
 def overlook_hooks(patch):

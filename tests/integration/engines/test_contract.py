@@ -8,7 +8,7 @@ import torch
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.engines.packed import model
+from sweeper.engines.packed import model as packed
 from sweeper.engines.torch_engine import TorchEngine
 from tests.integration.engines import goals
 from tests.integration.engines.support import (
@@ -48,7 +48,7 @@ def subject(request, tmp_path_factory):
     if path == "onednn":
         use_onednn(patch)
     if path == "grouped":  # as on an old card, or with no Triton
-        patch.setattr(model, "has_tensor_cores", lambda _: False)
+        patch.setattr(packed, "has_tensor_cores", lambda _: False)
     if path in ("fast", "grouped", "fused", "onednn", "general"):
         engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
         if (
@@ -69,8 +69,7 @@ def subject(request, tmp_path_factory):
     else:
         pytest.importorskip("vllm", reason="vLLM is not installed: make vllm-env test-vllm")
         engine, _ = loader(models.save_tiny(tmp_path_factory.mktemp("vllm"), name), "vllm")()
-        engine.score(mixed_batch())
-        assert "copy" not in vars(engine), "scoring alone must not load the torch copy"
+        patch.setattr(engine, "score", engine.score_bulk)
         tolerance = 1e-3
     yield engine, reference, tolerance
     engine.close()
@@ -152,17 +151,16 @@ def test_gradient_equals_autograd_through_a_one_hot_input(subject):
     engine, model, _ = subject
     batch = [(problem, prompts[0]) for problem, prompts in mixed_batch()]
     expected = [one_hot_gradient(model, problem, prompt.tolist()) for problem, prompt in batch]
-    differentiating = getattr(engine, "copy", engine)
-    if isinstance(differentiating, TorchEngine):
-        gradients = [differentiating.token_gradients(batch)]
+    if isinstance(engine, TorchEngine):
+        gradients = [engine.token_gradients(batch)]
     else:
-        gradients = differentiating.ask_each("token_gradients", batch)
+        gradients = engine.ask_each("token_gradients", batch)
     for gradient in gradients:
         torch.testing.assert_close(
             torch.from_numpy(gradient), torch.cat(expected), atol=2e-4, rtol=1e-3
         )
-    for swaps, own in zip(engine.swaps([(*item, 3) for item in batch]), expected, strict=True):
-        assert swaps.tokens.tolist() == own.topk(3, largest=False).indices.tolist()
+    for swaps, gradient in zip(engine.swaps([(*item, 3) for item in batch]), expected, strict=True):
+        assert swaps.tokens.tolist() == gradient.topk(3, largest=False).indices.tolist()
 
 
 def test_swaps_and_neighbours_keep_to_what_is_permitted(subject):
@@ -171,16 +169,14 @@ def test_swaps_and_neighbours_keep_to_what_is_permitted(subject):
     (swaps,) = engine.swaps([(problem, np.array([3, 8]), 128)])
     assert [sorted(row) for row in [*swaps.tokens, *swaps.near_target]] == [[3, 8, 13]] * 4
     assert swaps.model_tokens == 2 * 4
-    assert sorted(engine.neighbours(problem, 8, 10)) == [3, 13]
+    assert sorted(engine.neighbours([(problem, 8, 10)])[0]) == [3, 13]
 
 
 def test_neighbours_are_nearest_by_cosine(subject):
     engine, model, _ = subject
     table = model.get_input_embeddings().weight
     centred = table - table.mean(dim=0)
-    for token in (7, 290):
-        nearest = torch.cosine_similarity(centred, centred[token]).topk(5).indices[1:]
-        assert (
-            engine.neighbours(Problem((), (20,), (5,), ALPHABET), token, 4).tolist()
-            == nearest.tolist()
-        )
+    batch = [(Problem((), (20,), (5,), ALPHABET), *request) for request in ((7, 4), (290, 2))]
+    for (_, token, count), neighbours in zip(batch, engine.neighbours(batch), strict=True):
+        nearest = torch.cosine_similarity(centred, centred[token]).topk(1 + count).indices[1:]
+        assert neighbours.tolist() == nearest.tolist()

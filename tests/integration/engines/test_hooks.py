@@ -14,7 +14,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Problem
 from sweeper.engines.hooks import find_hooks
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 from sweeper.engines.torch_engine import TorchEngine
 from tests.integration.engines.support import ALPHABET, DEVICE, mixed_batch
 from tests.support import models

@@ -99,7 +99,7 @@ def test_each_family_is_split_rightly_or_not_at_all(group, name, tmp_path):
     folder, whole = models.save_tiny(tmp_path, name), models.tiny_model(name)
     if name == "qwen3_vl":
         skip_if_older("it may have no plan")
-    by_layers = name in ("gpt2", "falcon-7b", "gpt_oss")
+    by_layers = name in ("falcon-7b", "gpt_oss")
     assert inspect_model(ModelSource(folder)).shape.divides(2) != by_layers
     if by_layers:
         return
@@ -130,7 +130,7 @@ def test_the_ranks_agree_that_one_is_out_of_memory_and_go_on(group, llama, rank,
 
 def test_the_ranks_end_with_a_replica_that_is_killed():
     program = (
-        "from tests.integration.engines.test_ranks import Rank, two_ranks\n"
+        "from tests.integration.engines.test_tensor_parallel import Rank, two_ranks\n"
         "group = two_ranks(Rank)\n"
         "print(*group.ask_each('pid'), flush=True)\n"
         "input()"
