@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
 from ray.autoscaler.v2.utils import ResourceRequestUtil
@@ -101,6 +102,18 @@ def test_the_images_pins_meet_the_projects_needs():
         assert PINS[need.name.replace(".", "-")] in need.specifier
     assert f"ray=={PINS['ray']}\n" in (ROOT / "constraints.txt").read_text()
     assert f"FROM rayproject/ray:{PINS['ray']}-" in DOCKERFILE
+
+
+def test_the_images_transformers_puts_falcon_on_the_packed_path():
+    # Falcon has used ALL_ATTENTION_FUNCTIONS since 5.25.0, and vLLM has allowed that since 0.35.0.
+    assert Version(PINS["transformers"]) >= Version("5.25.0")
+    assert Version(PINS["vllm"]) >= Version("0.35.0")
+
+
+def test_the_images_pins_were_resolved_from_its_present_list():
+    for line in (ROOT / "deploy/requirements.in").read_text().splitlines():
+        if wanted := line.partition("#")[0].strip():
+            assert PINS[(need := Requirement(wanted)).name] in need.specifier
 
 
 def test_kuberay_has_the_same_image_and_the_cache_on_every_node():
