@@ -10,7 +10,8 @@ provider:
   type: aws
   region: us-west-2
   availability_zone: us-west-2a,us-west-2b,us-west-2c  # each needs an EFS mount target
-  security_group: {GroupName: reachability-sweeper}
+  # For a node type with no SecurityGroupIds, Ray would otherwise make a group open to the world.
+  security_group: {GroupName: reachability-sweeper-nodes}
   cache_stopped_nodes: false
 
 auth:
@@ -30,6 +31,10 @@ available_node_types:
     resources: {CPU: 0}  # keeps replicas off the driver's node
     node_config:
       InstanceType: m6i.xlarge
+      # The two outputs of deploy/aws.yaml. Without these lines, Ray would open SSH to the world,
+      # and give the head all of EC2 and S3. Workers need no role.
+      SecurityGroupIds: &group [sg-REPLACE_ME]
+      IamInstanceProfile: {Name: profile-REPLACE_ME}
       ImageId: &image ami-REPLACE_ME  # Ubuntu with Docker, NVIDIA's driver and its runtime
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
@@ -40,6 +45,7 @@ available_node_types:
     labels: {sweeper-least-gpus: "1"}  # keeps replicas that use no GPU off it
     node_config:
       InstanceType: g6e.2xlarge
+      SecurityGroupIds: *group
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
@@ -66,6 +72,7 @@ available_node_types:
     labels: {sweeper-least-gpus: "2"}  # keeps one-GPU replicas on the small nodes
     node_config:
       InstanceType: g6e.12xlarge
+      SecurityGroupIds: *group
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
@@ -77,6 +84,7 @@ available_node_types:
     resources: {CPU: 8}
     node_config:
       InstanceType: m6i.2xlarge
+      SecurityGroupIds: *group
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
