@@ -16,7 +16,7 @@ from pathlib import Path
 import ray
 from ray._private import ray_constants
 
-from actors import reaper
+from actors import logs, reaper
 from sweeper.core.errors import InputError, first_line
 from sweeper.store.folder import LocalFolder, open_folder
 
@@ -92,13 +92,26 @@ def join(address: str) -> Iterator[None]:
         return
     _check_listening(address)
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        with _add_variables(logs.choose_limits()):  # the driver has a log of its own
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from None
     try:
         yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _add_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set those of the variables that this process lacks, for the length of the block."""
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def _check_listening(address: str) -> None:
@@ -157,13 +170,14 @@ def _start_quietly(environment: Mapping[str, str]) -> Iterator[None]:
 def start_reaper() -> Iterator[dict[str, str]]:
     """Give the variables for a quiet Ray whose processes and files go when this block or process ends."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    is_short = len(parent) <= _LONGEST_TEMPORARY_FOLDER
-    home = tempfile.mkdtemp(prefix="sweeper-", dir=parent if is_short else "/tmp")
+    # Slurm passes on the login node's variables, whose folders a compute node may lack.
+    is_usable = len(parent) <= _LONGEST_TEMPORARY_FOLDER and os.access(parent, os.W_OK)
+    home = tempfile.mkdtemp(prefix="sweeper-", dir=parent if is_usable else "/tmp")
     # SPT_NOENV keeps a process's variables readable after it has set its title.
     marks = {reaper.MARK: home, "SPT_NOENV": "1", "RAY_TMPDIR": home}
     command = [sys.executable, "-P", reaper.__file__, home]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        yield make_quiet_environment(Path(home)) | marks
+        yield make_quiet_environment(Path(home)) | logs.choose_limits() | marks
 
 
 def make_quiet_environment(home: Path) -> dict[str, str]:

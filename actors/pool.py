@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray import exceptions
+from ray import cloudpickle, exceptions
 
-from actors import autoscaler
+from actors import autoscaler, logs
 from actors.cluster import WorkerEnv, read_log_tail
 from sweeper.config.job import Runtime
 from sweeper.core.constraints import PromptConstraints
@@ -123,7 +123,7 @@ class Pool:
             worker_env = self._spec.worker_env
             actor = self._actors.remote(worker_env.environment, worker_env.path)
             self.replicas.append(
-                ReplicaHandle(actor, deque([actor.__ray_call__.remote(_make_locator())]), now)
+                ReplicaHandle(actor, deque([actor.__ray_call__.remote(_make_first_call())]), now)
             )
         if len(self.replicas) <= wanted:
             self._all_wanted_at = now
@@ -270,10 +270,18 @@ class Pool:
         ray.kill(replica.actor)
 
 
-def _make_locator() -> Callable[[Any], tuple[str, str]]:
-    """Make the function with which a replica tells its node and its worker."""
-    # A lambda travels by value, so a worker need not import this package.
-    return lambda _: ((context := ray.get_runtime_context()).get_node_id(), context.get_worker_id())
+def _make_first_call() -> Callable[[Any], tuple[str, str]]:
+    """Make the function with which a new replica tidies its node, and tells its node and worker."""
+    # Both functions travel by value, so a worker need not import this package.
+    cloudpickle.register_pickle_by_value(logs)
+    prune = logs.prune_dead_replicas
+
+    def arrive(_: Any) -> tuple[str, str]:
+        prune()
+        context = ray.get_runtime_context()
+        return context.get_node_id(), context.get_worker_id()
+
+    return arrive
 
 
 def _describe_loss(error: Exception) -> str:

@@ -14,9 +14,9 @@ COPY --chown=ray jobs /tmp/project/jobs
 COPY --chown=ray sweeper /tmp/project/sweeper
 RUN pip install --no-cache-dir --no-deps /tmp/project && rm -r /tmp/project
 # The pins lie over the base image's packages, so a clash must show here and not on a node.
-RUN python -c "import actors.session, boto3, vllm" && sweeper --help
+RUN python -c "import actors.executor, boto3, vllm" && sweeper --help
 
 # SWEEPER_CONTAINER refuses a run folder that is not on a mounted volume.
-# Ray's own limits would let each process keep 3 GB of logs.
+# The rest bound Ray's logs as actors/logs.py does, with more room for the autoscaler's.
 ENV HF_HOME=/models SWEEPER_CONTAINER=1 \
-    RAY_ROTATION_MAX_BYTES=16000000 RAY_ROTATION_BACKUP_COUNT=2
+    RAY_ROTATION_MAX_BYTES=16000000 RAY_ROTATION_BACKUP_COUNT=2 RAY_event_log_reporter_enabled=0
