@@ -4,7 +4,9 @@ kind: RayJob
 metadata: {name: falcon}
 spec:
   entrypoint: sweeper run falcon-7b-ground-truth --strategy fast --out s3://BUCKET/falcon
-  backoffLimit: 5  # a new cluster resumes the run
+  # KubeRay builds a new cluster for each retry, and cannot tell bad input from a lost head.
+  # The driver itself replaces lost workers.
+  backoffLimit: 0
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"

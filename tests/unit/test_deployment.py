@@ -14,7 +14,7 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.common_pb2 import LabelSelectorOperator
 from ruamel.yaml import YAML
 
-from actors import autoscaler, resources
+from actors import autoscaler, logs, resources
 from actors.cluster import IN_OUR_IMAGE, check_outlives_job
 from jobs.options import list_shipped_jobs, list_shipped_studies
 from sweeper import InputError
@@ -124,6 +124,21 @@ def test_kuberay_has_the_same_image_and_the_cache_on_every_node():
         (container,) = group["template"]["spec"]["containers"]
         assert container["image"] == read("cluster.yaml")["docker"]["image"]
         assert f"HF_HOME={container['volumeMounts'][0]['mountPath']} " in DOCKERFILE
+
+
+def test_kuberay_builds_one_cluster_and_takes_it_down():
+    spec = read("deploy/rayjob.yaml")["spec"]
+    assert (spec["backoffLimit"], spec["shutdownAfterJobFinishes"]) == (0, True)
+
+
+def test_the_image_bounds_rays_logs():
+    assert all(f" {name}=" in DOCKERFILE for name in logs.choose_limits())
+
+
+def test_the_image_checks_only_modules_that_exist():
+    (names,) = re.findall(r'python -c "import ([^"]*)"', DOCKERFILE)
+    for name in names.split(", "):
+        assert name in PINS or (ROOT / f"{name.replace('.', '/')}.py").exists()
 
 
 def test_a_run_folder_that_would_go_with_the_container_is_refused(monkeypatch):
