@@ -42,6 +42,8 @@ def serve(address: str) -> int:
         signal.signal(ending, lambda *_: sys.exit(0))
     with cluster.start_reaper() as environment:
         environment[cluster.ONLY_LOOPBACK] = "1"
+        # A worker would take the head's folder, which its own node may lack and nobody would delete.
+        options.append(f"--temp-dir={environment['RAY_TMPDIR']}/ray")
         command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", *role, *options]
         environment["HF_HOME"] = HF_HOME  # which would move with the private HOME
         return subprocess.call(command, env=os.environ | environment, stdout=subprocess.DEVNULL)

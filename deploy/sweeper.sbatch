@@ -50,7 +50,7 @@ unset RAY_ADDRESS
 if [ "$SLURM_JOB_NUM_NODES" -gt 1 ]; then
   RAY_AUTH_TOKEN=$(python -P -c 'import secrets; print(secrets.token_hex(32))') || exit
   RAY_ADDRESS=$(python -P -m actors.node address) || exit
-  export RAY_AUTH_TOKEN RAY_ADDRESS
+  export RAY_AUTH_MODE=token RAY_AUTH_TOKEN RAY_ADDRESS  # other users can reach the nodes' ports
   srun --ntasks="$SLURM_JOB_NUM_NODES" --cpus-per-task="$SLURM_CPUS_PER_TASK" --export=ALL \
     --kill-on-bad-exit=0 --wait=0 python -P -m actors.node serve &
   nodes=$!
