@@ -22,17 +22,34 @@ def choose_limits() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in _LIMITS.items()}
 
 
-def prune_dead_replicas() -> None:
-    """Delete the logs of this node's dead replicas, but for the last few. Each new replica calls it.
+def set_up_replica() -> None:
+    """Prepare a new replica's logs, in its own process, and make room for them."""
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    worker = ray.get_runtime_context().get_worker_id()
+    _write_errors_directly(logs, worker)
+    _prune_dead_replicas(logs, worker)
+
+
+def _write_errors_directly(logs: Path, worker: str) -> None:
+    # To rotate it, Ray passes standard error through a thread, which a crash ends with its last
+    # words unwritten.
+    with (
+        suppress(OSError, StopIteration),
+        next(logs.glob(f"worker-{worker}-*.err")).open("ab") as file,
+    ):
+        os.dup2(file.fileno(), 2)
+
+
+def _prune_dead_replicas(logs: Path, worker: str) -> None:
+    """Delete the logs of this node's dead replicas, but for the last few.
 
     Ray never deletes a worker's logs. A cluster may be shared, so each replica leaves a mark, and
     only the logs of marked workers go.
     """
-    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
     marks = logs / "sweeper-replicas"
     with suppress(OSError):  # a full disk, or another replica at the same work: the next catches up
         marks.mkdir(exist_ok=True)
-        (marks / f"{ray.get_runtime_context().get_worker_id()}_{os.getpid()}.alive").touch()
+        (marks / f"{worker}_{os.getpid()}.alive").touch()
         for mark in marks.glob("*.alive"):
             if not psutil.pid_exists(int(mark.stem.partition("_")[2])):
                 # Marks go by the time of death, since a driver may have yet to read the last words.

@@ -271,13 +271,13 @@ class Pool:
 
 
 def _make_first_call() -> Callable[[Any], tuple[str, str]]:
-    """Make the function with which a new replica tidies its node, and tells its node and worker."""
+    """Make the function with which a new replica sets up its logs, and tells its node and worker."""
     # Both functions travel by value, so a worker need not import this package.
     cloudpickle.register_pickle_by_value(logs)
-    prune = logs.prune_dead_replicas
+    set_up_logs = logs.set_up_replica
 
     def arrive(_: Any) -> tuple[str, str]:
-        prune()
+        set_up_logs()
         context = ray.get_runtime_context()
         return context.get_node_id(), context.get_worker_id()
 
