@@ -1,1 +1,1 @@
-"""Benchmarks, one command each. docs/performance.md has their commands and figures."""
+"""The commands that make the figures in docs/performance.md."""

@@ -1,17 +1,38 @@
-"""What share of unreachable head outputs each test certifies."""
+"""Measures the share of unreachable head outputs that each test certifies."""
 
 import argparse
-from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
-from benchmarks.common import GPT2
+from benchmarks.common import GPT2, print_header, print_row
 from bounds import FirstLayer, certify, orthogonal_test, theorem_one
 from bounds.survey import load_first_layer
-from sweeper.config.job import Job
+from sweeper.config.job_file import load_job
 from sweeper.planning.plan import make_plan
 
 DISTANCES = (0.03, 0.3, 1, 3, 30)
+"""From the unprompted output, as multiples of its norm."""
+TESTS = ("Theorem 1", "the orthogonal component", "vocabulary-exact")
+
+
+def certify_random_targets(model: str, states: int, k: int) -> Iterator[list[bool]]:
+    """Yield the verdicts of `TESTS` on one target for each head, state and distance, in that order."""
+    plan = make_plan(load_job({"model": model, "pairs": {"states": states}}))
+    layer, rng = FirstLayer(load_first_layer(plan.resolved.facts.source)), np.random.default_rng(0)
+    for head in range(layer.heads):
+        for state in plan.rows["x0_ids"].to_list():
+            controls = [layer.controls(head, state, length) for length in range(k + 1)]
+            output = controls[0].row.output
+            for distance in DISTANCES:
+                # Finitely many outputs can be reached, so a random point is almost surely not one.
+                step = rng.normal(size=len(output))
+                target = output + step * distance * np.linalg.norm(output) / np.linalg.norm(step)
+                published = [
+                    all(test(group.row, target, group.k).unreachable for group in controls)
+                    for test in (theorem_one, orthogonal_test)
+                ]
+                yield [*published, certify(controls, target).unreachable]
 
 
 def main() -> None:
@@ -20,42 +41,13 @@ def main() -> None:
     parser.add_argument("--k", type=int, default=2)
     parser.add_argument("--states", type=int, default=5, help="a multiple of 5")
     options = parser.parse_args()
-    print(
-        "| model | distance from ŷ, in ‖ŷ‖ | targets | Theorem 1 | orthogonal | exact | published only |"
-    )
-    print("|" + " --- |" * 7)
-    for name in options.models:
-        plan = make_plan(Job.model_validate({"model": name, "pairs": {"states": options.states}}))
-        layer, rng = (
-            FirstLayer(load_first_layer(plan.resolved.facts.source)),
-            np.random.default_rng(0),
-        )
-        verdicts = defaultdict(list)
-        for head in range(layer.heads):
-            for state in plan.rows["x0_ids"].to_list():
-                lengths = [layer.controls(head, state, k) for k in range(options.k + 1)]
-                output = lengths[0].row.output
-                for distance in DISTANCES:
-                    # Finitely many outputs can be reached, so a random point is almost surely not one.
-                    step = rng.normal(size=len(output))
-                    target = output + step * distance * np.linalg.norm(output) / np.linalg.norm(
-                        step
-                    )
-                    first, second = (
-                        all(test(group.row, target, group.k).unreachable for group in lengths)
-                        for test in (theorem_one, orthogonal_test)
-                    )
-                    exact = certify(lengths, target).unreachable
-                    verdict = (first, second, exact, (first or second) and not exact)
-                    verdicts[str(distance)].append(verdict)
-        verdicts["all"] = [verdict for group in list(verdicts.values()) for verdict in group]
-        for label, group in verdicts.items():
-            shares = " | ".join(f"{share:.0%}" for share in np.mean(group, axis=0)[:3])
-            lost = sum(verdict[3] for verdict in group)
-            print(
-                f"| {name.rpartition('/')[2]} | {label} | {len(group)} | {shares} | {lost} |",
-                flush=True,
-            )
+    print_header("% certified at a distance, in ‖ŷ‖, of", *DISTANCES, "all", "targets")
+    for model in options.models:
+        verdicts = list(certify_random_targets(model, options.states, options.k))
+        shares = np.reshape(verdicts, (-1, len(DISTANCES), len(TESTS))).mean(axis=0)
+        for test, by_distance in zip(TESTS, shares.T, strict=True):
+            cells = [f"{100 * share:.0f}" for share in (*by_distance, by_distance.mean())]
+            print_row(f"{test}, {model.rpartition('/')[2]}", *cells, len(verdicts))
 
 
 if __name__ == "__main__":

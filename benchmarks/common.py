@@ -1,91 +1,78 @@
-"""Rows of the authors' GPT-2 table, and the arithmetic that the search benchmarks share."""
+"""What the benchmarks share: their command lines, their pairs and their tables."""
 
 import argparse
-from collections.abc import Iterable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import polars as pl
 from transformers import AutoTokenizer
 
-from sweeper import Run, open_run
-from sweeper.data.pair_frame import add_pair_ids, sample_rows
-from sweeper.execution.executor import Executor
-from sweeper.experiments.base import run_experiment
-from sweeper.experiments.sweep import SweepExperiment
-from sweeper.planning.request import make_request
+from sweeper.data.pair_frame import sample_rows
 from sweeper.results.published import read_published
 
-LENGTHS = (0, 1, 2, 3, 4, 6, 8, 10)
 GPT2 = "openai-community/gpt2"
-_GPT2_VOCABULARY = 50257
 
 
-def table_parser(description: str | None, rows: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
+class CommandLine:
+    """Runs one of several functions, each of which takes its options as keywords."""
+
+    def __init__(self, description: str | None) -> None:
+        self._parser = argparse.ArgumentParser(description=description)
+        self._commands = self._parser.add_subparsers(required=True)
+
+    def add(self, name: str, function: Callable[..., None]) -> argparse.ArgumentParser:
+        """Add a subcommand, and return the parser for its options."""
+        summary = (function.__doc__ or "").partition("\n")[0]
+        parser = self._commands.add_parser(name, help=summary, description=function.__doc__)
+        parser.set_defaults(function=function)
+        return parser
+
+    def run(self) -> None:
+        options = vars(self._parser.parse_args())
+        options.pop("function")(**options)
+
+
+def add_table_options(parser: argparse.ArgumentParser, rows: int) -> None:
     parser.add_argument("table", type=Path, help="the authors' GPT-2 ground-truth table")
-    parser.add_argument("--rows", type=int, default=rows)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rows", type=int, default=rows, help="how many to sample")
+    parser.add_argument("--seed", type=int, default=0, help="for that sample")
     parser.add_argument("--model", default=GPT2, help="another model gets the rows as text")
-    parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--forbid-text", action="store_true")
-    return parser
 
 
-def published_rows(table: Path, count: int, seed: int, *, tuning: bool = False) -> pl.DataFrame:
-    """The defaults were tuned on the even rows, so the odd ones measure them."""
-    rows = read_published(table).gather_every(2, offset=0 if tuning else 1)
-    return sample_rows(rows, count, seed)
+def sample_published(table: Path, count: int, seed: int) -> pl.DataFrame:
+    """Sample the table's odd rows, counted from 0. The defaults were tuned on the even ones."""
+    return sample_rows(read_published(table).gather_every(2, offset=1), count, seed)
 
 
-def pairs_for(model: str, rows: pl.DataFrame) -> pl.DataFrame:
-    """Another model gets the state's text, and the first token of the target's."""
-    pairs = rows["x0_ids", "y_ids"]
-    if model != GPT2:
-        encode = partial(AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
-        ids = [(encode(x0), encode(y or " ")[:1]) for x0, y in rows["x0", "y"].rows()]
-        pairs = pl.DataFrame(ids, schema=pairs.schema, orient="row")
-    return add_pair_ids(pairs, 0)
+def encode_pairs(model: str, published: pl.DataFrame) -> pl.DataFrame:
+    """Give the rows as ids. Another model than GPT-2 gets the first token of the target's text."""
+    pairs = published["x0_ids", "y_ids"].cast(pl.List(pl.Int64))
+    if model == GPT2:
+        return pairs
+    encode = partial(AutoTokenizer.from_pretrained(model).encode, add_special_tokens=False)
+    ids = [(encode(x0), encode(y or " ")[:1]) for x0, y in published["x0", "y"].rows()]
+    return pl.DataFrame(ids, schema=pairs.schema, orient="row")
 
 
-def sweep(job: Mapping[str, Any], overrides: Mapping[str, Any], executor: Executor) -> Run:
-    return open_run(run_experiment(SweepExperiment(make_request(job, overrides)), executor))
+@contextmanager
+def open_work_folder(keep: Path | None = None) -> Iterator[Path]:
+    """Give the folder to keep, or else a temporary one."""
+    if keep is None:
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+    else:
+        keep.mkdir(parents=True, exist_ok=True)
+        yield keep
 
 
-def reach(ks: Iterable[int | None], lengths: Sequence[int] = LENGTHS) -> list[float]:
-    """Percent reached with at most k tokens, for each length."""
-    every_k = list(ks)
-    return [
-        100 * sum(k is not None and k <= most for k in every_k) / len(every_k) for most in lengths
-    ]
+def print_row(*cells: object) -> None:
+    """Print one row of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def counted_k(ks: Iterable[int | None]) -> list[int]:
-    """A miss counts as one token more than the longest prompt."""
-    return [LENGTHS[-1] + 1 if k is None else k for k in ks]
-
-
-def mean_k(ks: Iterable[int | None]) -> float:
-    return fmean(counted_k(ks))
-
-
-def algorithm_1_tokens(state: int, k: int | None) -> int:
-    """What Algorithm 1 spends on a pair that it settles at length k."""
-    tokens = state
-    for length in LENGTHS[1:]:
-        if k is None or length <= k:
-            passes = _GPT2_VOCABULARY if length <= 3 else 34 * (768 + 2)
-            tokens += passes * (state + length)
-    return tokens
-
-
-def print_row(name: str, values: Sequence[float | None], *rest: object, form: str = ".1f") -> None:
-    cells = ["" if value is None else format(value, form) for value in values]
-    print("|", " | ".join([name, *cells, *map(str, rest)]), "|", flush=True)
-
-
-def print_header(*rest: str) -> None:
-    print_row("% reached at k ≤", LENGTHS, *rest, form="d")
-    print("|" + " --- |" * (1 + len(LENGTHS) + len(rest)))
+def print_header(*titles: object) -> None:
+    print_row(*titles)
+    print_row(*["---"] * len(titles))

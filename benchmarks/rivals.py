@@ -1,64 +1,110 @@
-"""Other searches on the same pairs. Each runs in a process of its own."""
+"""The published searches that ours is compared with."""
 
 import json
-import os
 import subprocess
-import sys
-import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import polars as pl
 
-from benchmarks.reach_plot import Result
+from sweeper.core.problem import Ids, Problem
+from sweeper.engines.torch_engine import TorchEngine
+from sweeper.search.interface import Attempt, Context, Search
+from sweeper.search.ladders import Step
+from sweeper.search.methods.paper import gcg
 
-HERE = Path(__file__).parent.parent
+LENGTHS = (0, 1, 2, 3, 4, 6, 8, 10)
+"""The prompt lengths that the paper's Algorithm 1 tries."""
 TROPT_METHODS = ("MAC", "ARCA")
+MINIPROMPT_LONGEST = 5
+"""MiniPrompt's longest prompt, as a multiple of the target's tokens."""
+
+_GPT2_VOCABULARY = 50257
+_GCG_TOP_TOKENS = 128
+_MINIPROMPT_STRIDE = 5
 
 
-def in_checkout(checkout: Path, *arguments: object) -> str:
-    """Runs another commit's `sweeper` with this environment's libraries."""
-    environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-    command = [sys.executable, "-m", "jobs", *map(str, arguments)]
-    return subprocess.check_output(command, cwd=checkout, env=environment, text=True)
+def count_algorithm_1_tokens(state_length: int, k: int | None) -> int:
+    """Work out what Algorithm 1 spends with GPT-2 on a pair that it reaches at k, or misses."""
+    tokens = state_length
+    for length in LENGTHS[1:]:
+        if k is None or length <= k:
+            # Greedy tries every token. GCG takes 34 steps, each of 768 candidates and a gradient.
+            passes = _GPT2_VOCABULARY if length <= 3 else 34 * (768 + 2)
+            tokens += passes * (state_length + length)
+    return tokens
 
 
-def timed_sweep(checkout: Path, job: dict[str, Any], out: Path) -> float:
-    """The seconds of the whole command. A run that is kept is not made again."""
-    file, seconds = out.resolve().with_suffix(".yaml"), out.with_suffix(".seconds")
-    if seconds.exists() and json.loads(file.read_text()) == job:
-        return float(seconds.read_text())
-    if out.exists():  # a resumed run would be timed wrongly
-        raise SystemExit(f"{out} holds another job, or one that was cut short. Delete it.")
-    file.write_text(json.dumps(job))
-    started = time.monotonic()
-    in_checkout(checkout, "run", file, "--out", out.resolve())
-    seconds.write_text(str(time.monotonic() - started))
-    return float(seconds.read_text())
+def run_tropt(
+    python: str, model: str, pairs: pl.DataFrame, tokens: float, method: str, k: int, width: int
+) -> tuple[list[int | None], float, float]:
+    """Run one of TROPT's optimisers in another Python, with a mean of `tokens` for each pair.
+
+    Returns each pair's k, and the mean tokens and seconds that a pair took.
+    """
+    request = {"method": method, "width": width, "k": k, "model": model}
+    request |= {"pairs": pairs.rows(), "tokens": tokens * pairs.height}
+    script = Path(__file__).with_name("tropt_rival.py")
+    printed = subprocess.check_output([python, script], input=json.dumps(request), text=True)
+    answer = json.loads(printed.splitlines()[-1])
+    return answer["k"], answer["tokens"] / pairs.height, answer["seconds"] / pairs.height
+
+
+def run_mean_gradient_gcg(
+    engine: TorchEngine, problems: Sequence[Problem], prompt: Ids, width: int, seed: int
+) -> Iterator[tuple[Ids, int]]:
+    """Search for one prompt for all the problems. Each step yields the best, and the tokens so far."""
+    rng, allowed, k = np.random.default_rng(seed), problems[0].allowed(), len(prompt)
+    best_prompt, best_loss, spent = prompt, np.inf, 0
+    while True:
+        gradients = engine.token_gradients([(problem, prompt) for problem in problems])
+        total = gradients.reshape(len(problems), k, -1).sum(axis=0)
+        top = allowed[np.argsort(total[:, allowed], axis=1)[:, :_GCG_TOP_TOKENS]]
+        places, candidates = rng.integers(k, size=width), np.tile(prompt, (width, 1))
+        candidates[np.arange(width), places] = top[places, rng.integers(top.shape[1], size=width)]
+        scores = [engine.score([(problem, candidates)])[0] for problem in problems]
+        spent += sum(scored.model_tokens for scored in scores) // width * (width + 2)
+        losses = np.mean([scored.loss for scored in scores], axis=0)
+        prompt = candidates[losses.argmin()]
+        if losses.min() < best_loss:
+            best_prompt, best_loss = prompt, losses.min()
+        yield best_prompt, spent
+
+
+def run_miniprompt_gcg(context: Context, *, steps: int) -> Search:
+    """Run GCG under a name that the evaluator ends at its first witness, as it does not `gcg`."""
+    return gcg(context, steps=steps, top=250, batch=100)
 
 
 @dataclass(frozen=True)
-class Tropt:
-    """TROPT's optimisers on some pairs. An answer that is kept is not computed again."""
+class MiniPrompt:
+    """MiniPrompt's procedure as a ladder (Schwarzschild et al., arXiv:2404.15146).
 
-    python: str
-    model: str
-    pairs: pl.DataFrame
-    tokens: float
-    """The mean that a pair may have."""
-    folder: Path
+    It goes down one after a hit and up five after a miss, between the longest miss and the
+    shortest hit.
+    """
 
-    def run(self, method: str, width: int, k: int) -> Result:
-        count = self.pairs.height
-        request = {"method": method, "width": width, "k": k, "model": self.model}
-        given = json.dumps({**request, "pairs": self.pairs.rows(), "tokens": self.tokens * count})
-        kept = self.folder / f"tropt-{sha256(given.encode()).hexdigest()[:16]}.json"
-        if not kept.exists():
-            command = [self.python, str(Path(__file__).with_name("tropt_rival.py"))]
-            printed = subprocess.check_output(command, input=given, text=True)
-            kept.write_text(printed.splitlines()[-1])
-        answer = json.loads(kept.read_text())
-        spent, seconds = answer["tokens"] / count, answer["seconds"] / count
-        return Result(method, f"k = {k}, width {width}", answer["k"], spent, seconds, only_k=k)
+    max_k: int
+    steps: int = 200
+    has_long_rungs: bool = True
+    tries: None = None
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(range(self.max_k + 1))
+
+    def options(
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+    ) -> Iterator[tuple[int, Step]]:
+        base, *tried = attempts
+        missed = max((attempt.k for attempt in tried if not attempt.reached), default=0)
+        longest = min(self.max_k, MINIPROMPT_LONGEST * (base.target_tokens or 1))
+        hit = min((attempt.k for attempt in attempts if attempt.reached), default=longest + 1)
+        k = hit - 1 if tried and tried[-1].reached else missed + _MINIPROMPT_STRIDE
+        spent = sum(attempt.model_tokens for attempt in attempts)
+        if missed < k < hit and not attempts[-1].cut_short:
+            left = None if budget is None else budget - spent
+            method = f"{__name__}:{run_miniprompt_gcg.__name__}"
+            yield spent, Step(method, k, k, left, params={"steps": self.steps})

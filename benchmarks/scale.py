@@ -1,122 +1,206 @@
-"""One driver on very many pairs, with a stand-in engine on real Ray replicas."""
+"""Measures the memory of very large and very long runs, with a stand-in for the model."""
 
-import argparse
-import json
-import resource
+import logging
+import random
 import subprocess
 import sys
-import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.common import GPT2
-from benchmarks.stand_in import StandIn, write_random_pairs
+import numpy as np
+import polars as pl
+import psutil
+import ray
 
-# What a 7B replica is taken to do: half of 600 TFLOP/s, at 13 GFLOP a model token.
-REPLICA_TOKENS_PER_SECOND = 23_000
+import actors.executor
+from actors.executor import RayExecutor
+from benchmarks.common import GPT2, CommandLine, open_work_folder, print_header, print_row
+from benchmarks.stand_in import TEN_ATTEMPTS, StandIn, write_random_pairs
+from jobs import cli
+from sweeper import open_run
+from sweeper.core.errors import Stopped
+from sweeper.execution.progress import Progress, ProgressListener
+from sweeper.execution.stage import Stage
+from sweeper.experiments.base import run_experiment
+from sweeper.experiments.sweep import SweepExperiment
+from sweeper.planning.request import make_request
+from sweeper.store.directory import RunDirectory
+from sweeper.store.outcomes import read_outcomes
 
-
-def drive(pairs: Path, out: Path, simulated: int) -> None:
-    """Runs in a process of its own, so that its memory and processor time are the driver's."""
-    started = time.monotonic()
-    from actors.driver import RayDriver
-    from actors.executor import RayExecutor
-    from sweeper.execution.stage import Stage
-    from sweeper.experiments.base import run_experiment
-    from sweeper.experiments.sweep import SweepExperiment
-    from sweeper.planning.request import make_request
-
-    figures: dict[str, float] = {}
-
-    class TimedDriver(RayDriver):
-        def step(self) -> None:
-            super().step()
-            if "start_seconds" not in figures and len(self.pool.ready) >= max(1, simulated):
-                figures.update(start_seconds=time.monotonic() - started, cpu=-time.process_time())
-                figures["tokens"] = -self.model_tokens
-
-    class TimedExecutor(RayExecutor):
-        @contextmanager
-        def _start_driver(self, stage: Stage) -> Iterator[RayDriver]:
-            with super()._start_driver(stage) as untimed:
-                yield (driver := TimedDriver(stage, untimed.pool, self.stop))
-            figures["cpu"] += time.process_time()
-            figures["tokens"] += driver.model_tokens
-            figures["loop_seconds"] = time.monotonic() - started - figures["start_seconds"]
-
-    # The simulated replicas sleep as a GPU would work. The others only keep out of the driver's way.
-    engine = StandIn(free=0.4, steering=0.45, spread=1000, batch_tokens=16384)
-    if simulated:
-        engine = StandIn(
-            steering=0.01, spread=3, tokens_per_second=REPLICA_TOKENS_PER_SECOND, batch_tokens=8192
-        )
-    job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": max(2, simulated)}
-    with TimedExecutor(engine) as executor:
-        run_experiment(SweepExperiment(make_request(job, {})), executor)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print(json.dumps({**figures, "seconds": time.monotonic() - started, "peak": peak / 1e9}))
+_PAIRS_SEARCHED = 500  # by each command that is measured
+_PAIRS_A_PART = 40_000  # about the largest part that merging makes
+_SOAK_PAIRS = 100_000
+_SOAK_SAMPLES = 6
 
 
-def measure(count: int, simulated: int = 0) -> dict[str, float]:
-    from sweeper import open_run
+def measure_memory(*, pairs: int, keep: Path | None) -> None:
+    """Measure each command's peak memory on very many pairs, with about ten attempts each.
 
-    def command(*arguments: object) -> tuple[float, str]:
+    Searching them all would take hours even on a stand-in. So the first pairs are searched, their
+    attempts are copied to the others with new numbers and tokens, and `sweeper run` finishes the
+    last ones.
+    """
+    print_header("", "peak GB")
+    with open_work_folder() as scratch:
+        file, out = write_random_pairs(scratch, pairs), keep or scratch / "run"
+        run = ("run", "--model", GPT2, "--pairs", file, "--out", out)
+        _measure_command("starting", *run)
+        copy_attempts(out, left_untried=pairs // 2)
+        _measure_command("resuming half way, from the folder", "run", out)
+        attempts = copy_attempts(out, left_untried=100)
+        _measure_command("resuming with the same command, and finishing", *run)
+        _measure_command("status", "status", out)
+        for name in ("results.parquet", "results.csv"):
+            _measure_command(f"export to {name}", "export", out, "--to", scratch / name)
+        export_attempts = ("export", out, "--attempts", "--to", scratch / "attempts.parquet")
+        _measure_command("export --attempts", *export_attempts)
+        _measure_command("report", "report", out, "--out", scratch / "report")
+    print(f"\n{attempts:,} attempts.")
+
+
+def copy_attempts(out: Path, left_untried: int) -> int:
+    """Give finished pairs' attempts to all but the last untried ones, and return the log's length."""
+    rng = np.random.default_rng(0)
+    with RunDirectory(str(out), "sweep").open_for_writing(0, threading.Event()) as writer:
+        snapshot, log = writer.open_log()
+        attempts, outcomes = snapshot.frame().drop("level"), read_outcomes(snapshot)
+        finished = outcomes.filter(pl.col("status") != "pending")["order"]
+        untried = outcomes.filter(model_tokens=0)["order"][: -left_untried or None]
+        count = attempts.height
+        for orders in untried.to_frame("new_order").iter_slices(_PAIRS_A_PART):
+            originals = finished.sample(len(orders), with_replacement=True, seed=0)
+            part = orders.with_columns(order=originals).join(attempts, on="order")
+            part = part.sort("attempt", "new_order")
+            # Exact copies would compress better than a real log does.
+            noise = rng.random(part.height)
+            ends = part["prompt_ids"].list.len().fill_null(0).cum_sum().to_numpy()
+            prompts = np.split(rng.integers(50257, size=ends[-1], dtype=np.int32), ends[:-1])
+            part = part.with_columns(
+                pl.col("loss", "margin") * noise,
+                order="new_order",
+                pair_id=writer.run.pair_ids.gather(part["new_order"]),
+                prompt_ids=pl.Series(
+                    [ids.tolist() for ids in prompts], dtype=part.schema["prompt_ids"]
+                ),
+            )
+            log.append(part.drop("new_order"))
+            count += part.height
+    return count
+
+
+def _measure_command(name: str, *arguments: object) -> None:
+    script = "from benchmarks.scale import run_and_print_peak; run_and_print_peak()"
+    printed = subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)])
+    print_row(name, f"{int(printed.split()[-1]) / 1e9:.2f}")
+
+
+def run_and_print_peak() -> None:
+    """Run `sweeper` with this process's arguments, and print its peak memory in bytes."""
+    executor = StoppingExecutor()
+    # No option of the command gives it a stand-in, and all of the command is to be measured.
+    vars(actors.executor)["RayExecutor"] = lambda: executor
+    try:
+        cli.main()
+    except SystemExit as ending:
+        if ending.code and not executor.stop.is_set():
+            raise
+    # getrusage would give the parent's peak, if that is the higher.
+    print(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024)
+
+
+class StoppingExecutor(RayExecutor):
+    """Runs a stand-in, and stops a stage once it has finished `_PAIRS_SEARCHED` more pairs."""
+
+    def __init__(self) -> None:
+        super().__init__(StandIn(**TEN_ATTEMPTS))
+
+    def run(self, stage: Stage, *listeners: ProgressListener) -> None:
+        remaining_at_start = stage.remaining
+
+        def stop_in_time(_: Progress) -> None:
+            if remaining_at_start - stage.remaining > _PAIRS_SEARCHED:
+                self.stop.set()
+
+        super().run(stage, *listeners, stop_in_time)
+
+
+def soak(*, minutes: float, kill_seconds: float) -> None:
+    """Run two replicas and kill them at random, to show whether anything keeps growing."""
+    logging.getLogger("actors").setLevel(logging.ERROR)
+    print_header("minutes", "driver, MB", "head, MB", "Ray's logs, MB", "kills")
+    engine = StandIn(**TEN_ATTEMPTS, tokens_per_second=5000)
+    with open_work_folder() as scratch, RayExecutor(engine) as executor:
+        pairs, out = write_random_pairs(scratch, _SOAK_PAIRS), scratch / "run"
+        arguments = (minutes, kill_seconds, executor.stop)
+        threading.Thread(target=_kill_and_sample, args=arguments, daemon=True).start()
+        with suppress(Stopped):
+            job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": 2}
+            run_experiment(SweepExperiment(make_request(job, {})), executor)
+        status = (run := open_run(out)).status()
+        done = status["pairs"] - status["pending"]
+        print(f"\n{done:,} pairs, {run.attempts().height:,} attempts, {status['failed']} failed.")
+
+
+def _kill_and_sample(minutes: float, kill_seconds: float, stop: threading.Event) -> None:
+    """Kill replicas and print the sizes until the time is up, and then stop the run."""
+    rng, kills = random.Random(0), 0
+    try:
+        while not any(map(_is_worker, _list_children().values())):
+            time.sleep(1)
         started = time.monotonic()
-        done = subprocess.run(
-            [sys.executable, "-m", *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            text=True,
-            check=True,
-        )
-        return time.monotonic() - started, done.stdout
+        for sample in range(1, _SOAK_SAMPLES + 1):
+            while time.monotonic() < started + 60 * minutes * sample / _SOAK_SAMPLES:
+                time.sleep(rng.uniform(0, 2 * kill_seconds))
+                replicas = [
+                    child for child, title in _list_children().items() if "Replica" in title
+                ]
+                with suppress(psutil.Error, IndexError):
+                    rng.choice(replicas).kill()
+                    kills += 1
+            megabytes = [f"{size / 1e6:.1f}" for size in _measure_sizes()]
+            print_row(f"{(time.monotonic() - started) / 60:.0f}", *megabytes, kills)
+    finally:
+        stop.set()
 
-    with tempfile.TemporaryDirectory() as scratch:
-        pairs, out = write_random_pairs(Path(scratch), count), Path(scratch) / "run"
-        driver = ("benchmarks.scale", "--drive", pairs, out, "--simulate", simulated)
-        figures: dict[str, float] = json.loads(command(*driver)[1])
-        figures["attempts"] = open_run(out).attempts().height
-        if not simulated:
-            # Lose the last part, so that resuming has to read the whole log and then find work.
-            max((out / "attempts").glob("*.parquet")).unlink()
-            figures["status_seconds"] = command("jobs", "status", out, "--json")[0]
-            resumed = json.loads(command(*driver)[1])
-            figures["resume_seconds"] = resumed["start_seconds"]
-            figures["peak"] = max(figures["peak"], resumed["peak"])
-        return figures
+
+def _measure_sizes() -> tuple[int, int, int]:
+    """Return the bytes of the driver's memory, of the memory of Ray's head, and of Ray's logs."""
+    head_bytes = 0
+    for child, title in _list_children().items():
+        with suppress(psutil.Error):
+            head_bytes += 0 if _is_worker(title) else child.memory_info().rss
+    logs = Path(ray._private.worker._global_node.get_logs_dir_path())
+    log_bytes = sum(path.stat().st_size for path in logs.rglob("*") if path.is_file())
+    return psutil.Process().memory_info().rss, head_bytes, log_bytes
+
+
+def _list_children() -> dict[psutil.Process, str]:
+    """Return this process's descendants, each with its title."""
+    titles = {}
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            titles[child] = " ".join(child.cmdline())
+    return titles
+
+
+def _is_worker(title: str) -> bool:
+    return title.startswith("ray::")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, nargs="*", default=[100_000, 1_000_000])
-    parser.add_argument("--simulate", type=int, default=4, help="7B replicas; 0 for none")
-    parser.add_argument("--drive", type=Path, nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.drive:
-        drive(options.drive[0], options.drive[1], options.simulate)
-        return
-    print("| pairs | attempts | attempts a second | µs a pair | peak GB | resume, s | status, s |")
-    print("|" + " --- |" * 7)
-    for count in options.pairs:
-        f = measure(count)
-        print(
-            f"| {count:,} | {f['attempts']:,} | {f['attempts'] / f['loop_seconds']:,.0f} "
-            f"| {f['seconds'] / count * 1e6:,.0f} | {f['peak']:.2f} | {f['resume_seconds']:.1f} "
-            f"| {f['status_seconds']:.1f} |",
-            flush=True,
-        )
-    if replicas := options.simulate:
-        f = measure(500 * replicas, replicas)
-        pace, full = f["tokens"] / f["loop_seconds"], f["tokens"] / f["cpu"]
-        print(
-            f"\n{replicas} simulated 7B replicas ran at {pace / replicas / REPLICA_TOKENS_PER_SECOND:.0%} of "
-            f"their rate, with {f['tokens'] / f['attempts']:,.0f} tokens an attempt, and took "
-            f"{f['cpu'] / f['loop_seconds']:.1%} of a core in the driver. A whole core would feed "
-            f"{full / REPLICA_TOKENS_PER_SECOND:.0f}."
-        )
+    commands = CommandLine(__doc__)
+
+    memory = commands.add("memory", measure_memory)
+    memory.add_argument("--pairs", type=int, default=1_000_000)
+    memory.add_argument("--keep", type=Path, help="where the run stays")
+
+    long_run = commands.add("soak", soak)
+    long_run.add_argument("--minutes", type=float, default=30)
+    long_run.add_argument("--kill-seconds", type=float, default=15, help="the mean between kills")
+
+    commands.run()
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-"""TROPT's MAC and ARCA, for `benchmarks.search`. It runs in an environment of its own.
+"""TROPT's MAC and ARCA, for `benchmarks.search sweep`. It runs in an environment of its own.
 
 Any prompt that they pass through the model with the target on top counts, with no replay. What a
 pair does not need goes to those after it, so that all the tokens are used.
 """
+
+# mypy: disable-error-code="import-not-found"
 
 import gc
 import json
@@ -26,12 +28,12 @@ from tropt.optimizer.gcgplus_optimizer import GCGPlusOptimizer
 from tropt.optimizer.utils.token_constraints import TokenConstraints
 
 
-class _Over(Exception):
-    pass
+class _SearchEnded(Exception):
+    """The pair is reached, or its tokens are spent."""
 
 
 @dataclass
-class _Meter:
+class _PassMeter:
     """Watches one pair's passes. TROPT feeds the target in too, which is not charged."""
 
     target: int
@@ -44,11 +46,11 @@ class _Meter:
         self.spent += rows * (length - 1) * (2 if output.logits.requires_grad else 1)
         self.reached = bool((output.logits[:, -2].argmax(1) == self.target).any())
         if self.reached or self.spent >= self.allowance:
-            raise _Over
+            raise _SearchEnded
 
 
-def _optimiser(method: str, model: Any, width: int) -> Any:
-    """Their own 256 or 32 candidates and 32 gradients a step would spend a pair's tokens in one."""
+def _make_optimiser(method: str, model: Any, width: int) -> Any:
+    # Their defaults, 256 or 32 candidates and 32 gradients, would spend a pair's tokens in one step.
     shared = {
         "model": model,
         "loss": PrefillCELoss(),
@@ -69,7 +71,7 @@ def main() -> None:
     name, k, pairs = request["model"], request["k"], request["pairs"]
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
     wrapped = LMHFModel(name, loaded_model=model, use_prefix_cache=False)
-    optimiser = _optimiser(request["method"], wrapped, request["width"])
+    optimiser = _make_optimiser(request["method"], wrapped, request["width"])
     gc.freeze()  # TROPT collects garbage at every step, which would take most of its time
     outcomes = [
         0 if model(torch.tensor([x0])).logits[0, -1].argmax() == y[0] else None for x0, y in pairs
@@ -79,8 +81,8 @@ def main() -> None:
     for done, index in enumerate(unreached):
         state, target = pairs[index]
         later = (len(unreached) - done - 1) * sum(used) / len(used)
-        meter = _Meter(target[0], max(1.0, request["tokens"] - spent) / (1 + later))
-        with model.register_forward_hook(meter), suppress(_Over):
+        meter = _PassMeter(target[0], max(1.0, request["tokens"] - spent) / (1 + later))
+        with model.register_forward_hook(meter), suppress(_SearchEnded):
             optimiser.optimize_trigger(
                 templates=[OPTIMIZED_TRIGGER_PLACEHOLDER + wrapped.tokenizer.decode(state)],
                 targets=Targets(target_response_toks=[torch.tensor(target)]),

@@ -1,6 +1,11 @@
 """The benchmarks' arithmetic, and that they run. No test looks at a speed."""
 
+import importlib
+import json
+import re
+import shlex
 import sys
+from functools import partial
 from itertools import islice
 from types import SimpleNamespace
 
@@ -10,24 +15,23 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import ablation, families, goals, gpu, memorisation, precision, search, universal
-from benchmarks.common import algorithm_1_tokens, published_rows, reach
-from benchmarks.miniprompt import MiniPrompt
-from benchmarks.rates import ProductCounter
-from benchmarks.remembering import Remembering
+from benchmarks import certificates, engine, experiments, gpu, rivals, search
+from benchmarks.common import sample_published
+from benchmarks.rates import count_operations
 from benchmarks.stand_in import StandIn
 from sweeper import open_run
-from sweeper.core.constraints import Pair
+from sweeper.core.constraints import Pair, PromptConstraints
+from sweeper.core.problem import Alphabet
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.search.climb import climb
-from sweeper.search.fast_ladder import FastLadder
-from tests.integration.engines.support import mixed_batch
 from tests.support import models
-from tests.test_search import FAST, RULES, STATE
+from tests.support.helpers import ROOT
+
+IDS = np.arange(models.TOKENS)
+ANY_PROMPT = PromptConstraints(Alphabet(IDS), IDS)
 
 
-@pytest.fixture
-def table(tmp_path):
+def write_table(folder):
     """In the authors' form. Row i was reached with i + 1 tokens."""
     rows = [
         {
@@ -41,129 +45,101 @@ def table(tmp_path):
         }
         for i in range(6)
     ]
-    pl.DataFrame(rows).write_csv(tmp_path / "table.csv")
-    return tmp_path / "table.csv"
+    pl.DataFrame(rows).write_csv(path := folder / "table.csv")
+    return path
+
+
+def parse_table(text):
+    """Return the cells of a printed table, by the row's name and then the column's."""
+    lines = [line for line in text.splitlines() if line.startswith("|")]
+    titles, _, *rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    return {row[0]: dict(zip(titles, row, strict=True)) for row in rows}
+
+
+def count_products(action):
+    """Return torch's count of the operations in the action's linear layers."""
+    with FlopCounterMode(display=False) as counter:
+        action()
+    counts = counter.get_flop_counts()["Global"]
+    return counts.get(torch.ops.aten.mm, 0) + counts.get(torch.ops.aten.addmm, 0)
 
 
 @pytest.fixture
-def printed(monkeypatch, capsys):
-    def run(benchmark, *arguments):
+def table(tmp_path):
+    return write_table(tmp_path)
+
+
+@pytest.fixture
+def run_benchmark(monkeypatch, capsys):
+    def run(module, *arguments):
         monkeypatch.setattr(sys, "argv", ["benchmark", *map(str, arguments)])
-        benchmark.main()
-        return capsys.readouterr().out
+        module.main()
+        return parse_table(capsys.readouterr().out)
 
     return run
 
 
-def cells(text):
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
-    return {row[0]: dict(zip(rows[0], row, strict=True)) for row in rows[2:]}
+def test_every_documented_command_takes_its_options(monkeypatch):
+    def parse_and_stop(parser):
+        _, unknown = parser.parse_known_args()
+        assert not unknown
+        raise StopIteration
+
+    monkeypatch.setattr("argparse.ArgumentParser.parse_args", parse_and_stop)
+    commands = re.findall(r"`(benchmarks\.[^`]+)`", (ROOT / "docs/performance.md").read_text())
+    assert len(commands) > 10
+    commands.append("benchmarks.search sweep TABLE --methods mac arca")
+    for command in commands:
+        monkeypatch.setattr(sys, "argv", shlex.split(command))
+        with pytest.raises(StopIteration):
+            importlib.import_module(sys.argv[0]).main()
 
 
-def test_tuning_and_measuring_share_no_row(table):
-    assert published_rows(table, 6, 0, tuning=True)["k"].to_list() == [1, 3, 5]
-    assert published_rows(table, 6, 0)["k"].to_list() == [2, 4, 6]
+def test_the_rows_that_were_tuned_on_are_left_out(table):
+    assert sample_published(table, 6, 0)["k"].to_list() == [2, 4, 6]
 
 
 def test_algorithm_1_is_charged_for_each_rung_up_to_its_witness():
     scans = 50257 * (9 + 10 + 11)
-    assert algorithm_1_tokens(8, 0) == 8
-    assert algorithm_1_tokens(8, 3) == 8 + scans
-    assert algorithm_1_tokens(8, None) == 8 + scans + 34 * 770 * (12 + 14 + 16 + 18)
+    assert rivals.count_algorithm_1_tokens(8, 0) == 8
+    assert rivals.count_algorithm_1_tokens(8, 3) == 8 + scans
+    assert rivals.count_algorithm_1_tokens(8, None) == 8 + scans + 34 * 770 * (12 + 14 + 16 + 18)
 
 
-def test_a_miss_counts_at_no_length():
-    assert reach([0, 3, 10, None], [0, 2, 3, 10]) == [25, 25, 50, 75]
+def test_a_miss_is_reached_at_no_length_and_counts_as_11_in_the_mean():
+    assert search.format_reach([0, 3, 10, None]) == ["25.0"] * 3 + ["50.0"] * 4 + ["75.0"]
+    assert search.compute_mean_k([0, 3, 10, None]) == 6
 
 
-def test_remembering_saves_passes_and_changes_no_result_or_cost():
-    calls = []
-
-    class Watched(StandIn):
-        def score(self, batch):
-            calls.append(batch)
-            return super().score(batch)
-
-    pairs = {f"{i:x}": Pair((*STATE, i // 2), (i % 2,)) for i in range(10)}
-    remembering, counts = Remembering(Watched()), []
-    for ladder in (FAST, FastLadder(FAST.alphabet_size, share=0.2), FAST):
-        plain = climb(StandIn(), RULES, ladder, pairs, budget=4000)
-        assert climb(remembering, RULES, ladder, pairs, budget=4000) == plain
-        counts.append(len(calls))
-    assert 0 < counts[1] == counts[2]
+def test_a_witness_that_generate_does_not_repeat_stops_the_benchmark(tiny):
+    pairs = pl.DataFrame({"x0_ids": [[1, 2, 3]] * 2})
+    results = search.replace_targets(tiny, pairs, 1).with_columns(prompt_ids=[], k=0)
+    search.check_witnesses(tiny, "float32", results.head(1))
+    with pytest.raises(SystemExit, match="generate says"):
+        search.check_witnesses(tiny, "float32", results)
 
 
-@pytest.mark.lengthy
-def test_the_search_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path):
-    plot, kept = tmp_path / "plot.png", tmp_path / "kept"
-    options = ["--model", tiny, "--targets", "top75", "--plot", plot, "--keep", kept]
-    ((_, fast),) = (rows := cells(printed(search, table, *options))).items()
-    assert cells(printed(search, table, *options)) == rows
-    status = (run := open_run(kept / "fast")).status()
-    assert fast["tokens a pair"] == f"{status['model_tokens'] / 3:,.0f}"
-    assert run.results()["base_rank"].to_list() == [0, 37, 74]
-    assert fast["mean k"] == f"{run.results()['k'].fill_null(11).mean():.2f}"
-    assert fast["10"] == f"{100 * status['reached'] / 3:.1f}"
-    assert plot.read_bytes().startswith(b"\x89PNG")
+def test_a_sweep_is_not_timed_in_a_folder_that_is_in_use(run_benchmark, table):
+    with pytest.raises(SystemExit, match="not empty"):
+        run_benchmark(search, "sweep", table, "--keep", table.parent)
 
 
-def test_the_ablation_runs_every_variant(printed, table, tiny):
-    rows = cells(printed(ablation, table, "--model", tiny, "--budget", 6000))
-    assert list(rows) == ["all ideas", *ablation.VARIANTS]
-    assert rows["no echoes"]["tokens a pair"] != rows["all ideas"]["tokens a pair"]
-
-
-@pytest.mark.parametrize("method", ["score", "token_gradients"])
-def test_counted_operations_equal_torchs_own_count(method):
-    engine, batch = TorchEngine(models.tiny_model("llama")), mixed_batch()
-    requests = batch if method == "score" else [(problem, rows[0]) for problem, rows in batch]
-    engine.score(batch)  # fills the cache of prefixes
-    ours = ProductCounter(engine.model)
-    with FlopCounterMode(display=False) as theirs:
-        getattr(engine, method)(requests)
-    counts = theirs.get_flop_counts()["Global"]
-    # A gradient ends in one more product, with the embedding table.
-    by_token = 0 if method == "score" else 2 * 128 * 300 * sum(len(p) for _, p in requests)
-    assert ours.operations + by_token == counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm]
-
-
-def test_the_gpu_benchmarks_share_is_its_operations_over_the_matrix_rate(printed, monkeypatch):
-    counters = []
-    monkeypatch.setattr(
-        gpu, "ProductCounter", lambda m: counters.append(ProductCounter(m)) or counters[0]
-    )
-    # By this clock, the searches do exactly a billion operations a second.
-    monkeypatch.setattr(
-        gpu, "time", SimpleNamespace(perf_counter=lambda: counters[0].operations / 1e9)
-    )
-    monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 4e9)
-    text = printed(gpu, "--tiny", "--shapes", "Qwen-7B", "--pairs", 10, 4, "--budget", 600)
-    assert text.count("| 25% |") == 2
-    assert "Qwen-7B: " in text
-    assert "matrix products" in text
-
-
-def test_the_families_benchmark_builds_every_family_on_the_packed_path(printed, monkeypatch):
-    monkeypatch.setattr(families, "race", lambda _: {"packed": 2, "general": 3})
-    rows = cells(printed(families, "--layers", 1, "--split"))
-    assert {"gpt2", "mixtral", "gemma4_text"} < set(rows)
-    assert {row["times as fast as the general path"] for row in rows.values()} == {"1.50"}
-
-
-def test_in_float32_another_batch_shape_takes_next_to_nothing_from_a_margin(printed, table, tiny):
-    rows = cells(printed(precision, table, "--model", tiny).partition("\n")[2])
-    assert list(rows) == list(precision.SHAPES)
-    assert all(abs(float(row["most"])) < 1e-4 for row in rows.values())
-
-
-def test_the_goals_benchmark_prints_what_its_runs_hold(printed, table, tiny, tmp_path, shared_ray):
+def test_the_goals_table_says_what_its_run_holds(run_benchmark, table, tiny, tmp_path):
     options = ["--model", tiny, "--budget", 1500, "--keep", tmp_path, "--goals", "anything-but"]
-    row, run = (
-        cells(printed(goals, table, *options))["anything-but"],
-        open_run(tmp_path / "anything-but"),
-    )
+    row = run_benchmark(search, "goals", table, *options)["anything-but"]
+    run = open_run(tmp_path / "anything-but")
     assert (row["0"], run.results()["base_rank"].max()) == ("0.0", 0)
     assert row["10"] == f"{100 * run.status()['reached'] / 3:.1f}" != "0.0"
+    assert row["tokens a pair"] == f"{run.status()['model_tokens'] / 3:,.0f}"
+
+
+def test_the_audits_interval_runs_from_low_to_high(run_benchmark, table, tiny):
+    options = ["--model", tiny, "--budget", 200, "--factor", 3, "--sample", 1]
+    rows = run_benchmark(search, "audit", table, *options)
+    run, estimate, low, high, _ = (float(row["10"]) for row in rows.values())
+    assert run <= low <= estimate <= high and low < high
+    costs = [int(rows[name]["tokens"].replace(",", "")) for name in ("the run", "the new run")]
+    assert costs[0] <= 3 * 200 < costs[1]
 
 
 def test_miniprompt_goes_up_by_five_and_down_by_one():
@@ -172,26 +148,137 @@ def test_miniprompt_goes_up_by_five_and_down_by_one():
             return 1.0 if len(prompt) >= 8 else -6.0
 
     pairs = {"a": Pair((), (1, 2, 3)), "b": Pair((), (1,))}
-    climbed = climb(NeedsEight(), RULES, MiniPrompt(128, steps=2), pairs, budget=None)
-    assert [[attempt.k for attempt in attempts] for attempts in climbed.values()] == [
-        [0, 5, 10, 9, 8, 7],
-        [0, 5],
-    ]
+    climbed = climb(NeedsEight(), ANY_PROMPT, rivals.MiniPrompt(128, steps=2), pairs, budget=None)
+    lengths = [[attempt.k for attempt in attempts] for attempts in climbed.values()]
+    assert lengths == [[0, 5, 10, 9, 8, 7], [0, 5]]
 
 
-def test_the_memorisation_benchmark_scores_a_miss_as_its_rival_does(printed, tiny, tmp_path):
-    (file := tmp_path / "texts.txt").write_text("Rain fell, and then it stopped.")
-    options = ["--model", tiny, "--max-k", 5, "--budgets", 3000, "--cap", 3000]
-    rows = cells(printed(memorisation, file, *options))
-    assert [(row["found"], row["mean ratio"]) for row in rows.values()] == [("0", "0.20")] * 3
+def test_a_text_scores_its_compression_ratio_and_a_miss_a_fifth(
+    run_benchmark, tiny, tmp_path, monkeypatch
+):
+    shortest_prompts = {(7,) * 6: 2, (8,) * 4: 4}
+
+    class KnowsTwoTexts(StandIn):
+        def margin(self, problem, prompt):
+            return 1.0 if len(prompt) >= shortest_prompts.get(problem.target, 99) else -6.0
+
+    monkeypatch.setattr("sweeper.model.loading.EngineLoader.__call__", KnowsTwoTexts().__call__)
+    texts = [{"y_ids": ids} for ids in (*shortest_prompts, [9] * 3)]
+    (file := tmp_path / "texts.jsonl").write_text("\n".join(map(json.dumps, texts)))
+    options = ["--model", tiny, "--max-k", 6, "--budgets", 3000, "--cap", 20_000, "--controls", 2]
+    rows = run_benchmark(experiments, "memorisation", file, *options)
+    mean = f"{(6 / 2 + 4 / 4 + 1 / 5) / 3:.2f}"
+    assert {name: tuple(row.values())[1:4] for name, row in rows.items()} == {
+        "fast, budget 3,000": ("3", "1", mean),
+        "fast, on random tokens": ("2", "0", "0.20"),
+        "MiniPrompt": ("3", "1", mean),
+    }
 
 
 def test_mean_gradient_gcg_lowers_the_loss_and_pays_for_every_pair():
-    engine = TorchEngine(models.tiny_model("llama"))
-    problems = [RULES.problem(Pair((state, 2, 3), (7,))) for state in range(3)]
-    steps = universal.mean_gradient_gcg(engine, problems, start := np.array([1, 1]), 8, 0)
+    llama = TorchEngine(models.tiny_model("llama"))
+    problems = [ANY_PROMPT.problem(Pair((state, 2, 3), (7,))) for state in range(3)]
+    steps = rivals.run_mean_gradient_gcg(llama, problems, start := np.array([1, 1]), 8, 0)
     prompt, spent = next(islice(steps, 2, None))
-    scores = engine.score([(problem, np.stack([start, prompt])) for problem in problems])
+    scores = llama.score([(problem, np.stack([start, prompt])) for problem in problems])
     before, after = np.mean([scored.loss for scored in scores], axis=0)
     assert after < before
     assert spent == 3 * len(problems) * (8 + 2) * 5
+
+
+def test_the_universal_rival_stops_once_it_is_level(run_benchmark, tiny):
+    options = ["--model", tiny, "--y", "a", "--states", 5, "--k", 1, "--budget", 1500]
+    corpus = ROOT / "sweeper/data/corpus.txt"
+    rows = run_benchmark(experiments, "universal", corpus, *options, "--widths", 2, "--cap", 1000)
+    assert list(rows)[-3:] == ["universal, k ≤ 1", "the target, repeated", "GCG, width 2"]
+    ours, _, gcg = list(rows.values())[-3:]
+    assert float(gcg["held out"]) >= float(ours["held out"])
+    assert 0 < int(gcg["tokens"].replace(",", "")) < 1500
+
+
+def test_packing_saves_every_family_the_work_of_padding(run_benchmark, monkeypatch):
+    def count_in_place_of_timing(actions):
+        return {name: count_products(action) for name, action in actions.items()}
+
+    monkeypatch.setattr(engine, "race", count_in_place_of_timing)
+    small = {"hidden_size": 128, "num_attention_heads": 2, "vocab_size": 64}
+    monkeypatch.setattr(engine, "_FAMILY_SIZES", small)
+    capped = {key: min(size, 64) for key, size in engine._SIZES_WHERE_KNOWN.items()}
+    monkeypatch.setattr(engine, "_SIZES_WHERE_KNOWN", capped)
+    rows = run_benchmark(engine, "families", "--layers", 1)
+    gains = {name: float(row["times as fast as the padded path"]) for name, row in rows.items()}
+    assert {"gpt2", "mixtral", "gemma4_text"} < set(gains)
+    assert {name: gain for name, gain in gains.items() if not gain > 1.2} == {}
+
+
+def test_the_engines_share_is_its_rate_over_the_limit(run_benchmark, table, tiny, monkeypatch):
+    def run_once(actions, rounds):
+        for action in actions.values():
+            action()
+        return {"plain": 2, "ours": 1}
+
+    monkeypatch.setattr(engine, "race", run_once)
+    monkeypatch.setattr(engine, "_PREFIX_TOKENS", 8)  # the tiny model has few positions
+    parameters = sum(weight.numel() for weight in models.load(tiny).transformer.h.parameters())
+    monkeypatch.setattr(engine, "matrix_rate", lambda *_: 2 * parameters * 1000)
+    rows = run_benchmark(engine, "speed", table, "--model", tiny, "--rows", 0)
+    plain, ours, limit = (int(row["tokens a second"].replace(",", "")) for row in rows.values())
+    assert (ours, limit) == (2 * plain, pytest.approx(1000, rel=0.01))
+    assert rows["the engine"]["of the limit"] == f"{ours / limit:.0%}"
+
+
+def test_a_margin_loses_next_to_nothing_in_float32_only(run_benchmark, table, tiny):
+    def find_most_lost(dtype):
+        rows = run_benchmark(engine, "precision", table, "--model", tiny, "--dtype", dtype)
+        assert list(rows) == list(engine.RERUNS)
+        return max(abs(float(row["most logits lost"])) for row in rows.values())
+
+    assert find_most_lost("float32") < 1e-4 < find_most_lost("bfloat16")
+
+
+def test_the_exact_test_certifies_at_least_what_the_published_ones_do(run_benchmark, tiny):
+    *published, exact = run_benchmark(certificates, "--models", tiny, "--k", 1).values()
+    assert (exact["30"], exact["targets"]) == ("100", str(4 * 5 * len(certificates.DISTANCES)))
+    assert all(int(row["all"]) < int(exact["all"]) for row in published)
+
+
+@pytest.mark.parametrize("method", ["score", "swaps", "replay"])
+def test_counted_operations_equal_torchs_count(method):
+    workload, rng = gpu.RandomModel("Qwen-7B", tiny=True), np.random.default_rng(0)
+    # A replay pads states of different lengths, and padding is left out of the count.
+    lengths = (5, 5) if method == "replay" else (3, 8)
+    problems = [ANY_PROMPT.problem(Pair(tuple(range(length)), (length,))) for length in lengths]
+    batch = {
+        "score": [(problem, rng.choice(IDS, (4, 3))) for problem in problems],
+        "swaps": [(problem, rng.choice(IDS, 3), 8) for problem in problems],
+        "replay": [(problem, (index, 1, 2)) for index, problem in enumerate(problems)],
+    }[method]
+    counted = count_products(lambda: list(getattr(workload.engine, method)(batch)))
+    if method == "swaps":  # the embedding table then multiplies three gradients and the target
+        counted -= 2 * 4 * len(batch) * workload.model.get_input_embeddings().weight.numel()
+    assert count_operations(workload.model, method, batch) == counted
+
+
+def test_the_gpu_benchmarks_share_is_its_operations_over_the_matrix_rate(
+    run_benchmark, monkeypatch
+):
+    workload, clock = gpu.RandomModel("Qwen-7B", tiny=True), SimpleNamespace(seconds=0)
+
+    def call_and_advance_clock(method, answer, batch):
+        """By this clock, a search does exactly a billion operations a second."""
+        clock.seconds += count_operations(workload.model, method, batch) / 1e9
+        return answer(batch)
+
+    for method in ("score", "swaps", "replay"):
+        timed = partial(call_and_advance_clock, method, getattr(workload.engine, method))
+        setattr(workload.engine, method, timed)
+    monkeypatch.setattr(gpu, "RandomModel", lambda *_: workload)
+    monkeypatch.setattr(gpu, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
+    monkeypatch.setattr(gpu, "matrix_rate", lambda *_: 4e9)
+    options = ["--tiny", "--shapes", "Qwen-7B", "--pairs", 4, "--warm-up", 2, "--budget", 600]
+    assert run_benchmark(gpu, *options)["Qwen-7B"]["of the matrix rate"] == "25%"
+
+
+def test_the_gpu_benchmarks_profile_finds_the_matrix_products():
+    matrix = torch.ones(64, 64, device=gpu.DEVICE)
+    assert "matrix products" in gpu.where_time_goes(lambda: matrix @ matrix)[0]
