@@ -24,7 +24,7 @@ from tests.integration.engines.support import (
 from tests.support import models
 
 pytestmark = pytest.mark.vllm
-pytest.importorskip("vllm", reason="vLLM is not installed: make test-release")
+vllm = pytest.importorskip("vllm", reason="vLLM is not installed: make test-release")
 
 ALONE = ["llama", "qwen2", "qwen3", "mistral", "falcon-7b", "falcon-40b", "gpt2", "neox"]
 SHARDED = ["llama", "qwen2", "mistral", "falcon-40b", "gpt2", "neox"]
@@ -109,6 +109,13 @@ def test_one_copy_gives_the_logits_and_gradients_of_transformers(name, ranks, tm
     alone = [(problem, tuple(prompt.tolist())) for problem, prompt in points]
     margins = [[replay.margin for replay in e.replay_alone(alone)] for e in (engine, plain)]
     assert margins[0] == pytest.approx(margins[1], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_one_copy_serves_where_vllm_runs_transformers_own_code(name, tmp_path, request, monkeypatch):
+    """From 0.35, it has no code of its own for these."""
+    monkeypatch.setattr("vllm.LLM", partial(vllm.LLM, model_impl="transformers"))
+    test_one_copy_gives_the_logits_and_gradients_of_transformers(name, 1, tmp_path, request)
 
 
 def test_a_family_that_cannot_share_gets_a_second_copy(tmp_path, request):
