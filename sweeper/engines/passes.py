@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,41 +27,27 @@ class Pass:
     """From a loss of the logits to its gradient at the input's embeddings, if that was asked for."""
 
 
-class InputGradient:
-    """While it is entered, the model's passes can be differentiated at their input's embeddings."""
+def with_gradient(model: Any, forward: Callable[[], Pass]) -> Pass:
+    """Run a pass so that it can be differentiated at its input's embeddings."""
+    zeros: list[Tensor] = []
 
-    def __init__(self, model: Any) -> None:
-        self._embedding = model.get_input_embeddings()
-        self._zeros: Tensor | None = None
-
-    def __enter__(self) -> Self:
-        self._hook = self._embedding.register_forward_hook(self._add_zeros, prepend=True)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._hook.remove()
-
-    def through(self, output: Tensor, d_output: Tensor | None = None) -> Tensor:
-        """[batch, length, width] The gradient of a scalar output, or that which `d_output` gives."""
-        assert self._zeros is not None
-        if not output.requires_grad:  # a hook has cut it off from the input
-            return torch.zeros_like(self._zeros)
-        return torch.autograd.grad(output, self._zeros, d_output, materialize_grads=True)[0]
-
-    def _add_zeros(self, _: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def add_zeros(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         """The same zeros, as often as the model is given its input."""
         # Not to a prefix on its way into the cache, nor to an image-text model's placeholder.
         if not torch.is_grad_enabled() or output.ndim != 3:
             return output
-        if self._zeros is None:
-            self._zeros = torch.zeros_like(output).requires_grad_()
-        said = output.shape[1] - self._zeros.shape[1]  # below 0 for a step from the cache
-        return output if said < 0 else output + nn.functional.pad(self._zeros, (0, 0, 0, said))
+        if not zeros:
+            zeros.append(torch.zeros_like(output).requires_grad_())
+        said = output.shape[1] - zeros[0].shape[1]  # below 0 for a step from the cache
+        return output if said < 0 else output + nn.functional.pad(zeros[0], (0, 0, 0, said))
 
+    def differentiate(loss: Tensor) -> Tensor:
+        if not loss.requires_grad:  # a hook has cut it off from the input
+            return torch.zeros_like(zeros[0])
+        return torch.autograd.grad(loss, zeros[0], materialize_grads=True)[0]
 
-def with_gradient(model: Any, forward: Callable[[], Pass]) -> Pass:
-    with InputGradient(model) as watched:
-        return replace(forward(), gradient=watched.through)
+    with model.get_input_embeddings().register_forward_hook(add_zeros, prepend=True):
+        return replace(forward(), gradient=differentiate)
 
 
 def logits_at(model: Any, ids: Tensor, rows: Tensor, **inputs: Any) -> Tensor:

@@ -14,7 +14,7 @@ from sweeper.engines.devices import download, upload
 from sweeper.engines.free_decoding import count_steps, score_steps
 from sweeper.engines.losses import GoalLoss
 from sweeper.engines.passes import logits_at
-from sweeper.engines.unbatched_decoder import Continuation, UnbatchedDecoder
+from sweeper.engines.unbatched import decode_unbatched
 
 _MOST_PADDING = {"cpu": 0.25}  # tokens for each real one: on a CPU, another pass costs little
 _MOST_PADDING_ELSEWHERE = 4.0
@@ -41,29 +41,29 @@ def replay_in_batch(
 
 
 def replay_alone(
-    decoder: UnbatchedDecoder, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
+    model: Any, batch: Sequence[tuple[Problem, Tokens]], is_hooked: bool
 ) -> Callable[[], Iterator[Replay]]:
     """Replay each as `generate` has it alone, with no free tokens. The function returned waits."""
-    continuations = [
-        Continuation((*problem.before, *prompt, *problem.after), branch, len(branch) + 1)
+    branches = [
+        decode_unbatched(
+            model, (*problem.before, *prompt, *problem.after), branch, len(branch) + 1, is_hooked
+        )
         for problem, prompt in batch
         for branch in problem.tree.branches
     ]
-    return _judge_branches(batch, decoder.decode(continuations, is_hooked))
+    return _judge_branches(batch, branches)
 
 
-def replay_freely(
-    decoder: UnbatchedDecoder, problem: Problem, prompt: Tokens, is_hooked: bool
-) -> Replay:
+def replay_freely(model: Any, problem: Problem, prompt: Tokens, is_hooked: bool) -> Replay:
     """Replay a goal with free tokens. The place where it came closest is judged too."""
     ids = (*problem.before, *prompt, *problem.after)
-    (free,) = decoder.decode([Continuation(ids, (), count_steps(problem))], is_hooked)
+    free = decode_unbatched(model, ids, (), count_steps(problem), is_hooked)
     decoded = score_steps(problem, free[1], problem.length(len(prompt)))
     lead, said, branches = decoded.leads[0], tuple(free[1].argmax(1).cpu().tolist()), []
     for forced in (lead + branch for branch in problem.tree.branches):
         logits = free
         if said[: len(forced)] != forced:
-            (logits,) = decoder.decode([Continuation(ids, forced, len(forced) + 1)], is_hooked)
+            logits = decode_unbatched(model, ids, forced, len(forced) + 1, is_hooked)
         branches.append(logits[:, len(lead) : len(forced) + 1])
     there = next(_judge_branches([(problem.having_said(lead), prompt)], branches)())
     holds = _has_answer(problem, decoded.said[0]) != problem.goal.avoid
@@ -78,9 +78,9 @@ def replay_freely(
     )
 
 
-def rank_tokens(decoder: UnbatchedDecoder, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
+def rank_tokens(model: Any, sequence: Tokens, is_hooked: bool) -> tuple[Ids, Floats]:
     """All tokens and their logits, the likeliest first. The first is the one that `generate` says."""
-    exact, native = decoder.decode([Continuation(sequence, (), 1)], is_hooked)[0][:, 0]
+    exact, native = decode_unbatched(model, sequence, (), 1, is_hooked)[:, 0]
     logits = exact.cpu().numpy()
     is_other = np.arange(len(logits)) != int(native.argmax())
     order = np.lexsort((-logits, is_other))

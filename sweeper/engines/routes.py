@@ -40,8 +40,7 @@ class Route(Enum):
 class Router:
     """Chooses a request's route from the model and that request, never from its neighbours."""
 
-    def __init__(self, model: Any, lanes: Lanes, fast_path: bool, may_use_graphs: bool) -> None:
-        self._may_use_graphs = may_use_graphs
+    def __init__(self, model: Any, lanes: Lanes, fast_path: bool) -> None:
         self._model, self._lanes, self._fast_path = model, lanes, fast_path
         self._modules, self._stable = list(model.modules()), stable_positions(model.config)
         self._agreements: dict[tuple[Route, int], bool] = {}
@@ -55,7 +54,7 @@ class Router:
             self.forget()
 
     def forget(self) -> None:
-        """Drop the cached prefixes and graphs."""
+        """Drop the cached prefixes."""
         if packed := vars(self).get("_packed"):
             packed.forget()
 
@@ -78,8 +77,7 @@ class Router:
         """Run one pass. The requests must have the same `make_pass_key`."""
         if route is Route.PACKED:
             assert self._packed is not None
-            as_graph = self._may_use_graphs and not self.hooks  # a graph would not call them
-            return self._packed.run(batch, differentiable=differentiable, as_graph=as_graph)
+            return self._packed.run(batch, differentiable=differentiable)
 
         def forward() -> Pass:
             if route is Route.ALONE:

@@ -26,14 +26,12 @@ from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import find_family, has_experts
 from sweeper.engines.free_decoding import count_steps, decode_freely
-from sweeper.engines.graphs import suits_graphs
 from sweeper.engines.losses import GoalLoss
 from sweeper.engines.passes import Pass
 from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
 from sweeper.engines.routes import Route, Router, make_pass_key
 from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
 from sweeper.engines.tensor_parallel.comm import ProcessGroup
-from sweeper.engines.unbatched_decoder import UnbatchedDecoder
 from sweeper.execution.runner import join_scores
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
@@ -96,9 +94,7 @@ class TorchEngine:
         self.batch_tokens, self.least_batch_tokens = BATCH_TOKENS[kind], LEAST_BATCH_TOKENS[kind]
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
-        may_use_graphs = self.group.size == 1 and suits_graphs(model)
-        self._router = Router(model, self._lanes, fast_path, may_use_graphs)
-        self._decoder = UnbatchedDecoder(model, may_use_graphs)
+        self._router = Router(model, self._lanes, fast_path)
         self._has_experts = has_experts(model)
         if prepares:
             _ = self._embeddings, self.uses_fast_path, self.rounding
@@ -176,7 +172,7 @@ class TorchEngine:
         self._router.notice_hooks()
         answers = []
         for sequence, count in batch:
-            tokens, logits = rank_tokens(self._decoder, sequence, bool(self._router.hooks))
+            tokens, logits = rank_tokens(self.model, sequence, bool(self._router.hooks))
             answers.append((tokens[:count], logits[:count]))
         return answers
 
@@ -194,7 +190,6 @@ class TorchEngine:
         self._lanes.finish()
         self._embeddings.forget_neighbours()
         self._router.forget()
-        self._decoder.forget()
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -318,8 +313,8 @@ class TorchEngine:
             return LazyResults(replay_in_batch(self.model, batch))
         is_hooked = bool(self._router.hooks)
         if batch[0][0].goal.within:
-            return [replay_freely(self._decoder, *request, is_hooked) for request in batch]
-        return LazyResults(replay_alone(self._decoder, batch, is_hooked))
+            return [replay_freely(self.model, *request, is_hooked) for request in batch]
+        return LazyResults(replay_alone(self.model, batch, is_hooked))
 
     def _gradients(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> tuple[Tensor, Pass]:
         requests = [(problem, prompt[None]) for problem, prompt in batch]

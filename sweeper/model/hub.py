@@ -115,9 +115,7 @@ def explain_disk_error(error: BaseException) -> str | None:
             why = getattr(cause, "strerror", None) or os.strerror(number)
             where = f" at {path}" if (path := getattr(cause, "filename", None)) else ""
             if number in _FULL_DISK:
-                return (
-                    f"the disk is full{where} ({why}). Free some space, or set HF_HUB_CACHE to another."
-                )
+                return f"the disk is full{where} ({why}). Free some space, or set HF_HUB_CACHE to another."
             return f"the disk cannot be read or written{where} ({why})."
     return None
 

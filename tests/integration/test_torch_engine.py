@@ -86,6 +86,7 @@ def test_running_out_of_memory_halves_the_batch():
     assert runner.take_outcomes()[0].value.loss == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_gpt2_base_loss_agrees_with_the_published_table():
     rows = read_published(data("magic-words/gpt2-ground-truth.csv")).sample(40, seed=0)
     alphabet = Alphabet(np.arange(50257))

@@ -1,6 +1,5 @@
 """Attention over one packed row, in which each token sees only its own sequence."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -55,15 +54,21 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-class Attention(ABC):
-    """For one pass. Each layer calls it once, in turn. `cache` has the prefixes' keys and values."""
+class Attention:
+    """For one pass, in which each layer calls it once. It regroups the tokens by sequence and back."""
 
-    def __init__(self, family: Family, cache: KeysAndValues) -> None:
+    def __init__(
+        self, family: Family, cache: KeysAndValues, packing: Packing, prefix_slots: Ids
+    ) -> None:
+        """`cache` has the prefixes' keys and values, at `prefix_slots`."""
         self.windows: list[int | None] = []
         """That of each layer so far."""
         self.kept: KeysAndValues | None = None
         """Where this is a list, each layer adds its keys and values."""
         self._known, self._cache = {*_PASSED_THROUGH, *family.options}, cache
+        (self._groups, self._owners), self._slots = packing.by_length, prefix_slots
+        self._uploads: dict[tuple[int, torch.device], Tensor] = {}
+        self._masks: dict[tuple[Any, ...], Tensor | None] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
@@ -75,53 +80,7 @@ class Attention(ABC):
         if self.kept is not None:
             self.kept.append((key, value))
         self.windows.append(options.get(WINDOW))
-        return self._attend(len(self.windows) - 1, query, key, value, options)
-
-    @abstractmethod
-    def _attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor: ...
-
-
-class TiledAttention(Attention):
-    """Through our own kernel, which needs a GPU and Triton."""
-
-    def __init__(
-        self, family: Family, cache: KeysAndValues, plans: Callable[[torch.device], Tensor]
-    ) -> None:
-        """`plans` gives the kernel's plan on each device of the model."""
-        super().__init__(family, cache)
-        self._plans = plans
-
-    def _attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor:
-        from sweeper.engines.packed.attention_kernel import attend
-
-        return attend(
-            (query, key, value),
-            self._cache[layer],
-            self._plans(query.device),
-            options.get("scaling") or query.shape[-1] ** -0.5,
-            options.get(WINDOW),
-            options.get(SOFT_CAP),
-        )
-
-
-class GroupedAttention(Attention):
-    """Through torch's attention: the tokens are regrouped by sequence, and put back afterwards."""
-
-    def __init__(
-        self, family: Family, cache: KeysAndValues, packing: Packing, prefix_slots: Ids
-    ) -> None:
-        super().__init__(family, cache)
-        (self._groups, self._owners), self._slots = packing.by_length, prefix_slots
-        self._uploads: dict[tuple[int, torch.device], Tensor] = {}
-        self._masks: dict[tuple[Any, ...], Tensor | None] = {}
-
-    def _attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor:
+        layer = len(self.windows) - 1
         if len(self._slots):
             key, value = (
                 torch.cat([rows, cached.index_select(0, self._beside(rows, self._slots))])

@@ -50,8 +50,6 @@ class Packing:
     """
     lengths: Ids
     """[sequences] With their prefixes."""
-    request_ends: Ids
-    """[requests] How many sequences there are, up to the end of each request."""
     prefixes: list[Tokens]
     target_rows: Ids
     prompt_rows: list[Ids]
@@ -60,15 +58,6 @@ class Packing:
     def starts(self) -> Ids:
         """[sequences] Where each begins in `paths`."""
         return np.cumsum(self.lengths) - self.lengths
-
-    @cached_property
-    def known_lengths(self) -> Ids:
-        """[sequences] How many of its first tokens are cached, or are an earlier sequence's too."""
-        entries = np.flatnonzero(self.paths >= 0)
-        firsts = np.full(len(self.ids), len(self.paths))
-        np.minimum.at(firsts, self.paths[entries], entries)
-        owners = np.searchsorted(self.starts, firsts, side="right") - 1
-        return self.lengths - np.bincount(owners, minlength=len(self.lengths))
 
     @cached_property
     def by_length(self) -> tuple[list[LengthGroup], Ids]:
@@ -92,7 +81,7 @@ def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
     """Pack what follows each problem's `before`, whose keys and values come from a cache."""
     # Lists, since most requests are a few short prompts, on which a NumPy call costs more.
     ids, positions, paths, lengths, target_rows = (list[int]() for _ in range(5))
-    request_ends, prompt_rows = [], []
+    prompt_rows = []
     prefixes: dict[Tokens, list[int]] = {}
     cached = 0
     for problem, prompts in batch:
@@ -122,14 +111,12 @@ def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
             for branch in branches:
                 paths += prefix + places[:root] + [places[index] for index in branch]
                 lengths.append(len(before) + root + len(branch))
-        request_ends.append(len(lengths))
         prompt_rows.append(_as_ids(prompt_places).reshape(prompts.shape))
     return Packing(
         ids=_as_ids(ids),
         positions=_as_ids(positions),
         paths=_as_ids(paths),
         lengths=_as_ids(lengths),
-        request_ends=_as_ids(request_ends),
         prefixes=[before for before in prefixes if before],
         target_rows=_as_ids(target_rows),
         prompt_rows=prompt_rows,

@@ -16,7 +16,7 @@ _GROWTH = 8
 
 
 class PrefixCache:
-    """One block of slots for each layer, at a fixed address that a CUDA graph can hold.
+    """One block of slots for each layer, so that a pass gathers its prefixes in one step.
 
     Prefixes take the slots in order. When they run out, the cache grows if it may, and starts anew.
     """
@@ -29,7 +29,6 @@ class PrefixCache:
             room = torch.cuda.get_device_properties(0).total_memory // _CARD_SHARE
         self._most_tokens = room // sum(part[0].nbytes for layer in example for part in layer)
         self.layers: KeysAndValues = []
-        """A new list whenever the blocks move."""
         self._slots: dict[Tokens, Ids] = {}
         self._capacity = self._used = 0
         self.clear()

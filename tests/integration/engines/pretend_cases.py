@@ -16,6 +16,8 @@ from tests.integration.engines.support import mixed_batch, split_by_layers
 from tests.integration.engines.test_contract import *  # noqa: F403
 from tests.support import models
 
+del test_every_family_scores_decodes_replays_and_differentiates  # noqa: F821
+
 
 @pytest.fixture(scope="module", autouse=True)
 def devices():

@@ -1,6 +1,5 @@
 """Batches, and their answers from plain transformers one sequence at a time."""
 
-import os
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,6 @@ from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines import routes
 from sweeper.engines.families import decoder_layers
 from sweeper.engines.packed import compilation, onednn
-from sweeper.engines.packed import model as packed
 from sweeper.engines.tensor_parallel.engine import TensorParallelEngine
 from sweeper.model.loading import EngineLoader
 from sweeper.model.pretrained import inspect_model
@@ -71,14 +69,6 @@ def use_onednn(patch):
         pytest.skip("it needs a run on the CPU, and a torch with oneDNN")
     patch.setattr(onednn, "USES_ONEDNN", True)
     patch.setattr(onednn, "LEAST_WEIGHTS", 0)
-
-
-def use_attention_kernel(patch):
-    """On a CPU, through Triton's interpreter."""
-    if DEVICE == "cpu" and not os.environ.get("TRITON_INTERPRET"):
-        pytest.skip("on a CPU, test_interpreted.py runs it")
-    patch.setattr(packed, "has_tensor_cores", lambda _: True)
-    patch.setattr(packed.log, "warning", lambda *why: pytest.fail(str(why)))
 
 
 def overlook_hooks(patch):

@@ -7,13 +7,12 @@ from torch.nn import functional
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Problem
-from sweeper.engines.devices import upload
 from sweeper.engines.families import SOFT_CAP, WINDOW, Family
 from sweeper.engines.packed import prefix_cache
-from sweeper.engines.packed.attention import GroupedAttention, TiledAttention
+from sweeper.engines.packed.attention import Attention
 from sweeper.engines.packed.packing import pack
 from sweeper.engines.torch_engine import TorchEngine
-from tests.integration.engines.support import ALPHABET, DEVICE, plainly, use_attention_kernel
+from tests.integration.engines.support import ALPHABET, DEVICE, plainly
 from tests.support import models
 
 FAMILY = Family(options=(WINDOW, SOFT_CAP))
@@ -22,7 +21,7 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 def varied_packing():
-    """Prefixes, shared beginnings, a tree, a repeated prompt, and sequences of several tiles."""
+    """Prefixes, shared beginnings, a tree, a repeated prompt, and long sequences."""
     tree = {"target": (1, 2, 3), "others": ((4, 5), (1, 6, 7, 8))}
     return pack(
         [
@@ -50,7 +49,6 @@ def alone(packing, rows, cached, slots, window, cap):
     return output
 
 
-@pytest.mark.parametrize("kind", ["tiled", "grouped"])
 @pytest.mark.parametrize(
     ("heads", "key_heads", "size", "window", "cap", "dtype"),
     [
@@ -63,10 +61,8 @@ def alone(packing, rows, cached, slots, window, cap):
     ],
 )
 def test_outputs_and_gradients_are_those_of_each_sequence_alone(
-    kind, heads, key_heads, size, window, cap, dtype, monkeypatch
+    heads, key_heads, size, window, cap, dtype
 ):
-    if dtype == torch.bfloat16 and DEVICE == "cpu":
-        pytest.skip("Triton's interpreter has no bfloat16")
     torch.manual_seed(0)
     packing, slots = varied_packing(), np.random.default_rng(0).permutation(SLOTS)[:36]
     *rows, d_output = (
@@ -81,13 +77,7 @@ def test_outputs_and_gradients_are_those_of_each_sequence_alone(
         return [output, *torch.autograd.grad(output, inputs, d_output.to(output))]
 
     cache = [tuple(cached.to(DEVICE))]
-    attention = GroupedAttention(FAMILY, cache, packing, slots)
-    if kind == "tiled":
-        use_attention_kernel(monkeypatch)
-        from sweeper.engines.packed.attention_kernel import plan_tiles
-
-        plan = plan_tiles(packing, slots)
-        attention = TiledAttention(FAMILY, cache, lambda device: upload(plan, device))
+    attention = Attention(FAMILY, cache, packing, slots)
     actual = with_gradients(lambda x: attention(*x, {WINDOW: window, SOFT_CAP: cap}), DEVICE)
     expected = with_gradients(
         lambda x: alone(packing, x, cached.double(), slots, window, cap), torch.float64

@@ -8,7 +8,6 @@ import torch
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.engines.packed import model as packed
 from sweeper.engines.torch_engine import TorchEngine
 from tests.integration.engines import goals
 from tests.integration.engines.support import (
@@ -26,14 +25,19 @@ from tests.integration.engines.support import (
 )
 from tests.support import models
 
-CASES = [
-    *(("fast", name) for name in models.WITH_FAST_PATH),
-    *(("general", name) for name in models.ARCHITECTURES),
-    *(("grouped", name) for name in ("falcon-7b", "gemma2") if DEVICE == "cuda"),
+TOLERANCE = 1e-4 if DEVICE == "cpu" else 1e-3
+QUICK = [("fast", "gpt2"), ("fast", "llama"), ("fast", "falcon-7b"), ("general", "gpt_oss")]
+OTHERS = [
+    *(("fast", name) for name in ("neox", "gemma2", "mixtral")),
+    ("general", "llama"),
     *(("layers", name) for name in ("llama", "falcon-7b") if DEVICE == "cuda"),
     *(("fused", name) for name in ("llama", "gemma2")),
     *(("onednn", name) for name in ("gpt2", "llama", "falcon-40b")),
     *(("ranks", name) for name in ("llama", "qwen2", "falcon-40b")),
+]
+CASES = [
+    *QUICK,
+    *(pytest.param(case, marks=pytest.mark.thorough) for case in OTHERS),
     pytest.param(("vllm", "llama"), marks=pytest.mark.vllm),
 ]
 
@@ -41,15 +45,13 @@ CASES = [
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def subject(request, tmp_path_factory):
     path, name = request.param
-    reference, tolerance = models.tiny_model(name), 1e-4 if DEVICE == "cpu" else 1e-3
+    reference, tolerance = models.tiny_model(name), TOLERANCE
     request.addfinalizer((patch := pytest.MonkeyPatch()).undo)
     if path == "fused":
         fuse(patch)
     if path == "onednn":
         use_onednn(patch)
-    if path == "grouped":  # as on an old card, or with no Triton
-        patch.setattr(packed, "has_tensor_cores", lambda _: False)
-    if path in ("fast", "grouped", "fused", "onednn", "general"):
+    if path in ("fast", "fused", "onednn", "general"):
         engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=path != "general")
         if (
             path != "general"
@@ -67,7 +69,7 @@ def subject(request, tmp_path_factory):
         assert max(engine.ask_each("weight_bytes")) <= 0.6 * whole
         assert engine.ask_each("uses_fast_path") == [TorchEngine(reference).uses_fast_path] * 2
     else:
-        pytest.importorskip("vllm", reason="vLLM is not installed: make vllm-env test-vllm")
+        pytest.importorskip("vllm", reason="vLLM is not installed: make test-release")
         engine, _ = loader(models.save_tiny(tmp_path_factory.mktemp("vllm"), name), "vllm")()
         patch.setattr(engine, "score", engine.score_bulk)
         tolerance = 1e-3
@@ -90,6 +92,29 @@ def test_packed_scores_equal_one_at_a_time_scores(subject):
         assert scores.loss == pytest.approx(loss, abs=tolerance)
         assert scores.margin == pytest.approx(margin, abs=tolerance)
         assert scores.leader.tolist() == leader.tolist()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "fast_path"),
+    [
+        *((name, True) for name in models.WITH_FAST_PATH),
+        *((name, False) for name in models.ARCHITECTURES),
+    ],
+)
+def test_every_family_scores_decodes_replays_and_differentiates(name, fast_path):
+    """What does not depend on the family is tested on a few."""
+    engine = TorchEngine(models.tiny_model(name).to(DEVICE), fast_path=fast_path)
+    if fast_path and not engine.uses_fast_path:
+        skip_if_older("this family takes the general path")
+    assert engine.uses_fast_path == fast_path
+    subject = engine, models.tiny_model(name), TOLERANCE
+    test_packed_scores_equal_one_at_a_time_scores(subject)
+    test_gradient_equals_autograd_through_a_one_hot_input(subject)
+    if not fast_path:  # these never take it
+        test_other_goals_are_met_where_their_definitions_say(subject)
+        test_replays_equal_plain_passes(subject)
+        test_neighbours_are_nearest_by_cosine(subject)
 
 
 def test_tokens_scored_beside_the_target_equal_their_own_scores(subject):

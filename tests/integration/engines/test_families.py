@@ -5,7 +5,6 @@ import torch
 from torch.nn import functional
 
 from sweeper.engines import families
-from sweeper.engines.packed import model
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.pretrained import inspect_model, load_model
 from sweeper.model.source import ModelSource
@@ -65,7 +64,6 @@ def test_a_forward_that_the_user_gave_a_layer_is_kept(layer, monkeypatch):
 
 def test_shared_keys_never_meet_a_mask(monkeypatch):
     """CUDA would fall back to its slowest kernel."""
-    monkeypatch.setattr(model, "has_tensor_cores", lambda _: False)
     engine, calls = TorchEngine(models.tiny_model("llama").to(DEVICE, torch.bfloat16)), set()
     attend = functional.scaled_dot_product_attention
 

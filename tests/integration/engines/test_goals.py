@@ -21,7 +21,14 @@ PROMPTS = np.array(list(product(range(TOKENS), repeat=2)))
 # Some share a beginning, some do not, and one begins with another.
 TARGETS = [(1,), (4, 7), (4, 4), (1, 6), (7, 7, 3), (5, 1)]
 
-each_goal = pytest.mark.parametrize("goal", goals.GOALS.values(), ids=goals.GOALS)
+# Free tokens take a call of `generate` for each prompt.
+each_goal = pytest.mark.parametrize(
+    "goal",
+    [
+        pytest.param(goal, id=name, marks=[pytest.mark.thorough] if goal.within else [])
+        for name, goal in goals.GOALS.items()
+    ],
+)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +36,7 @@ def model():
     return models.tiny_model("llama", rows=TOKENS, hidden_size=32)
 
 
-@pytest.fixture(scope="module", params=["fast", "general"])
+@pytest.fixture(scope="module", params=["fast", pytest.param("general", marks=pytest.mark.thorough)])
 def engine(request):
     model = models.tiny_model("llama", rows=TOKENS, hidden_size=32).to(DEVICE)
     return TorchEngine(model, fast_path=request.param == "fast")

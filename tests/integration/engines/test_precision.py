@@ -22,6 +22,7 @@ def test_half_precision_replays_project_in_float32(dtype):
     assert engine.swaps([(problem, prompts[0], 4)])[0].tokens.shape == (1, 4)
 
 
+@pytest.mark.thorough
 def test_a_win_in_float32_that_bfloat16_rounds_away_is_none():
     model = models.tiny_model("llama")
     model.lm_head.weight *= 3.5  # the top logits then lie near 17, as a trained model's do

@@ -7,6 +7,7 @@ import pytest
 from tests.integration.engines.support import DEVICE, skip_if_older
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(DEVICE == "cuda", reason="torch takes only one kind of device")
 def test_the_engine_keeps_its_contract_on_pretend_devices():
     pytest.importorskip("accelerate")

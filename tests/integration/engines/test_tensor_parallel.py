@@ -26,6 +26,8 @@ from tests.integration.engines.support import (
 )
 from tests.support import models
 
+pytestmark = pytest.mark.thorough
+
 
 class Rank:
     """Stands for a rank's engine, and can be told to load another or to misbehave."""

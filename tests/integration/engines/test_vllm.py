@@ -112,7 +112,9 @@ def test_one_copy_gives_the_logits_and_gradients_of_transformers(name, ranks, tm
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])
-def test_one_copy_serves_where_vllm_runs_transformers_own_code(name, tmp_path, request, monkeypatch):
+def test_one_copy_serves_where_vllm_runs_transformers_own_code(
+    name, tmp_path, request, monkeypatch
+):
     """From 0.35, it has no code of its own for these."""
     monkeypatch.setattr("vllm.LLM", partial(vllm.LLM, model_impl="transformers"))
     test_one_copy_gives_the_logits_and_gradients_of_transformers(name, 1, tmp_path, request)
