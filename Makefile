@@ -39,9 +39,9 @@ test-vllm:
 	. $(VLLM_ENV)/bin/activate && python -c 'import vllm' && \
 	  python -m pytest -m vllm tests/integration/test_vllm.py tests/integration/engines/test_contract.py $(ARGS)
 
-# Installs nothing: the Python needs only torch, transformers and pytest. It runs on a CPU too.
+# Installs nothing: the Python needs only torch, transformers, accelerate and pytest. It runs on a CPU too.
 gpu-check:
-	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/integration/engines -m "not vllm" tests/integration/engines $(ARGS); \
+	$(CHECK_PYTHON) -m pytest -q --confcutdir tests/integration/engines tests/integration/engines $(ARGS); \
 	  tests=$$?; $(CHECK_PYTHON) -m benchmarks.gpu && exit $$tests
 
 # Needs uv. It fails if the image's packages do not resolve together.

@@ -49,9 +49,9 @@ _SIZES_WHERE_KNOWN = {
 }
 
 
-def measure_speed(*, table: Path, rows: int, seed: int, model: str, engine: str) -> None:
+def measure_speed(*, table: Path, rows: int, seed: int, model: str) -> None:
     """Compare scoring and a whole sweep with plain transformers, and the best matrix product."""
-    job = {"model": model, "engine": engine, "bos": False}
+    job = {"model": model, "engine": "torch", "bos": False}
     resolved, sweep_rates = resolve_job(load_job(job)), {}
     if rows:  # first, while this process holds no model
         pairs = encode_pairs(model, sample_published(table, rows, seed))
@@ -94,7 +94,6 @@ def _time_scoring(
     states = max(1, engine.batch_tokens // (_CANDIDATES * _CANDIDATE_TOKENS))
 
     def draw_batch() -> list[tuple[Problem, Ids]]:
-        # New prompts each time, or vLLM would answer from its cache.
         return [
             _draw_request(rng, alphabet, prefix, _STATE_TOKENS, _PROMPT_TOKENS)
             for _ in range(states)
@@ -216,7 +215,6 @@ def main() -> None:
     commands = CommandLine(__doc__)
 
     add_table_options(speed := commands.add("speed", measure_speed), rows=200)
-    speed.add_argument("--engine", default="torch", choices=["torch", "vllm"])
     speed.epilog = "--rows 0 leaves out the sweep."
 
     families = commands.add("families", compare_families)

@@ -149,7 +149,9 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES)[:3])
     parser.add_argument("--pairs", type=int, nargs="+", default=[512, 40])
     parser.add_argument("--budget", type=int, default=2000, help="about a real pair's mean cost")
-    parser.add_argument("--warm-up", type=int, default=100, help="pairs that compile the fused steps")
+    parser.add_argument(
+        "--warm-up", type=int, default=100, help="pairs that compile the fused steps"
+    )
     parser.add_argument("--profile", action="store_true", help="list the kernels of 40 pairs")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes; the default with no GPU")
     options = parser.parse_args()

@@ -36,7 +36,9 @@ def model():
     return models.tiny_model("llama", rows=TOKENS, hidden_size=32)
 
 
-@pytest.fixture(scope="module", params=["fast", pytest.param("general", marks=pytest.mark.thorough)])
+@pytest.fixture(
+    scope="module", params=["fast", pytest.param("general", marks=pytest.mark.thorough)]
+)
 def engine(request):
     model = models.tiny_model("llama", rows=TOKENS, hidden_size=32).to(DEVICE)
     return TorchEngine(model, fast_path=request.param == "fast")

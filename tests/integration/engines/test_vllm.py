@@ -1,5 +1,6 @@
 """Real vLLM and torch on one copy of the weights, alone and tensor-parallel."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks import vllm_engine
 from sweeper.core.engine import OutOfMemory
 from sweeper.core.errors import InputError
 from sweeper.core.goal import Goal
@@ -137,6 +139,17 @@ def test_in_half_precision_the_shared_model_is_the_loaded_one_bit_for_bit(name, 
     assert torch.equal(engine.model(ids).logits, loaded(ids).logits)
     margins = np.concatenate([scores.margin for scores in engine.score_bulk(next_token_batch())])
     assert (margins * 64 % 1 > 0.01).mean() > 0.8  # finer than bfloat16's own steps
+
+
+def test_the_benchmark_counts_a_second_copy(tmp_path, monkeypatch, capsys):
+    for name in ("llama", "olmo2"):
+        options = ["--prompts", "2", "--free-tokens", "2", "--rounds", "1"]
+        monkeypatch.setattr(
+            "sys.argv", ["", "--model", models.save_tiny(tmp_path / name, name), *options]
+        )
+        vllm_engine.main()
+    copies = re.findall(r"holds the weights (\S+) times", capsys.readouterr().out)
+    assert list(map(float, copies)) == pytest.approx([1, 2], abs=0.03)
 
 
 class TestLlama:
