@@ -21,6 +21,7 @@ from sweeper.planning.stored_encoding import plan_from_run
 from sweeper.search.climb import SEARCH_VERSION
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import to_parquet
+from sweeper.store.completion import Completion
 from sweeper.store.directory import RunDirectory
 from sweeper.store.manifest import ENCODING_VERSION, DifferentJob
 from sweeper.store.migrations import warn_before_repeating
@@ -77,7 +78,7 @@ class SweepExperiment(Experiment[str]):
         for run in earlier:
             with self._explain_difference(run):
                 resume.check_same_job(resolved, run, targets=describe_targets(request.job))
-                resume.check_budget(resolved, run)
+                resume.check_budget(resolved, run, is_repeated=run is self._repeated)
         if first is None:
             plan, self._encoding = (
                 plan_from_source(resolved, None, request.records),
@@ -93,13 +94,18 @@ class SweepExperiment(Experiment[str]):
         self._plan, self.resolved = plan, plan.resolved
 
     def _plan_budgets(self, resumed: StoredRun | None) -> dict[str, Any]:
-        """Return the manifest's fields on budgets, where they change."""
-        budget = self.resolved.budget
-        to_repeat = self._repeated.manifest.schedule.end_at(budget) if self._repeated else None
+        """Return the manifest's new `budgets`, and as `extends` the curve to show meanwhile."""
+        budget, earlier = self.resolved.budget, self._repeated or resumed
+        schedule = (
+            earlier.manifest.schedule.end_at(budget) if earlier else BudgetSchedule((budget,))
+        )
         if resumed is None:
-            return {"budgets": (to_repeat or BudgetSchedule((budget,))).limits}
+            return {"budgets": schedule.limits}
         if self._grows or resumed.manifest.budget != budget.limit:
-            return resume.plan_extension(resumed, budget, to_repeat)
+            return {
+                "budgets": schedule.limits,
+                "extends": Completion(Snapshot(resumed)).shown.extent,
+            }
         return {}
 
     def _save(self, ranked: Mapping[Tokens, list[int]]) -> None:
@@ -143,7 +149,7 @@ class SweepExperiment(Experiment[str]):
         if resumed is not None:
             had = resumed.manifest.schedule
             wanted = origin.manifest.schedule.end_at(self.resolved.budget)
-            if had.count_shared_levels(wanted) < len(had.levels):
+            if not wanted.begins_with(had):
                 change = f"budget was {had.format_limits()} and is now {wanted.format_limits()}"
                 raise DifferentJob(resumed.folder, change)
             if resumed.manifest.layout != origin.manifest.layout:

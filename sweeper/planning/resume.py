@@ -1,6 +1,5 @@
-"""Whether a job may go on with a stored run, and what it adds: more pairs, or another budget."""
+"""Whether a job may go on with a stored run, and what it adds: more pairs, or a larger budget."""
 
-import logging
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,13 +13,9 @@ from sweeper.model.source import shorten_fingerprint
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.stored_model import has_revision
-from sweeper.store.budget import Budget, BudgetSchedule, format_limit
-from sweeper.store.completion import Completion
+from sweeper.store.budget import format_limit
 from sweeper.store.manifest import DifferentJob, Manifest, check_identity
 from sweeper.store.reader import StoredRun
-from sweeper.store.snapshot import Snapshot
-
-log = logging.getLogger(__name__)
 
 _INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
 
@@ -58,47 +53,25 @@ def check_same_job(resolved: ResolvedJob, run: StoredRun | None, **kind_keys: An
         raise DifferentJob(run.folder, "its input had other start tokens")
 
 
-def check_budget(resolved: ResolvedJob, run: StoredRun) -> None:
-    """Refuse to add or remove a cap, and to lower one that the job does not mention."""
+def check_budget(resolved: ResolvedJob, run: StoredRun, is_repeated: bool) -> None:
+    """Refuse to add or remove a cap, or to lower one. Only a repeat may ask for a lower one."""
     stored, wanted = run.manifest.budget, resolved.budget.limit
     if (stored is None) != (wanted is None):
         change = f"budget was {format_limit(stored)} and is now {format_limit(wanted)}"
         raise DifferentJob(run.folder, change)
-    if stored and wanted and wanted < stored and resolved.job.budget is None:
+    if not stored or not wanted or wanted >= stored:
+        return
+    if resolved.job.budget is None:
         raise InputError(
             f"{run.folder} has a budget of {stored:,}, and this job gives none. Add --budget "
-            f"{stored} to go on with it, or --budget {wanted} to lower it to the default."
+            f"{stored} to go on with it."
         )
-
-
-def plan_extension(
-    run: StoredRun, budget: Budget, to_repeat: BudgetSchedule | None = None
-) -> dict[str, Any]:
-    """Return the manifest's new `budgets`, and as `extends` the curve to show until they are finished.
-
-    A raise that is not finished can be taken back. A finished budget cannot, nor can the first.
-    """
-    old, shown = run.manifest.schedule, Completion(Snapshot(run)).shown
-    new = to_repeat or old.end_at(budget)
-    shared = old.count_shared_levels(new)
-    least = shown.extent.levels if shown.is_finished else 1
-    if shared < least:
-        has = "has finished at" if shown.is_finished else "began with"
+    if not is_repeated:
         raise InputError(
-            f"{run.folder} {has} a budget of {old.limits[least - 1]:,}, so it cannot go below that. "
-            f"For the curve at {budget.limit:,}: sweeper run {run.folder} --budget {budget.limit} "
-            "--out OTHER"
+            f"{run.folder} has a budget of {stored:,}, so it cannot go below that. Give --budget "
+            f"{stored} to go on with it. For the curve at {wanted:,}, repeat it in a new folder: "
+            f"sweeper run {run.folder} --budget {wanted} --out OTHER"
         )
-    if shared < len(old.levels):
-        log.warning(
-            "The budget was %s and is now %s. So that every pair has the same, what was searched "
-            "under %s no longer counts.",
-            old.format_limits(),
-            new.format_limits(),
-            format_limit(old.limits[-1]),
-        )
-    kept = replace(shown.extent, levels=min(shown.extent.levels, shared))
-    return {"budgets": new.limits, "extends": kept}
 
 
 def find_changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:

@@ -176,7 +176,7 @@ class RunResults:
         makers = pl.concat(
             map(pl.DataFrame.unique, self._snapshot.frames(["engine", "search_version"]))
         )
-        withdrawn, so_far = self._snapshot.read_withdrawn(["model_tokens"]), None
+        so_far = None
         if shown is not current:
             points = self._compute_curve(current).to_dicts()
             so_far = {"curve": points, "curve_pairs": int(current.in_curve.sum())}
@@ -185,7 +185,7 @@ class RunResults:
             "states": rows["state_id"].n_unique(),
             **counts,
             "model_tokens": spent if self._was_searched else None,
-            "withdrawn_tokens": withdrawn["model_tokens"].sum(),
+            "withdrawn_tokens": self._snapshot.count_withdrawn_tokens(),
             "budget": self.stored.manifest.budget,
             "budgets": list(self.stored.manifest.budgets),
             "tries": self._read_tries(),

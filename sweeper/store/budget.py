@@ -65,12 +65,12 @@ class BudgetSchedule:
         return None
 
     def end_at(self, last: Budget) -> "BudgetSchedule":
-        """Return the schedule after the run's budget is raised or lowered to `last`."""
+        """Return the levels below `last`, and then `last`: the schedule of a raise, or of a repeat."""
         below = (b for b in self.levels if b.limit and last.limit and b.limit < last.limit)
         return BudgetSchedule((*below, last))
 
-    def count_shared_levels(self, other: "BudgetSchedule") -> int:
-        return len(set(self.tags) & set(other.tags))
+    def begins_with(self, other: "BudgetSchedule") -> bool:
+        return self.limits[: len(other.levels)] == other.limits
 
     def format_limits(self) -> str:
         """Give the numbers that --budget takes, with no unit."""

@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 Keys = dict[str, Any]
 """A manifest as its file holds it."""
 
+WITHDRAWN = -1
+"""The level of an attempt that does not count, as its budget was taken back."""
+
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _TABLE = re.compile(r"\.(csv|tsv|tab|(nd)?jsonl?|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
 _LEASE_HOLDER = re.compile(r"(process \d+ on )[\w.-]*\w")
@@ -189,6 +192,13 @@ def make_attempt_defaults(manifest: Manifest, pair_ids: pl.Series) -> dict[str, 
         "budgets": pl.lit(BudgetSchedule.of([manifest.format_1.budget]).tags[0]),
         "search_version": pl.lit(1 if manifest.is_sweep else None),
     }
+
+
+def find_attempt_levels(manifest: Manifest) -> pl.Expr:
+    """Give each attempt the level of its `budgets`, or `WITHDRAWN` if the manifest lacks them."""
+    # Earlier releases let a budget be lowered, and left the larger one's attempts in the log.
+    levels = {tag: level for level, tag in enumerate(manifest.schedule.tags)}
+    return pl.col("budgets").replace_strict(levels, default=WITHDRAWN, return_dtype=pl.Int16)
 
 
 def is_adopted(manifest: Manifest, file: Part | TaskFile) -> bool:

@@ -10,14 +10,13 @@ import polars as pl
 from sweeper.core.errors import RunError
 from sweeper.store.columns import ATTEMPT_COLUMNS, digest
 from sweeper.store.file_names import Part, list_parts, split_superseded
+from sweeper.store.migrations import WITHDRAWN, find_attempt_levels
 from sweeper.store.reader import StoredRun
 
 log = logging.getLogger(__name__)
 
-_WITHDRAWN = -1
-"""The level of an attempt that was made under a budget which has since been lowered."""
 _BROKEN = -2
-"""The level of one that repeats another, or whose forerunner is missing."""
+"""The level of an attempt that repeats another, or whose forerunner is missing."""
 _PLACE = pl.int_range(pl.len(), dtype=pl.UInt32).over("order")
 
 
@@ -64,14 +63,12 @@ class Snapshot:
         levels = levels or len(self.run.manifest.budgets)
         return self._read_parts(columns, self._levels.is_between(0, levels - 1), keep)
 
-    def read_withdrawn(self, columns: Sequence[str]) -> pl.DataFrame:
-        return self._read_rows(columns, self._levels == _WITHDRAWN)
+    def count_withdrawn_tokens(self) -> int:
+        parts = self._read_parts(["model_tokens"], self._levels == WITHDRAWN)
+        return sum(int(part["model_tokens"].sum()) for part in parts)
 
     def read_intact_rows(self) -> pl.DataFrame:
-        return self._read_rows((), self._levels != _BROKEN).drop("level")
-
-    def _read_rows(self, columns: Sequence[str], wanted: pl.Series) -> pl.DataFrame:
-        return pl.concat(self._read_parts(columns, wanted))
+        return pl.concat(self._read_parts((), self._levels != _BROKEN)).drop("level")
 
     def _read_parts(
         self, columns: Sequence[str], wanted: pl.Series, keep: pl.Series | None = None
@@ -125,7 +122,7 @@ class Snapshot:
         # An attempt needs all those before it, and counts once.
         logged, levels = np.zeros(len(self.run.pair_ids), np.uint32), [pl.Series(dtype=pl.Int16)]
         for keys in map(self._read_keys, self.contents):
-            rows = keys.filter(pl.col("level") != _WITHDRAWN)
+            rows = keys.filter(pl.col("level") != WITHDRAWN)
             orders, places = rows["order"].to_numpy(), rows.select(_PLACE).to_series().to_numpy()
             if (rows["attempt"].to_numpy() != logged[orders] + places).any():
                 return _mark_broken(pl.concat(map(self._read_keys, self.contents)))
@@ -135,13 +132,11 @@ class Snapshot:
 
     def _read_keys(self, part: Part) -> pl.DataFrame:
         rows = self.run.read_attempts(part, self.contents[part], ["order", "attempt", "budgets"])
-        known = {tag: level for level, tag in enumerate(self.run.manifest.schedule.tags)}
-        level = pl.col("budgets").replace_strict(known, default=_WITHDRAWN, return_dtype=pl.Int16)
-        return rows.select("order", "attempt", level=level)
+        return rows.select("order", "attempt", level=find_attempt_levels(self.run.manifest))
 
 
 def _mark_broken(keys: pl.DataFrame) -> pl.Series:
-    rows = keys.with_row_index().filter(pl.col("level") != _WITHDRAWN)
+    rows = keys.with_row_index().filter(pl.col("level") != WITHDRAWN)
     distinct = rows.unique(["order", "attempt"], keep="first", maintain_order=True)
     kept = distinct.filter((pl.col("attempt") != _PLACE).cum_sum().over("order") == 0)
     return (
