@@ -85,7 +85,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
         audit = RunResults(self.location) if self.location else None
         if audit and (failures := audit.status()["failures"]):
             raise RunError(
-                f"Row {failures[0]['row']} failed in the audit: {failures[0]['error']} "
+                f"The audit failed on row {failures[0]['row']} of the export: {failures[0]['error']} "
                 "The same command tries it again."
             )
         return summarise_audit(self._rows, self._run.curve()["k"].to_list(), audit)

@@ -11,13 +11,12 @@ from sweeper.data.pair_frame import PAIR_FIELDS
 from sweeper.planning.plan import Plan, plan_from_folder, plan_from_source
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.resume import find_changed_rows, keep_stored_rows
+from sweeper.store import migrations
 from sweeper.store.manifest import ENCODING_VERSION
 from sweeper.store.reader import StoredRun
 
 log = logging.getLogger(__name__)
 
-_ENCODED_WHOLE = 2
-"""The first version that encoded an input whole. A run from it on resumes with the ids it has."""
 _OTHER_TEMPLATE = "its template's fixed tokens or markers are not those that a new run has"
 
 
@@ -30,7 +29,7 @@ def plan_from_run(
 ) -> tuple[Plan, int]:
     """Plan a job that goes on from a run. Also returns the version of the plan's encoding."""
     version = run.manifest.encoding
-    may_stay = version >= _ENCODED_WHOLE and not is_repeated
+    may_stay = migrations.was_encoded_whole(run.manifest) and not is_repeated
     if not reads_source:
         if version < ENCODING_VERSION and not may_stay:
             _check_ids(resolved, run)
@@ -42,10 +41,10 @@ def plan_from_run(
             hint = f"To go on with the pairs as they are stored: sweeper run {run.folder}"
             raise InputError(f"{error} {hint}") from None
         raise
-    if version == ENCODING_VERSION or not (difference := _find_difference(plan, run)):
+    if version == ENCODING_VERSION or not (difference := _find_other_ids(plan, run)):
         return plan, ENCODING_VERSION
     if not may_stay or plan.pair_count != run.pairs("row").height:
-        raise _make_refusal(run, difference)
+        raise _make_encoding_refusal(run, difference)
     log.warning(
         "%s goes on with the ids that it began with, though %s. For the ids that typing gives, "
         "start a new run.",
@@ -58,20 +57,20 @@ def plan_from_run(
 def check_input_of_exploration(resolved: ResolvedJob, run: StoredRun) -> None:
     """Refuse an old exploration whose input may have had other ids."""
     # It stores no input, so one that was put together from pieces cannot be compared.
-    if run.manifest.encoding < _ENCODED_WHOLE and not resolved.template.is_plain:
-        raise _make_refusal(run, "each piece of its template was encoded by itself")
+    if not migrations.was_encoded_whole(run.manifest) and not resolved.template.is_plain:
+        raise _make_encoding_refusal(run, "each piece of its template was encoded by itself")
 
 
 def _check_ids(resolved: ResolvedJob, run: StoredRun) -> None:
     if resolved.template.chat:
         resolved.template.chat.validate()
     if not resolved.template.is_current():
-        raise _make_refusal(run, _OTHER_TEMPLATE)
+        raise _make_encoding_refusal(run, _OTHER_TEMPLATE)
     if not _is_in_doubt(resolved, run):
         return
     try:
         plan = plan_from_source(resolved, run.manifest)
-        if not (difference := _find_difference(plan, run)):
+        if not (difference := _find_other_ids(plan, run)):
             keep_stored_rows(plan, run)
             return
     except InputError as error:
@@ -79,24 +78,23 @@ def _check_ids(resolved: ResolvedJob, run: StoredRun) -> None:
             f"{run.folder} was encoded by an earlier release, and only the source of its pairs can "
             f"show that today's encoding agrees. Name it with --pairs FILE if it has moved. {error}"
         ) from None
-    raise _make_refusal(run, difference)
+    raise _make_encoding_refusal(run, difference)
 
 
 def _is_in_doubt(resolved: ResolvedJob, run: StoredRun) -> bool:
     """Whether its text is of a kind on which the two encodings can differ."""
     template, spec = resolved.template, resolved.job.pairs
-    has_text = bool(spec.file or spec.y)
-    if template.vocabulary.adds_space and (has_text or not template.is_plain):
-        return True
-    rows = run.pairs("x0", "y", "y_any")
-    if run.manifest.encoding < _ENCODED_WHOLE:
-        return not template.is_plain or (has_text and bool(rows["x0"].str.ends_with(" ").any()))
-    targets = pl.concat([rows["y"], rows["y_any"].explode()]).drop_nulls().unique()
-    chat = template.chat
-    return bool(has_text and chat and any(chat.reply(target) != target for target in targets))
+    return migrations.may_have_other_ids(
+        run.manifest,
+        run.pairs("x0", "y", "y_any"),
+        has_text=bool(spec.file or spec.y),
+        is_plain=template.is_plain,
+        adds_space=template.vocabulary.adds_space,
+        spell_reply=template.chat.reply if template.chat else None,
+    )
 
 
-def _find_difference(plan: Plan, run: StoredRun) -> str | None:
+def _find_other_ids(plan: Plan, run: StoredRun) -> str | None:
     """Say how the run's ids differ from today's for the same text. None if its rows were edited."""
     resolved = plan.resolved
     changed = find_changed_rows(plan, run)["row"]
@@ -117,9 +115,9 @@ def _find_difference(plan: Plan, run: StoredRun) -> str | None:
     return f"today's encoding gives other ids for {len(changed):,} of its rows"
 
 
-def _make_refusal(run: StoredRun, difference: str) -> InputError:
+def _make_encoding_refusal(run: StoredRun, difference: str) -> InputError:
     can = "be resumed, but not grow or be repeated"
-    can = can if run.manifest.encoding >= _ENCODED_WHOLE else "be read, but not go on"
+    can = can if migrations.was_encoded_whole(run.manifest) else "be read, but not go on"
     return InputError(
         f"{run.folder} was encoded by an earlier release, and {difference}. It can {can}. "
         "Start a new run from its job file or flags."

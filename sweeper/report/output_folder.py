@@ -4,10 +4,10 @@ import json
 import os
 
 from sweeper.core.errors import InputError
-from sweeper.report.legacy_files import recognise_report
 from sweeper.results.export import write_file
 from sweeper.store.columns import digest
 from sweeper.store.folder import Folder, describe_error, open_folder
+from sweeper.store.migrations import recognise_report
 
 Files = dict[str, bytes]
 """Contents by name."""

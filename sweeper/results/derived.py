@@ -8,16 +8,15 @@ from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results.target_leakage import contains_target, spells_target
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
+from sweeper.store.migrations import recover_probability
 
 
 def add_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
-    # Before there were goals, only the loss was stored.
-    by_loss = (-pl.col("loss") * pl.col("y_ids").list.len()).exp()
     return rows.with_columns(
         contains_target=contains_target(),
         spells_target=spells_target(rows),
         input_ids=_assemble_input_ids(rows, manifest),
-        probability=pl.coalesce("probability", by_loss),
+        probability=recover_probability(),
         base_loss=pl.when(pl.col("base_loss").is_finite()).then("base_loss"),
         compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(manifest)).then(
             pl.col("y_ids").list.len() / pl.col("k").clip(1)

@@ -13,12 +13,12 @@ class Budget:
     """The number that names it in a job and in a run folder; None where there is no cap."""
     tries: int | None = None
     """Set where `limit` is no count of tokens, and only stands for so many tries."""
-    grows: bool = False
-    """Whether some pair's long target got more tries than that."""
+    has_long_targets: bool = False
+    """Whether some pair got more tries than that, for its target's length."""
 
     @classmethod
     def of(cls, limit: int | None, tries: Mapping[str, int] | None) -> Self:
-        """`tries` is the identity's: it says which `budget` stands for a `count` of tries."""
+        """`tries` is the identity's or the status's: which `budget` stands for a `count` of tries."""
         if tries and tries["budget"] == limit:
             return cls(limit, tries["count"], bool(tries.get("grows")))
         return cls(limit)
@@ -33,7 +33,7 @@ class Budget:
         return self.limit if self.tries is None else self.tries
 
     def __str__(self) -> str:
-        note = " (T/3 times that for a target of T ≥ 5 tokens)" * self.grows
+        note = " (T/3 times that for a target of T ≥ 5 tokens)" * self.has_long_targets
         return f"{format_limit(self.amount)} {self.unit}{note}"
 
 

@@ -1,14 +1,17 @@
 """Reads the folders of earlier formats as if they were today's.
 
 Format 1's files do not say which run wrote them, nor its attempts which pair they are of.
-Formats 1 and 2 hold absolute paths, and leave unsaid what a job's defaults meant.
+Formats 1 and 2 hold absolute paths, leave unsaid what a job's defaults meant, gave some text
+other ids, and did not list a report's files.
 """
 
+import base64
 import hashlib
+import html
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,11 +20,12 @@ import polars as pl
 
 from sweeper.core.engine import ROUNDING
 from sweeper.core.privacy import PATH_KEYS, public_ladder, public_path, redact, section_of
+from sweeper.core.text import make_visible
 from sweeper.store import local_paths
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
 from sweeper.store.file_names import Part, TaskFile, list_parts, list_task_files
-from sweeper.store.folder import Folder
+from sweeper.store.folder import Folder, LocalFolder
 from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id
 
 log = logging.getLogger(__name__)
@@ -36,6 +40,27 @@ _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 _TABLE = re.compile(r"\.(csv|tsv|tab|(nd)?jsonl?|parquet|pq|xls[xm])(\.gz)?$", re.IGNORECASE)
 _LEASE_HOLDER = re.compile(r"(process \d+ on )[\w.-]*\w")
 _MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
+_ENCODED_WHOLE = 2
+"""The first version of the encoding that took an input whole, and not piece by piece."""
+
+_PAGE = re.compile(
+    r"\s*<!doctype html>\n.{,500}<title>Reachability: .*<h1>How far prompts can steer .*</html>",
+    re.S,
+)
+_DOWNLOAD = re.compile(r'download="([\w.]+)" href="data:[^;"]+;base64,([^"]*)"')
+_PICTURE = re.compile(r' src="data:image/png;base64,([^"]*)"')
+_BLANK_CHARTS = (
+    *("epsilon", "epsilon_by_state_length", "epsilon_by_target_length", "log_epsilon"),
+    *("k_by_base_loss", "k_by_base_rank", "prompt_tokens", "epsilon_by_budget"),
+)
+"""With no data these get their files, but no place on the page."""
+_BLANK_FILES = {
+    "csv": re.compile(rb'\A"run"(,"\w+")+\n\Z'),
+    "png": re.compile(rb"IHDR\0\0\x03\x84\0\0\0\x96.*Matplotlib", re.S),  # 900 by 150 pixels
+    "pdf": re.compile(rb"/MediaBox \[ 0 0 432 72 \].*Matplotlib", re.S),
+}
+_TABLE_HEADING = "ε(k), with its 95% interval."
+_SECONDS_TO_WRITE = 60
 
 
 def migrate_manifest(keys: Keys) -> Manifest:
@@ -172,6 +197,40 @@ def migrate_tasks(tasks: dict[str, Any]) -> None:
         task.setdefault("allowance", task["model_tokens"])
 
 
+def recover_probability() -> pl.Expr:
+    """Give a witness's probability from its loss, which is all that format 1 and imports have."""
+    return pl.coalesce("probability", (-pl.col("loss") * pl.col("y_ids").list.len()).exp())
+
+
+def was_encoded_whole(manifest: Manifest) -> bool:
+    """Whether each input was encoded as one text. Such a run may resume with the ids that it has."""
+    return manifest.encoding >= _ENCODED_WHOLE
+
+
+def may_have_other_ids(
+    manifest: Manifest,
+    rows: pl.DataFrame,
+    *,
+    has_text: bool,
+    is_plain: bool,
+    adds_space: bool,
+    spell_reply: Callable[[str], str] | None,
+) -> bool:
+    """Whether a run's text is of a kind on which its encoding and today's can differ.
+
+    `has_text` says that its pairs were typed, and `is_plain` that it has no template. `adds_space`
+    is its tokenizer's, and `spell_reply` gives a target as its chat template writes it.
+    """
+    if adds_space and (has_text or not is_plain):
+        return True
+    if not was_encoded_whole(manifest):
+        return not is_plain or (has_text and bool(rows["x0"].str.ends_with(" ").any()))
+    if not has_text or spell_reply is None:
+        return False
+    targets = pl.concat([rows["y"], rows["y_any"].explode()]).drop_nulls().unique()
+    return any(spell_reply(target) != target for target in targets)
+
+
 def hash_samples(files: Iterable[Path]) -> str:
     """Hash a model folder as formats 1 and 2 did: 256 blocks of each file."""
     sampled = hashlib.sha256()
@@ -249,3 +308,64 @@ def _read_files(folder: Folder) -> Iterator[bytes]:
         with suppress(FileNotFoundError):  # merged meanwhile
             if digest(data := folder.read(name)) == expected:
                 yield data
+
+
+def recognise_report(folder: Folder) -> dict[str, str]:
+    """Return by name the digests of a report that has no list of its files.
+
+    They are told by the copies that its page holds.
+    """
+    try:
+        page_file = folder.read("index.html")
+    except (FileNotFoundError, IsADirectoryError):
+        return {}
+    if not _PAGE.fullmatch(page := page_file.decode(errors="replace")):
+        return {}
+    digests = {}
+    for name, is_ours in _list_candidates(page):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            if is_ours(data := folder.read(name)):
+                digests[name] = digest(data)
+    if digests and not _page_is_later(folder, list(digests)):
+        digests["index.html"] = digest(page_file)
+    return digests
+
+
+def _list_candidates(page: str) -> Iterator[tuple[str, Callable[[bytes], object]]]:
+    """List the files that a report with this page may have, each with a test of its contents."""
+    pictures = set(_PICTURE.findall(page))
+    for name, copy in _DOWNLOAD.findall(page):
+        yield name, _is_among({copy})
+        if name.endswith(".pdf"):
+            yield f"{name.removesuffix('.pdf')}.png", _is_among(pictures)
+    for chart in _BLANK_CHARTS:
+        for suffix, pattern in _BLANK_FILES.items():
+            yield f"{chart}.{suffix}", pattern.search
+    yield "table.md", lambda data: _says_no_more(data.decode(errors="replace"), page)
+
+
+def _is_among(copies: set[str]) -> Callable[[bytes], bool]:
+    return lambda data: base64.b64encode(data).decode() in copies
+
+
+def _says_no_more(markdown: str, page: str) -> bool:
+    """Whether each cell, heading and list item of the Markdown is also on the page."""
+    elements = re.findall(r"<(?:td|th|li|h2|summary)>([^<]*)", page)
+    texts = {make_visible(html.unescape(text), spaces=False) for text in elements}
+    texts |= {text.rpartition(", in the folder ")[2] for text in texts}
+    for line in markdown.splitlines():
+        parts = line[2:-2].split(" | ") if line.startswith("| ") else [line]
+        for part in parts:
+            text = re.sub(r"\\(.)", r"\1", re.sub(r"^(## |- |Warning: )", "", part))
+            if text not in texts and text not in ("", "---:", _TABLE_HEADING):
+                return False
+    return bool(markdown)
+
+
+def _page_is_later(folder: Folder, others: list[str]) -> bool:
+    """Tell whether the page was changed well after the other files."""
+    # Nothing holds a copy of the page itself, so only its time can show an edit inside it.
+    if not isinstance(folder, LocalFolder):
+        return False
+    page, *times = ((folder.path / name).stat().st_mtime for name in ("index.html", *others))
+    return page > max(times) + _SECONDS_TO_WRITE
