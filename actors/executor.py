@@ -19,7 +19,7 @@ from sweeper.execution.replica import Loader
 from sweeper.execution.stage import Stage
 from sweeper.model.loading import EngineLoader
 from sweeper.model.pretrained import fetch_weights
-from sweeper.report.progress import ProgressDisplay
+from sweeper.report.terminal import ProgressDisplay
 
 _HARDWARE = ("device", "gpus", "replicas", "address", "runtime")
 _GAUGES = {

@@ -1,4 +1,4 @@
-"""The `sweeper` command. Each command imports what it needs, so that the light ones start fast."""
+"""The `sweeper` command's entry: its version, its errors and its exit codes."""
 
 import os
 import sys
@@ -7,25 +7,9 @@ from typing import Annotated
 
 import typer
 
-from jobs import probing, reading, running
+from jobs.commands import app
 from sweeper.core.errors import InputError, RunError
 from sweeper.report import terminal
-
-app = typer.Typer(
-    help="Measures how far prompts can steer a language model.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-for command in (
-    *(running.run, running.study, running.universal, running.audit, running.plan, running.pairs),
-    *(running.fetch, running.keys),
-    *(reading.status, reading.export, reading.report, reading.import_, reading.verify),
-    *(probing.reach, probing.explore, probing.bounds),
-):
-    app.command(command.__name__.rstrip("_"))(command)
 
 
 def _show_version(is_wanted: bool) -> None:

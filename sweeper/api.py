@@ -22,7 +22,7 @@ from sweeper.planning import warnings
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.request import RunRequest
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
-from sweeper.report.progress import ProgressDisplay
+from sweeper.report.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
     from sweeper.run import Run
@@ -142,7 +142,7 @@ class Searcher:
         search does not see, 0.3 for a new run. A `budget` is for one length, and all pairs together.
         """
         from sweeper.experiments.universal import UniversalExperiment
-        from sweeper.results.folders import open_sweep_around
+        from sweeper.results.universal import open_sweep_around
 
         with self._make_request(pairs, out, job) as (request, _):
             universals = self._run(UniversalExperiment(request, holdout), progress)

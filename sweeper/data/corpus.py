@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.config.pair_keys import Pairs
+from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of, read_text
 from sweeper.core.problem import Ids

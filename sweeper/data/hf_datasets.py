@@ -12,7 +12,7 @@ import polars as pl
 from huggingface_hub import DatasetCard, constants, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 
-from sweeper.config.pair_keys import Dataset
+from sweeper.config.job import Dataset
 from sweeper.core.errors import InputError, first_line, format_suggestion
 from sweeper.core.privacy import is_local
 from sweeper.engines.patching import patch_attributes

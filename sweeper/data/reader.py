@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from sweeper.config.pair_keys import Pairs
+from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
 from sweeper.data.alternatives import ANY_COLUMNS, parse_alternatives
 from sweeper.data.conversations import CHAT_COLUMNS, parse_conversations

@@ -9,8 +9,7 @@ from sweeper.execution.executor import Executor, ReplicaSpec
 from sweeper.execution.progress import Progress
 from sweeper.execution.stage import Stage
 from sweeper.planning.warnings import log_all
-from sweeper.store.directory import RunDirectory
-from sweeper.store.writer import Writer
+from sweeper.store.directory import RunDirectory, Writer
 
 Result = TypeVar("Result", covariant=True)
 

@@ -17,8 +17,7 @@ from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.base import Experiment
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
-from sweeper.planning.resume import check_same_job, make_identity
-from sweeper.planning.stored_encoding import check_input_of_exploration
+from sweeper.planning.resume import check_input_of_exploration, check_same_job, make_identity
 from sweeper.search.explore_tasks import (
     SCAN_CHUNK,
     ExplorationResult,

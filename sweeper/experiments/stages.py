@@ -20,10 +20,10 @@ from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, decide
 from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
 from sweeper.store.columns import ATTEMPT_COLUMNS
+from sweeper.store.directory import Writer
 from sweeper.store.manifest import add_todays_versions
 from sweeper.store.outcomes import read_outcomes
 from sweeper.store.reader import StoredRun
-from sweeper.store.writer import Writer
 
 log = logging.getLogger(__name__)
 

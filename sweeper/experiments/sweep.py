@@ -17,16 +17,16 @@ from sweeper.planning import resume
 from sweeper.planning.plan import describe_targets, plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import resolve_job
-from sweeper.planning.stored_encoding import plan_from_run
+from sweeper.planning.resume import plan_from_run
 from sweeper.search.climb import SEARCH_VERSION
+from sweeper.store.attempt_log import Snapshot
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import to_parquet
-from sweeper.store.completion import Completion
 from sweeper.store.directory import RunDirectory
 from sweeper.store.manifest import ENCODING_VERSION, DifferentJob
 from sweeper.store.migrations import warn_before_repeating
+from sweeper.store.outcomes import Completion
 from sweeper.store.reader import StoredRun
-from sweeper.store.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -21,20 +21,18 @@ from sweeper.experiments.stages import rank_targets
 from sweeper.planning.plan import Plan, describe_targets, plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
-from sweeper.planning.resume import check_same_job, keep_stored_rows, make_identity
-from sweeper.planning.stored_encoding import plan_from_run
+from sweeper.planning.resume import check_same_job, keep_stored_rows, make_identity, plan_from_run
 from sweeper.results.universal import DIRECTORY, UniversalResults, make_verdict_key
 from sweeper.search.effort import USUAL_K
 from sweeper.search.fast_ladder import list_rungs
 from sweeper.search.pair_requests import Rounds, Verify, request_for_each
 from sweeper.search.universal import STEP_TRIES, UniversalOptimiser
 from sweeper.store.columns import to_parquet
-from sweeper.store.directory import RunDirectory
+from sweeper.store.directory import RunDirectory, Writer
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import ENCODING_VERSION, DifferentJob
 from sweeper.store.reader import StoredRun, read_manifest
 from sweeper.store.task_log import TaskLog
-from sweeper.store.writer import Writer
 
 log = logging.getLogger(__name__)
 

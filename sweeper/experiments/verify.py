@@ -25,7 +25,7 @@ from sweeper.model.fingerprint import behaves_as
 from sweeper.model.in_memory import describe_as_loaded
 from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
-from sweeper.planning.stored_model import has_revision
+from sweeper.planning.sources import has_revision
 from sweeper.results.curves import curve
 from sweeper.results.run import RunResults
 from sweeper.search.verdict import meets_goal, replay_prompt

@@ -23,7 +23,8 @@ from sweeper.data.targets import RankTask
 from sweeper.data.tokenize import Refusal, tokenize_states
 from sweeper.planning import warnings
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
-from sweeper.planning.sampling import NO_TEXT, RANKED, pin_dataset, sample_pairs
+from sweeper.planning.sampling import NO_TEXT, RANKED, sample_pairs
+from sweeper.planning.sources import pin_dataset
 from sweeper.planning.validate_rows import (
     check_apostrophes,
     check_targets,

@@ -28,7 +28,7 @@ from sweeper.model.prompt_limits import make_constraints
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.ladder import make_ladder
-from sweeper.planning.stored_model import find_model
+from sweeper.planning.sources import find_model
 from sweeper.search import ladders
 from sweeper.search.fast_ladder import FastLadder
 from sweeper.store.budget import Budget

@@ -5,18 +5,15 @@ from collections.abc import Sequence
 import polars as pl
 import psutil
 
-from sweeper.config.pair_keys import Dataset, Pairs
-from sweeper.config.record import read_job
+from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
 from sweeper.data.alternatives import NONE_OF_THEM
 from sweeper.data.corpus import sample_corpus
-from sweeper.data.hf_datasets import resolve_dataset
 from sweeper.data.pair_frame import sample_indices
 from sweeper.data.targets import uniform_targets
 from sweeper.model.hardware import GIB
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.store.columns import IDS
-from sweeper.store.manifest import Manifest
 
 RANKED = ("top", "ranks")
 """The kinds of target that the model has to rank."""
@@ -24,15 +21,8 @@ NO_TEXT = pl.lit(None, pl.String)
 _BYTES_A_ROW = 1000  # the least that a driver needs
 
 
-def pin_dataset(dataset: Dataset, stored: Manifest | None) -> Dataset:
-    """Give a data set a commit as its revision. A run keeps its own, wherever the branch has moved."""
-    is_the_same = stored and read_job(stored).pairs.dataset == dataset
-    commit = stored.dataset_commit if stored and is_the_same else None
-    return dataset.model_copy(update={"revision": commit or resolve_dataset(dataset)})
-
-
 def sample_pairs(resolved: ResolvedJob, spec: Pairs, earlier: Sequence[int]) -> pl.DataFrame:
-    """Sample the rows as `placed` takes them.
+    """Sample the rows as `tokenize_states` takes them.
 
     `earlier` has the numbers of states that a run grew from.
     """

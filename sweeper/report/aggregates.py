@@ -9,10 +9,9 @@ import numpy as np
 import polars as pl
 
 from sweeper.results.audit import find_largest_audit, summarise_audit
-from sweeper.results.coverage import list_never_tried
-from sweeper.results.curves import curve, is_missed
+from sweeper.results.curves import curve, is_missed, list_never_tried
+from sweeper.results.derived import spells_target
 from sweeper.results.run import RunResults
-from sweeper.results.target_leakage import spells_target
 from sweeper.store.manifest import Manifest
 
 Decoder = Callable[[pl.Series], pl.Series]

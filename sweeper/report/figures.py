@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from sweeper.report import aggregates
 from sweeper.report.names import name_model_of
 from sweeper.report.style import format_label, panels, render, series
-from sweeper.results.coverage import list_never_tried
+from sweeper.results.curves import list_never_tried
 from sweeper.results.run import RunResults
 
 _K = "prompt length k"

@@ -1,6 +1,5 @@
 """What runs and models are called in a report."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
@@ -109,7 +108,9 @@ def format_source(source: str) -> str:
 
 
 def is_folder(source: str) -> bool:
-    return os.path.isabs(source) or source.startswith(("/", ".", "~"))
+    """Whether a name that a run has recorded is a path."""
+    # Unlike `is_local`, it does not look at the disk: a report must not depend on where it is made.
+    return source.startswith(("/", ".", "~"))
 
 
 def _take_last_part(source: str) -> str:

@@ -9,23 +9,61 @@ from typing import Any
 import jinja2
 import polars as pl
 
+from sweeper.core.errors import InputError
 from sweeper.core.text import make_visible
-from sweeper.report import aggregates, compression, downloads, names, summary, tables
-from sweeper.report.differences import list_differences
+from sweeper.report import aggregates, compression, names, study, summary, tables, universal
+from sweeper.report.comparison import compare_pairs, list_differences
 from sweeper.report.figures import CHARTS, Chart
-from sweeper.report.latex import format_latex
-from sweeper.report.methods import format_methods
 from sweeper.report.output_folder import Files, replace_report
 from sweeper.report.pair_table import make_table_data
-from sweeper.report.paired_diff import compare_pairs
-from sweeper.report.section import Exhibit, Section
+from sweeper.report.section import (
+    Exhibit,
+    Section,
+    ShownExhibit,
+    save_download,
+    save_exhibit,
+    save_numbers,
+)
 from sweeper.report.style import draw_blank
 from sweeper.report.wording import tabulate_audit
 from sweeper.results.run import RunResults
+from sweeper.results.study import open_study
+from sweeper.results.universal import open_sweep_around, open_universals, open_universals_inside
 
 log = logging.getLogger(__name__)
 
+
 _WEB = Path(__file__).parent / "web"
+
+
+def gather_inputs(
+    locations: Sequence[str], lengths: Sequence[int] = ()
+) -> tuple[list[RunResults], list[Section]]:
+    """Open the folders, and return their runs and the sections that only some reports have.
+
+    `lengths` are the k at which a study's runs are compared.
+    """
+    runs, sections, searches = [], [], []
+    for location in locations:
+        if opened := open_study(location):
+            if locations[1:]:
+                raise InputError(f"{location} is a study. Name it alone, or name runs inside it.")
+            runs, sections = list(opened.runs.values()), [study.make_section(opened, lengths)]
+        elif universals := open_universals(location):
+            searches.append(universals)
+        else:
+            runs.append(RunResults(location))
+    if lengths and not sections:
+        raise InputError("--k chooses the lengths at which a study's runs are compared.")
+    searches += filter(None, map(open_universals_inside, runs))
+    for number, universals in enumerate(
+        {search.location: search for search in searches}.values(), 1
+    ):
+        sweeps = [*filter(None, [open_sweep_around(universals)]), *runs]
+        sections.append(
+            universal.make_section(universals, sweeps, f"universal_{number}".removesuffix("_1"))
+        )
+    return runs, sections
 
 
 def write_report(
@@ -39,7 +77,7 @@ def write_report(
     sections = [*more, *compression.make_sections(subjects)]
     files: Files = {}
     shown = [
-        (section, [downloads.save_exhibit(exhibit, files) for exhibit in section.exhibits])
+        (section, [save_exhibit(exhibit, files) for exhibit in section.exhibits])
         for section in sections
     ]
     curves = _add_curves(subjects, files) if subjects else {}
@@ -70,7 +108,7 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
         log.warning("%s", make_visible(line, spaces=False))
     warnings = [*summary.list_all_cautions(subjects), *warnings]
     main_figure, *figures = (_add_chart(chart, subjects, files) for chart in CHARTS)
-    tex = format_latex(subjects, warnings)
+    tex = tables.format_latex(subjects, warnings)
     return {
         "runs": [
             {
@@ -79,7 +117,7 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
                 "headline": summary.make_headline(s),
                 "goal": s.status["goal"],
                 "meaning": summary.explain_run(s),
-                "methods": format_methods(s),
+                "methods": summary.format_methods(s),
                 "audit": s.audit and tabulate_audit(s.audit),
                 "manifest": json.dumps(s.run.manifest, indent=2),
             }
@@ -88,7 +126,7 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
         "warnings": warnings,
         "table": tables.tabulate_curves(subjects, [subject.title for subject in subjects]),
         "latex": tex,
-        "latex_file": downloads.save("table.tex", tex.encode(errors="replace"), files),
+        "latex_file": save_download("table.tex", tex.encode(errors="replace"), files),
         "main_figure": main_figure,
         "figures": list(filter(None, figures)),
         "pairs": make_table_data(subjects),
@@ -106,7 +144,7 @@ def _add_paired_differences(
         for other, difference in paired
         if difference.pairs
     ]
-    file = downloads.save_numbers("paired_difference", pl.concat(frames), files) if frames else None
+    file = save_numbers("paired_difference", pl.concat(frames), files) if frames else None
     return {
         "paired": [(other.title, difference) for other, difference in paired],
         "paired_file": file,
@@ -115,7 +153,7 @@ def _add_paired_differences(
 
 def _add_chart(
     chart: Chart, subjects: Sequence[aggregates.ReportedRun], files: Files
-) -> downloads.ShownExhibit | None:
+) -> ShownExhibit | None:
     numbers = aggregates.stack_numbers(subjects, chart.numbers)
     if not chart.is_wanted(numbers):
         return None
@@ -126,4 +164,4 @@ def _add_chart(
         if numbers.height
         else draw_blank("No run has the data for this figure.")
     )
-    return downloads.save_exhibit(Exhibit(chart.name, numbers, figure, caption), files)
+    return save_exhibit(Exhibit(chart.name, numbers, figure, caption), files)

@@ -1,15 +1,31 @@
-"""The whole curve as a table, and the report in Markdown."""
+"""The curves as tables: for the page, in Markdown and in LaTeX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates
-from sweeper.report.differences import list_differences
+from sweeper.report.aggregates import ReportedRun
+from sweeper.report.comparison import list_differences
 from sweeper.report.section import Cells, Section
-from sweeper.report.summary import explain_run
+from sweeper.report.summary import explain_run, format_share
 from sweeper.report.wording import thin_curve
+
+_LATEX_COLUMNS = 4
+_SPELLED = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\texttt{\char18}",
+    "ε": r"$\varepsilon$",
+    "≥": r"$\geq$",
+    "-": "-{}",
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"${character}$" for character in "<>|"},
+}
+_BREAKABLE = re.compile(r".{1,12}?(?:[/,=_\- ]|$)|.{12}", re.DOTALL)
 
 
 def tabulate_curves(subjects: Sequence[aggregates.ReportedRun], headings: Sequence[str]) -> Cells:
@@ -54,3 +70,85 @@ def format_markdown(
         listed = "\n".join(f"- {escape(line)}" for line in section.lines)
         blocks += [f"## {escape(section.title)}", listed, *map(format_grid, section.tables)]
     return "\n\n".join(blocks) + "\n"
+
+
+def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> str:
+    """Write a paper's table: a row for each run, a few lengths, and the warnings under it.
+
+    It is a bare tabular as wide as the text, which needs no package.
+    """
+    lengths = _choose_lengths(subjects)
+    width = f"{0.64 / max(1, len(lengths)):.2f}"
+    header = [
+        "",
+        r"\makebox[0.11\linewidth][r]{$n$}",
+        *(rf"\makebox[{width}\linewidth]{{$\varepsilon({k})$}}" for k in lengths),
+    ]
+    goals = list(dict.fromkeys(subject.status["goal"] for subject in subjects))
+    notes = [
+        r"$\varepsilon(k)$ is the share of the $n$ pairs with no known prompt of at most $k$ tokens, "
+        r"an upper bound. Under it is its 95\% interval, clustered by state."
+        + ("" if goals[1:] else _escape_latex(f" A pair counts as reached when {goals[0]}.")),
+        *[r"\emph{Warnings.} " + "\n".join(map(_allow_breaks, warnings))] * bool(warnings),
+    ]
+    across = rf"\multicolumn{{{len(header)}}}{{@{{}}p{{\linewidth}}@{{}}}}"
+    columns = r"@{}p{0.24\linewidth}@{}r@{}" + "c@{}" * len(lengths)
+    lines = [
+        r"% Put it in a table environment; in two columns, in table*.",
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\hline",
+        " & ".join(header) + r" \\",
+        r"\hline",
+        *(" & ".join(_format_latex_row(subject, lengths)) + r" \\[2pt]" for subject in subjects),
+        r"\hline",
+        *(rf"{across}{{\footnotesize\sloppy {note}}} \\" for note in notes),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _choose_lengths(subjects: Sequence[ReportedRun]) -> list[int]:
+    tried = [set(subject.lengths) for subject in subjects if subject.lengths]
+    if not tried:
+        return []
+    every = sorted(set.union(*tried))
+    common = sorted(set.intersection(*tried)) or every
+    middle = min(common, key=lambda k: abs(k - common[-1] ** 0.5))
+    by_worth = [every[0], every[-1], common[-1], *common[1:2], middle, *common, *every]
+    return sorted(list(dict.fromkeys(by_worth))[:_LATEX_COLUMNS])
+
+
+def _format_latex_row(subject: ReportedRun, lengths: Sequence[int]) -> Iterator[str]:
+    yield rf"\raggedright {_allow_breaks(subject.title)}"
+    yield f"{subject.rows.height:,}"
+    points = {
+        point["k"]: point for point in subject.status["curve"] if point["k"] in subject.lengths
+    }
+    for k in lengths:
+        if k not in points:
+            yield r"{\scriptsize not tried}" if points else ""
+            continue
+        epsilon, low, high = (
+            _escape_latex(format_share(points[k][name], ".3f"))
+            for name in ("epsilon", "low", "high")
+        )
+        both = rf"{epsilon}\\[-3pt]\scriptsize {low}--{high}"
+        yield rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{both}\end{{tabular}}"
+
+
+def _allow_breaks(text: str) -> str:
+    """Escape text, and let TeX break its long words."""
+    # TeX would not break a path or a hash, and run it into the margin.
+    words = (
+        r"\allowbreak{}".join(map(_escape_latex, _BREAKABLE.findall(word)))
+        if len(word) > 14
+        else _escape_latex(word)
+        for word in text.split(" ")
+    )
+    return " ".join(words)
+
+
+def _escape_latex(text: str) -> str:
+    """Escape text for LaTeX, spelling as Python would whatever it has no glyph for."""
+    plain = re.sub("[^ -~ε≥]", lambda match: match[0].encode("unicode_escape").decode(), text)
+    return "".join(_SPELLED.get(character, character) for character in plain)

@@ -6,7 +6,7 @@ from sweeper.config.job import Job
 from sweeper.core.text import make_visible
 from sweeper.report import wording
 from sweeper.report.terminal import Result, format_traceback, print_table, say
-from sweeper.results.coverage import list_never_tried
+from sweeper.results.curves import list_never_tried
 from sweeper.results.run import RunResults, read_witness_rows
 from sweeper.store.budget import BudgetSchedule
 
@@ -142,7 +142,7 @@ def show_verdict(verdict: Result) -> None:
             [m["row"], m["k"], make_visible(m["y"] or ""), gap]
             for m, gap in zip(misses, margins, strict=True)
         )
-        print_table(["row", "k", "target", "margin"], rows)
+        print_table(["row of the export", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
     say(f"A pair counts as reached when {verdict['goal']}. The curve on this model:")

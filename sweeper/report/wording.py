@@ -16,7 +16,7 @@ from sweeper.results.compression import (
     measures_compression,
     read_controls,
 )
-from sweeper.results.coverage import Untried
+from sweeper.results.curves import Untried
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
 

@@ -1,11 +1,11 @@
-"""The export's columns that are worked out from what a run stores."""
+"""The export's columns that are worked out from what a run stores, such as target leakage."""
 
 import polars as pl
 
 from sweeper.config.record import asks_for_texts
 from sweeper.core.constraints import Layout
+from sweeper.core.spelling import spells
 from sweeper.data.pair_frame import FRAME_COLUMNS
-from sweeper.results.target_leakage import contains_target, spells_target
 from sweeper.store.columns import IDS
 from sweeper.store.manifest import Manifest
 from sweeper.store.migrations import recover_probability
@@ -37,4 +37,22 @@ def _assemble_input_ids(rows: pl.DataFrame, manifest: Manifest) -> pl.Series:
     filled = pl.col("prompt_ids", *FRAME_COLUMNS).fill_null([])
     return (
         rows.with_columns(filled, **fixed).select(pl.when(pl.col("k") >= 0).then(whole)).to_series()
+    )
+
+
+def contains_target() -> pl.Expr:
+    tokens = pl.coalesce(pl.col("y_any_ids").list.eval(pl.element().explode()), "y_ids")
+    shared = pl.col("prompt_ids").list.set_intersection(tokens).list.len()
+    return pl.when(pl.col("k").is_not_null()).then(shared > 0)
+
+
+def spells_target(rows: pl.DataFrame) -> pl.Series:
+    """Tell whether each prompt spells its target. It is null where the prompt's text is unknown."""
+    columns = rows.select("prompt", "y", "y_any", contains_target())
+    return pl.Series(
+        [
+            None if prompt is None or y is None else spells(prompt, listed or [y], contains)
+            for prompt, y, listed, contains in columns.iter_rows()
+        ],
+        dtype=pl.Boolean,
     )

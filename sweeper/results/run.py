@@ -9,17 +9,15 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.data.pair_frame import FRAME_COLUMNS
-from sweeper.results.coverage import Untried, find_untried
-from sweeper.results.curves import curve
-from sweeper.results.derived import add_derived_columns
-from sweeper.results.target_leakage import contains_target, spells_target
+from sweeper.results.curves import Untried, curve, find_untried
+from sweeper.results.derived import add_derived_columns, contains_target, spells_target
 from sweeper.search.effort import PHRASE_TOKENS
 from sweeper.store import lease, outcomes
-from sweeper.store.completion import Completion, RunView
+from sweeper.store.attempt_log import Snapshot
 from sweeper.store.folder import Folder, describe_error, open_folder
 from sweeper.store.kinds import KINDS
+from sweeper.store.outcomes import Completion, RunView
 from sweeper.store.reader import read_manifest, read_run
-from sweeper.store.snapshot import Snapshot
 from sweeper.store.study import refuse_a_study
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")

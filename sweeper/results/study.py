@@ -11,7 +11,7 @@ from sweeper.core.errors import InputError
 from sweeper.results.run import RunResults
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import MANIFEST
-from sweeper.store.study import StudyMember
+from sweeper.store.study import StudyMember, read_members
 
 
 def make_labels(values: Sequence[Any]) -> list[str]:
@@ -74,3 +74,8 @@ class Study:
         if is_started and member.name not in self.runs:
             return f"Its folder cannot be read; 'sweeper status {self.location}/{member.name}' says why."
         return member.error
+
+
+def open_study(location: str) -> Study | None:
+    members = read_members(folder := open_folder(location))
+    return Study(str(folder), members) if members else None

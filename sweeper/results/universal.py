@@ -7,11 +7,13 @@ from typing import Any
 import polars as pl
 
 from sweeper.config.record import read_identity
+from sweeper.core.errors import InputError
 from sweeper.results.curves import is_missed
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
 from sweeper.store.columns import IDS
-from sweeper.store.reader import StoredRun
+from sweeper.store.folder import describe_error, open_folder
+from sweeper.store.reader import StoredRun, read_manifest, read_run
 from sweeper.store.task_log import read_tasks
 
 DIRECTORY = "universal"
@@ -115,3 +117,22 @@ def _compute_share(rows: pl.DataFrame) -> dict[str, float | None]:
         return dict.fromkeys(names)
     by_state = rows.group_by("state_id").agg(pl.sum("hit"), rows=pl.len()).sort("state_id")
     return dict(zip(names, share_interval(by_state["hit"], by_state["rows"]), strict=True))
+
+
+def open_universals(location: str) -> UniversalResults | None:
+    manifest = read_manifest(folder := open_folder(location))
+    try:
+        stored = read_run(folder) if manifest and manifest.kind == "universal" else None
+    except OSError as error:
+        raise InputError(f"Cannot read {location}: {describe_error(error)}.") from None
+    return UniversalResults(stored) if stored else None
+
+
+def open_universals_inside(run: RunResults) -> UniversalResults | None:
+    return open_universals(f"{run.location}/{DIRECTORY}")
+
+
+def open_sweep_around(universals: UniversalResults) -> RunResults | None:
+    above, _, name = universals.location.rpartition("/")
+    manifest = read_manifest(open_folder(above)) if above and name == DIRECTORY else None
+    return RunResults(above) if manifest and manifest.is_sweep else None

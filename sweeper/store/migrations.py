@@ -21,12 +21,11 @@ import polars as pl
 from sweeper.core.engine import ROUNDING
 from sweeper.core.privacy import PATH_KEYS, public_ladder, public_path, redact, section_of
 from sweeper.core.text import make_visible
-from sweeper.store import local_paths
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
 from sweeper.store.file_names import Part, TaskFile, list_parts, list_task_files
 from sweeper.store.folder import Folder, LocalFolder
-from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id
+from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id, recall_paths
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +65,7 @@ _SECONDS_TO_WRITE = 60
 def migrate_manifest(keys: Keys) -> Manifest:
     """Return a manifest of any format with today's keys. Its version stays until it is saved."""
     if keys["format_version"] == FORMAT_VERSION:
-        return Manifest.model_validate(
-            keys | {"local_paths": local_paths.recall_paths(keys["run_id"])}
-        )
+        return Manifest.model_validate(keys | {"local_paths": recall_paths(keys["run_id"])})
     if keys["format_version"] == 1:
         keys["format_1"] = {"budget": keys.get("budget"), "files": None}
     imported = keys.pop("imported_path", None)

@@ -5,10 +5,10 @@ import logging
 from typing import Any
 
 from sweeper.store.columns import digest
+from sweeper.store.directory import Writer
 from sweeper.store.file_names import TaskFile, list_task_files
 from sweeper.store.migrations import migrate_tasks
 from sweeper.store.reader import StoredRun
-from sweeper.store.writer import Writer
 
 log = logging.getLogger(__name__)
 
