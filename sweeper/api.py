@@ -25,6 +25,9 @@ from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
+    from sweeper.experiments.explore import Exploration
+    from sweeper.results.audit import AuditFindings
+    from sweeper.results.universal import UniversalFindings
     from sweeper.run import Run
 
 log = logging.getLogger(__name__)
@@ -108,7 +111,7 @@ class Searcher:
         *,
         progress: bool | ProgressListener = True,
         **job: Any,
-    ) -> dict[str, Any]:
+    ) -> "AuditFindings":
         """Search a `sample` of a finished run's pairs again, with `factor` times its budget.
 
         Returns what `sweeper audit --json` prints. The goal, the prompt settings and the budget are
@@ -135,7 +138,7 @@ class Searcher:
         out: FolderName | None = None,
         progress: bool | ProgressListener = True,
         **job: Any,
-    ) -> dict[str, Any]:
+    ) -> "UniversalFindings":
         """Find, for each length, one prompt that reaches as many of the pairs as it can.
 
         Returns what `sweeper universal --json` prints. `holdout` is the share of states that the
@@ -147,7 +150,7 @@ class Searcher:
         with self._make_request(pairs, out, job) as (request, _):
             universals = self._run(UniversalExperiment(request, holdout), progress)
             findings = universals.summarise(open_sweep_around(universals))
-        return self._forget_temporary_folder(findings, out)
+        return findings if self._keeps_folder(out) else {**findings, "out": None}
 
     def explore(
         self,
@@ -157,7 +160,7 @@ class Searcher:
         out: FolderName | None = None,
         progress: bool | ProgressListener = True,
         **job: Any,
-    ) -> dict[str, Any]:
+    ) -> "Exploration":
         """Find every next token that one-token prompts reach after `x0`, and more with up to `k`.
 
         Returns what `sweeper explore --json` prints. A `budget` is for all lengths above 1 together.
@@ -168,7 +171,7 @@ class Searcher:
             state, _ = to_columns(to_builtin(x0), "").values()
             experiment = ExploreExperiment(request.job, state, k, loaded=request.loaded)
             findings = self._run(experiment, progress)
-        return self._forget_temporary_folder(findings, out)
+        return findings if self._keeps_folder(out) else {**findings, "out": None}
 
     def close(self) -> None:
         """Let go of a model that was given by name. Another call would load it again."""
@@ -213,10 +216,8 @@ class Searcher:
                 log.warning("What was finished is stored. To go on, give out=%r.", request.job.out)
                 raise
 
-    def _forget_temporary_folder(
-        self, findings: dict[str, Any], out: FolderName | None
-    ) -> dict[str, Any]:
-        return findings if out or self._keys.get("out") else findings | {"out": None}
+    def _keeps_folder(self, out: FolderName | None) -> bool:
+        return bool(out or self._keys.get("out"))
 
     def _identify_model(self) -> ModelDescription | None:
         """Return a loaded model's facts with its fingerprint, as a stored run needs them."""

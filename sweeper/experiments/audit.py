@@ -16,7 +16,13 @@ from sweeper.experiments.stages import search_pairs
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
-from sweeper.results.audit import DIRECTORY, draw_sample, hash_results, summarise_audit
+from sweeper.results.audit import (
+    DIRECTORY,
+    AuditFindings,
+    draw_sample,
+    hash_results,
+    summarise_audit,
+)
 from sweeper.results.run import RunResults
 from sweeper.search.fast_ladder import FastLadder
 from sweeper.store.budget import Budget
@@ -31,8 +37,8 @@ _SCAN_SHARE = 0.5  # of a pair's budget
 _MAY_DIFFER = ("strategy", "seed", "max_k", "tries", "targets")
 
 
-class AuditExperiment(Experiment[dict[str, Any]]):
-    """It lies in a folder inside the run's. Its result is what `sweeper audit --json` prints."""
+class AuditExperiment(Experiment[AuditFindings]):
+    """Searches a sample of a run's pairs again, in a folder inside the run's."""
 
     kind = "audit"
 
@@ -81,7 +87,7 @@ class AuditExperiment(Experiment[dict[str, Any]]):
         self.writer.save(fields, None if self.writer.stored else to_parquet(self._pairs))
         yield from search_pairs(self._resolved, self.writer, "pairs audited")
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> AuditFindings:
         audit = RunResults(self.location) if self.location else None
         if audit and (failures := audit.status()["failures"]):
             raise RunError(

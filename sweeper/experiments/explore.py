@@ -3,18 +3,19 @@
 import hashlib
 import json
 import math
-from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from sweeper.config.job import Job
 from sweeper.config.job_file import load_job
 from sweeper.config.record import make_job_identity
-from sweeper.core.constraints import Pair, PromptConstraints
+from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.execution.runner import Task
-from sweeper.execution.stage import Stage, TaskList
+from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
+from sweeper.experiments.stages import LoggedTaskList
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_input_of_exploration, check_same_job, make_identity
@@ -37,26 +38,40 @@ _GROWTH_PROMPTS = 256  # a task's allowance, in passes
 _ECHOED, _SOUGHT = 192, 4  # tokens for a task; a search pays only for the likeliest
 
 
-class _LoggedTasks(TaskList):
-    """The tasks of one length. Those that the log already has are not run again."""
+class ReachableCount(TypedDict):
+    """How many tokens prompts of at most `k` tokens reach."""
 
-    def __init__(
-        self, constraints: PromptConstraints, k: int, tasks: list[Task], log: TaskLog
-    ) -> None:
-        left = [task for task in tasks if task.key not in log.results]
-        super().__init__(constraints, f"tasks at k = {k}", left, max_open=4)
-        self.total, self._log = len(tasks), log
-
-    def finish(self, key: Hashable, value: ExplorationResult) -> None:
-        super().finish(key, None)
-        self._log.add(str(key), value)
-
-    def commit(self) -> None:
-        self._log.commit()
+    k: int
+    size: int
+    exact: bool
 
 
-class ExploreExperiment(Experiment[dict[str, Any]]):
-    """Its result is what `sweeper explore --json` prints."""
+class ReachableToken(TypedDict):
+    """A token with its shortest witness."""
+
+    y_id: int
+    y: str
+    k: int
+    prompt_ids: list[int]
+    prompt: str
+    typeable: bool
+    margin: float
+
+
+class Exploration(TypedDict):
+    """What `sweeper explore --json` prints."""
+
+    out: str | None
+    x0: str
+    x0_ids: list[int]
+    vocabulary: int
+    model_tokens: int
+    sizes: list[ReachableCount]
+    reachable: list[ReachableToken]
+
+
+class ExploreExperiment(Experiment[Exploration]):
+    """Scans every one-token prompt, then grows longer ones towards the tokens that are left."""
 
     kind = "explore"
 
@@ -93,16 +108,18 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
         log, constraints, state = TaskLog(self.writer), self._resolved.constraints, self._state
         self._stored: dict[str, ExplorationResult] = log.results
         starts = range(0, len(constraints.alphabet.ids), SCAN_CHUNK)
-        yield _LoggedTasks(constraints, 0, [UnpromptedTask("0/0", state)], log)
-        yield _LoggedTasks(
-            constraints, 1, [ScanTask(f"1/{start}", state, start) for start in starts], log
-        )
-        for k in range(2, self._max_k + 1):
-            yield _LoggedTasks(constraints, k, self._make_growth_tasks(k), log)
 
-    def result(self) -> dict[str, Any]:
+        def make_stage(k: int, tasks: list[Task]) -> Stage:
+            return LoggedTaskList(constraints, f"tasks at k = {k}", tasks, log, max_open=4)
+
+        yield make_stage(0, [UnpromptedTask("0/0", state)])
+        yield make_stage(1, [ScanTask(f"1/{start}", state, start) for start in starts])
+        for k in range(2, self._max_k + 1):
+            yield make_stage(k, self._make_growth_tasks(k))
+
+    def result(self) -> Exploration:
         vocabulary, witnesses = self._resolved.vocabulary, self._find_witnesses(self._max_k)
-        state, spelled = self._state, self._resolved.template.spelled
+        state = self._state
         lengths = [len(prompt) for prompt, _ in witnesses.values()]
         return {
             "out": self.location,
@@ -115,16 +132,20 @@ class ExploreExperiment(Experiment[dict[str, Any]]):
                 for k in range(self._max_k + 1)
             ],
             "reachable": [
-                {
-                    "y_id": token,
-                    "y": vocabulary.decode([token]),
-                    "k": len(prompt),
-                    "prompt_ids": prompt,
-                    **dict(zip(("prompt", "typeable"), spelled(state, tuple(prompt)), strict=True)),
-                    "margin": margin,
-                }
-                for token, (prompt, margin) in witnesses.items()
+                self._describe_witness(token, *best) for token, best in witnesses.items()
             ],
+        }
+
+    def _describe_witness(self, token: int, prompt: list[int], margin: float) -> ReachableToken:
+        text, typeable = self._resolved.template.spelled(self._state, tuple(prompt))
+        return {
+            "y_id": token,
+            "y": self._resolved.vocabulary.decode([token]),
+            "k": len(prompt),
+            "prompt_ids": prompt,
+            "prompt": text,
+            "typeable": typeable,
+            "margin": margin,
         }
 
     def _find_witnesses(self, most: int) -> dict[int, tuple[list[int], float]]:

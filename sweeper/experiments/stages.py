@@ -1,14 +1,14 @@
-"""The stages that several kinds of run share: ranking targets, shared scans and climbing."""
+"""The stages that several kinds of run share: logged tasks, ranking, shared scans and climbing."""
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 import polars as pl
 
-from sweeper.core.constraints import Pair
+from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import Failure
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.execution.runner import Task
@@ -24,6 +24,7 @@ from sweeper.store.directory import Writer
 from sweeper.store.manifest import add_todays_versions
 from sweeper.store.outcomes import read_outcomes
 from sweeper.store.reader import StoredRun
+from sweeper.store.task_log import TaskLog
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,29 @@ def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[S
     if starts_with_a_scan(resolved.ladder, resolved.constraints, resolved.budget.limit):
         yield SharedScanStage(climb)
     yield climb
+
+
+class LoggedTaskList(TaskList):
+    """Tasks whose results are stored as JSON, by key. Those that the log has are not run again."""
+
+    def __init__(
+        self,
+        constraints: PromptConstraints,
+        unit: str,
+        tasks: Sequence[Task],
+        task_log: TaskLog,
+        max_open: int | None = None,
+    ) -> None:
+        left = [task for task in tasks if str(task.key) not in task_log.results]
+        super().__init__(constraints, unit, left, max_open)
+        self.total, self._log = len(tasks), task_log
+
+    def finish(self, key: Hashable, value: Any) -> None:
+        super().finish(key, None)
+        self._log.add(str(key), value)
+
+    def commit(self) -> None:
+        self._log.commit()
 
 
 @dataclass(slots=True)

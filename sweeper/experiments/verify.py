@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import polars as pl
 
@@ -26,7 +26,7 @@ from sweeper.model.in_memory import describe_as_loaded
 from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.sources import has_revision
-from sweeper.results.curves import curve
+from sweeper.results.curves import CurvePoint, UntriedLength, curve, list_points
 from sweeper.results.run import RunResults
 from sweeper.search.verdict import meets_goal, replay_prompt
 
@@ -38,6 +38,29 @@ _VERDICTS: dict[str, Any] = {
     "margin": pl.Float64,
     "holds": pl.Boolean,
 }
+
+
+class MissedWitness(TypedDict):
+    row: int
+    pair_id: str
+    k: int
+    prompt_ids: list[int]
+    y: str | None
+    margin: float | None
+
+
+class Verification(TypedDict):
+    """What `sweeper verify --json` prints."""
+
+    model: str
+    dtype: str
+    goal: str
+    witnesses: int
+    held: int
+    missed: int
+    misses: list[MissedWitness]
+    curve: list[CurvePoint]
+    untried: list[UntriedLength]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,8 +84,8 @@ class ReplayTask:
         return *self.key, replay.margin, meets_goal(replay, self.prompt, constraints.min_margin)
 
 
-class VerifyExperiment(Experiment[dict[str, Any]]):
-    """Its result is what `sweeper verify --json` prints.
+class VerifyExperiment(Experiment[Verification]):
+    """Replays each witness of a run.
 
     Every pair is also tried with no prompt, since another model or dtype has its own ε(0).
     """
@@ -91,7 +114,7 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
     def stages(self) -> Iterator[Stage]:
         yield self._replays
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> Verification:
         run, results, resolved = self._run, self._results, self._resolved
         verdicts = pl.DataFrame(list(self._replays.results.values()), _VERDICTS, orient="row")
         witnesses = results.filter(pl.col("k").is_not_null())
@@ -109,8 +132,8 @@ class VerifyExperiment(Experiment[dict[str, Any]]):
             "witnesses": witnesses.height,
             "held": witnesses.height - missed.height,
             "missed": missed.height,
-            "misses": misses.to_dicts(),
-            "curve": curve(left.filter("in_curve"), run.curve()["k"].to_list()).to_dicts(),
+            "misses": cast(list[MissedWitness], misses.to_dicts()),
+            "curve": list_points(curve(left.filter("in_curve"), run.curve()["k"].to_list())),
             "untried": run.status()["untried"],
         }
 

@@ -3,15 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from sweeper.results.audit import find_largest_audit, summarise_audit
+from sweeper.results.audit import AuditFindings, find_largest_audit, summarise_audit
 from sweeper.results.curves import curve, is_missed, list_never_tried
 from sweeper.results.derived import spells_target
-from sweeper.results.run import RunResults
+from sweeper.results.run import RunResults, Status
 from sweeper.store.manifest import Manifest
 
 Decoder = Callable[[pl.Series], pl.Series]
@@ -46,7 +45,7 @@ class ReportedRun:
         return self.run.stored.manifest
 
     @cached_property
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         return self.run.status()
 
     @property
@@ -95,7 +94,7 @@ class ReportedRun:
         ).unique("token_id")
 
     @cached_property
-    def audit(self) -> dict[str, Any] | None:
+    def audit(self) -> AuditFindings | None:
         largest = find_largest_audit(self.run, self.rows)
         lengths = [point["k"] for point in self.status["curve"]]
         return summarise_audit(self.rows, lengths, largest) if largest else None

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates
@@ -11,6 +10,7 @@ from sweeper.report.comparison import list_differences
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import explain_run, format_share
 from sweeper.report.wording import thin_curve
+from sweeper.results.curves import CurvePoint
 
 _LATEX_COLUMNS = 4
 _SPELLED = {
@@ -41,7 +41,7 @@ def tabulate_curves(subjects: Sequence[aggregates.ReportedRun], headings: Sequen
     return [["k", *headings], *cells]
 
 
-def _format_cell(subject: aggregates.ReportedRun, point: dict[str, Any]) -> str:
+def _format_cell(subject: aggregates.ReportedRun, point: CurvePoint) -> str:
     form = "{epsilon:.4f} ({low:.4f}, {high:.4f})" if point["k"] in subject.lengths else "not tried"
     return form.format(**point)
 

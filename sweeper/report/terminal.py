@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import rich.progress
 from rich import box
@@ -19,7 +19,7 @@ from rich.text import Text
 from sweeper.core.text import make_visible
 from sweeper.execution.progress import Progress
 
-Result = dict[str, Any]
+_Shown = TypeVar("_Shown")
 _LEAST_LINE_SECONDS, _MOST_LINE_SECONDS = 10.0, 60.0
 
 
@@ -70,7 +70,7 @@ def redirect_stdout() -> Iterator[None]:
         os.close(saved)
 
 
-def show(result: Result, as_text: Callable[[Result], None], as_json: bool) -> None:
+def show(result: _Shown, as_text: Callable[[_Shown], None], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result, indent=2))
     else:

@@ -1,19 +1,28 @@
 """What each command prints on the terminal."""
 
 from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from sweeper.config.job import Job
 from sweeper.core.text import make_visible
 from sweeper.report import wording
-from sweeper.report.terminal import Result, format_traceback, print_table, say
+from sweeper.report.terminal import format_traceback, print_table, say
+from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import list_never_tried
-from sweeper.results.run import RunResults, read_witness_rows
+from sweeper.results.run import FailedRow, RunResults, Status, read_witness_rows
+from sweeper.results.study import MemberStatus, StudyStatus
+from sweeper.results.universal import UniversalFindings
 from sweeper.store.budget import BudgetSchedule
 
+if TYPE_CHECKING:
+    from sweeper.experiments.explore import Exploration
+    from sweeper.experiments.verify import Verification
+
+Result = dict[str, Any]
 _ROWS_SHOWN = 20
 
 
-def _show_curve(result: Result) -> None:
+def _show_curve(result: "Status | Verification") -> None:
     points, untried = wording.thin_curve(result["curve"]), result["untried"]
     longest = points[-1]["k"] if points else 0
     while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
@@ -36,7 +45,7 @@ def _show_curve(result: Result) -> None:
         say(wording.format_untried(untried))
 
 
-def _show_failures(failures: list[Result]) -> None:
+def _show_failures(failures: list[FailedRow]) -> None:
     places = set()
     for failure in failures:
         say(
@@ -49,7 +58,7 @@ def _show_failures(failures: list[Result]) -> None:
         places.add(place)
 
 
-def show_status(status: Result) -> None:
+def show_status(status: Status) -> None:
     say(
         f"{status['pairs']:,} pairs of {status['states']:,} states: {status['reached']:,} reached, "
         f"{status['not_reached']:,} not reached, {status['pending']:,} pending, {status['failed']:,} failed"
@@ -131,7 +140,7 @@ def show_plan(plan: Result) -> None:
     say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
 
 
-def show_verdict(verdict: Result) -> None:
+def show_verdict(verdict: "Verification") -> None:
     say(
         f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
         f"in {verdict['dtype']}."
@@ -149,20 +158,20 @@ def show_verdict(verdict: Result) -> None:
     _show_curve(verdict)
 
 
-def show_audit(findings: Result) -> None:
+def show_audit(findings: AuditFindings) -> None:
     header, *rows = wording.tabulate_audit(findings)
     print_table(header, rows)
     say(*wording.format_audit(findings), f"{findings['model_tokens']:,} model tokens")
 
 
-def show_universal(findings: Result) -> None:
+def show_universal(findings: UniversalFindings) -> None:
     header, *rows = wording.tabulate_universal(findings)
     print_table(header, rows)
     say(*wording.format_universal(findings))
 
 
-def show_study(status: Result) -> None:
-    def format_cells(run: Result) -> list[str]:
+def show_study(status: StudyStatus) -> None:
+    def format_cells(run: MemberStatus) -> list[str]:
         if (run_status := run["status"]) is None:
             return ["failed" if run["error"] else "not started"]
         state = (
@@ -256,7 +265,7 @@ def _show_miss(reach: Result, job: Job) -> None:
     )
 
 
-def show_exploration(result: Result) -> None:
+def show_exploration(result: "Exploration") -> None:
     say(
         f"Next tokens within reach of {make_visible(result['x0'])}, out of {result['vocabulary']:,}:"
     )

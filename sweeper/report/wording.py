@@ -9,6 +9,7 @@ import polars as pl
 
 from sweeper.core.privacy import redact
 from sweeper.core.text import make_visible
+from sweeper.results.audit import AuditFindings
 from sweeper.results.compression import (
     CANNOT_TELL,
     choose_control_lengths,
@@ -16,9 +17,10 @@ from sweeper.results.compression import (
     measures_compression,
     read_controls,
 )
-from sweeper.results.curves import Untried
+from sweeper.results.curves import CurvePoint, UntriedLength
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
+from sweeper.results.universal import UniversalFindings, UniversalPrompt
 
 _SHOWN = 5
 _CHARACTERS = 32
@@ -73,7 +75,7 @@ def _keep_end(text: str) -> str:
     return text if len(text) <= _CHARACTERS else f"…{text[1 - _CHARACTERS :]}"
 
 
-def thin_curve(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def thin_curve(points: Sequence[CurvePoint]) -> list[CurvePoint]:
     """Cut a curve that is too long to read down to its ends and the points at which it falls."""
     if len(points) <= _READABLE:
         return list(points)
@@ -81,7 +83,7 @@ def thin_curve(points: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     return [points[0], *falls, points[-1]]
 
 
-def format_untried(lengths: Untried) -> str:
+def format_untried(lengths: Sequence[UntriedLength]) -> str:
     most, ks = max(length["pairs"] for length in lengths), [str(length["k"]) for length in lengths]
     named = ", ".join(ks if len(ks) <= _NAMED else [*ks[: _NAMED - 1], "...", ks[-1]])
     return (
@@ -103,7 +105,7 @@ def format_leakage(rows: pl.DataFrame) -> list[str]:
     ]
 
 
-def format_audit(findings: dict[str, Any]) -> list[str]:
+def format_audit(findings: AuditFindings) -> list[str]:
     if not findings["could_get_shorter"]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
@@ -115,14 +117,14 @@ def format_audit(findings: dict[str, Any]) -> list[str]:
     ]
 
 
-def tabulate_audit(findings: dict[str, Any]) -> list[list[str]]:
+def tabulate_audit(findings: AuditFindings) -> list[list[str]]:
     """Return a header, then a row for each k."""
     cells = ("{k}", "{epsilon:.4f}", "{audited:.4f}", "{low:.4f} to {high:.4f}")
     rows = [[cell.format(**point) for cell in cells] for point in findings["curve"]]
     return [["k", "ε(k)", "audited ε(k)", "95% interval"], *rows]
 
 
-def format_universal(findings: dict[str, Any]) -> list[str]:
+def format_universal(findings: UniversalFindings) -> list[str]:
     held_out = len(findings["held_out_rows"])
     lines = [
         "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
@@ -143,7 +145,7 @@ def format_universal(findings: dict[str, Any]) -> list[str]:
     return [*lines, f"{findings['model_tokens']:,} model tokens in all."]
 
 
-def tabulate_universal(findings: dict[str, Any]) -> list[list[str]]:
+def tabulate_universal(findings: UniversalFindings) -> list[list[str]]:
     """Return a header, then a row for each k. Columns with nothing in them are left out."""
     columns = {
         "k": ("k", "{k}"),
@@ -154,7 +156,7 @@ def tabulate_universal(findings: dict[str, Any]) -> list[list[str]]:
         "prompt": ("prompt", "{prompt}"),
         "ids": ("prompt_ids", "{prompt_ids}"),
     }
-    points = [point | {"prompt": _mark_prompt(point)} for point in findings["prompts"]]
+    points = [{**point, "prompt": _mark_prompt(point)} for point in findings["prompts"]]
     kept = {
         name: column
         for name, column in columns.items()
@@ -167,7 +169,7 @@ def tabulate_universal(findings: dict[str, Any]) -> list[list[str]]:
     return [list(kept or columns), *rows]
 
 
-def _mark_prompt(point: dict[str, Any]) -> str:
+def _mark_prompt(point: UniversalPrompt) -> str:
     """Give a prompt's text, marked if it cannot be typed."""
     # The ids have a column of their own.
     is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False

@@ -3,14 +3,14 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypedDict, cast
 
 import numpy as np
 import polars as pl
 from scipy.stats import hypergeom
 
 from sweeper.core.errors import InputError
-from sweeper.results.curves import is_missed
+from sweeper.results.curves import CurvePoint, is_missed
 from sweeper.results.run import RunResults
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
@@ -20,6 +20,24 @@ DIRECTORY = "audits"
 _TAIL = 0.025
 _STRATA = (pl.col("k").is_null(), pl.col("k").is_not_null())
 _LEAST_MISSES = 0.2
+
+
+class AuditedPoint(CurvePoint):
+    """A point of the run's curve, with the audit's estimate. The interval is the estimate's."""
+
+    audited: float
+
+
+class AuditFindings(TypedDict):
+    """What `sweeper audit --json` prints."""
+
+    sampled: int
+    shortened: int
+    could_get_shorter: int
+    factor: float | None
+    budget: str | None
+    model_tokens: int
+    curve: list[AuditedPoint]
 
 
 def could_get_shorter() -> pl.Expr:
@@ -51,23 +69,23 @@ def draw_sample(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
 
 def summarise_audit(
     rows: pl.DataFrame, lengths: Sequence[int], audit: RunResults | None
-) -> dict[str, Any]:
-    """Return what `sweeper audit --json` prints.
+) -> AuditFindings:
+    """Compare an audit with its run.
 
     `rows` are those of the audited run's curve. There is no audit where none could get shorter.
     """
     results = audit.results() if audit else rows.clear()
     again = results.select("row", found="k", cost="model_tokens", searched="pair_id")
     sample = rows.join(again, on="row")
+    budgets = audit and BudgetSchedule.of(audit.stored.manifest.budgets, audit.status()["tries"])
     return {
         "sampled": sample.height,
         "shortened": sample.filter(pl.col("found") < pl.col("k").fill_null(1 << 30)).height,
         "could_get_shorter": rows.filter(could_get_shorter()).height,
-        "factor": audit and _read_factor(audit),
-        "budget": audit
-        and str(BudgetSchedule.of(audit.stored.manifest.budgets, audit.status()["tries"])),
-        "model_tokens": sample.unique("searched")["cost"].sum(),
-        "curve": estimate_audited_curve(rows, sample, lengths).to_dicts(),
+        "factor": _read_factor(audit) if audit else None,
+        "budget": str(budgets) if budgets else None,
+        "model_tokens": int(sample.unique("searched")["cost"].sum()),
+        "curve": cast(list[AuditedPoint], estimate_audited_curve(rows, sample, lengths).to_dicts()),
     }
 
 

@@ -1,7 +1,7 @@
 """ε(k) with its intervals, and the lengths at which a budget ran out before any try."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TypedDict, cast
 
 import numpy as np
 import polars as pl
@@ -9,8 +9,24 @@ import polars as pl
 from sweeper.results.intervals import share_interval
 
 _SCHEMA = {"k": pl.Int32, "epsilon": pl.Float64, "low": pl.Float64, "high": pl.Float64}
-Untried = Sequence[Mapping[str, Any]]
-"""For each such `k`: how many missed `pairs` had no try of it, and whether any pair was `searched`."""
+
+
+class CurvePoint(TypedDict):
+    """ε at one length, with its 95% interval."""
+
+    k: int
+    epsilon: float
+    low: float
+    high: float
+
+
+class UntriedLength(TypedDict):
+    """A length of which some missed pairs had no try."""
+
+    k: int
+    pairs: int
+    searched: bool
+    """Whether any pair had one."""
 
 
 def is_missed(k: int, column: str = "k") -> pl.Expr:
@@ -39,9 +55,13 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
 
 
+def list_points(points: pl.DataFrame) -> list[CurvePoint]:
+    return cast(list[CurvePoint], points.to_dicts())
+
+
 def find_untried(
     rows: pl.DataFrame, attempts: Iterable[pl.DataFrame], lengths: Sequence[int], skips: bool
-) -> Untried:
+) -> list[UntriedLength]:
     """Find the lengths at which missed pairs had no try.
 
     A ladder that `skips` lengths on purpose takes a miss for one at every shorter length too.
@@ -53,7 +73,7 @@ def find_untried(
         for tried_at_k, k in zip(was_tried, lengths, strict=True):
             covers = (part["k"] == k) | ((part["k"] > k) & ~part["reached"] & skips)
             tried_at_k[part["order"].filter(covers).to_numpy()] = True
-    untried = []
+    untried: list[UntriedLength] = []
     for tried_at_k, k in zip(was_tried, lengths, strict=True):
         tried = tried_at_k[orders]
         missed = (rows["k"] > k).fill_null(True) & (rows["status"] != "failed")
@@ -62,5 +82,5 @@ def find_untried(
     return untried
 
 
-def list_never_tried(lengths: Untried) -> set[int]:
+def list_never_tried(lengths: Sequence[UntriedLength]) -> set[int]:
     return {length["k"] for length in lengths if not length["searched"]}

@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.data.pair_frame import FRAME_COLUMNS
-from sweeper.results.curves import Untried, curve, find_untried
+from sweeper.results.curves import CurvePoint, UntriedLength, curve, find_untried, list_points
 from sweeper.results.derived import add_derived_columns, contains_target, spells_target
 from sweeper.search.effort import PHRASE_TOKENS
 from sweeper.store import lease, outcomes
@@ -36,7 +36,60 @@ CHUNK_ROWS = 50_000
 """How many pairs are in memory at once where a table is streamed."""
 
 
-def read_status(location: str) -> dict[str, Any]:
+class FailedRow(TypedDict):
+    row: int
+    error: str
+    traceback: str | None
+
+
+class Extension(TypedDict):
+    """The curve so far of a run that is being extended."""
+
+    curve: list[CurvePoint]
+    curve_pairs: int
+
+
+class LiveStatus(TypedDict):
+    """What the run's driver last reported, if one is running."""
+
+    running: bool
+    replicas: int
+    replicas_waiting: int | None
+    replicas_lost: int | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+
+
+class Status(LiveStatus):
+    """What `sweeper status --json` prints. docs/results.md describes it."""
+
+    pairs: int
+    states: int
+    reached: int
+    not_reached: int
+    pending: int
+    failed: int
+    model_tokens: int | None
+    withdrawn_tokens: int
+    budget: int | None
+    budgets: list[int | None]
+    tries: dict[str, int] | None
+    goal: str | None
+    curve: list[CurvePoint]
+    untried: list[UntriedLength]
+    curve_pairs: int
+    curve_budgets: list[int | None]
+    extension: Extension | None
+    epsilon_1_lower_bound: float | None
+    ended: str | None
+    engines: list[str]
+    search_versions: list[int]
+    failures: list[FailedRow]
+    damaged_parts: list[str]
+    stranger_parts: list[str]
+
+
+def read_status(location: str) -> Status:
     """Read a run's status, also while its targets are still being ranked and it cannot be opened."""
     with suppress(OSError):
         folder = open_folder(location)
@@ -44,7 +97,7 @@ def read_status(location: str) -> dict[str, Any]:
         if live and "pairs_to_come" in live and read_manifest(folder) is None:
             counts = ("states", "model_tokens", "withdrawn_tokens", "curve_pairs")
             lists = ("budgets", "curve", "curve_budgets", "failures", "engines", "search_versions")
-            return {
+            blank = {
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
                 **dict.fromkeys(("budget", "tries", "epsilon_1_lower_bound", "extension")),
@@ -52,6 +105,7 @@ def read_status(location: str) -> dict[str, Any]:
                 **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
                 **_summarise_live(live),
             }
+            return cast(Status, blank)
     return RunResults(location).status()
 
 
@@ -67,13 +121,15 @@ def read_witness_rows(run: "RunResults") -> pl.DataFrame:
     return rows.with_columns(contains_target=contains_target(), spells_target=spells_target(rows))
 
 
-def _summarise_live(live: dict[str, Any] | None) -> dict[str, Any]:
-    names = ("replicas_waiting", "replicas_lost", "tokens_per_second", "seconds_left")
+def _summarise_live(live: dict[str, Any] | None) -> LiveStatus:
     figures = live or {}
     return {
         "running": live is not None,
         "replicas": figures.get("replicas", 0),
-        **{name: figures.get(name) for name in names},
+        "replicas_waiting": figures.get("replicas_waiting"),
+        "replicas_lost": figures.get("replicas_lost"),
+        "tokens_per_second": figures.get("tokens_per_second"),
+        "seconds_left": figures.get("seconds_left"),
     }
 
 
@@ -164,7 +220,7 @@ class RunResults:
         """Return k, epsilon, low and high, over the finished prefix of the seeded order."""
         return self._compute_curve(self._completion.shown)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> Status:
         """Return what `sweeper status --json` prints."""
         current, shown = self._completion.current, self._completion.shown
         rows = self._read_rows(current, "row", "state_id")
@@ -174,26 +230,29 @@ class RunResults:
         makers = pl.concat(
             map(pl.DataFrame.unique, self._snapshot.frames(["engine", "search_version"]))
         )
-        so_far = None
+        so_far: Extension | None = None
         if shown is not current:
-            points = self._compute_curve(current).to_dicts()
+            points = list_points(self._compute_curve(current))
             so_far = {"curve": points, "curve_pairs": int(current.in_curve.sum())}
         return {
             "pairs": rows.height,
             "states": rows["state_id"].n_unique(),
-            **counts,
+            "reached": counts["reached"],
+            "not_reached": counts["not_reached"],
+            "pending": counts["pending"],
+            "failed": counts["failed"],
             "model_tokens": spent if self._was_searched else None,
             "withdrawn_tokens": self._snapshot.count_withdrawn_tokens(),
             "budget": self.stored.manifest.budget,
             "budgets": list(self.stored.manifest.budgets),
             "tries": self._read_tries(),
             "goal": self._format_goal(),
-            "curve": curve(used, self._list_lengths(shown)).to_dicts(),
+            "curve": list_points(curve(used, self._list_lengths(shown))),
             "untried": self._find_untried(shown, used),
             "curve_pairs": used.height,
             "curve_budgets": self.stored.manifest.budgets[: shown.extent.levels],
             "extension": so_far,
-            "epsilon_1_lower_bound": used["proved_unreachable_k1"].mean(),
+            "epsilon_1_lower_bound": used.select(pl.mean("proved_unreachable_k1")).item(),
             **_summarise_live(self._live),
             "ended": self._read_ending(counts),
             "engines": sorted(set(makers["engine"].drop_nulls())),
@@ -228,18 +287,18 @@ class RunResults:
             return "failed" if counts["failed"] else "done"
         return None if self._ending == "done" else self._ending
 
-    def _list_failures(self, rows: pl.DataFrame) -> list[dict[str, Any]]:
+    def _list_failures(self, rows: pl.DataFrame) -> list[FailedRow]:
         if rows.is_empty():
             return []
         keep = self._mark_orders(rows)
         last = self._snapshot.frame(["order", "traceback"], keep).unique("order", keep="last")
         joined = rows.join(last, on="order", maintain_order="left")
-        return joined.select("row", "error", "traceback").to_dicts()
+        return cast(list[FailedRow], joined.select("row", "error", "traceback").to_dicts())
 
     def _compute_curve(self, view: RunView) -> pl.DataFrame:
         return curve(self._read_rows(view, "state_id").filter("in_curve"), self._list_lengths(view))
 
-    def _find_untried(self, view: RunView, rows: pl.DataFrame) -> Untried:
+    def _find_untried(self, view: RunView, rows: pl.DataFrame) -> list[UntriedLength]:
         columns = ["order", "k", "reached", "model_tokens"]
         parts = self._snapshot.frames(columns, levels=view.extent.levels)
         lengths = self.stored.manifest.lengths if self._was_searched else ()

@@ -5,13 +5,26 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict
 
 from sweeper.core.errors import InputError
-from sweeper.results.run import RunResults
+from sweeper.results.run import RunResults, Status
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import MANIFEST
 from sweeper.store.study import StudyMember, read_members
+
+
+class MemberStatus(TypedDict):
+    name: str
+    values: dict[str, Any]
+    error: str | None
+    status: Status | None
+
+
+class StudyStatus(TypedDict):
+    """What `sweeper status --json` prints for a study."""
+
+    runs: list[MemberStatus]
 
 
 def make_labels(values: Sequence[Any]) -> list[str]:
@@ -55,8 +68,7 @@ class Study:
                 runs[member.name] = RunResults(f"{self.location}/{member.name}")
         return runs
 
-    def status(self) -> dict[str, Any]:
-        """Return what `sweeper status --json` prints."""
+    def status(self) -> StudyStatus:
         return {
             "runs": [
                 {

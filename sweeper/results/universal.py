@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import polars as pl
 
@@ -31,6 +31,33 @@ _MAY_DIFFER = (
 )
 
 
+class UniversalPrompt(TypedDict):
+    """The best prompt of at most `k` tokens, and the shares of pairs that it reaches."""
+
+    k: int
+    prompt_ids: list[int]
+    prompt: str
+    typeable: bool | None
+    searched: float
+    held_out: float | None
+    low: float | None
+    high: float | None
+    per_pair: float | None
+
+
+class UniversalFindings(TypedDict):
+    """What `sweeper universal --json` prints."""
+
+    out: str | None
+    goal: str
+    pairs: int
+    held_out_states: int
+    held_out_rows: list[int]
+    lengths_left: int
+    model_tokens: int
+    prompts: list[UniversalPrompt]
+
+
 def make_verdict_key(k: int) -> str:
     return f"{k}/verdict"
 
@@ -54,7 +81,7 @@ class UniversalResults:
         names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
         return self.stored.pairs(*names)
 
-    def summarise(self, sweep: RunResults | None = None) -> dict[str, Any]:
+    def summarise(self, sweep: RunResults | None = None) -> UniversalFindings:
         """Return what `--json` prints.
 
         A `sweep` of the same pairs adds what a prompt for each reaches.
@@ -83,11 +110,11 @@ class UniversalResults:
             "held_out_rows": held_out["row"].to_list(),
             "lengths_left": len(manifest.lengths) - len(prompts),
             "model_tokens": spent + int(rows["setup_tokens"].sum()),
-            "prompts": prompts,
+            "prompts": cast(list[UniversalPrompt], prompts),
         }
 
     @staticmethod
-    def tabulate(findings: dict[str, Any]) -> pl.DataFrame:
+    def tabulate(findings: UniversalFindings) -> pl.DataFrame:
         """Return one row for each k of what `summarise` returned."""
         shares = dict.fromkeys(("searched", "held_out", "low", "high", "per_pair"), pl.Float64)
         prompt = {"prompt": pl.String, "prompt_ids": IDS, "typeable": pl.Boolean}

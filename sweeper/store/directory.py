@@ -13,6 +13,7 @@ from sweeper.store.attempt_log import DAMAGED, AttemptLog, Snapshot
 from sweeper.store.columns import digest
 from sweeper.store.file_names import ATTEMPTS, TASKS
 from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder, retry_action
+from sweeper.store.kinds import KINDS
 from sweeper.store.lease import Lease, RunFolderGone
 from sweeper.store.manifest import MANIFEST, Manifest, remember_paths
 from sweeper.store.reader import NEXT_PAIRS, PAIRS, StoredRun, read_manifest, read_run
@@ -90,6 +91,7 @@ class RunDirectory:
     """The folder that a run goes to. Opening it changes nothing, so a job can be checked first."""
 
     def __init__(self, location: str, kind: str) -> None:
+        assert kind in KINDS, f"the kind '{kind}' needs a line in store/kinds.py"
         self.location, self._kind = location, kind
         try:
             self.folder = folder = open_folder(location)
