@@ -40,17 +40,14 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
     """
     if rows.is_empty():
         return pl.DataFrame(schema=_SCHEMA)
-    settled = pl.col("status") != "failed"
-    by_state = rows.group_by("state_id").agg(
-        pl.len().alias("rows"),
-        *(is_missed(k).sum().alias(f"most {k}") for k in lengths),
-        *((is_missed(k) & settled).sum().alias(f"least {k}") for k in lengths),
-    )
-    by_state = by_state.sort("state_id")  # so that sums round the same way each time
-    points = []
-    for k in lengths:
-        epsilon, _, high = share_interval(by_state[f"most {k}"], by_state["rows"])
-        _, low, _ = share_interval(by_state[f"least {k}"], by_state["rows"])
+    # In the order of their ids, so that sums round the same way each time.
+    states = rows["state_id"].rank("dense").to_numpy() - 1
+    sizes, is_failed, points = np.bincount(states), (rows["status"] == "failed").to_numpy(), []
+    for k in lengths:  # one at a time, to spare memory
+        missed = rows.select(is_missed(k)).to_series().to_numpy()
+        epsilon, low, high = share_interval(np.bincount(states, missed), sizes)
+        if is_failed.any():
+            _, low, _ = share_interval(np.bincount(states, missed & ~is_failed), sizes)
         points.append((k, epsilon, low, high))
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
 
