@@ -82,7 +82,7 @@ def _time_sweep(job: dict[str, Any], pairs: pl.DataFrame) -> float:
     with open_work_folder() as folder:
         pairs.write_parquet(file := folder / "pairs.parquet")
         started = time.monotonic()
-        tokens: int = run_sweep(job | {"pairs": file}, folder / "run").status()["model_tokens"]
+        tokens = run_sweep(job | {"pairs": file}, folder / "run").status()["model_tokens"] or 0
         return tokens / (time.monotonic() - started)
 
 

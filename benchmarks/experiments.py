@@ -52,7 +52,7 @@ def compare_universal(
         rows = stored.pairs("held_out", *PAIR_FIELDS)
     print_header("% reached", "searched", "held out", "tokens", "prompt")
     for best in ours["prompts"]:
-        shares = [f"{100 * best[side]:.1f}" for side in ("searched", "held_out")]
+        shares = [f"{100 * (share or 0):.1f}" for share in (best["searched"], best["held_out"])]
         tokens = f"{ours['model_tokens']:,}" if best["k"] == k else ""
         print_row(f"universal, k ≤ {best['k']}", *shares, tokens, repr(best["prompt"]))
 
@@ -78,7 +78,7 @@ def compare_universal(
         for width in widths:
             # It may stop as soon as it does as well on the held-out pairs, and pays nothing to look.
             for prompt, spent in run_mean_gradient_gcg(engine, searched, echo, width, seed):
-                is_level = measure_reach(held_out, prompt) >= ours["prompts"][-1]["held_out"]
+                is_level = measure_reach(held_out, prompt) >= (ours["prompts"][-1]["held_out"] or 0)
                 if is_level or spent >= cap * ours["model_tokens"]:
                     break
             print_rival(f"GCG, width {width}", prompt, spent)

@@ -126,7 +126,9 @@ def check_audit(
         ("its interval, to", audit["curve"], "low", None),
         ("the new run", larger["curve"], "epsilon", larger["model_tokens"]),
     ):
-        shares = {point["k"]: f"{100 * (1 - point[column]):.1f}" for point in curve}
+        shares = {
+            k: f"{100 * (1 - share):.1f}" for k, share in pl.DataFrame(curve)["k", column].rows()
+        }
         print_row(name, *(shares[k] for k in LENGTHS), f"{tokens:,}" if tokens else "")
 
 
