@@ -90,6 +90,7 @@ def add_job_flags(
     *names: str, make: Callable[[Mapping[str, Any]], Any] | None = None
 ) -> Callable[[Command], Command]:
     """Give a command these flags, and hand it the job that they make as its first argument."""
+    # Not cyclopts, which takes a typed model: it reads `--k 1.5` as 2, and `--x0 -h` as a call for help.
 
     def decorate(command: Command) -> Command:
         def with_flags(**given: Any) -> None:

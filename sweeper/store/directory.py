@@ -15,7 +15,8 @@ from sweeper.store.file_names import ATTEMPTS, TASKS
 from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder, retry_action
 from sweeper.store.kinds import KINDS
 from sweeper.store.lease import Lease, RunFolderGone
-from sweeper.store.manifest import MANIFEST, Manifest, remember_paths
+from sweeper.store.local_paths import remember_paths
+from sweeper.store.manifest import MANIFEST, Manifest
 from sweeper.store.reader import NEXT_PAIRS, PAIRS, StoredRun, read_manifest, read_run
 from sweeper.store.study import refuse_a_study
 

@@ -25,7 +25,8 @@ from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
 from sweeper.store.file_names import Part, TaskFile, list_parts, list_task_files
 from sweeper.store.folder import Folder, LocalFolder
-from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id, recall_paths
+from sweeper.store.local_paths import recall_paths
+from sweeper.store.manifest import FORMAT_VERSION, Manifest, make_run_id
 
 log = logging.getLogger(__name__)
 
