@@ -21,7 +21,7 @@ from sweeper.engines.tensor_parallel.comm import ProcessGroup
 from sweeper.engines.torch_engine import TorchEngine, guard_pass
 
 BULK_PROMPTS = 64
-"""vLLM scores a request of so many prompts or more. docs/performance.md has the measurement."""
+"""vLLM scores a request of so many prompts or more. A scan asks for no fewer at a time."""
 RULE = (
     f"vLLM decodes, and scores requests of {BULK_PROMPTS} prompts or more for targets of one token; "
     "torch takes gradients, replays and other scores"
