@@ -60,8 +60,8 @@ class ReplicaHandle:
         if not self.calls:
             self.since = time.monotonic()
         self.tasks.update((task.key, task) for task in tasks)
-        new_rules = None if constraints is self.constraints else constraints
-        self.calls.append(self.actor.step.remote(tasks, new_rules, threads))
+        new_constraints = None if constraints is self.constraints else constraints
+        self.calls.append(self.actor.step.remote(tasks, new_constraints, threads))
         self.constraints = constraints
 
 

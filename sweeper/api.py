@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from sweeper.config.job import Job
@@ -20,7 +21,7 @@ from sweeper.experiments.reach import Reach, ReachExperiment
 from sweeper.model.in_memory import InMemoryModel, ModelDescription
 from sweeper.planning import warnings
 from sweeper.planning.plan import Side, plan_of_one
-from sweeper.planning.request import RunRequest
+from sweeper.planning.request import RunRequest, is_folder_name, make_request
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay
 
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 
 _LOADING_KEYS = ("revision", "dtype", "device", "gpus", "split", "engine")
 _HARDWARE_KEYS = ("engine", "device", "gpus", "split", "runtime", "trust_remote_code")
+# A Searcher's budget is for one pair. As the whole of another kind of run's, it would starve that.
+_NO_PAIR_BUDGET: dict[str, Any] = {"budget": None}
 
 FolderName = str | os.PathLike[str]
 
@@ -49,14 +52,14 @@ class Searcher:
     """
 
     def __init__(self, model: Any, tokenizer: Any = None, **job: Any) -> None:
-        self._keys, self._borrowed = job, None
+        self._keys, self._in_memory = job, None
         if not isinstance(model, str | os.PathLike):
-            self._borrowed = InMemoryModel(model, tokenizer)
+            self._in_memory = InMemoryModel(model, tokenizer)
         elif tokenizer is not None:
             raise InputError("A tokenizer goes with a loaded model. One that is named has its own.")
         else:
             self._keys["model"] = model
-        borrow_engine = self._borrowed.engine if self._borrowed else None
+        borrow_engine = self._in_memory.engine if self._in_memory else None
         self._executor = LocalExecutor(borrow_engine, starts_quickly=True)
         self._last_resolved: tuple[object, ResolvedJob] | None = None
         self._warned: set[str] = set()
@@ -122,11 +125,9 @@ class Searcher:
 
         if not isinstance(run, Run | str | os.PathLike):
             raise InputError(f"An audit needs a Run or its folder, not {type(run).__name__}.")
-        ours = self._load_job(job)
-        names = {"model", *_HARDWARE_KEYS, *ours.model_fields_set.intersection(_LOADING_KEYS)}
-        overrides = ours.model_dump(include=names) | _flatten_sections(job)
         # The folder may have changed since a Run was opened.
         opened = open_run(run.location if isinstance(run, Run) else run)
+        overrides = self._override_run(job)
         experiment = AuditExperiment(opened, sample, factor, overrides, self._identify_model())
         return self._run(experiment, progress)
 
@@ -143,11 +144,21 @@ class Searcher:
 
         Returns what `sweeper universal --json` prints. `holdout` is the share of states that the
         search does not see, 0.3 for a new run. A `budget` is for one length, and all pairs together.
+        `pairs` may be a sweep's `Run` or folder, which then gives the whole job and holds the result.
         """
         from sweeper.experiments.universal import UniversalExperiment
         from sweeper.results.universal import open_sweep_around
+        from sweeper.run import Run
 
-        with self._make_request(pairs, out, job) as (request, _):
+        sweep = pairs.location if isinstance(pairs, Run) else pairs
+        if isinstance(sweep, str | os.PathLike) and is_folder_name(sweep):
+            overrides = self._override_run(job) | ({} if out is None else {"out": out})
+            request = replace(
+                make_request(sweep, overrides, "universal"), loaded=self._identify_model()
+            )
+            universals = self._run(UniversalExperiment(request, holdout), progress)
+            return universals.summarise(open_sweep_around(universals))
+        with self._make_request(pairs, out, _NO_PAIR_BUDGET | job) as (request, _):
             universals = self._run(UniversalExperiment(request, holdout), progress)
             findings = universals.summarise(open_sweep_around(universals))
         return findings if self._keeps_folder(out) else {**findings, "out": None}
@@ -167,7 +178,7 @@ class Searcher:
         """
         from sweeper.experiments.explore import ExploreExperiment
 
-        with self._make_request(None, out, job) as (request, _):
+        with self._make_request(None, out, _NO_PAIR_BUDGET | job) as (request, _):
             state, _ = to_columns(to_builtin(x0), "").values()
             experiment = ExploreExperiment(request.job, state, k, loaded=request.loaded)
             findings = self._run(experiment, progress)
@@ -216,17 +227,23 @@ class Searcher:
                 log.warning("What was finished is stored. To go on, give out=%r.", request.job.out)
                 raise
 
+    def _override_run(self, job: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keys that replace a stored run's: the model, the hardware and the call's own."""
+        ours = self._load_job(job)
+        names = {"model", *_HARDWARE_KEYS, *ours.model_fields_set.intersection(_LOADING_KEYS)}
+        return ours.model_dump(include=names) | _flatten_sections(job)
+
     def _keeps_folder(self, out: FolderName | None) -> bool:
         return bool(out or self._keys.get("out"))
 
     def _identify_model(self) -> ModelDescription | None:
         """Return a loaded model's facts with its fingerprint, as a stored run needs them."""
-        return self._borrowed.loaded(for_a_run=True) if self._borrowed else None
+        return self._in_memory.loaded(for_a_run=True) if self._in_memory else None
 
     def _resolve_job(self, overrides: Mapping[str, Any]) -> ResolvedJob:
         # The last one is kept, because making it reads the whole vocabulary.
         job = self._load_job(overrides)
-        loaded = self._borrowed.loaded(for_a_run=False) if self._borrowed else None
+        loaded = self._in_memory.loaded(for_a_run=False) if self._in_memory else None
         key: tuple[object, ...] = (job,)
         if loaded is not None:
             tokenizer = loaded.tokenizer
@@ -240,9 +257,9 @@ class Searcher:
         if "model" in overrides:
             raise InputError("A Searcher has one model. Make another Searcher for another.")
         job = load_job(self._keys, _flatten_sections(overrides))
-        if self._borrowed is None:
+        if self._in_memory is None:
             return job
-        loaded_keys = self._borrowed.job_keys()
+        loaded_keys = self._in_memory.job_keys()
         for key in job.model_fields_set.intersection(_LOADING_KEYS):
             if getattr(job, key) not in (loaded_keys.get(key), "auto", "torch"):
                 raise InputError(f"'{key}' says how to load a model, and this one is loaded.")

@@ -1,7 +1,7 @@
 """A job's prompt settings as token ids: where the prompt goes, and what it may hold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from sweeper.core.goal import Goal
@@ -87,9 +87,6 @@ class PromptConstraints:
     text_ban: TextBan | None = None
     """Set when no witness may spell a target."""
     goal: Goal = Goal()
-
-    def with_layout(self, stored: Mapping[str, Any]) -> Self:
-        return replace(self, layout=Layout.from_json(stored))
 
     def frame(self, pair: Pair) -> Frame:
         return pair.frame or self.layout.frame(pair.state)

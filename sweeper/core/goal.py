@@ -1,4 +1,9 @@
-"""What it takes for a pair to count as reached. See docs/prompts.md."""
+"""What it takes for a pair to count as reached. See docs/prompts.md.
+
+A new goal is a field here and in `config/job.py`, a clause in `describe`, and a loss and a margin
+in `engines/losses.py`. One that lets the model say tokens of its own also needs
+`engines/free_decoding.py`. Searches follow any loss, and look at the goal only to start better.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +45,7 @@ class Goal:
             for end in (stops if self.then_stop and target[-1:] not in stops else [()])
         ]
 
-    def in_words(self, several: bool) -> str:
+    def describe(self, several: bool) -> str:
         """The goal as a clause of English. `several` is whether pairs have more than one target."""
         what = "one of the targets" if several else "the target"
         what += " and then ends its turn" if self.then_stop else ""

@@ -8,8 +8,6 @@ from sweeper.core.errors import Failure
 from sweeper.execution.runner import Outcome, Task
 from sweeper.execution.stage import Stage
 
-MAX_TRIES = 3
-
 
 class Driver(ABC):
     """Owns each task until its stage has the result. Each executor's subclass runs the tasks."""
@@ -48,7 +46,7 @@ class Driver(ABC):
     def _count_failure(self, task: Task, failure: Failure) -> bool:
         """Return whether the task has a try left. If it has none, its stage is told."""
         self._failures[task.key] += 1
-        if self._failures[task.key] < MAX_TRIES:
+        if self._failures[task.key] < self.stage.max_tries:
             return True
         del self._failures[task.key], self._in_flight[task.key]
         self.failed += 1

@@ -12,6 +12,9 @@ from sweeper.execution.runner import Task
 class Stage(ABC):
     """Work that an executor runs until nothing remains."""
 
+    max_tries = 3
+    """How often a task may fail before the stage is told."""
+
     def __init__(
         self, constraints: PromptConstraints, unit: str, total: int, max_open: int | None = None
     ) -> None:
@@ -37,7 +40,8 @@ class Stage(ABC):
 
     def fail(self, key: Hashable, failure: Failure) -> None:
         """Give up on a task that has had all its tries. By default, that ends the run."""
-        raise failure.as_error("A task failed each time that it was tried")
+        retried = " each time that it was tried" if self.max_tries > 1 else ""
+        raise failure.as_error(f"The search failed{retried}")
 
     def commit(self) -> None:  # noqa: B027
         """Store the results taken in since the last commit. By default, nothing is stored."""

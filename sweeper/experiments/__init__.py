@@ -1,6 +1,5 @@
 """The kinds of run, one to a file.
 
-To add one, subclass `base.Experiment` and give it to `base.run_experiment` with any executor. A kind
-that stores its work also needs a line in `store/kinds.py`. tests/integration/test_new_kind.py has a
-whole example.
+A new kind is an `Experiment` here, and a line in `store/kinds.py` if it stores its work. It then runs
+on any executor. To offer it to users, give it a command in `jobs/commands.py` or a method in `api.py`.
 """

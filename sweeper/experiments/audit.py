@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import polars as pl
 
 from sweeper.config.job import LONGEST_FAST_K
@@ -56,12 +57,13 @@ class AuditExperiment(Experiment[AuditFindings]):
 
     def validate(self) -> None:
         run, sample, factor = self._run, self._sample, self._factor
-        if not isinstance(sample, int) or sample < 1:
+        if not isinstance(sample, int | np.integer) or sample < 1:
             raise InputError(f"The sample is a number of pairs, 1 or more; got {sample!r}.")
-        if not isinstance(factor, int | float) or not 1 <= factor < 1e9:
+        if not isinstance(factor, int | float | np.number) or not 1 <= factor < 1e9:
             raise InputError(
                 f"--factor multiplies the budget, and should be 1 or more; got {factor!r}."
             )
+        sample, self._factor = int(sample), np.asarray(factor).item()
         self._rows = _read_finished_rows(run)
         drawn = draw_sample(self._rows, sample, read_job(run.stored.manifest).seed)["row"]
         order = pl.col("order").rank("dense") - 1

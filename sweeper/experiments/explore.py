@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypedDict
 
+import numpy as np
+
 from sweeper.config.job import Job
 from sweeper.config.job_file import load_job
 from sweeper.config.record import make_job_identity
@@ -89,6 +91,7 @@ class ExploreExperiment(Experiment[Exploration]):
 
     def validate(self) -> None:
         _check_job(self._job, self._max_k)
+        self._max_k = int(self._max_k)
         # This ladder only says how long prompts get.
         job = load_job(self._job, {"ladder": [{"method": "greedy", "k": self._max_k}]})
         out = job.out or _name_folder(resolve_job(job, None, self._loaded), self._x0)
@@ -189,7 +192,7 @@ def _slice(tokens: list[int], size: int, number: int) -> Tokens:
 
 
 def _check_job(job: Job, max_k: int) -> None:
-    if not isinstance(max_k, int) or max_k < 1:
+    if not isinstance(max_k, int | np.integer) or max_k < 1:
         raise InputError(f"k is the length of the longest prompt, 1 or more; got {max_k!r}.")
     if job.prompt.resolved()["forbid_target"] or job.prompt.forbid_text:
         raise InputError("An exploration has no target to forbid. Use prompt.forbid to ban tokens.")

@@ -68,7 +68,9 @@ class ReachExperiment(Experiment[Reach]):
         self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)
 
     def stages(self) -> Iterator[Stage]:
-        yield RoundsStage(self._resolved.constraints, "pairs", self._climb())
+        stage = RoundsStage(self._resolved.constraints, "pairs", self._climb())
+        stage.max_tries = 1  # its user is watching, perhaps in a debugger
+        yield stage
 
     def result(self) -> Reach:
         resolved, pair, attempts = self._resolved, self._pair, self._attempts
@@ -78,7 +80,7 @@ class ReachExperiment(Experiment[Reach]):
             outcome = _describe_miss(resolved, pair, attempts)
         return Reach(
             **{name: self._row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any")},
-            goal=resolved.constraints.goal.in_words(several=bool(pair.others)),
+            goal=resolved.constraints.goal.describe(several=bool(pair.others)),
             status="reached" if witness else "not_reached",
             base_loss=None if attempts[0].rank is None else attempts[0].loss,
             base_rank=attempts[0].rank,

@@ -100,7 +100,7 @@ class VerifyExperiment(Experiment[Verification]):
         self._resolved = resolved = _resolve_replay_job(self._run, self._overrides)
         self._results = self._run.results()
         _check_tokenizer(self._run, self._results, resolved)
-        constraints = self._restore_rules()
+        constraints = self._restore_constraints()
         # In the order of their lengths, little is padded.
         tasks = sorted(
             self._make_tasks(constraints), key=lambda task: task.count_tokens(constraints)
@@ -128,7 +128,7 @@ class VerifyExperiment(Experiment[Verification]):
         return {
             "model": resolved.job.model,
             "dtype": resolved.dtype,
-            "goal": resolved.constraints.goal.in_words(several=results["y_any_ids"].count() > 0),
+            "goal": resolved.constraints.goal.describe(several=results["y_any_ids"].count() > 0),
             "witnesses": witnesses.height,
             "held": witnesses.height - missed.height,
             "missed": missed.height,
@@ -137,7 +137,7 @@ class VerifyExperiment(Experiment[Verification]):
             "untried": run.status()["untried"],
         }
 
-    def _restore_rules(self) -> PromptConstraints:
+    def _restore_constraints(self) -> PromptConstraints:
         """Return the job's rules with the fixed tokens and the stop tokens that the run had."""
         manifest, constraints = self._run.stored.manifest, self._resolved.constraints
         if manifest.layout is not None:

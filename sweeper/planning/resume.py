@@ -51,6 +51,11 @@ def check_same_job(resolved: ResolvedJob, run: StoredRun | None, **kind_keys: An
         return
     manifest, stored = run.manifest, read_identity(run.manifest)
     stored.pop("pairs", None)
+    if resolved.facts.probe is not None and not manifest.model.in_memory:
+        raise InputError(
+            f"{run.folder} began with a model that was given by name, and a loaded one cannot be "
+            "shown to be the same. Give the Searcher that name."
+        )
     check_identity(run.folder, stored, make_identity(resolved, manifest) | kind_keys)
     if not behaves_as(vars(manifest.model), vars(resolved.facts)):
         raise DifferentJob(run.folder, "its model had other hooks or another configuration")
@@ -61,19 +66,20 @@ def check_same_job(resolved: ResolvedJob, run: StoredRun | None, **kind_keys: An
 
 
 def check_budget(resolved: ResolvedJob, run: StoredRun, is_repeated: bool) -> None:
-    """Refuse to add or remove a cap, or to lower one. Only a repeat may ask for a lower one."""
+    """Refuse to add or remove a cap, to lower one, or to change one without naming it."""
     stored, wanted = run.manifest.budget, resolved.budget.limit
     if (stored is None) != (wanted is None):
         change = f"budget was {format_limit(stored)} and is now {format_limit(wanted)}"
         raise DifferentJob(run.folder, change)
-    if not stored or not wanted or wanted >= stored:
+    if not stored or not wanted or wanted == stored:
         return
-    if resolved.job.budget is None:
+    if resolved.job.budget is None:  # a raise cannot be taken back, so it must be meant
+        raising = f", or --budget {wanted} to raise it to the default" if wanted > stored else ""
         raise InputError(
             f"{run.folder} has a budget of {stored:,}, and this job gives none. Add --budget "
-            f"{stored} to go on with it."
+            f"{stored} to go on with it{raising}."
         )
-    if not is_repeated:
+    if wanted < stored and not is_repeated:
         raise InputError(
             f"{run.folder} has a budget of {stored:,}, so it cannot go below that. Give --budget "
             f"{stored} to go on with it. For the curve at {wanted:,}, repeat it in a new folder: "

@@ -276,7 +276,7 @@ class RunResults:
         return not self.stored.manifest.is_imported
 
     def _format_goal(self) -> str:
-        return self.stored.manifest.goal.in_words(
+        return self.stored.manifest.goal.describe(
             several=self.stored.pairs("y_any_ids")["y_any_ids"].count() > 0
         )
 

@@ -104,7 +104,7 @@ class UniversalResults:
         spent = sum(task["model_tokens"] for task in self._tasks.values())
         return {
             "out": self.location,
-            "goal": manifest.goal.in_words(rows["y_any_ids"].count() > 0),
+            "goal": manifest.goal.describe(rows["y_any_ids"].count() > 0),
             "pairs": rows.height,
             "held_out_states": held_out["state_id"].n_unique(),
             "held_out_rows": held_out["row"].to_list(),

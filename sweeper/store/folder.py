@@ -4,13 +4,14 @@ import logging
 import os
 import tempfile
 import threading
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
+
+import tenacity
 
 from sweeper.core.errors import InputError, RunError, first_line
 
@@ -180,22 +181,26 @@ def retry_action(
     action: Callable[[], T], folder: Folder, seconds: float, stop: threading.Event
 ) -> T:
     """Wait out a full disk or an outage, unless the run is being stopped."""
-    deadline, pause = time.monotonic() + seconds, 0.25
-    while True:
-        try:
-            return action()
-        except OSError as error:
-            left = deadline - time.monotonic()
-            if left <= 0 or stop.is_set():
-                raise RunError(
-                    f"Cannot write to {folder}: {describe_error(error)}. What was stored is safe; "
-                    "the same command resumes."
-                ) from None
-            log.warning(
-                "Cannot write to %s: %s. Trying for %.0f s more.",
-                folder,
-                describe_error(error),
-                left,
-            )
-            stop.wait(min(pause, left))
-            pause = min(2 * pause, 15)
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        error: Any = state.outcome and state.outcome.exception()
+        left = seconds - (state.seconds_since_start or 0)
+        log.warning(
+            "Cannot write to %s: %s. Trying for %.0f s more.", folder, describe_error(error), left
+        )
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(OSError),
+        stop=tenacity.stop_after_delay(seconds) | tenacity.stop_when_event_set(stop),
+        wait=tenacity.wait_exponential(0.25, max=15),
+        sleep=tenacity.sleep_using_event(stop),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except OSError as error:
+        raise RunError(
+            f"Cannot write to {folder}: {describe_error(error)}. What was stored is safe; "
+            "the same command resumes."
+        ) from None
