@@ -5,21 +5,24 @@ VLLM_ENV ?= $(HOME)/.cache/reachability-sweeper/vllm-0.32.0
 BIN := $(VENV)/bin
 CHECK_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
-IN_PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: sweep test test-lengthy test-slow lint models vllm-env test-vllm gpu-check image-pins
+.PHONY: sweep test test-thorough test-e2e test-release lint models vllm-env test-vllm gpu-check image-pins
 
 sweep: $(VENV)/installed
 	$(BIN)/sweeper run --out $(OUT)
 
 test: $(VENV)/installed-dev
-	$(PYTEST) $(IN_PARALLEL) -m "not slow and not lengthy" $(ARGS)
+	$(PYTEST) $(IN_PARALLEL) -m "not thorough and not vllm" $(ARGS)
 
-test-lengthy: $(VENV)/installed-dev
-	$(PYTEST) $(IN_PARALLEL) -m lengthy $(ARGS)
+test-thorough: $(VENV)/installed-dev
+	$(PYTEST) $(IN_PARALLEL) -m "thorough and not vllm" $(ARGS)
 
-test-slow: $(VENV)/installed-dev
-	$(PYTEST) -m slow $(ARGS)
+test-e2e: $(VENV)/installed-dev
+	$(PYTEST) $(IN_PARALLEL) tests/e2e $(ARGS)
+
+test-release: $(VENV)/installed-dev test-vllm
+	$(PYTEST) -m "not vllm" tests/release $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -35,9 +38,9 @@ vllm-env:
 	scripts/vllm-cpu-env $(VLLM_ENV)
 
 # Names its files, because the others import packages that this environment lacks.
-test-vllm:
+test-vllm: vllm-env
 	. $(VLLM_ENV)/bin/activate && python -c 'import vllm' && \
-	  python -m pytest -m vllm tests/integration/test_vllm.py tests/integration/engines/test_contract.py $(ARGS)
+	  python -m pytest -m vllm tests/release/test_vllm.py tests/integration/engines $(ARGS)
 
 # Installs nothing: the Python needs only torch, transformers and pytest. It runs on a CPU too.
 gpu-check:

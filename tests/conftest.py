@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -19,10 +20,24 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that the workers end together."""
-    slow = ("test_cluster.py", "test_sweep.py", "test_command_line.py", "test_faults.py")
-    items.sort(key=lambda item: slow.index(item.path.name) if item.path.name in slow else len(slow))
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # The garbage collector would walk all that torch and transformers define, again and again.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Keeps each file on one worker, and all tests of the shared Ray on the same one."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "ray" if "shared_ray" in item.fixturenames else item.module.__name__
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,9 +52,9 @@ def tiny(tmp_path_factory):
     return models.save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def shared_ray():
-    """One quiet Ray for a module's sweeps, since starting it takes longer than they do."""
+    """The one quiet Ray of the integration tests. Every `RayExecutor` joins it."""
     from actors import cluster
 
     with pytest.MonkeyPatch.context() as patch:
@@ -72,8 +87,8 @@ def family():
 
 
 @pytest.fixture
-def cli(monkeypatch, capsys):
-    """Runs the command line in this process."""
+def ray_cli(monkeypatch, capsys):
+    """Runs the command line in this process. It joins the shared Ray, or starts a private one."""
     from jobs.cli import main
 
     def run(*arguments):
@@ -85,3 +100,23 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(code=ending.value.code or 0, out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def cli(ray_cli):
+    """Runs the command line in this process, with a `LocalExecutor` in place of Ray."""
+    from sweeper.execution.local import LocalExecutor
+
+    def run(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("actors.executor.RayExecutor", LocalExecutor)
+            return ray_cli(*arguments)
+
+    return run
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Figures are built but saved as empty files, since rendering takes most of a report's time."""
+    for name in ("downloads.render", "downloads.render_narrow", "figures.render"):
+        monkeypatch.setattr(f"sweeper.report.{name}", lambda *_: b"")

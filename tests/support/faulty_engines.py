@@ -79,6 +79,6 @@ def crashes_on_loading():
 
 
 if __name__ == "__main__":
-    from tests.support.sweeps import sweep_once
+    from tests.support.sweeps import sweep_on_ray
 
-    sweep_once(json.loads(sys.argv[1]), StandIn(tokens_per_second=float(sys.argv[2])))
+    sweep_on_ray(json.loads(sys.argv[1]), StandIn(tokens_per_second=float(sys.argv[2])))

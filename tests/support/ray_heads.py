@@ -6,12 +6,14 @@ import secrets
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub.constants import HF_HOME
 from ray.autoscaler._private.fake_multi_node import node_provider
 
 from actors.cluster import make_quiet_environment
+from sweeper import InputError, open_run
 from tests.support.helpers import free_port
 
 BIN = Path(sys.executable).parent
@@ -99,3 +101,20 @@ def start_autoscaling_head(
     }
     options = ("--num-cpus=0", "--include-dashboard=false", f"--autoscaling-config={file}")
     return start_head(family, home, *options, port=port, environment=environment)
+
+
+def drive(family, job, tokens_per_second, **options):
+    return family.start(
+        sys.executable,
+        "-m",
+        "tests.support.faulty_engines",
+        json.dumps(job),
+        tokens_per_second,
+        **options,
+    )
+
+
+def status_of(out):
+    with suppress(InputError):
+        return open_run(out).status()
+    return {"replicas": 0, "replicas_lost": 0}

@@ -1,12 +1,13 @@
-"""Many small sweeps on one pool of replicas, stopped where a test wants."""
+"""Many small sweeps on one executor, stopped where a test wants."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
 
 from actors.executor import RayExecutor
 from sweeper import RunError, open_run
+from sweeper.execution.local import LocalExecutor
 from sweeper.experiments.audit import AuditExperiment
 from sweeper.experiments.base import run_experiment
 from sweeper.experiments.stages import ClimbStage
@@ -32,15 +33,20 @@ def study(variants, executor):
     return run_experiment(StudyExperiment(variants), executor)
 
 
-def sweep_once(job, loader):
+def local_executor(stand_in=None):
+    """Runs in this process, on `stand_in` or else on the engine that the job names."""
+    return LocalExecutor(stand_in and (lambda: nullcontext(stand_in)))
+
+
+def sweep_on_ray(job, loader):
     with RayExecutor(loader) as executor:
         return sweep(make_request(job, {}), executor)
 
 
 @contextmanager
-def sweeping(loader=None):
+def sweeping(stand_in=None, make_executor=local_executor):
     """Gives `run(job or folder, out, stop_after attempts, **overrides)`."""
-    with RayExecutor(loader) as executor:
+    with make_executor(stand_in) as executor:
 
         def run(job, out=None, stop_after=None, **overrides):
             request = make_request(job, overrides | ({"out": out} if out else {}))
