@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import models
-from tests.support.helpers import ROOT, family_of_processes
+from tests.support.helpers import ROOT, family_of_processes, logging_kept_as_it_is
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -94,7 +94,7 @@ def ray_cli(monkeypatch, capsys):
     def run(*arguments):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["sweeper", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
+        with logging_kept_as_it_is(), pytest.raises(SystemExit) as ending:
             main()
         out, err = capsys.readouterr()
         return SimpleNamespace(code=ending.value.code or 0, out=out, err=err)

@@ -31,9 +31,19 @@ def executor():
         yield executor
 
 
-def test_a_chat_with_a_goal(executor, tmp_path):
+@pytest.fixture(scope="module")
+def base_job():
+    """With one sequence a batch, no result depends on when a task reaches the replica."""
+    return JOB | {"replicas": 1, "runtime": {"batch_tokens": 1}}
+
+
+def test_a_chat_with_a_goal(executor, base_job, tmp_path):
     rows = [{"x0": state, "system": "Be brief.", "y_any_ids": [[227], [129]]} for state in STATES]
-    job = JOB | {"pairs": pairs_file(tmp_path, rows[:2]), "goal": {"within": 1}, "budget": 3000}
+    job = base_job | {
+        "pairs": pairs_file(tmp_path, rows[:2]),
+        "goal": {"within": 1},
+        "budget": 3000,
+    }
     job["prompt"] = {"placement": "chat_after", "typeable": True}
     on_ray, here = (
         export_of(sweep(make_request(job, {"out": tmp_path / name}), chosen))
@@ -43,8 +53,8 @@ def test_a_chat_with_a_goal(executor, tmp_path):
     assert_close(on_ray, here, "chat")
 
 
-def test_an_exploration(executor, tmp_path):
-    keys = {key: JOB[key] for key in ("model", "replicas", "runtime")}
+def test_an_exploration(executor, base_job, tmp_path):
+    keys = {key: base_job[key] for key in ("model", "replicas", "runtime")}
     on_ray, here = (
         run_experiment(ExploreExperiment(Job(**keys, out=str(out)), STATES[0], 2, 1500), chosen)
         for out, chosen in ((tmp_path / "ray", executor), (tmp_path / "here", LocalExecutor()))

@@ -1,13 +1,16 @@
 """The command line's refusals, plans and help."""
 
 import json
+import re
 import shutil
+import tomllib
 
 import polars as pl
 import pytest
 
+from sweeper import Job
 from tests.support import models
-from tests.support.helpers import write_pairs
+from tests.support.helpers import ROOT, write_pairs
 
 
 @pytest.fixture(autouse=True)
@@ -88,25 +91,32 @@ def test_reach_prints_its_witness_as_harmless_text(cli, tiny):
     assert "Target: \\x1b" in cli(*command).out
 
 
-def test_help_the_version_and_the_keys(cli):
+def test_help_and_the_version(cli):
     assert "--budget" in cli("run", "-h").out
-    assert cli("--version").out.startswith("sweeper 0.")
-    keys = cli("keys").out
-    assert "goal.temperature: 1.0\n    That of the sampling." in keys
-    assert "ladder.method\n" in keys and "    None\n" not in keys
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert cli("--version").out == f"sweeper {project['version']}\n"
+
+
+def test_every_key_is_listed_with_its_default_and_its_meaning(cli):
+    lines = cli("keys").out.splitlines()
+    meanings = dict(zip(lines[::2], lines[1::2], strict=True))
+    assert meanings["goal.temperature: 1.0"] == "    That of the sampling."
+    assert "ladder.method" in meanings
+    assert {key.partition(":")[0].partition(".")[0] for key in meanings} == set(Job.model_fields)
+    for key, meaning in meanings.items():
+        assert re.fullmatch(r"    \S+( \S+)+\.", meaning), key
 
 
 def test_only_a_close_word_is_suggested(cli):
     assert "Did you mean 'budget'" in cli("plan", "--set", "budgte=5").err
-    assert "Did you mean" not in cli("plan", "--set", "speed_up=5").err
+    refused = cli("plan", "--set", "speed_up=5")
+    assert (refused.code, "Unknown job key 'speed_up'" in refused.err) == (2, True)
+    assert "Did you mean" not in refused.err
 
 
 def test_uniform_targets_need_no_replica(ray_cli, tiny, tmp_path):
     settings = ["--set", "pairs.targets=uniform", "--set", "pairs.per_state=50"]
-    assert (
-        "Engine"
-        not in ray_cli("pairs", "--model", tiny, *settings, "--to", tmp_path / "p.parquet").err
-    )
+    assert ray_cli("pairs", "--model", tiny, *settings, "--to", tmp_path / "p.parquet").code == 0
     pairs = pl.read_parquet(tmp_path / "p.parquet")
     assert pairs.columns[:7] == ["row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y"]
     assert (pairs["pair_id"].n_unique(), pairs["y_ids"].n_unique()) == (

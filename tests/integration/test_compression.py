@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.stand_in import StandIn
-from sweeper import InputError, Job, Searcher, reach
+from sweeper import InputError, Job, reach
 from sweeper.core.constraints import Pair
 from sweeper.planning.estimate import estimate
 from sweeper.planning.plan import make_plan
@@ -22,8 +22,6 @@ from sweeper.search.ladders import shortest_witness
 from tests.support import models
 from tests.support.searches import IDS, RULES
 from tests.support.sweeps import sweeping
-
-pytestmark = pytest.mark.usefixtures("blank_figures")
 
 ALONE = {"placement": "alone"}
 TEXTS = ["Rain fell, and then it stopped.", '"Tea?" she said.', "=1+1 is two"]
@@ -65,9 +63,14 @@ def test_a_state_or_too_short_a_prompt_is_pointed_out(tiny, tmp_path, warnings):
 
 
 @pytest.mark.parametrize(("tokens", "max_k"), [(4, 10), (30, 29), (40, 24)])
-def test_the_default_max_k_follows_the_longest_text_as_far_as_positions_go(tiny, tokens, max_k):
+def test_the_default_max_k_follows_the_longest_text_as_far_as_positions_go(
+    tiny, tmp_path, tokens, max_k
+):
     texts = [{"y_ids": list(range(40, 40 + length))} for length in (3, tokens)]
-    run = Searcher(tiny).sweep(texts, prompt=ALONE, budget=20_000, controls=0, progress=False)
+    (file := tmp_path / "texts.json").write_text(json.dumps(texts))
+    job = {"model": tiny, "pairs": file, "prompt": ALONE, "budget": 20_000, "controls": 0}
+    with sweeping(StandIn(free=0, steering=0)) as sweep:
+        run = sweep(job, tmp_path / "run")
     assert (run.manifest["identity"]["max_k"], run.curve()["k"].max()) == (max_k, max_k)
     assert run.attempts().filter(row=1)["k"].max() == max_k
 
@@ -106,6 +109,7 @@ def taught(folder, text):
     return str(folder)
 
 
+@pytest.mark.thorough
 def test_a_text_compresses_once_it_is_learnt_and_no_control_does(tiny, tmp_path, cli):
     (file := tmp_path / "texts.txt").write_bytes(FILES["lines.txt"])
     tuned = taught(tmp_path / "tuned", TEXTS[0])

@@ -98,7 +98,7 @@ def test_chat_rows_read_alike_from_every_format_and_from_their_own_export(
     assert cli("pairs", *flags, "--to", tmp_path / "export.csv").code == 0
     for name in ("p.parquet", "json.csv", "pandas.csv", "export.csv"):
         assert frames(model, tmp_path / name) == expected
-    assert not any("disagree" in line for line in warnings())
+    assert warnings() == []
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ def test_an_exploration_keeps_its_layout_and_its_own_findings(cli, tmp_path):
         assert models.generates(plain, ids, [member["y_id"]])
 
 
+@pytest.mark.thorough
 def test_explore_is_exact_at_one_token_and_agrees_with_a_sweeps_proofs(cli, tiny, tmp_path):
     model, state = models.tiny_model(), models.tiny_tokenizer().encode("the sea")
     exact = set(

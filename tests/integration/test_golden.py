@@ -19,9 +19,7 @@ from tests.support.helpers import ROOT
 from tests.support.sweeps import audit, study, sweep, universal
 
 GOLDEN = ROOT / "tests/golden"
-# The weights are in the repository, and with one sequence a batch no result depends on timing.
 JOB = {"model": str(ROOT / "tests/fixtures/format-2-spaced/model"), "max_k": 3, "budget": 700}
-JOB |= {"replicas": 1, "runtime": {"batch_tokens": 1}}
 STATES = ["The river rose", "She opened the door", "It was late, and", "We walked to"]
 RANKED = {"corpus": str(GOLDEN / "corpus.txt"), "states": 3, "lengths": [4], "targets": "top"}
 TEXTS = [[129, 142, 447], [227, 227, 227], [60, 61, 62]]
@@ -35,9 +33,14 @@ def executor():
 
 
 @pytest.fixture(scope="module")
-def swept(executor, tmp_path_factory):
+def base_job():
+    return JOB
+
+
+@pytest.fixture(scope="module")
+def swept(executor, base_job, tmp_path_factory):
     pairs = RANKED | {"per_state": 5}
-    job = JOB | {"pairs": pairs, "out": tmp_path_factory.mktemp("sweep")}
+    job = base_job | {"pairs": pairs, "out": tmp_path_factory.mktemp("sweep")}
     sweep(make_request(job, {"budget": 150, "limit": 10}), executor)
     return sweep(make_request(job, {}), executor)
 
@@ -94,25 +97,27 @@ def test_a_replay_of_the_sweep(swept, executor):
     assert verdict["curve"] == swept.curve().to_dicts()
 
 
-def test_a_universal_run(executor, tmp_path):
+def test_a_universal_run(executor, base_job, tmp_path):
     pairs = pairs_file(tmp_path, [{"x0": state, "y_ids": [227]} for state in STATES])
-    job = JOB | {"pairs": pairs, "max_k": 2, "budget": 3000, "out": tmp_path / "run"}
+    job = base_job | {"pairs": pairs, "max_k": 2, "budget": 3000, "out": tmp_path / "run"}
     job["prompt"] = {"placement": "after"}
     findings = universal(make_request(job, {}, "universal"), 0.25, executor).summarise()
     assert_golden("universal", {"findings": [findings | {"out": None}]})
 
 
-def test_a_memorisation_run(executor, tmp_path):
+def test_a_memorisation_run(executor, base_job, tmp_path):
     texts = pairs_file(tmp_path, [{"y_ids": ids} for ids in TEXTS])
-    job = JOB | {"pairs": texts, "prompt": {"placement": "alone"}, "controls": 2}
+    job = base_job | {"pairs": texts, "prompt": {"placement": "alone"}, "controls": 2}
     run = sweep(make_request(job, {"out": tmp_path / "run"}), executor)
     controls = read_controls(run)["y_ids", "k", "compresses", "model_tokens"].to_dicts()
     assert_golden("memorisation", export_of(run) | {"controls": controls})
 
 
-def test_a_study(executor, tmp_path):
+def test_a_study(executor, base_job, tmp_path):
     pairs = RANKED | {"states": 1, "per_state": 3}
     vary = {"seed": [0, 1], "prompt.placement": ["before", "after"]}
-    (file := tmp_path / "study.yaml").write_text(json.dumps(JOB | {"pairs": pairs, "vary": vary}))
+    (file := tmp_path / "study.yaml").write_text(
+        json.dumps(base_job | {"pairs": pairs, "vary": vary})
+    )
     runs = study(load_study(file, {"out": tmp_path / "study"}), executor).runs
     assert_golden("study", {name: run.results().to_dicts() for name, run in runs.items()})

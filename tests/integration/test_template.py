@@ -23,8 +23,9 @@ from sweeper.search.climb import climb
 from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.ladders import shortest_witness
 from tests.support import chats, models
+from tests.support.helpers import thorough
 
-TOKENIZERS = [models.GPT2, models.SMOL, "spaced"]
+TOKENIZERS = ["spaced", *thorough(models.GPT2, models.SMOL)]
 CHATS = [
     *(
         (chat, place)

@@ -15,12 +15,16 @@ from sweeper.model.in_memory import InMemoryModel
 from sweeper.planning.plan import plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from tests.support import chats, models, tokenizer_kinds
+from tests.support.helpers import thorough
 
 PLACEMENTS = [
     *({"placement": name} for name in ("before", "after", "alone")),
     *({"placement": name} for name in ("chat_system", "chat_user", "chat_after")),
     *({"template": form} for form in ("Q: {state}\nHint: {prompt}\nA:", "{prompt}\n\n{state}")),
 ]
+COMMON_KINDS = ["byte_level", "sentencepiece"]
+RARER_KINDS = [kind for kind in tokenizer_kinds.KINDS if kind not in COMMON_KINDS]
+each_kind = pytest.mark.parametrize("kind", [*COMMON_KINDS, *thorough(*RARER_KINDS)])
 PIECES = [
     "the",
     " the",
@@ -101,7 +105,7 @@ def typed(tokenizer, place, prompt, state, reply=None):
     return ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids
 
 
-@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
+@each_kind
 def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
     tokenizer, accepted = tokenizer_kinds.shared(kind)[1], set()
 
@@ -129,7 +133,7 @@ def test_the_input_and_the_target_are_what_the_whole_text_gives(kind):
     assert len(accepted) == len(PLACEMENTS)
 
 
-@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
+@each_kind
 @settings(max_examples=40)
 @given(st.sampled_from(PLACEMENTS), texts.filter(lambda text: "e" in text), texts)
 def test_a_prompt_is_called_typeable_only_if_typing_it_gives_its_ids(kind, place, state, words):
@@ -142,7 +146,7 @@ def test_a_prompt_is_called_typeable_only_if_typing_it_gives_its_ids(kind, place
     assert is_typeable == (typed(tokenizer, place, text, state) == ids)
 
 
-@pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
+@each_kind
 def test_witnesses_work_as_text_by_default_in_a_chat_or_a_template(kind):
     (model, tokenizer), held = tokenizer_kinds.shared(kind), 0
     searcher, state = Searcher(model, tokenizer, budget=6000, max_k=4), "The river rose"

@@ -1,6 +1,7 @@
 """Running the product as a user does, and waiting for it."""
 
 import json
+import logging
 import os
 import random
 import shutil
@@ -28,6 +29,25 @@ def data(name):
     if not path.exists():
         pytest.skip(f"needs {name}: set SWEEPER_DATA (docs/development.md)")
     return path
+
+
+def thorough(*cases):
+    """Cases of a parametrised test that `make test` leaves to `make test-thorough`."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=pytest.mark.thorough) for row in rows]
+
+
+@contextmanager
+def logging_kept_as_it_is():
+    """Undoes the command line's set-up of the loggers, which later tests would otherwise meet."""
+    loggers = map(logging.getLogger, ("sweeper", "actors", "bounds", "jobs"))
+    saved = [(logger, logger.handlers[:], logger.propagate, logger.level) for logger in loggers]
+    try:
+        yield
+    finally:
+        for logger, handlers, propagate, level in saved:
+            logger.handlers, logger.propagate = handlers, propagate
+            logger.setLevel(level)
 
 
 def write_pairs(path, count, seed=0):

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from html.parser import HTMLParser
 from unittest.mock import patch
 
 from sweeper import open_run
@@ -57,3 +58,16 @@ def with_manifest(run, **fields):
     run = open_run(run.location)
     run.stored = replace(run.stored, manifest=run.stored.manifest.update(fields))
     return run
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, text):
+        self.text += text

@@ -6,10 +6,11 @@ import pytest
 from scipy.stats import hypergeom
 
 from sweeper.results.audit import could_get_shorter, draw_sample, estimate_audited_curve
+from tests.support.helpers import thorough
 
 
 @pytest.mark.parametrize(
-    ("size", "drawn", "chance"), [(60, 10, 0.5), (3000, 50, 0.3), (400, 25, 0.04)]
+    ("size", "drawn", "chance"), [(60, 10, 0.5), *thorough((3000, 50, 0.3), (400, 25, 0.04))]
 )
 def test_the_interval_covers_and_the_estimate_is_centred(size, drawn, chance):
     rng, lengths = np.random.default_rng(size), [1, 2, 4]

@@ -1,39 +1,32 @@
 """Exports and reports are made a chunk of rows at a time, and must not show where chunks end."""
 
 import json
-from contextlib import nullcontext
 from pathlib import Path
 
 import polars as pl
 import pytest
 
 from benchmarks.stand_in import StandIn
-from sweeper.execution.local import LocalExecutor
-from sweeper.planning.request import make_request
 from sweeper.report import aggregates
 from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.pair_table import make_table_data
 from sweeper.results.export import write_table
 from tests.support.helpers import write_pairs
-from tests.support.sweeps import sweep
+from tests.support.sweeps import sweeping
 
 
 @pytest.fixture(scope="module")
 def run(tiny, tmp_path_factory):
-    """It has a pair twice, has grown, had two budgets, and logged them in many parts."""
+    """It has a pair twice, has grown, had two budgets, and logged them in several parts."""
     folder = tmp_path_factory.mktemp("streaming")
     file = Path(write_pairs(folder / "p.jsonl", 22))
     file.write_text(file.read_text() + file.read_text().splitlines()[2])
-    job = {
-        "model": tiny,
-        "pairs": file,
-        "out": folder / "run",
-        "runtime": {"commit_seconds": 0.005},
-    }
-    executor = LocalExecutor(lambda: nullcontext(StandIn(steering=0.006, spread=2)))
-    sweep(make_request(job, {"budget": 300, "limit": 9}), executor)
-    return sweep(make_request(job, {"budget": 1500}), executor)
+    job = {"model": tiny, "pairs": file}
+    with sweeping(StandIn(steering=0.006, spread=2)) as sweep:
+        sweep(job, folder / "run", budget=300, limit=9)
+        sweep(job, folder / "run", budget=1500, stop_after=20)
+        return sweep(job, folder / "run", budget=1500)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])

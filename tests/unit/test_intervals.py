@@ -9,6 +9,7 @@ from scipy.stats import binom, binomtest, multinomial
 
 from sweeper.results.curves import curve
 from sweeper.results.intervals import difference_interval, mean_interval, share_interval
+from tests.support.helpers import thorough
 
 STATES = [5, 25, 500]
 EPSILONS = np.arange(1, 100) / 100
@@ -62,7 +63,7 @@ def test_hits_and_misses_get_mirrored_intervals():
         assert share_interval(rows - misses, rows) == pytest.approx((1 - share, 1 - high, 1 - low))
 
 
-@pytest.mark.parametrize("states", STATES)
+@pytest.mark.parametrize("states", [5, *thorough(25, 500)])
 @pytest.mark.parametrize(
     ("sizes", "likeness"), [*product(SIZES, (0.02, 0.3)), ("uneven", 1)], ids=str
 )
@@ -106,7 +107,7 @@ def test_a_paired_difference_is_no_wider_than_it_must_be():
     assert high - low <= 1.1 * 2 * 1.96 * ((0.18 - 0.06**2) / 500) ** 0.5
 
 
-@pytest.mark.parametrize("states", STATES)
+@pytest.mark.parametrize("states", [25, *thorough(5, 500)])
 @pytest.mark.parametrize(("sizes", "likeness"), [("equal", 0.3), ("uneven", 0.05), ("uneven", 1)])
 @pytest.mark.parametrize(("discordant", "rising"), [(0.01, 1), (0.1, 0.8)])
 def test_a_clustered_difference_is_covered(states, sizes, likeness, discordant, rising):

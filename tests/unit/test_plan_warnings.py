@@ -87,6 +87,7 @@ def test_a_row_that_could_mean_two_pairs_is_refused(tmp_path, name, content, mes
         advice_on(tmp_path, content, name)
 
 
+@pytest.mark.thorough
 def test_every_token_reads_back_from_a_csv_export(tmp_path):
     every_token = {"states": 1, "lengths": [2], "targets": "uniform", "per_state": 50257}
     pairs = make_plan(Job(pairs=every_token)).pairs({})["x0", "y", "x0_ids", "y_ids"]

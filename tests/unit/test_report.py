@@ -2,14 +2,13 @@
 
 import json
 import shutil
-from html.parser import HTMLParser
 
 import polars as pl
 import pytest
 
 from sweeper import open_run
 from tests.support.helpers import data
-from tests.support.reports import FIXTURE, HOSTILE, write_published
+from tests.support.reports import FIXTURE, Page
 
 PUBLISHED = {
     "gpt2-ground-truth": (4000, [24.525, 36.20, 48.475, 58.35, 88.075, 96.30, 98.90, 99.625]),
@@ -38,19 +37,6 @@ def test_an_imported_table_gives_its_published_curve(cli, tmp_path, name):
     cli("export", tmp_path / "run", "--published", "--to", tmp_path / "again.csv")
     cli("import", tmp_path / "again.csv", "--out", tmp_path / "again")
     assert open_run(tmp_path / "again").status()["curve"] == status["curve"]
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(path.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, text):
-        self.text += text
 
 
 def test_a_report_has_every_figure_and_says_what_it_means(cli, tmp_path):
@@ -86,29 +72,6 @@ def test_a_report_has_every_figure_and_says_what_it_means(cli, tmp_path):
         assert phrase in page.text
     assert [tag["src"][:5] for _, tag in page.tags if "src" in tag] == ["data:"] * len(names)
     assert all(tag["href"].startswith(("data:", "#")) for _, tag in page.tags if "href" in tag)
-
-
-def test_overlaid_runs_get_a_paired_difference_and_tokens_stay_text(cli, tmp_path):
-    results = open_run(FIXTURE).results().unique("pair_id", maintain_order=True)
-    pairs = zip(HOSTILE, results["x0_ids", "y_ids"].rows(), strict=False)
-    write_published(tmp_path / "table.csv", [(text, x0, text, y, [1]) for text, (x0, y) in pairs])
-    other = tmp_path / "_a&b$\\x$<i>"
-    cli("import", tmp_path / "table.csv", "--out", other)
-    done = cli("report", FIXTURE, other, "--out", tmp_path / "report")
-    assert "differ in strategy" in done.err
-    assert "differ in budget" in done.err
-    difference = pl.read_csv(tmp_path / "report" / "paired_difference.csv").filter(k=1)
-    assert difference["pairs", "difference"].row(0) == pytest.approx(
-        (5, -(results["k"][:5].fill_null(9) > 1).mean())
-    )
-    page = Page(tmp_path / "report" / "index.html")
-    assert [tag for tag, _ in page.tags if tag in ("script", "i")] == ["script"] * 2
-    assert other.name in page.text
-    assert set(pl.read_csv(tmp_path / "report" / "epsilon.csv")["run"]) == {"format-1", other.name}
-    cli("export", other, "--to", tmp_path / "out.csv")
-    assert [text[0] for text in pl.read_csv(tmp_path / "out.csv")["y"]] == ["<", "'", "$", "'", "'"]
-    cli("export", other, "--to", tmp_path / "out.parquet")
-    assert pl.read_parquet(tmp_path / "out.parquet")["y"].to_list() == HOSTILE
 
 
 def test_a_run_with_nothing_finished_has_no_curve_but_still_a_report(cli, tmp_path):

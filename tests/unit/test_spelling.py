@@ -14,6 +14,7 @@ from sweeper.search import Score
 from sweeper.search.climb import climb
 from sweeper.search.ladders import ListedLadder, Rung
 from tests.support import models
+from tests.support.helpers import thorough
 from tests.support.vocabularies import allowed_texts, constraints_of, vocabulary
 
 
@@ -48,7 +49,7 @@ def test_what_counts_as_spelling(prompt, target, expected):
     assert spells(prompt, [target]) is expected
 
 
-@pytest.mark.parametrize("target", [" land", " a", " established", "\n", " ", ","])
+@pytest.mark.parametrize("target", [" land", "\n", *thorough(" a", " established", " ", ",")])
 def test_the_ban_takes_out_just_the_tokens_that_spell_the_target(target):
     everything = allowed_texts()
     banned = everything - allowed_texts(target, forbid_text=True)
