@@ -19,7 +19,7 @@ from sweeper.planning.request import make_request
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.store.task_log import TaskLog
 from tests.support import models
-from tests.support.helpers import write_pairs
+from tests.support.helpers import thorough, write_pairs
 from tests.support.sweeps import files_of, sweep
 
 STATES = [[token, token + 1, token + 2] for token in range(60, 70)]
@@ -70,7 +70,7 @@ def steerable(tmp_path_factory):
     return models.save_steerable(tmp_path_factory.mktemp("steerable"), [40, 41, 42, 43, 44, 45])
 
 
-@pytest.fixture(params=["named", "loaded"])
+@pytest.fixture(params=["loaded", *thorough("named")])
 def make_searcher(request):
     def make(folder, **job):
         if request.param == "named":

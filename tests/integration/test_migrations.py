@@ -7,6 +7,7 @@ import textwrap
 import polars as pl
 import pytest
 
+from benchmarks.stand_in import StandIn
 from sweeper import InputError, Searcher, open_run
 from sweeper.config.job import Job
 from sweeper.model.fingerprint import hash_folder, model_files
@@ -18,7 +19,7 @@ from sweeper.store.folder import open_folder
 from sweeper.store.migrations import hash_samples
 from sweeper.store.study import read_members
 from tests.support import chats, models, tokenizer_kinds
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, thorough
 from tests.support.sweeps import attempts_of, files_of, sweeping
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -33,7 +34,7 @@ JOBS = {
 
 @pytest.fixture(scope="module")
 def run():
-    with sweeping() as run:
+    with sweeping(StandIn()) as run:
         yield run
 
 
@@ -68,8 +69,15 @@ def test_it_exports_as_it_did(name, folders, cli):
     assert files_of(folders / name) == before
 
 
-@pytest.mark.parametrize("name", JOBS)
-@pytest.mark.parametrize("by", ["job", "folder"])
+@pytest.mark.parametrize(
+    ("name", "by"),
+    [
+        *((name, "folder") for name in JOBS),
+        ("indented", "job"),
+        ("chat", "job"),
+        *thorough(("plain", "job")),
+    ],
+)
 def test_it_resumes_with_the_settings_and_ids_that_it_had(name, by, folders, run):
     before = unfinished(folders / name)
     after = sweep(name) if by == "job" else run(name, model="./model")
@@ -161,6 +169,7 @@ def test_a_run_whose_corpus_was_joined_unasked_still_grows(tiny, folders):
     assert after.manifest["job"]["pairs"]["wrapped"] is True
 
 
+@pytest.mark.thorough
 def test_a_study_an_exploration_and_a_universal_search_go_on(folders, cli):
     runs = sorted(path.name for path in (folders / "study").glob("model=*"))
     assert cli("study", "study.yaml", "--out", "study", "--replicas", 1).code == 0

@@ -13,6 +13,7 @@ from sweeper.model import decoding
 from sweeper.model.pretrained import inspect_model, load_model
 from sweeper.model.source import ModelSource
 from sweeper.planning.resolved_job import resolve_job
+from sweeper.planning.resume import make_identity
 from tests.support import models
 
 STATE, TARGET = [40, 41, 42], [77]
@@ -150,7 +151,7 @@ def test_new_rows_that_are_in_no_file_are_refused(tmp_path, tied, options):
 
 def test_the_adapter_and_its_base_both_belong_to_the_identity(base, tmp_path):
     def identity():
-        return resolve_job(Job(model=str(tmp_path / "adapter"))).identity(None)["model"]
+        return make_identity(resolve_job(Job(model=str(tmp_path / "adapter"))), None)["model"]
 
     adapted(base, tmp_path / "adapter")
     seen = [identity(), identity()]

@@ -5,6 +5,7 @@ import pytest
 from sweeper import InputError, Job, reach
 from sweeper.planning.resolved_job import resolve_job
 from tests.support import models
+from tests.support.helpers import thorough
 from tests.support.vocabularies import allowed_texts, constraints_of, vocabulary
 
 
@@ -34,7 +35,7 @@ def test_a_chat_has_its_bos_once():
     assert not {0, 1, 2} & set(chat.alphabet.ids)
 
 
-@pytest.mark.parametrize("strategy", ["fast", "paper"])
+@pytest.mark.parametrize("strategy", ["fast", *thorough("paper")])
 @pytest.mark.parametrize(
     ("prompt", "pieces"),
     [

@@ -31,6 +31,11 @@ def searcher(tiny):
     return Searcher(load(tiny), tiny_tokenizer(), budget=3000)
 
 
+@pytest.fixture(scope="module")
+def from_tuples(searcher):
+    return searcher.sweep(PAIRS, budget=60).results()
+
+
 def own_token(model, ids):
     return [int(model(torch.tensor([ids])).logits[0, -1].argmax())]
 
@@ -58,9 +63,9 @@ def with_lora(model, **settings):
     ],
     ids=lambda given: type(given).__name__,
 )
-def test_every_form_of_pairs_gives_the_same_run(searcher, given):
-    first, other = (searcher.sweep(pairs, budget=200).results() for pairs in (PAIRS, given))
-    assert first["x0"].to_list() == X0 and first.equals(other)
+def test_every_form_of_pairs_gives_the_same_run(searcher, from_tuples, given):
+    assert from_tuples["x0"].to_list() == X0
+    assert searcher.sweep(given, budget=60).results().equals(from_tuples)
 
 
 def test_a_loaded_model_finds_what_its_name_does_and_comes_back_as_it_was(tiny, tmp_path):

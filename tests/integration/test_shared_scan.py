@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from benchmarks.stand_in import StandIn
+from tests.support.helpers import thorough
 from tests.support.sweeps import sweeping
 
 STATES, TARGETS = ([40, 41, 42], [50, 51, 52, 53]), 12
@@ -21,21 +22,23 @@ def job(tiny, tmp_path):
     return {"model": tiny, "pairs": tmp_path / "p.parquet", "ladder": LADDER, "replicas": 1}
 
 
-def test_sharing_changes_no_choice_and_charges_one_scan_a_state(job, tmp_path, monkeypatch):
-    prompts = [{}, {"forbid_target": True, "typeable": True}, {"placement": "after"}]
+@pytest.mark.parametrize(
+    "prompt",
+    [{}, *thorough({"forbid_target": True, "typeable": True}, {"placement": "after"})],
+    ids=str,
+)
+def test_sharing_changes_no_choice_and_charges_one_scan_a_state(job, tmp_path, monkeypatch, prompt):
     with sweeping() as run:
-        shared = [run(job, tmp_path / f"shared{i}", prompt=p) for i, p in enumerate(prompts)]
+        shared = run(job, tmp_path / "shared", prompt=prompt).attempts()
         monkeypatch.setattr("sweeper.experiments.stages.starts_with_a_scan", lambda *_: False)
-        alone = [run(job, tmp_path / f"alone{i}", prompt=p) for i, p in enumerate(prompts)]
-    for together, other in zip(shared, alone, strict=True):
-        assert together.attempts().select(SAME).equals(other.attempts().select(SAME))
-        assert together.attempts()["loss"].to_list() == pytest.approx(
-            other.attempts()["loss"], abs=1e-4
-        )
-    scans = shared[0].attempts().filter(pl.col("k") == 1, pl.col("row") < 2 * TARGETS)
-    for index, state in enumerate(STATES):
-        of_state = scans.filter(pl.col("row") % 2 == index)
-        assert of_state["model_tokens"].sum() == (300 + of_state.height) * (len(state) + 1)
+        alone = run(job, tmp_path / "alone", prompt=prompt).attempts()
+    assert shared.select(SAME).equals(alone.select(SAME))
+    assert shared["loss"].to_list() == pytest.approx(alone["loss"], abs=1e-4)
+    if not prompt:
+        scans = shared.filter(pl.col("k") == 1, pl.col("row") < 2 * TARGETS)
+        for index, state in enumerate(STATES):
+            of_state = scans.filter(pl.col("row") % 2 == index)
+            assert of_state["model_tokens"].sum() == (300 + of_state.height) * (len(state) + 1)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from sweeper import open_run
-from tests.support.helpers import data
+from tests.support.helpers import data, thorough
 from tests.support.reports import FIXTURE, Page
 
 PUBLISHED = {
@@ -21,7 +21,9 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", ["falcon-7b-top75", *thorough(*sorted(PUBLISHED.keys() - {"falcon-7b-top75"}))]
+)
 def test_an_imported_table_gives_its_published_curve(cli, tmp_path, name):
     assert cli("import", data(f"magic-words/{name}.csv"), "--out", tmp_path / "run").code == 0
     status = json.loads(cli("status", tmp_path / "run", "--json").out)
