@@ -9,7 +9,7 @@ from actors.pool import Pool
 from benchmarks.stand_in import StandIn
 from sweeper import InputError, RunError, open_run
 from tests.support import faulty_engines
-from tests.support.helpers import write_pairs
+from tests.support.helpers import thorough, write_pairs
 from tests.support.sweeps import sweep_on_ray
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -38,7 +38,7 @@ def poisoned(undisturbed, tmp_path, harm):
 
 
 @pytest.mark.parametrize(
-    ("harm", "error"), [("exit", "killed its replica"), ("raise", "device-side assert")]
+    ("harm", "error"), [("exit", "killed its replica"), *thorough(("raise", "device-side assert"))]
 )
 def test_a_pair_that_kills_replicas_fails_alone_and_can_be_retried(
     job, undisturbed, tmp_path, harm, error
@@ -55,6 +55,7 @@ def test_a_pair_that_kills_replicas_fails_alone_and_can_be_retried(
     assert run(job, tmp_path / "run", engine, retry_failed=True).results().equals(undisturbed)
 
 
+@pytest.mark.thorough
 def test_preemption_never_counts_against_a_pair(job, undisturbed, tmp_path, monkeypatch):
     losses = []
 
@@ -113,7 +114,7 @@ def test_a_hung_replica_is_replaced(job, undisturbed, tmp_path):
     ("loader", "error"),
     [
         (faulty_engines.cannot_load, "OSError: the weights are torn"),
-        (faulty_engines.crashes_on_loading, ""),
+        *thorough((faulty_engines.crashes_on_loading, "")),
     ],
 )
 def test_a_model_that_cannot_load_stops_the_run(job, tmp_path, loader, error):
