@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.privacy import is_local
-from sweeper.engines.packed.layer_patches import patch_attributes
+from sweeper.engines.patching import patch_attributes
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def explain_disk_error(error: BaseException) -> str | None:
             where = f" at {path}" if (path := getattr(cause, "filename", None)) else ""
             if number in _FULL_DISK:
                 return (
-                    f"the disk is full{where} ({why}). Free some space, or set HF_HOME to another."
+                    f"the disk is full{where} ({why}). Free some space, or set HF_HUB_CACHE to another."
                 )
             return f"the disk cannot be read or written{where} ({why})."
     return None
