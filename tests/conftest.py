@@ -118,5 +118,4 @@ def cli(ray_cli):
 @pytest.fixture
 def blank_figures(monkeypatch):
     """Figures are built but saved as empty files, since rendering takes most of a report's time."""
-    for name in ("downloads.render", "downloads.render_narrow", "figures.render"):
-        monkeypatch.setattr(f"sweeper.report.{name}", lambda *_: b"")
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

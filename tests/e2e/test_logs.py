@@ -51,7 +51,6 @@ Path(sys.argv[2]).write_text(json.dumps([workers, sizes]))
 """
 
 
-@pytest.mark.lengthy
 @pytest.mark.parametrize("is_private", [True, False], ids=["private", "cluster"])
 def test_logs_stop_growing_with_kills(is_private, tmp_path, family):
     small = {"RAY_ROTATION_MAX_BYTES": str(ROTATE_BYTES)}

@@ -1,6 +1,7 @@
-"""A long run whose replicas and drivers are killed at random."""
+"""Long runs whose replicas and drivers are killed at random."""
 
 import random
+import re
 import subprocess
 import time
 from contextlib import suppress
@@ -8,6 +9,8 @@ from contextlib import suppress
 import psutil
 
 from sweeper import open_run
+from tests.e2e.test_benchmarks import run_benchmark
+from tests.integration.test_benchmarks import parse_table
 from tests.support.helpers import stored_attempts, wait_for, write_pairs
 from tests.support.ray_heads import drive, start_head
 
@@ -50,3 +53,9 @@ def test_fifty_random_kills_change_nothing(tiny, tmp_path, family):
     assert stored_attempts(wild) > 0
     assert drive(family, job, 0).wait() == 0
     assert open_run(wild).results().equals(open_run(calm).results())
+
+
+def test_the_soak_kills_replicas_and_ends_on_time(family):
+    printed = run_benchmark(family, "scale", "soak", "--minutes", 0.5, "--kill-seconds", 5)
+    assert int(list(parse_table(printed).values())[-1]["kills"]) > 0
+    assert re.search(r"pairs, [\d,]+ attempts, 0 failed", printed)

@@ -38,7 +38,6 @@ def look(context):
 """
 
 
-@pytest.mark.slow
 def test_each_node_has_its_own_folder_a_token_and_the_users_login(tiny, tmp_path, family):
     if not shutil.which("slurmctld") or subprocess.run([LOOPBACK, "true"]).returncode:
         pytest.skip("needs Slurm, munge and root (docs/development.md)")
