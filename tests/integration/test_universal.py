@@ -87,7 +87,7 @@ def test_held_out_pairs_have_no_say_in_the_prompt_or_its_bans(model, search, tmp
 
 def test_a_held_out_pair_is_not_reached_by_a_prompt_that_it_bans(model, search, tmp_path):
     keys = {"prompt": {"forbid_target": True, "allow": [41], "placement": "after"}}
-    job = job_for(model, tmp_path / "p.jsonl", goal={"avoid": True}, max_k=1, **keys)
+    job = job_for(model, tmp_path / "p.jsonl", goal={"avoid": True}, max_k=1, budget=300, **keys)
     held_out = search(job, tmp_path / "first")["held_out_rows"]
     job_for(model, tmp_path / "p.jsonl", [41 if row in held_out else 40 for row in range(20)])
     unprompted, prompted = search(job, tmp_path / "second")["prompts"]

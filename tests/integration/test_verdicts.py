@@ -19,6 +19,7 @@ from sweeper.search.ladders import PAPER, ListedLadder
 from sweeper.search.pair_requests import PairRequest, Verify
 from tests.integration.engines.test_hooks import HOOKS, LAST, after, generated, only_when
 from tests.support import models
+from tests.support.helpers import thorough
 from tests.support.searches import FAST, RULES, STATE, attempts_of
 
 STATES = np.random.default_rng(0).integers(1, 300, size=(60, 6)).tolist()
@@ -41,7 +42,7 @@ def reached_in_generate(model, searcher):
     return results["k"].count()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, *thorough(torch.bfloat16)], ids=str)
 def test_a_hook_added_between_calls_is_searched_with_and_its_witnesses_hold(dtype):
     model = models.tiny_model("llama").to(dtype)
     searcher = Searcher(model, models.tiny_tokenizer(), min_margin=1e-4)
