@@ -51,7 +51,9 @@ def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
     models.assert_witnesses_hold(models.load(other), results)
 
 
-def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(tmp_path, ray_cli, monkeypatch):
+def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(
+    tmp_path, ray_cli, cli, monkeypatch
+):
     home = save_models(tmp_path)
     starts, init = [], ray.init
     monkeypatch.setattr(ray, "init", lambda **keys: starts.append(init(**keys)))
@@ -71,11 +73,11 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(tmp_path, ra
     spread = pl.read_csv(out / "report/study_over_seeds.csv").filter(model="small")
     assert spread["mean_k_sd"][0] == pytest.approx(table.filter(model="small")["mean_k"].std())
     assert {"study_by_model.pdf", "epsilon_by_bits.png"} <= {p.name for p in out.glob("report/*")}
-    states = json.loads(ray_cli("status", out, "--json").out)["runs"]
+    states = json.loads(cli("status", out, "--json").out)["runs"]
     assert [bool(run["error"]) for run in states] == [False, True, False] * 2
-    assert "not started" not in ray_cli("status", out).out
+    assert "not started" not in cli("status", out).out
     for command in (("run", out), ("run", "--out", out), ("export", out, "--to", home / "x.csv")):
-        assert "holds a study" in ray_cli(*command).err
+        assert "holds a study" in cli(*command).err
 
     small, large = (ReportedRun(m, open_run(out / f"seed=0,model={m}")) for m in ("small", "large"))
     assert small.rows["y_ids"].to_list() != large.rows["y_ids"].to_list()
@@ -86,7 +88,7 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(tmp_path, ra
 
     before = files_of(out / "seed=0,model=small/attempts")
     vary = {"model": ["small"], "seed": [0], "pairs": {"unit": ["word", "token"]}}
-    assert ray_cli("study", written(home, vary), "--out", out, "--k", 1).code == 0
+    assert cli("study", written(home, vary), "--out", out, "--k", 1).code == 0
     assert files_of(out / "seed=0,model=small/attempts") == before
     table = pl.read_csv(out / "report/study.csv")
     assert table["run"].to_list() == ["seed=0,model=small", "model=small,seed=0,pairs.unit=token"]

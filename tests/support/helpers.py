@@ -67,7 +67,7 @@ def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.1)
+        time.sleep(0.5)  # reading a run is costly, and would starve what is waited for
     return result
 
 
