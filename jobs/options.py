@@ -90,6 +90,7 @@ def add_job_flags(
     *names: str, make: Callable[[Mapping[str, Any]], Any] | None = None
 ) -> Callable[[Command], Command]:
     """Give a command these flags, and hand it the job that they make as its first argument."""
+    # Not cyclopts, which takes a typed model: it reads `--k 1.5` as 2, and `--x0 -h` as a call for help.
 
     def decorate(command: Command) -> Command:
         def with_flags(**given: Any) -> None:
@@ -115,7 +116,7 @@ def add_job_flags(
 
 def collect_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the job keys that a command's parameters set."""
-    from sweeper.config.yaml_parser import parse_yaml
+    from sweeper.config.job_file import parse_yaml
 
     keys = {
         _KEYS.get(name, name): value

@@ -1,6 +1,7 @@
-"""Whether a job may go on with a stored run, and what it adds: more pairs, or another budget."""
+"""Whether a job may go on with a stored run, and what it adds: more pairs, or a larger budget."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -8,21 +9,22 @@ import polars as pl
 
 from sweeper.config.record import make_job_identity, make_job_record, read_identity
 from sweeper.core.errors import InputError
-from sweeper.data.pair_frame import FRAME_COLUMNS
+from sweeper.data.pair_frame import FRAME_COLUMNS, PAIR_FIELDS
 from sweeper.model.fingerprint import behaves_as
 from sweeper.model.source import shorten_fingerprint
-from sweeper.planning.plan import Plan
+from sweeper.planning.plan import Plan, plan_from_folder, plan_from_source
 from sweeper.planning.resolved_job import ResolvedJob
-from sweeper.planning.stored_model import has_revision
-from sweeper.store.budget import Budget, BudgetSchedule, format_limit
-from sweeper.store.completion import Completion
-from sweeper.store.manifest import DifferentJob, Manifest, check_identity
+from sweeper.planning.sources import has_revision
+from sweeper.store import migrations
+from sweeper.store.budget import format_limit
+from sweeper.store.manifest import ENCODING_VERSION, DifferentJob, Manifest, check_identity
 from sweeper.store.reader import StoredRun
-from sweeper.store.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 _INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
+
+_OTHER_TEMPLATE = "its template's fixed tokens or markers are not those that a new run has"
 
 
 def make_identity(resolved: ResolvedJob, stored: Manifest | None) -> dict[str, Any]:
@@ -58,47 +60,25 @@ def check_same_job(resolved: ResolvedJob, run: StoredRun | None, **kind_keys: An
         raise DifferentJob(run.folder, "its input had other start tokens")
 
 
-def check_budget(resolved: ResolvedJob, run: StoredRun) -> None:
-    """Refuse to add or remove a cap, and to lower one that the job does not mention."""
+def check_budget(resolved: ResolvedJob, run: StoredRun, is_repeated: bool) -> None:
+    """Refuse to add or remove a cap, or to lower one. Only a repeat may ask for a lower one."""
     stored, wanted = run.manifest.budget, resolved.budget.limit
     if (stored is None) != (wanted is None):
         change = f"budget was {format_limit(stored)} and is now {format_limit(wanted)}"
         raise DifferentJob(run.folder, change)
-    if stored and wanted and wanted < stored and resolved.job.budget is None:
+    if not stored or not wanted or wanted >= stored:
+        return
+    if resolved.job.budget is None:
         raise InputError(
             f"{run.folder} has a budget of {stored:,}, and this job gives none. Add --budget "
-            f"{stored} to go on with it, or --budget {wanted} to lower it to the default."
+            f"{stored} to go on with it."
         )
-
-
-def plan_extension(
-    run: StoredRun, budget: Budget, to_repeat: BudgetSchedule | None = None
-) -> dict[str, Any]:
-    """Return the manifest's new `budgets`, and as `extends` the curve to show until they are finished.
-
-    A raise that is not finished can be taken back. A finished budget cannot, nor can the first.
-    """
-    old, shown = run.manifest.schedule, Completion(Snapshot(run)).shown
-    new = to_repeat or old.end_at(budget)
-    shared = old.count_shared_levels(new)
-    least = shown.extent.levels if shown.is_finished else 1
-    if shared < least:
-        has = "has finished at" if shown.is_finished else "began with"
+    if not is_repeated:
         raise InputError(
-            f"{run.folder} {has} a budget of {old.limits[least - 1]:,}, so it cannot go below that. "
-            f"For the curve at {budget.limit:,}: sweeper run {run.folder} --budget {budget.limit} "
-            "--out OTHER"
+            f"{run.folder} has a budget of {stored:,}, so it cannot go below that. Give --budget "
+            f"{stored} to go on with it. For the curve at {wanted:,}, repeat it in a new folder: "
+            f"sweeper run {run.folder} --budget {wanted} --out OTHER"
         )
-    if shared < len(old.levels):
-        log.warning(
-            "The budget was %s and is now %s. So that every pair has the same, what was searched "
-            "under %s no longer counts.",
-            old.format_limits(),
-            new.format_limits(),
-            format_limit(old.limits[-1]),
-        )
-    kept = replace(shown.extent, levels=min(shown.extent.levels, shared))
-    return {"budgets": new.limits, "extends": kept}
 
 
 def find_changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:
@@ -161,4 +141,108 @@ def number_added_rows(run: StoredRun, pairs: pl.DataFrame) -> pl.DataFrame:
             order=pl.coalesce("order", new).cast(pl.UInt32),
             growth=pl.col("growth").fill_null(run.manifest.growth + 1),
         )
+    )
+
+
+def plan_from_run(
+    resolved: ResolvedJob,
+    run: StoredRun,
+    reads_source: bool,
+    is_repeated: bool,
+    records: Sequence[Any] | None = None,
+) -> tuple[Plan, int]:
+    """Plan a job that goes on from a run. Also returns the version of the plan's encoding."""
+    version = run.manifest.encoding
+    may_stay = migrations.was_encoded_whole(run.manifest) and not is_repeated
+    if not reads_source:
+        if version < ENCODING_VERSION and not may_stay:
+            _check_ids(resolved, run)
+        return plan_from_folder(resolved, run), version if may_stay else ENCODING_VERSION
+    try:
+        plan = plan_from_source(resolved, run.manifest, records)
+    except InputError as error:
+        if version < ENCODING_VERSION and may_stay:
+            hint = f"To go on with the pairs as they are stored: sweeper run {run.folder}"
+            raise InputError(f"{error} {hint}") from None
+        raise
+    if version == ENCODING_VERSION or not (difference := _find_other_ids(plan, run)):
+        return plan, ENCODING_VERSION
+    if not may_stay or plan.pair_count != run.pairs("row").height:
+        raise _make_encoding_refusal(run, difference)
+    log.warning(
+        "%s goes on with the ids that it began with, though %s. For the ids that typing gives, "
+        "start a new run.",
+        run.folder,
+        difference,
+    )
+    return plan_from_folder(resolved, run), version
+
+
+def check_input_of_exploration(resolved: ResolvedJob, run: StoredRun) -> None:
+    """Refuse an old exploration whose input may have had other ids."""
+    # It stores no input, so one that was put together from pieces cannot be compared.
+    if not migrations.was_encoded_whole(run.manifest) and not resolved.template.is_plain:
+        raise _make_encoding_refusal(run, "each piece of its template was encoded by itself")
+
+
+def _check_ids(resolved: ResolvedJob, run: StoredRun) -> None:
+    if resolved.template.chat:
+        resolved.template.chat.validate()
+    if not resolved.template.is_current():
+        raise _make_encoding_refusal(run, _OTHER_TEMPLATE)
+    if not _is_in_doubt(resolved, run):
+        return
+    try:
+        plan = plan_from_source(resolved, run.manifest)
+        if not (difference := _find_other_ids(plan, run)):
+            keep_stored_rows(plan, run)
+            return
+    except InputError as error:
+        raise InputError(
+            f"{run.folder} was encoded by an earlier release, and only the source of its pairs can "
+            f"show that today's encoding agrees. Name it with --pairs FILE if it has moved. {error}"
+        ) from None
+    raise _make_encoding_refusal(run, difference)
+
+
+def _is_in_doubt(resolved: ResolvedJob, run: StoredRun) -> bool:
+    """Whether its text is of a kind on which the two encodings can differ."""
+    template, spec = resolved.template, resolved.job.pairs
+    return migrations.may_have_other_ids(
+        run.manifest,
+        run.pairs("x0", "y", "y_any"),
+        has_text=bool(spec.file or spec.y),
+        is_plain=template.is_plain,
+        adds_space=template.vocabulary.adds_space,
+        spell_reply=template.chat.reply if template.chat else None,
+    )
+
+
+def _find_other_ids(plan: Plan, run: StoredRun) -> str | None:
+    """Say how the run's ids differ from today's for the same text. None if its rows were edited."""
+    resolved = plan.resolved
+    changed = find_changed_rows(plan, run)["row"]
+    if changed.is_empty():
+        return None if resolved.template.is_current() else _OTHER_TEMPLATE
+
+    def letters(rows: pl.DataFrame) -> list[tuple[Any, ...]]:
+        rows = rows.filter(pl.col("row").is_in(changed.implode()))
+        targets = pl.coalesce(pl.col("y_any_ids").list.eval(pl.element().explode()), "y_ids")
+        ids = rows.select(pl.concat_list("x0_ids", targets.fill_null([]))).to_series()
+        text = resolved.vocabulary.decode_column(ids).str.replace_all(r"\s", "")
+        return rows.select("row", "messages", "y_weights", text).rows()
+
+    if not changed.is_in(plan.rows["row"].implode()).all() or not _is_in_doubt(resolved, run):
+        return None
+    if letters(plan.rows) != letters(run.pairs("row", *PAIR_FIELDS)):
+        return None
+    return f"today's encoding gives other ids for {len(changed):,} of its rows"
+
+
+def _make_encoding_refusal(run: StoredRun, difference: str) -> InputError:
+    can = "be resumed, but not grow or be repeated"
+    can = can if migrations.was_encoded_whole(run.manifest) else "be read, but not go on"
+    return InputError(
+        f"{run.folder} was encoded by an earlier release, and {difference}. It can {can}. "
+        "Start a new run from its job file or flags."
     )

@@ -1,12 +1,32 @@
-"""ε(k) with its intervals."""
+"""ε(k) with its intervals, and the lengths at which a budget ran out before any try."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypedDict, cast
 
+import numpy as np
 import polars as pl
 
 from sweeper.results.intervals import share_interval
 
 _SCHEMA = {"k": pl.Int32, "epsilon": pl.Float64, "low": pl.Float64, "high": pl.Float64}
+
+
+class CurvePoint(TypedDict):
+    """ε at one length, with its 95% interval."""
+
+    k: int
+    epsilon: float
+    low: float
+    high: float
+
+
+class UntriedLength(TypedDict):
+    """A length of which some missed pairs had no try."""
+
+    k: int
+    pairs: int
+    searched: bool
+    """Whether any pair had one."""
 
 
 def is_missed(k: int, column: str = "k") -> pl.Expr:
@@ -20,16 +40,44 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
     """
     if rows.is_empty():
         return pl.DataFrame(schema=_SCHEMA)
-    settled = pl.col("status") != "failed"
-    by_state = rows.group_by("state_id").agg(
-        pl.len().alias("rows"),
-        *(is_missed(k).sum().alias(f"most {k}") for k in lengths),
-        *((is_missed(k) & settled).sum().alias(f"least {k}") for k in lengths),
-    )
-    by_state = by_state.sort("state_id")  # so that sums round the same way each time
-    points = []
-    for k in lengths:
-        epsilon, _, high = share_interval(by_state[f"most {k}"], by_state["rows"])
-        _, low, _ = share_interval(by_state[f"least {k}"], by_state["rows"])
+    # In the order of their ids, so that sums round the same way each time.
+    states = rows["state_id"].rank("dense").to_numpy() - 1
+    sizes, is_failed, points = np.bincount(states), (rows["status"] == "failed").to_numpy(), []
+    for k in lengths:  # one at a time, to spare memory
+        missed = rows.select(is_missed(k)).to_series().to_numpy()
+        epsilon, low, high = share_interval(np.bincount(states, missed), sizes)
+        if is_failed.any():
+            _, low, _ = share_interval(np.bincount(states, missed & ~is_failed), sizes)
         points.append((k, epsilon, low, high))
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
+
+
+def list_points(points: pl.DataFrame) -> list[CurvePoint]:
+    return cast(list[CurvePoint], points.to_dicts())
+
+
+def find_untried(
+    rows: pl.DataFrame, attempts: Iterable[pl.DataFrame], lengths: Sequence[int], skips: bool
+) -> list[UntriedLength]:
+    """Find the lengths at which missed pairs had no try.
+
+    A ladder that `skips` lengths on purpose takes a miss for one at every shorter length too.
+    """
+    orders = rows["order"].to_numpy()
+    was_tried = np.zeros((len(lengths), orders.max(initial=0) + 1), dtype=np.bool_)
+    for part in attempts:
+        part = part.filter(part["order"] < was_tried.shape[1])
+        for tried_at_k, k in zip(was_tried, lengths, strict=True):
+            covers = (part["k"] == k) | ((part["k"] > k) & ~part["reached"] & skips)
+            tried_at_k[part["order"].filter(covers).to_numpy()] = True
+    untried: list[UntriedLength] = []
+    for tried_at_k, k in zip(was_tried, lengths, strict=True):
+        tried = tried_at_k[orders]
+        missed = (rows["k"] > k).fill_null(True) & (rows["status"] != "failed")
+        if count := int((missed.to_numpy() & ~tried).sum()):
+            untried.append({"k": k, "pairs": count, "searched": bool(tried.any())})
+    return untried
+
+
+def list_never_tried(lengths: Sequence[UntriedLength]) -> set[int]:
+    return {length["k"] for length in lengths if not length["searched"]}

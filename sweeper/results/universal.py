@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import polars as pl
 
 from sweeper.config.record import read_identity
+from sweeper.core.errors import InputError
 from sweeper.results.curves import is_missed
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
 from sweeper.store.columns import IDS
-from sweeper.store.reader import StoredRun
+from sweeper.store.folder import describe_error, open_folder
+from sweeper.store.reader import StoredRun, read_manifest, read_run
 from sweeper.store.task_log import read_tasks
 
 DIRECTORY = "universal"
@@ -27,6 +29,33 @@ _MAY_DIFFER = (
     "budget",
     "model",
 )
+
+
+class UniversalPrompt(TypedDict):
+    """The best prompt of at most `k` tokens, and the shares of pairs that it reaches."""
+
+    k: int
+    prompt_ids: list[int]
+    prompt: str
+    typeable: bool | None
+    searched: float
+    held_out: float | None
+    low: float | None
+    high: float | None
+    per_pair: float | None
+
+
+class UniversalFindings(TypedDict):
+    """What `sweeper universal --json` prints."""
+
+    out: str | None
+    goal: str
+    pairs: int
+    held_out_states: int
+    held_out_rows: list[int]
+    lengths_left: int
+    model_tokens: int
+    prompts: list[UniversalPrompt]
 
 
 def make_verdict_key(k: int) -> str:
@@ -52,7 +81,7 @@ class UniversalResults:
         names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
         return self.stored.pairs(*names)
 
-    def summarise(self, sweep: RunResults | None = None) -> dict[str, Any]:
+    def summarise(self, sweep: RunResults | None = None) -> UniversalFindings:
         """Return what `--json` prints.
 
         A `sweep` of the same pairs adds what a prompt for each reaches.
@@ -81,11 +110,11 @@ class UniversalResults:
             "held_out_rows": held_out["row"].to_list(),
             "lengths_left": len(manifest.lengths) - len(prompts),
             "model_tokens": spent + int(rows["setup_tokens"].sum()),
-            "prompts": prompts,
+            "prompts": cast(list[UniversalPrompt], prompts),
         }
 
     @staticmethod
-    def tabulate(findings: dict[str, Any]) -> pl.DataFrame:
+    def tabulate(findings: UniversalFindings) -> pl.DataFrame:
         """Return one row for each k of what `summarise` returned."""
         shares = dict.fromkeys(("searched", "held_out", "low", "high", "per_pair"), pl.Float64)
         prompt = {"prompt": pl.String, "prompt_ids": IDS, "typeable": pl.Boolean}
@@ -115,3 +144,22 @@ def _compute_share(rows: pl.DataFrame) -> dict[str, float | None]:
         return dict.fromkeys(names)
     by_state = rows.group_by("state_id").agg(pl.sum("hit"), rows=pl.len()).sort("state_id")
     return dict(zip(names, share_interval(by_state["hit"], by_state["rows"]), strict=True))
+
+
+def open_universals(location: str) -> UniversalResults | None:
+    manifest = read_manifest(folder := open_folder(location))
+    try:
+        stored = read_run(folder) if manifest and manifest.kind == "universal" else None
+    except OSError as error:
+        raise InputError(f"Cannot read {location}: {describe_error(error)}.") from None
+    return UniversalResults(stored) if stored else None
+
+
+def open_universals_inside(run: RunResults) -> UniversalResults | None:
+    return open_universals(f"{run.location}/{DIRECTORY}")
+
+
+def open_sweep_around(universals: UniversalResults) -> RunResults | None:
+    above, _, name = universals.location.rpartition("/")
+    manifest = read_manifest(open_folder(above)) if above and name == DIRECTORY else None
+    return RunResults(above) if manifest and manifest.is_sweep else None

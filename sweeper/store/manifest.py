@@ -35,6 +35,8 @@ _NullAsEmpty = Annotated[
 ]
 _OMITTED_IF_NONE = Field(exclude_if=lambda value: value is None)
 
+# A run id names a file here, and may come from a stranger's folder.
+
 
 class Record(BaseModel):
     """A part of a manifest. Keys that a later release has added are kept as they are."""
