@@ -5,7 +5,7 @@ import pytest
 
 from sweeper import InputError, open_run
 from sweeper.config import record
-from sweeper.planning import resume, stored_model
+from sweeper.planning import resume, sources
 from sweeper.store import attempt_log, columns
 from tests.support import models
 from tests.support.old_folders import FIXTURES, assert_whole, copy_of, each_format, misplaced
@@ -61,10 +61,8 @@ def test_the_job_that_made_a_folder_still_matches_it_and_grows_it(version, run, 
 
 
 def test_a_repeat_keeps_to_the_pinned_revision_and_finds_the_same(run, tmp_path, monkeypatch):
-    asked, inspect = [], stored_model.inspect_model
-    monkeypatch.setattr(
-        stored_model, "inspect_model", lambda s: asked.append(s.revision) or inspect(s)
-    )
+    asked, inspect = [], sources.inspect_model
+    monkeypatch.setattr(sources, "inspect_model", lambda s: asked.append(s.revision) or inspect(s))
     origin = open_run(FIXTURES / "format-2")
     again = run(origin.location, tmp_path, **{"runtime.commit_seconds": 0.1})
     assert asked == [origin.manifest["model"]["revision"]]

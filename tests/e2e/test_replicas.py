@@ -10,7 +10,7 @@ from actors.executor import RayExecutor
 from actors.pool import Pool
 from sweeper import open_run
 from sweeper.report.aggregates import ReportedRun
-from sweeper.report.paired_diff import compare_pairs
+from sweeper.report.comparison import compare_pairs
 from tests.support import models
 from tests.support.helpers import write_pairs
 from tests.support.studies import save_models, written

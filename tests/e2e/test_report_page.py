@@ -15,7 +15,7 @@ from sweeper.core.errors import Failure
 from sweeper.experiments.stages import ClimbStage
 from sweeper.experiments.verify import load_decoder
 from sweeper.planning.request import make_request
-from sweeper.report import downloads, pair_table
+from sweeper.report import pair_table, section
 from tests.support import models
 from tests.support.browser import (
     LAPTOP,
@@ -337,7 +337,7 @@ def test_20000_rows_filter_and_sort_and_stay_so_after_back(browser, tmp_path):
         return imported(tmp_path / name, made)
 
     large, small = table("large.csv", pair_table.MOST_ROWS), table("small.csv", 500)
-    with patch.object(downloads, "_LARGEST_EMBEDDED", 100):
+    with patch.object(section, "_LARGEST_EMBEDDED", 100):
         report = brief_report([large, small], tmp_path / "report")
     (tmp_path / "other.html").write_text("<p>Elsewhere</p>")
     shown = large.results().head(19_500)

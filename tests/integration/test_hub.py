@@ -11,7 +11,7 @@ import transformers
 from huggingface_hub import HfFileSystem, constants, file_download, hf_api
 
 from sweeper import InputError, Searcher
-from sweeper.config.pair_keys import Dataset, Pairs
+from sweeper.config.job import Dataset, Pairs
 from sweeper.data.corpus import open_corpus
 from sweeper.data.hf_datasets import fetch_dataset, resolve_dataset
 from sweeper.model import hub as hubs

@@ -14,7 +14,7 @@ from sweeper.model.fingerprint import hash_folder, model_files
 from sweeper.model.pretrained import inspect_model
 from sweeper.model.source import ModelSource
 from sweeper.planning.resolved_job import resolve_job
-from sweeper.planning.stored_model import has_revision
+from sweeper.planning.sources import has_revision
 from sweeper.store.folder import open_folder
 from sweeper.store.migrations import hash_samples
 from sweeper.store.study import read_members

@@ -18,9 +18,9 @@ from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report import compression, study
+from sweeper.report.comparison import compare_pairs
 from sweeper.report.names import name_subjects
 from sweeper.report.page import write_report
-from sweeper.report.paired_diff import compare_pairs
 from sweeper.report.views import show_witnesses
 from sweeper.report.wording import format_compression, format_universal, tabulate_universal
 from sweeper.results.compression import judge_texts

@@ -17,7 +17,7 @@ import torch
 import sweeper
 from sweeper import InputError, Searcher, open_run
 from sweeper.experiments.stages import ClimbStage
-from sweeper.report.differences import list_differences
+from sweeper.report.comparison import list_differences
 from sweeper.report.names import name_subjects
 from tests.support.helpers import write_pairs
 from tests.support.models import assert_witnesses_hold, generates, load, tiny_model, tiny_tokenizer

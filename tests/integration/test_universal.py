@@ -9,7 +9,7 @@ import pytest
 from sweeper import InputError, RunError, open_run
 from sweeper.execution.local import LocalExecutor
 from sweeper.planning.request import make_request
-from sweeper.results.folders import open_universals
+from sweeper.results.universal import open_universals
 from sweeper.store.task_log import TaskLog
 from tests.support import models
 from tests.support.sweeps import sweep, universal

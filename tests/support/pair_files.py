@@ -3,8 +3,7 @@
 import csv
 import io
 
-from sweeper.config.job import Job
-from sweeper.config.pair_keys import Pairs
+from sweeper.config.job import Job, Pairs
 from sweeper.data.reader import read_pairs_file
 from sweeper.model.template import Template
 from tests.support.vocabularies import vocabulary

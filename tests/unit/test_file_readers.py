@@ -18,8 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweeper import InputError, Job
+from sweeper.config.job import Pairs
 from sweeper.config.job_file import load_job
-from sweeper.config.pair_keys import Pairs
 from sweeper.core.files import read_text
 from sweeper.data import corpus, hf_datasets
 from sweeper.data.corpus import sample_corpus

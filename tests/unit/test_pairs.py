@@ -11,8 +11,7 @@ import transformers
 from tokenizers import SentencePieceBPETokenizer
 
 from sweeper import InputError
-from sweeper.config.job import Job, Prompt
-from sweeper.config.pair_keys import Pairs
+from sweeper.config.job import Job, Pairs, Prompt
 from sweeper.data.corpus import sample_corpus
 from sweeper.data.pair_frame import add_pair_ids, sample_rows
 from sweeper.data.reader import read_pairs_file

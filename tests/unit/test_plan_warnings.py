@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 
 from sweeper import InputError, Job
-from sweeper.config.pair_keys import Pairs
+from sweeper.config.job import Pairs
 from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.results.export import write_table

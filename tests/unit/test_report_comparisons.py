@@ -6,7 +6,7 @@ import pytest
 from sweeper import open_run
 from sweeper.config.record import read_identity
 from sweeper.report import aggregates
-from sweeper.report.differences import list_differences
+from sweeper.report.comparison import list_differences
 from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.summary import format_share

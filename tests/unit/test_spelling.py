@@ -9,7 +9,7 @@ from sweeper.config.job import Job
 from sweeper.core.constraints import Pair
 from sweeper.core.spelling import spells
 from sweeper.report.wording import format_leakage
-from sweeper.results.target_leakage import spells_target
+from sweeper.results.derived import spells_target
 from sweeper.search import Score
 from sweeper.search.climb import climb
 from sweeper.search.ladders import ListedLadder, Rung

@@ -9,15 +9,14 @@ import pytest
 
 from sweeper import InputError, RunError
 from sweeper.store import attempt_log, lease
-from sweeper.store.attempt_log import AttemptLog
+from sweeper.store.attempt_log import AttemptLog, Snapshot
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import ATTEMPT_COLUMNS, to_parquet
-from sweeper.store.completion import Completion
 from sweeper.store.directory import RunDirectory
 from sweeper.store.folder import LocalFolder, retry_action
 from sweeper.store.lease import Lease
+from sweeper.store.outcomes import Completion
 from sweeper.store.reader import read_run
-from sweeper.store.snapshot import Snapshot
 
 
 def pairs(ids):
