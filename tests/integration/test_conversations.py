@@ -15,6 +15,7 @@ from sweeper.data.pair_frame import iter_pairs
 from sweeper.model import chat
 from sweeper.planning.plan import make_plan
 from tests.support import chats, models
+from tests.support.helpers import thorough
 from tests.support.sweeps import sweeping
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -56,7 +57,7 @@ def frames(model, file, **prompt):
     return [plan.resolved.constraints.frame(pair) for pair in iter_pairs(plan.rows)]
 
 
-@pytest.mark.parametrize("placement", ["chat_system", "chat_after"])
+@pytest.mark.parametrize("placement", ["chat_system", *thorough("chat_after")])
 def test_each_row_is_searched_in_its_own_conversation(run, cli, model, tmp_path, placement):
     prompt = {"placement": placement, "typeable": True, "chat_options": {"hurry": True}}
     job = {"model": model, "pairs": written(tmp_path / "p.jsonl"), "prompt": prompt, "replicas": 1}

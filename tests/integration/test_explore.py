@@ -61,6 +61,7 @@ def test_the_search_uses_its_allowance_and_no_more(rare_tokens, allowance):
     assert allowance / 2 < spent <= allowance
 
 
+@pytest.mark.thorough
 def test_an_exploration_keeps_its_layout_and_its_own_findings(cli, tmp_path):
     model = Path(models.save_tiny(tmp_path / "model"))
 

@@ -92,6 +92,7 @@ def test_it_resumes_with_the_settings_and_ids_that_it_had(name, by, folders, run
     assert sweep(name).results().equals(after.results())  # it still knows its old defaults
 
 
+@pytest.mark.thorough
 def test_it_grows_and_is_repeated_where_its_ids_are_right(folders, run):
     moved = {"model": "./model", "pairs.file": "pairs.jsonl"}
     again = run("plain", "again", **moved)

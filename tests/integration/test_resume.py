@@ -14,7 +14,7 @@ from sweeper.data.corpus import _drawn
 from sweeper.results.curves import curve
 from sweeper.search.fast_ladder import FastLadder
 from tests.support import models
-from tests.support.helpers import write_pairs
+from tests.support.helpers import thorough, write_pairs
 from tests.support.sweeps import attempts_of, files_of, sweeping
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -70,7 +70,7 @@ def test_more_rows_at_the_end_of_a_pairs_file(run, job, tmp_path):
     assert attempts_of(first) < attempts_of(grown) == attempts_of(calm)
 
 
-@pytest.mark.parametrize("targets", [{}, {"targets": "uniform", "per_state": 3}])
+@pytest.mark.parametrize("targets", [{}, *thorough({"targets": "uniform", "per_state": 3})])
 def test_more_states(run, job, tmp_path, targets):
     def with_states(count):
         return job | {"pairs": {"states": count, "lengths": [4, 6], **targets}}

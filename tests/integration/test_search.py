@@ -257,6 +257,7 @@ class Caching(StandIn):
         ]
 
 
+@pytest.mark.thorough
 def test_by_default_a_long_state_gets_as_many_tries_as_a_short_one():
     engine, long = StandIn(free=0, steering=0), tuple(range(250)) * 8
     ladder = replace(FAST, tries=Tries(40_000, 950))

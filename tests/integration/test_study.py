@@ -39,6 +39,7 @@ def test_a_stopped_study_starts_no_more_runs_and_resumes(home, tmp_path, monkeyp
     assert [run["status"]["ended"] for run in runs] == ["done", "done"]
 
 
+@pytest.mark.thorough
 def test_a_study_has_one_dtype_and_one_margin(home, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(pretrained, "_FULL_PRECISION_UP_TO", 320_000)
     sizes = [pretrained.inspect_model(ModelSource(str(home / name))) for name in ("small", "large")]

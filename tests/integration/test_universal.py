@@ -12,6 +12,7 @@ from sweeper.planning.request import make_request
 from sweeper.results.universal import open_universals
 from sweeper.store.task_log import TaskLog
 from tests.support import models
+from tests.support.helpers import thorough
 from tests.support.sweeps import sweep, universal
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -47,7 +48,7 @@ def job_for(model, file, targets=(40,) * 20, **keys):
     return {"model": model, "pairs": file, "max_k": 2, "budget": 6000, "replicas": 1, **keys}
 
 
-@pytest.mark.parametrize("placement", ["before", "after"])
+@pytest.mark.parametrize("placement", ["before", *thorough("after")])
 def test_the_shares_are_what_generate_gives(model, search, tmp_path, placement):
     job = job_for(model, tmp_path / "p.jsonl", prompt={"placement": placement})
     findings = search(job, tmp_path / "out")
@@ -67,6 +68,7 @@ def test_the_shares_are_what_generate_gives(model, search, tmp_path, placement):
     assert findings["prompts"][-1]["searched"] > findings["prompts"][0]["searched"] + 0.3
 
 
+@pytest.mark.thorough
 def test_held_out_pairs_have_no_say_in_the_prompt_or_its_bans(model, search, tmp_path):
     keys = {"prompt": {"forbid_target": True, "placement": "after"}}
     targets = [40] * 20 + [41] * 20

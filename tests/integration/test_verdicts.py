@@ -135,6 +135,7 @@ def test_where_the_logits_are_large_a_miss_within_their_rounding_proves_nothing(
     assert [(scan.reached, scan.exhausted) for scan in proofs] == [(False, False), (False, True)]
 
 
+@pytest.mark.thorough
 def test_with_one_sequence_a_batch_every_number_is_the_same_among_other_pairs():
     engine = TorchEngine(models.tiny_model("llama").bfloat16())
     pairs = {f"{y:x}": Pair(tuple(STATES[y][: 2 + y]), (5, y)) for y in range(4)}
