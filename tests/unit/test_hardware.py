@@ -55,10 +55,10 @@ def test_a_gpu_that_cannot_be_used_gets_its_cause(
         ("huggyllama/llama-7b", "auto", None, 80, False, ("torch", 1)),
         ("huggyllama/llama-7b", "auto", None, 24, True, ("torch", 1)),
         ("tiiuae/falcon-7b", "auto", 2, 80, True, ("torch", 2)),
-        ("tiiuae/falcon-40b", "auto", None, 80, True, ("vllm", 4)),
+        ("tiiuae/falcon-40b", "auto", None, 80, True, ("vllm", 2)),
         ("tiiuae/falcon-40b", "auto", None, 80, False, ("torch", 2)),
         ("tiiuae/falcon-40b", "torch", None, 44, True, ("torch", 4)),
-        ("tiiuae/falcon-40b", "vllm", None, 80, True, ("vllm", 4)),
+        ("tiiuae/falcon-40b", "vllm", None, 80, True, ("vllm", 2)),
         (
             "tiiuae/falcon-7b",
             "vllm",
@@ -67,7 +67,7 @@ def test_a_gpu_that_cannot_be_used_gets_its_cause(
             True,
             "does not divide its 71 heads.*--gpus 1 would work",
         ),
-        ("tiiuae/falcon-7b", "vllm", 1, 24, True, "--engine torch --gpus 1 would work"),
+        ("tiiuae/falcon-7b", "vllm", 1, 24, True, ("vllm", 1)),
         ("tiiuae/falcon-40b", "torch", 1, 80, True, "a card has 80. --gpus 2 would work"),
         ("huggyllama/llama-7b", "vllm", 1, 80, False, r'pip install ".\[vllm\]"'),
     ],
@@ -82,6 +82,13 @@ def test_the_engine_is_chosen_by_what_is_installed_and_fits(
     else:
         choice = choose_engine(*arguments)
         assert (choice.engine, choice.group) == outcome
+
+
+def test_a_model_that_vllm_would_copy_goes_to_torch():
+    footprint = Footprint(replace(PANEL["tiiuae/falcon-7b"], shares_with_vllm=False), "bfloat16")
+    assert choose_engine(footprint, "auto", 1, 80 * GIB, True).engine == "torch"
+    with pytest.raises(InputError, match="--engine torch --gpus 1 would work"):
+        choose_engine(footprint, "vllm", 1, 24 * GIB, True)
 
 
 def test_the_automatic_dtype_depends_on_the_model_alone():
