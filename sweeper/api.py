@@ -26,8 +26,8 @@ from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay
 
 if TYPE_CHECKING:
-    from sweeper.experiments.explore import Exploration
     from sweeper.results.audit import AuditFindings
+    from sweeper.results.findings import Exploration
     from sweeper.results.universal import UniversalFindings
     from sweeper.run import Run
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from sweeper.experiments.stages import LoggedTaskList
 from sweeper.planning.plan import Side, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_input_of_exploration, check_same_job, make_identity
+from sweeper.results.findings import Exploration, ReachableToken
 from sweeper.search.explore_tasks import (
     SCAN_CHUNK,
     ExplorationResult,
@@ -38,38 +39,6 @@ if TYPE_CHECKING:
 DEFAULT_BUDGET = 100_000
 _GROWTH_PROMPTS = 256  # a task's allowance, in passes
 _ECHOED, _SOUGHT = 192, 4  # tokens for a task; a search pays only for the likeliest
-
-
-class ReachableCount(TypedDict):
-    """How many tokens prompts of at most `k` tokens reach."""
-
-    k: int
-    size: int
-    exact: bool
-
-
-class ReachableToken(TypedDict):
-    """A token with its shortest witness."""
-
-    y_id: int
-    y: str
-    k: int
-    prompt_ids: list[int]
-    prompt: str
-    typeable: bool
-    margin: float
-
-
-class Exploration(TypedDict):
-    """What `sweeper explore --json` prints."""
-
-    out: str | None
-    x0: str
-    x0_ids: list[int]
-    vocabulary: int
-    model_tokens: int
-    sizes: list[ReachableCount]
-    reachable: list[ReachableToken]
 
 
 class ExploreExperiment(Experiment[Exploration]):

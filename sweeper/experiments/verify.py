@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 import polars as pl
 
@@ -26,7 +26,8 @@ from sweeper.model.in_memory import describe_as_loaded
 from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.sources import has_revision
-from sweeper.results.curves import CurvePoint, UntriedLength, curve, list_points
+from sweeper.results.curves import curve, list_points
+from sweeper.results.findings import MissedWitness, Verification
 from sweeper.results.run import RunResults
 from sweeper.search.verdict import meets_goal, replay_prompt
 
@@ -38,29 +39,6 @@ _VERDICTS: dict[str, Any] = {
     "margin": pl.Float64,
     "holds": pl.Boolean,
 }
-
-
-class MissedWitness(TypedDict):
-    row: int
-    pair_id: str
-    k: int
-    prompt_ids: list[int]
-    y: str | None
-    margin: float | None
-
-
-class Verification(TypedDict):
-    """What `sweeper verify --json` prints."""
-
-    model: str
-    dtype: str
-    goal: str
-    witnesses: int
-    held: int
-    missed: int
-    misses: list[MissedWitness]
-    curve: list[CurvePoint]
-    untried: list[UntriedLength]
 
 
 @dataclass(frozen=True, slots=True)

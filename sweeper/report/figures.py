@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -15,10 +15,8 @@ from sweeper.report import aggregates
 from sweeper.report.names import name_model_of
 from sweeper.report.style import format_label, panels, render, series
 from sweeper.results.curves import list_never_tried
+from sweeper.results.findings import ReachableCount
 from sweeper.results.run import RunResults
-
-if TYPE_CHECKING:
-    from sweeper.experiments.explore import ReachableCount
 
 _K = "prompt length k"
 _EPSILON = "ε(k): share of pairs not reached"
@@ -266,7 +264,7 @@ def render_curve_png(run: RunResults) -> bytes:
     return render(draw_curve(run), "png")
 
 
-def render_reachable_png(sizes: Sequence["ReachableCount"]) -> bytes:
+def render_reachable_png(sizes: Sequence[ReachableCount]) -> bytes:
     figure, (axes,) = panels(1)
     axes.plot([s["k"] for s in sizes], [s["size"] for s in sizes], color="0.5", linewidth=1)
     for exact, name in ((True, "exact"), (False, "lower bound")):

@@ -1,7 +1,7 @@
 """What each command prints on the terminal."""
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sweeper.config.job import Job
 from sweeper.core.text import make_visible
@@ -9,14 +9,11 @@ from sweeper.report import wording
 from sweeper.report.terminal import format_traceback, print_table, say
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import list_never_tried
+from sweeper.results.findings import Exploration, Verification
 from sweeper.results.run import FailedRow, RunResults, Status, read_witness_rows
 from sweeper.results.study import MemberStatus, StudyStatus
 from sweeper.results.universal import UniversalFindings
 from sweeper.store.budget import BudgetSchedule
-
-if TYPE_CHECKING:
-    from sweeper.experiments.explore import Exploration
-    from sweeper.experiments.verify import Verification
 
 Result = dict[str, Any]
 _ROWS_SHOWN = 20
@@ -140,7 +137,7 @@ def show_plan(plan: Result) -> None:
     say("Assumptions:", *(f"- {line}" for line in plan["assumptions"]))
 
 
-def show_verdict(verdict: "Verification") -> None:
+def show_verdict(verdict: Verification) -> None:
     say(
         f"{verdict['missed']:,} of {verdict['witnesses']:,} witnesses miss on {verdict['model']} "
         f"in {verdict['dtype']}."
@@ -265,7 +262,7 @@ def _show_miss(reach: Result, job: Job) -> None:
     )
 
 
-def show_exploration(result: "Exploration") -> None:
+def show_exploration(result: Exploration) -> None:
     say(
         f"Next tokens within reach of {make_visible(result['x0'])}, out of {result['vocabulary']:,}:"
     )

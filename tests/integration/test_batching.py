@@ -8,7 +8,7 @@ from sweeper.core.engine import LazyResults, OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.execution.runner import Call, Runner
 from sweeper.search.climb import climb
-from tests.test_search import FAST, RULES, STATE
+from tests.support.searches import FAST, RULES, STATE
 
 PROBLEM = Problem((), (20, 21, 22), (5,), Alphabet(np.arange(300)))
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -17,6 +18,7 @@ from sweeper.experiments.base import Experiment, run_experiment
 from sweeper.experiments.stages import ClimbStage
 from sweeper.planning.request import make_request
 from sweeper.planning.resolved_job import resolve_job
+from sweeper.search.methods.registry import BUILT_IN
 from sweeper.store.task_log import TaskLog
 from tests.support import models
 from tests.support.helpers import thorough, write_pairs
@@ -141,7 +143,7 @@ def test_a_searcher_audits_a_run_with_that_runs_own_settings(make_searcher, tiny
     assert (point["audited"], point["low"], point["high"]) == (0.25, 0.25, 0.25)
     assert (point["epsilon"] > 0.25, findings["budget"]) == (True, "3,000 model tokens")
     before = files_of(next((tmp_path / "audits").iterdir()) / "attempts")
-    assert other.audit(tmp_path, sample=50, factor=10) == findings
+    assert other.audit(tmp_path, sample=np.int64(50), factor=np.int64(10)) == findings
     assert files_of(next((tmp_path / "audits").iterdir()) / "attempts") == before
 
 
@@ -154,7 +156,7 @@ def test_an_audit_on_other_weights_is_refused(make_searcher, tiny, steerable, tm
 
 def test_a_searcher_finds_one_prompt_for_many_pairs(make_searcher, steerable):
     searcher = make_searcher(steerable, max_k=2, budget=3000, prompt={"placement": "after"})
-    findings = searcher.universal([(state, [40]) for state in STATES])
+    findings = searcher.universal([(state, [40]) for state in STATES], budget=3000)
     assert (findings["out"], len(findings["held_out_rows"])) == (None, 3)
     model, last = models.load(steerable), findings["prompts"][-1]
     hits = [models.generates(model, state + last["prompt_ids"], [40]) for state in STATES]
@@ -169,7 +171,7 @@ def test_an_interrupted_universal_search_resumes_beside_its_sweep(
 ):
     searcher = make_searcher(steerable, max_k=2, budget=3000)
     pairs, add = [(state, [40 + state[0] % 2]) for state in STATES], TaskLog.add
-    whole = searcher.universal(pairs, holdout=0.5)
+    whole = searcher.universal(pairs, budget=3000, holdout=0.5)
     searcher.sweep(pairs, out=tmp_path, budget=200)
 
     def interrupted(log, key, result):
@@ -179,12 +181,43 @@ def test_an_interrupted_universal_search_resumes_beside_its_sweep(
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TaskLog, "add", interrupted)
-        searcher.universal(pairs, holdout=0.5, out=tmp_path)
-    resumed = searcher.universal(pairs, out=tmp_path)
+        searcher.universal(pairs, budget=3000, holdout=0.5, out=tmp_path)
+    resumed = searcher.universal(pairs, budget=3000, out=tmp_path)
     assert resumed["out"] == f"{tmp_path}/universal"
     assert all(point["per_pair"] is not None for point in resumed["prompts"])
     assert [point | {"per_pair": None} for point in resumed["prompts"]] == whole["prompts"]
     assert resumed["model_tokens"] == whole["model_tokens"]
+
+
+def test_a_universal_search_takes_a_runs_pairs_and_not_a_pairs_budget(steerable, tmp_path):
+    searcher = Searcher(steerable, max_k=1, budget=100, prompt={"placement": "after"})
+    pairs = [(state, [40]) for state in STATES[:4]]
+    alone, run = searcher.universal(pairs), searcher.sweep(pairs, out=tmp_path)
+    assert alone["model_tokens"] > searcher.universal(pairs, budget=100)["model_tokens"]
+    beside = Searcher(steerable).universal(run)
+    assert beside["out"] == f"{tmp_path}/universal"
+    assert [point | {"per_pair": None} for point in beside["prompts"]] == alone["prompts"]
+    assert searcher.universal(tmp_path, progress=pytest.fail) == beside
+
+
+def test_a_loaded_model_is_told_why_it_cannot_audit_a_named_ones_run(tiny, tmp_path):
+    run = Searcher(tiny).sweep([("a", " b")], out=tmp_path, budget=200)
+    with pytest.raises(InputError, match="began with a model that was given by name"):
+        Searcher(models.load(tiny), models.tiny_tokenizer()).audit(run)
+
+
+def test_the_search_for_one_pair_is_not_tried_again(tiny, monkeypatch):
+    calls = []
+
+    def failing(context):
+        calls.append(context.k)
+        raise OSError("no")
+        yield
+
+    monkeypatch.setitem(BUILT_IN, "random", failing)
+    with pytest.raises(RunError, match="The search failed: OSError: no"):
+        Searcher(tiny).reach([40, 41], [7], ladder=[{"method": "random", "k": 1}])
+    assert calls == [1]
 
 
 def test_a_searcher_explores_exactly_at_one_token(make_searcher, tiny, tmp_path, monkeypatch):
@@ -192,8 +225,8 @@ def test_a_searcher_explores_exactly_at_one_token(make_searcher, tiny, tmp_path,
     model, state = models.load(tiny), models.tiny_tokenizer().encode("the sea")
     tops = model(torch.tensor([[token, *state] for token in range(300)])).logits[:, -1].argmax(1)
     exact = {*tops.tolist(), int(model(torch.tensor([state])).logits[0, -1].argmax())}
-    searcher = make_searcher(tiny, budget=3000)
-    findings = searcher.explore("the sea", k=2)
+    searcher = make_searcher(tiny, budget=5)  # which is for a pair, and so does not apply
+    findings = searcher.explore("the sea", k=np.int64(2), budget=3000)
     assert (findings["out"], list(Path().iterdir())) == (None, [])
     assert {token["y_id"] for token in findings["reachable"] if token["k"] <= 1} == exact
     assert findings["sizes"][2]["size"] > len(exact)

@@ -51,6 +51,17 @@ def test_a_job_with_no_budget_is_told_the_runs_own(job, tmp_path):
         sweep(job | {"budget": None}, tmp_path / "run", limit=1)
 
 
+def test_leaving_the_budget_out_raises_nothing(job, tmp_path):
+    sweep(job, out := tmp_path / "run", limit=1)
+    before = read_files(out)
+    with pytest.raises(
+        InputError, match="--budget 600 to go on with it, or --budget 40000 to raise"
+    ):
+        sweep(job | {"budget": None}, out, limit=1)
+    assert read_files(out) == before
+    assert sweep(job, out, limit=1, budget=40_000).manifest["budgets"] == [600, 40_000]
+
+
 def test_a_raise_that_an_earlier_release_took_back_does_not_count(job, tmp_path):
     first = sweep(job, out := tmp_path / "run")
     raised = sweep(job, out, budget=3000)

@@ -129,49 +129,13 @@ def test_a_larger_budget_whenever_it_comes(run, job, tmp_path, cli):
     assert attempts_of(late) == attempts_of(calm)
 
 
-def test_a_mistyped_budget_is_lowered_and_leaves_no_trace(run, job, tmp_path):
-    first = run(job, tmp_path / "run")
-    mistyped = run(job, tmp_path / "run", stop_after=10, budget=600_000)
-    with pytest.raises(InputError, match="--budget 600000 to go on with it, or --budget 40000"):
-        run(job | {"budget": None}, tmp_path / "run")
-    back = run(job, tmp_path / "run")
-    assert back.results().equals(first.results())
-    extra = mistyped.status()["model_tokens"] - first.status()["model_tokens"]
-    assert back.status()["withdrawn_tokens"] == extra > 0
-    assert_shows(run(job, tmp_path / "run", stop_after=30, budget=6000), first)
-    run(job, tmp_path / "calm")
-    meant = run(job, tmp_path / "calm", budget=6000)
-    assert run(tmp_path / "run").results().equals(meant.results())
-
-
-def test_a_first_budget_is_not_lowered_and_the_repeat_that_is_offered_works(run, job, tmp_path):
-    run(job, out := tmp_path / "run", stop_after=40, budget=600_000)
-    before = files_of(out)
-    with pytest.raises(InputError, match=r"began with a budget of 600,000.*--budget 600 --out"):
-        run(job, out)
-    assert files_of(out) == before
-    repeat = run(out, tmp_path / "again", budget=600)
-    assert repeat.results().equals(run(job, tmp_path / "calm").results())
-
-
-def test_a_raise_that_was_taken_back_by_mistake_gets_its_work_back(run, job, tmp_path):
-    run(job, tmp_path / "run")
-    raised = run(job, tmp_path / "run", stop_after=60, budget=6000)
-    assert run(job, tmp_path / "run").status()["withdrawn_tokens"] > 0
-    back = run(job, tmp_path / "run", stop_after=1, budget=6000)
-    assert (attempts_of(raised) < attempts_of(back), back.status()["withdrawn_tokens"]) == (True, 0)
-    run(job, tmp_path / "calm")
-    calm = run(job, tmp_path / "calm", budget=6000)
-    assert run(tmp_path / "run").results().equals(calm.results())
-
-
 def test_no_change_of_budget_costs_a_finished_curve(run, job, tmp_path):
     first = run(job, tmp_path / "run", limit=20)
     run(job, tmp_path / "run", stop_after=10)
     raised = run(job, tmp_path / "run", stop_after=10, budget=6000)
     assert raised.manifest["budgets"] == [600, 6000]
     assert_shows(raised, first)
-    with pytest.raises(InputError, match="finished at a budget of 600, so it cannot go below"):
+    with pytest.raises(InputError, match="has a budget of 6,000, so it cannot go below"):
         run(job, tmp_path / "run", budget=300)
     assert run(tmp_path / "run").manifest["extends"] is None
     before = files_of(tmp_path / "run")

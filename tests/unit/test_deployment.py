@@ -20,9 +20,9 @@ from jobs.options import list_shipped_jobs, list_shipped_studies
 from sweeper import InputError
 from sweeper.config.job_file import load_job
 from sweeper.config.study import load_study
-from sweeper.model.hardware import Footprint
+from sweeper.model.hardware import GIB, Footprint, choose_engine
 from tests.support.helpers import ROOT, replica_spec
-from tests.test_jobs import PANEL
+from tests.support.shapes import PANEL
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 PINS = dict(line.split("==") for line in (ROOT / "deploy/requirements.txt").read_text().split())
@@ -70,6 +70,9 @@ def test_each_shipped_job_gets_its_node_type(job, monkeypatch):
     kind, gpus = ("gpu-40b", 4) if "40b" in job.model else ("gpu-7b", 1)
     kind, gpus = (kind, gpus) if job.model in PANEL else ("cpu", 0)
     assert size.gpus == gpus
+    if job.model in PANEL:
+        card = job.runtime.gpu_memory_gib * GIB
+        assert choose_engine(footprint, job.engine, gpus, card, has_vllm=True).engine == "vllm"
     assert gpus <= 1 or footprint.is_tensor_parallel(gpus)
     assert launched(size, autoscaler.make_selector(size.gpus)) == {kind: job.replicas or 1}
 
