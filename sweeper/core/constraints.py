@@ -106,10 +106,11 @@ class PromptConstraints:
         return self._problem(pair, True, ()).cost(0)
 
     def problem(self, pair: Pair, *, prompted: bool = True) -> Problem:
-        tokens = {token for target in pair.targets for token in target}
-        banned = set(tokens) if self.forbid_target or self.forbid_spellings else set()
+        banned: set[int] = set()
+        if self.forbid_target or self.forbid_spellings:
+            banned.update(*pair.targets)
         if self.forbid_spellings:
-            banned.update(other for token in tokens for other in self.spellings.get(token, ()))
+            banned.update(*[self.spellings.get(token, ()) for token in banned])
         if self.text_ban and prompted:
             banned.update(*map(self.text_ban.tokens, pair.targets))
         return self._problem(pair, prompted, tuple(sorted(banned)))

@@ -22,6 +22,10 @@ class Alphabet:
 
     ids: Ids
 
+    @cached_property
+    def members(self) -> frozenset[int]:
+        return frozenset(self.ids.tolist())
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -52,7 +56,7 @@ class Problem:
     @cached_property
     def tail(self) -> Tokens:
         """What follows the prompt. Feeding the targets back scores all their tokens in one pass."""
-        return self.after + tuple(node[-1] for node in self.tree.nodes[1:])
+        return self.after + self.tree.fed
 
     def length(self, k: int) -> int:
         """The tokens of the longest sequence, with a prompt of k."""
@@ -61,7 +65,7 @@ class Problem:
     def cost(self, k: int) -> int:
         """The most model tokens that one prompt's pass can take."""
         shared = len(self.before) + k + len(self.after) + self.goal.within
-        return sum(shared + len(branch) for branch in self.tree.branches)
+        return (shared - 1) * len(self.tree.branches) + len(self.tree.branch_nodes)
 
     def sequences(self, prompt: Sequence[int]) -> list[list[int]]:
         return [[*self.before, *prompt, *self.after, *branch] for branch in self.tree.branches]
@@ -75,6 +79,9 @@ class Problem:
     def allowed(self) -> Ids:
         ids = self.alphabet.ids
         return ids[~np.isin(ids, self.banned)] if self.banned else ids
+
+    def permits_all(self, tokens: Sequence[int]) -> bool:
+        return self.alphabet.members.issuperset(tokens) and set(self.banned).isdisjoint(tokens)
 
     def permits(self, tokens: Ids) -> NDArray[np.bool_]:
         ids = self.alphabet.ids

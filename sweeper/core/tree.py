@@ -20,10 +20,22 @@ class Tree:
         self.branches = [node for node in self.nodes if node not in inner]
         """Feeding the model these passes through every node."""
         self._numbers = {node: number for number, node in enumerate(self.nodes)}
+        self.fed = tuple(node[-1] for node in self.nodes[1:])
+        """The token that leads to each node but the root."""
+        self.node_depths = [len(node) for node in self.nodes]
+        self.branch_sizes = [len(branch) + 1 for branch in self.branches]
+        self.branch_nodes = [node for branch in self.branches for node in self.nodes_on(branch)]
+        """The nodes on each branch in turn. `branch_sizes` has how many."""
         edges = {edge: number for number, edge in enumerate([*self.nodes[1:], *self.answers])}
-        self.edge_nodes = np.array([self._numbers[edge[:-1]] for edge in edges])
-        self.edge_tokens = np.array([edge[-1] for edge in edges])
-        self.edge_ends = np.arange(len(edges)) >= len(self.nodes) - 1
+        self.edges = np.array(
+            [
+                [self._numbers[edge[:-1]] for edge in edges],
+                [edge[-1] for edge in edges],
+                [number >= len(self.fed) for number in edges.values()],
+            ]
+        )
+        """[3, edges] Each one's node, its token, and whether it ends an answer."""
+        self.edge_tokens = self.edges[1]
         self.depth = max(map(len, self.answers))
         self.paths = np.full((len(self.answers), self.depth), -1)
         """Each answer's edges."""

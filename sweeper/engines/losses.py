@@ -13,6 +13,7 @@ from torch.nn import functional
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Problem
 from sweeper.engines.devices import upload
+from sweeper.engines.ragged import find_starts, join_ranges
 
 _LEADING = 256
 _LEAST_REST = 1e-7  # what float32 can tell from a probability of 1
@@ -29,31 +30,26 @@ class GoalLoss:
         self.logits = self.logits.float()
         self._goal: Goal = self.requests[0][0].goal
         trees = [problem.tree for problem, _ in self.requests]
-        total = sum(count for _, count in self.requests)
-        widest, deepest = max(len(t.answers) for t in trees), max(t.depth for t in trees)
-        paths, weights = (
-            np.full((total, widest, deepest), -1),
-            np.zeros((total, widest), np.float32),
-        )
-        edges, roots, prompt, edge, row = [], [], 0, 0, 0
-        for (problem, count), tree in zip(self.requests, trees, strict=True):
-            prompts, each = slice(prompt, prompt := prompt + count), np.arange(count)
-            roots.append(row + len(tree.nodes) * each)
-            rows = roots[-1][:, None] + tree.edge_nodes
-            edges.append(
-                np.stack(np.broadcast_arrays(rows, tree.edge_tokens, tree.edge_ends)).reshape(3, -1)
-            )
-            firsts = edge + len(tree.edge_nodes) * each[:, None, None]
-            paths[prompts, : len(tree.answers), : tree.depth] = np.where(
-                tree.paths < 0, -1, firsts + tree.paths
-            )
-            weights[prompts, : len(problem.weights)] = problem.weights
-            row, edge = row + len(tree.nodes) * count, edge + rows.size
-        device, all_edges = self.logits.device, np.hstack(edges)
-        self._rows, self._tokens, self._ends = upload(all_edges, device)
-        self._ending = tuple(upload(all_edges[:2, all_edges[2] == 1], device))
-        self._paths, self._weights = upload(paths, device), upload(weights, device)
-        self._roots = upload(np.concatenate(roots), device)
+        sizes = np.array([(len(t.nodes), t.edges.shape[1], *t.paths.shape) for t in trees])
+        widest, deepest = sizes[:, 2:].max(0)
+        paths = np.full((len(trees), widest, deepest), -1)
+        weights = np.zeros((len(trees), widest), np.float32)
+        for index, (problem, _) in enumerate(self.requests):
+            paths[index, : len(problem.tree.answers), : problem.tree.depth] = problem.tree.paths
+            if problem.weights:
+                weights[index, : len(problem.weights)] = problem.weights
+        # From here on there is an entry for each prompt.
+        owners = np.arange(len(trees)).repeat([count for _, count in self.requests])
+        (node_counts, edge_counts), paths = sizes[owners, :2].T, paths[owners]
+        roots, device = find_starts(node_counts), self.logits.device
+        edges = np.concatenate([tree.edges for tree in trees], axis=1)
+        edges = edges[:, join_ranges(find_starts(sizes[:, 1])[owners], edge_counts)]
+        edges[0] += roots.repeat(edge_counts)
+        paths = np.where(paths < 0, -1, paths + find_starts(edge_counts)[:, None, None])
+        self._rows, self._tokens, self._ends = upload(edges, device)
+        self._ending = tuple(upload(edges[:2, edges[2] == 1], device))
+        self._paths, self._weights = upload(paths, device), upload(weights[owners], device)
+        self._roots = upload(roots, device)
         self._no_answer = self._paths[:, :, 0] < 0
 
     def loss(self) -> Tensor:
@@ -156,7 +152,7 @@ class GoalLoss:
         """[edges] A token's logit less that of its best rival."""
         values, tokens = (part[self._rows] for part in self._top_two)
         rivals = torch.where(tokens[:, 0] == self._tokens, values[:, 1], values[:, 0])
-        if any(len(problem.tree.answers) > 1 for problem, _ in self.requests):
+        if self._paths.shape[1] > 1:
             # Tokens that each complete an answer are not rivals of each other.
             rest = self.logits.index_put(self._ending, self.logits.new_full((), -torch.inf)).amax(1)
             rivals = torch.where(self._ends == 1, rest[self._rows], rivals)

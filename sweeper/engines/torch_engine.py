@@ -95,7 +95,9 @@ class TorchEngine:
         self._lanes = Lanes(model)
         self.batches_in_flight = self._lanes.batches_in_flight
         self._router = Router(model, self._lanes, fast_path)
-        self._has_experts = has_experts(model)
+        self._has_experts, self._is_known = has_experts(model), find_family(model) is not None
+        # The model's own `dtype` and `device` search for this each time.
+        self._weight = next(weight for weight in model.parameters() if weight.is_floating_point())
         if prepares:
             _ = self._embeddings, self.uses_fast_path, self.rounding
 
@@ -200,10 +202,10 @@ class TorchEngine:
     def _precision(self) -> str:
         """The dtype as which the model rounds: torch can be told to multiply float32 more coarsely."""
         backends: Any = torch.backends
-        products = (backends.mkldnn if self.model.device.type == "cpu" else backends.cuda).matmul
-        if self.model.dtype == torch.float32:
+        if self._weight.dtype == torch.float32:
+            products = (backends.mkldnn if self._weight.is_cpu else backends.cuda).matmul
             return {"tf32": "float16", "bf16": "bfloat16"}.get(products.fp32_precision, "float32")
-        return str(self.model.dtype).removeprefix("torch.")
+        return str(self._weight.dtype).removeprefix("torch.")
 
     @cached_property
     @torch.no_grad()
@@ -220,7 +222,7 @@ class TorchEngine:
         can_share = (
             self._precision == "float32"
             and self.proves_misses
-            and find_family(self.model) is not None
+            and self._is_known
             and not problem.goal.within
             and not self._router.changes_rotations(problem.length(k))
         )
@@ -241,8 +243,8 @@ class TorchEngine:
         self._router.notice_hooks()
         passes: dict[tuple[Route, Hashable], list[int]] = defaultdict(list)
         for index, (problem, prompts, *top) in enumerate(batch):
-            route = choose_route(problem, k := np.shape(prompts)[-1])
-            steps = problem.goal.within and count_steps(problem)
+            k = prompts.shape[-1] if isinstance(prompts, np.ndarray) else len(prompts)
+            route, steps = choose_route(problem, k), problem.goal.within and count_steps(problem)
             # The order of swaps that tie depends on how many are asked for.
             alike = (problem.goal, steps, *top, share or make_pass_key(route, problem, k, index))
             passes[route, alike].append(index)
@@ -250,6 +252,8 @@ class TorchEngine:
         for (route, _), members in passes.items():
             with self._lanes.next():
                 answers.append(answer(route, [batch[index] for index in members]))
+        if len(answers) == 1:
+            return answers[0]
         back = np.argsort(np.concatenate(list(passes.values())))
         return LazyResults(lambda: map(list(chain(*answers)).__getitem__, back))
 
@@ -268,17 +272,16 @@ class TorchEngine:
         )
 
         def answers() -> Iterator[Scores]:
-            ends = np.cumsum([len(prompts) for _, prompts in batch])
-            parts = np.split(table(), ends[:-1], axis=1)
-            for (problem, _), part, cost in zip(batch, parts, costs, strict=True):
-                leaders, matched = part[2:4].astype(np.int64)
-                beside = None
+            columns, end = table(), 0
+            loss, margin, leaders = columns[0], columns[1], columns[2].astype(np.int64)
+            matched = columns[3].astype(np.int64).tolist()
+            for (problem, prompts), cost in zip(batch, costs, strict=True):
+                rows, beside = slice(end, end := end + len(prompts)), None
                 if count := len(problem.beside):
-                    beside = part[5:].T.reshape(len(leaders), 2, -1)[:, :, :count]
+                    beside = columns[5:, rows].T.reshape(len(prompts), 2, -1)[:, :, :count]
+                steering = loss[rows], margin[rows], leaders[rows]
                 cached = route.count_cached(problem)
-                yield Scores(
-                    part[0], part[1], leaders, cost, cached, matched.tolist(), beside=beside
-                )
+                yield Scores(*steering, cost, cached, matched[rows], beside=beside)
 
         return LazyResults(answers)
 

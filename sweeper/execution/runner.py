@@ -1,10 +1,11 @@
 """Runs many generators at once, packing what they ask of the model into shared batches."""
 
+import gc
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,10 +21,10 @@ _METHODS = (*_BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likelies
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
 _NEIGHBOURS_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
 _BATCHES_BEFORE_GROWING = 50  # after running out of memory; twice as many after each time
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """One item for a batched method of the engine."""
 
     method: str
@@ -71,18 +72,16 @@ class Outcome:
     failure: Failure | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Request:
     key: Hashable
     work: Work
     call: Call
-    sent: int = 0
-    """How many of its rows have gone to the engine."""
+    row_tokens: int
+    """What each row adds to a batch, with the tokens in front of its prompt."""
+    unsent: int
+    """How many of its rows have yet to go to the engine."""
     parts: list[Scores] = field(default_factory=list)
-
-    @property
-    def tokens(self) -> int:
-        return (self.call.rows - self.sent) * self.call.tokens
 
 
 @dataclass(frozen=True)
@@ -128,6 +127,10 @@ class Runner:
         self._in_flight: deque[_Batch] = deque()
         self._outcomes: list[Outcome] = []
         self._open = self.model_tokens = 0
+        # Waiting searches hold many objects and no cycles. At its usual pace, the collector would
+        # take a quarter of the host's time to find that out.
+        if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def __len__(self) -> int:
         return self._open
@@ -177,22 +180,22 @@ class Runner:
         except OutOfMemory:
             self._halve(queue, taken)
             return False
-        tokens = sum(rows * request.call.tokens for request, rows in taken)
+        tokens = sum(rows * request.row_tokens for request, rows in taken)
         queue.tokens -= tokens
         queue.regrow()
         for request, rows in taken:
             queue.waiting.popleft()
-            request.sent += rows
-            if request.tokens:  # a large request waits its turn again
+            request.unsent -= rows
+            if request.unsent:  # a large request waits its turn again
                 queue.waiting.append(request)
-        requests = [(request, not request.tokens) for request, _ in taken]
+        requests = [(request, not request.unsent) for request, _ in taken]
         self._in_flight.append(_Batch(requests, tokens, answers))
         return True
 
     def _hand_out(self, batch: _Batch) -> None:
         for (request, is_last), answer in zip(batch.requests, batch.answers, strict=True):
             if request.call.method != "neighbours":
-                self.model_tokens += getattr(answer, "model_tokens", request.call.tokens)
+                self.model_tokens += getattr(answer, "model_tokens", request.row_tokens)
             if not is_last:
                 request.parts.append(answer)
                 continue
@@ -218,15 +221,15 @@ class Runner:
     def _fill_batch(queue: _Queue, room: int) -> list[tuple[_Request, int]]:
         taken: list[tuple[_Request, int]] = []
         for request in queue.waiting:
-            rows = min(request.call.rows - request.sent, room // request.call.tokens)
+            rows = min(request.unsent, room // request.row_tokens)
             if rows < 1:
                 return taken or [(request, 1)]
             taken.append((request, rows))
-            room -= rows * request.call.tokens
+            room -= rows * request.row_tokens
         return taken
 
     def _halve(self, queue: _Queue, taken: list[tuple[_Request, int]]) -> None:
-        tokens = sum(rows * request.call.tokens for request, rows in taken)
+        tokens = sum(rows * request.row_tokens for request, rows in taken)
         if sum(rows for _, rows in taken) > 1:
             queue.halve(tokens)
             log.warning("Out of memory: batches are now at most %d tokens.", queue.limit)
@@ -234,7 +237,7 @@ class Runner:
         if self._in_flight:  # it may fit once they are done
             return
         request = queue.waiting.popleft()
-        queue.tokens -= request.tokens
+        queue.tokens -= request.unsent * request.row_tokens
         error = f"out of memory on a single sequence ({tokens} model tokens)"
         self._end(Outcome(request.key, failure=Failure(error)))
 
@@ -252,15 +255,18 @@ class Runner:
         except Exception as error:  # a fault in one search must not take the others with it
             self._end(Outcome(key, failure=Failure.of(error)))
         else:
+            tokens, rows = call.tokens, call.rows
             if call.method in ("score", "swaps") and (before := call.item[0].before):
                 weight = self._engine.prefix_weight * (2 if call.method == "swaps" else 1)
-                call = replace(call, tokens=call.tokens + int(weight * len(before)))
-            request, queue = _Request(key, work, call), self._queues[self._choose_method(call)]
-            queue.waiting.append(request)
-            queue.tokens += request.tokens
+                tokens += int(weight * len(before))
+            queue = self._queues[self._choose_method(call)]
+            queue.waiting.append(_Request(key, work, call, tokens, rows))
+            queue.tokens += rows * tokens
 
 
 def join_scores(parts: list[Scores]) -> Scores:
+    if len(parts) == 1:
+        return parts[0]
     beside = [part.beside for part in parts if part.beside is not None]
     return Scores(
         np.concatenate([part.loss for part in parts]),
@@ -290,7 +296,8 @@ def _take_rows(request: _Request, rows: int) -> tuple[Any, ...]:
     if request.call.method not in _BY_ROW:
         return request.call.item
     problem, prompts = request.call.item
-    return problem, prompts[request.sent : request.sent + rows]
+    sent = len(prompts) - request.unsent
+    return problem, prompts[sent : sent + rows]
 
 
 class Task(Protocol):

@@ -32,16 +32,15 @@ class ClimbTask:
     seed: int
 
     def work(self, engine: Engine, constraints: PromptConstraints) -> Work:
-        attempt = yield from self._attempt(engine, constraints)
-        return replace(attempt, engine=engine.name, search_version=SEARCH_VERSION)
-
-    def _attempt(self, engine: Engine, constraints: PromptConstraints) -> Work:
         step, accepts = self.step, partial(constraints.accepts, self.pair)
         problem = constraints.problem(self.pair, prompted=step.method != "base")
         if step.method == "base":
-            return (yield from try_unprompted(problem, constraints.min_margin))
+            attempt = yield from try_unprompted(problem, constraints.min_margin)
+            return replace(attempt, engine=engine.name, search_version=SEARCH_VERSION)
 
         def permitted(tokens: Tokens) -> Tokens:
+            if problem.permits_all(tokens):
+                return tuple(tokens)
             ids = np.array(tokens, dtype=np.int64)
             return tuple(ids[problem.permits(ids)].tolist())
 
@@ -68,6 +67,7 @@ class ClimbTask:
             method=step.method,
             k=step.k,
             rung=step.rung,
+            search_version=SEARCH_VERSION,
             allowance=step.allowance,
             stopping_rule=step.stopping_rule,
             min_margin=constraints.min_margin,
@@ -97,10 +97,10 @@ def climb(
     runner = Runner(engine, batch_tokens, least_batch_tokens)
     attempts: dict[str, list[Attempt]] = {key: [] for key in pairs}
     unopened = list(pairs)[::-1]
+    fixed = {key: constraints.fixed_tokens(pair) for key, pair in pairs.items()}
 
     def advance(key: str) -> None:
-        fixed = constraints.fixed_tokens(pairs[key])
-        if step := decide(ladder, attempts[key], fixed, budget).step:
+        if step := decide(ladder, attempts[key], fixed[key], budget).step:
             task = ClimbTask(key, pairs[key], step, tuple(attempts[key]), seed)
             runner.add(key, task.work(engine, constraints))
 

@@ -30,6 +30,12 @@ def scale_tries(target_tokens: int) -> float:
     return target_tokens / 3 if target_tokens >= PHRASE_TOKENS else 1
 
 
+def rate_promise(margin: float, scale: float) -> float:
+    """From 1 for the nearest of misses down towards 0."""
+    distance = max(-margin, 0.0) / (_NEAR * scale)
+    return 1 / (1 + min(distance, _FARTHEST)) ** 2
+
+
 @dataclass(frozen=True, slots=True)
 class StoppingRule:
     """One length of one pair.
@@ -44,14 +50,9 @@ class StoppingRule:
     margin: float
     scale: float
 
-    def promise(self) -> float:
-        """From 1 for the nearest of misses down towards 0."""
-        distance = max(-self.margin, 0.0) / (_NEAR * self.scale)
-        return 1 / (1 + min(distance, _FARTHEST)) ** 2
-
     def left(self, margin: float = -math.inf) -> float:
         """The model tokens that it is still worth, once this margin has been seen too."""
-        return self.worth * replace(self, margin=max(margin, self.margin)).promise() - self.spent
+        return self.worth * rate_promise(max(margin, self.margin), self.scale) - self.spent
 
 
 def read_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:

@@ -40,6 +40,7 @@ class Evaluator:
     method: str
     k: int
     rung: int
+    search_version: int
     allowance: int | None
     stopping_rule: StoppingRule | None
     min_margin: float
@@ -58,6 +59,8 @@ class Evaluator:
         self._leads: dict[Tokens, Tokens] = {}
         """What the model said after a prompt, before it came closest to a target."""
         self._refused: set[Tokens] = set()
+        self._try_cost = self.problem.cost(self.k)
+        self._replay_cost = replay_cost(self.problem, self.k)
         self._price: int | None = None
         self._far_misses: list[Ids] | None = [] if self.k == 1 else None
 
@@ -81,6 +84,8 @@ class Evaluator:
             allowance=self.allowance,
             cut_short=cut_short and not self._reached,
             exhausted=not self._reached and self._scanned_everything(),
+            engine=self.engine.name,
+            search_version=self.search_version,
             price=self._price,
             **self._best,
         )
@@ -158,8 +163,9 @@ class Evaluator:
             now, prompts = prompts[:count], prompts[count:]
             scores: Scores = yield Call.score(self.problem, now)
             self._charge(scores)
-            self._record_scores(now, scores)
-            if self.first_hit:
+            best = int(scores.margin.argmax())
+            self._record_scores(now, scores, best)
+            if self.first_hit and not scores.margin[best] < 0:
                 yield from self._replay_hits(now, scores)
             parts.append(scores)
         return join_scores(parts)
@@ -175,8 +181,7 @@ class Evaluator:
         """How many more prompts can be scored, keeping enough back to replay one."""
         if self.allowance is None:
             return 1 << 62
-        left = self.allowance - self._spent - replay_cost(self.problem, self.k)
-        return left // self.problem.cost(self.k)
+        return (self.allowance - self._spent - self._replay_cost) // self._try_cost
 
     def _check_prompts(self, prompts: Any) -> Ids:
         array = np.array(prompts)
@@ -186,14 +191,13 @@ class Evaluator:
                 f"expected integer ids shaped [count, at most {self.k}], "
                 f"got {array.dtype} shaped {list(array.shape)}"
             )
-        array = array.astype(np.int64)
-        permitted = self.problem.permits(array)
-        if not permitted.all():
-            raise ValueError(f"token {array[~permitted][0]} is not allowed in this pair's prompts")
+        array = array.astype(np.int64, copy=False)
+        if not self.problem.permits_all(array.ravel().tolist()):
+            barred = array[~self.problem.permits(array)]
+            raise ValueError(f"token {barred[0]} is not allowed in this pair's prompts")
         return array
 
-    def _record_scores(self, prompts: Ids, scores: Scores) -> None:
-        best = int(scores.margin.argmax())
+    def _record_scores(self, prompts: Ids, scores: Scores, best: int) -> None:
         if prompts.shape[1] == self.k and scores.margin[best] > self._best["margin"]:
             self._best = {
                 "prompt": tuple(prompts[best].tolist()),
@@ -216,7 +220,7 @@ class Evaluator:
     def _scanned_everything(self) -> bool:
         if not self._far_misses:
             return False
-        return len(np.unique(np.concatenate(self._far_misses))) == len(self.problem.allowed())
+        return len(set(np.concatenate(self._far_misses).tolist())) == len(self.problem.allowed())
 
     def _replay_hits(self, prompts: Ids, scores: Scores) -> Generator[Call, Any, None]:
         clear = scores.margin > self.min_margin - self.engine.rounding

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from sweeper.core.problem import Tokens
@@ -10,6 +11,7 @@ from sweeper.search.effort import (
     StoppingRule,
     Tries,
     count_phrase_tokens,
+    rate_promise,
     read_logit_scale,
     read_try_cost,
     read_usual_try_cost,
@@ -23,6 +25,7 @@ _RESERVE = 5  # whole passes: the referee can want that many for a gradient, a t
 _LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
 _PARTS = 4  # no length but the last gets more than one of them
 _RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)
+_MARGIN, _TOKENS = attrgetter("margin"), attrgetter("model_tokens")
 
 
 def list_rungs(max_k: int, target: int = 0) -> list[int]:
@@ -66,46 +69,41 @@ class FastLadder:
         if budget is None:
             raise ValueError("the fast ladder needs a budget")
         witness = shortest_witness(attempts)
-        spent = sum(attempt.model_tokens for attempt in attempts)
+        by_length: dict[int, list[Attempt]] = {}
+        for attempt in attempts:
+            by_length.setdefault(attempt.k, []).append(attempt)
+        spent, scale = sum(map(_TOKENS, attempts)), self.ease * read_logit_scale(attempts)
         price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
         # While there is no witness, half the budget is kept for the last length.
         part = 1 if witness else 2
 
-        def step(method: str, k: int, allowance: int, warm_start: Tokens = ()) -> Step:
+        def step(
+            method: str, k: int, most: int, start: Tokens = (), rule: StoppingRule | None = None
+        ) -> Step:
             params = self.params.get(method, {})
-            return Step(method, k, k, min(allowance, budget - spent), warm_start, params)
+            return Step(method, k, k, min(most, budget - spent), start, params, None, rule)
 
         below = len(witness.prompt) - 1 if witness else self.max_k
         if witness and self.shortens and (k := _next_deletion(attempts, witness)):
             yield spent + (k + 2) * (fixed + k), step("shorten", k, budget, witness.prompt)
 
-        lengths = {
-            below,
-            *list_rungs(self.max_k, count_phrase_tokens(attempts)),
-            *(a.k for a in attempts),
-        }
+        lengths = {below, *list_rungs(self.max_k, count_phrase_tokens(attempts)), *by_length}
         for k in sorted(k for k in lengths if 0 < k <= below):
-            at_length = [attempt for attempt in attempts if attempt.k == k]
-            reserve = _RESERVE * (fixed + k)
-            if not at_length:
+            if not (at_length := by_length.get(k)):
                 yield spent + 2 * (fixed + k), step("openings", k, budget)
                 return
             if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
                 continue
-            best = max(at_length, key=lambda attempt: attempt.margin)
-            spent_at_length = sum(attempt.model_tokens for attempt in at_length)
+            best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
             share = self.share * (price + k) / usual * (1 if k < 3 else _LONGER)
-            stopping_rule = StoppingRule(
-                budget * share, spent_at_length, best.margin, self.ease * read_logit_scale(attempts)
-            )
-            promised = share * stopping_rule.promise()
+            promised, reserve = share * rate_promise(best.margin, scale), _RESERVE * (fixed + k)
             if k == 1:
                 whole = (self.alphabet_size + 2) * (price + k) + reserve
                 rate = 1 if k == self.max_k else max(promised, self.scan_share)
                 needs = max(math.ceil(whole / rate), spent + whole)
                 yield needs, step("scan", k, budget, best.prompt)
             visits = [attempt for attempt in at_length if attempt.method == "refine"]
-            if any(not (visit.cut_short and visit.model_tokens) for visit in visits):
+            if visits and not all(visit.cut_short and visit.model_tokens for visit in visits):
                 continue  # the search ran out of prompts, not of tokens
             if k == self.max_k:
                 yield spent + reserve, step("refine", k, budget, best.prompt)
@@ -117,7 +115,8 @@ class FastLadder:
                 _PARTS * (spent_at_length + least + reserve),
             )
             most = min(budget // part - spent, budget // _PARTS - spent_at_length)
-            yield needs, replace(step("refine", k, most, best.prompt), stopping_rule=stopping_rule)
+            rule = StoppingRule(budget * share, spent_at_length, best.margin, scale)
+            yield needs, step("refine", k, most, best.prompt, rule)
 
 
 def _next_deletion(attempts: Sequence[Attempt], witness: Attempt) -> int | None:

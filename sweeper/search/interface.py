@@ -98,5 +98,5 @@ class Context:
     """False where the prompt is the whole input, but for a BOS."""
 
     def allows(self, token: int) -> bool:
-        place = np.searchsorted(self.allowed, token)
+        place = self.allowed.searchsorted(token)
         return bool(place < len(self.allowed) and self.allowed[place] == token)

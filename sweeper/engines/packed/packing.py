@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sweeper.core.problem import Ids, Problem, Tokens
+from sweeper.engines.ragged import find_starts, join_chosen, join_ranges
 
 _GROUP_SPREAD = 1.35  # attention is padded within a group: longest sequence over shortest
 
@@ -57,7 +59,7 @@ class Packing:
     @cached_property
     def starts(self) -> Ids:
         """[sequences] Where each begins in `paths`."""
-        return np.cumsum(self.lengths) - self.lengths
+        return find_starts(self.lengths)
 
     @cached_property
     def by_length(self) -> tuple[list[LengthGroup], Ids]:
@@ -79,52 +81,71 @@ class Packing:
 
 def pack(batch: Sequence[tuple[Problem, Ids]]) -> Packing:
     """Pack what follows each problem's `before`, whose keys and values come from a cache."""
-    # Lists, since most requests are a few short prompts, on which a NumPy call costs more.
-    ids, positions, paths, lengths, target_rows = (list[int]() for _ in range(5))
-    prompt_rows = []
-    prefixes: dict[Tokens, list[int]] = {}
-    cached = 0
-    for problem, prompts in batch:
-        before, tail, tree, k = problem.before, problem.tail, problem.tree, prompts.shape[1]
-        if before not in prefixes:
-            prefixes[before] = [~n for n in range(cached, cached + len(before))]
-            cached += len(before)
-        prefix, root = prefixes[before], k + len(problem.after) - 1
-        depths = [*range(root), *(root + len(node) for node in tree.nodes)]
-        tail_positions = [len(before) + depth for depth in depths[k:]]
-        branches = [[root + node for node in tree.nodes_on(branch)] for branch in tree.branches]
-        trie: dict[tuple[int, int], int] = {}
-        prompt_places = []
-        for prompt in prompts.tolist():
-            places, parent = [], -1
-            for position, token in enumerate(prompt, len(before)):
-                parent = trie.setdefault((parent, token), len(ids))
-                if parent == len(ids):
-                    ids.append(token)
-                    positions.append(position)
-                places.append(parent)
-            prompt_places += places
-            places += range(len(ids), len(ids) + len(tail))
-            ids += tail
-            positions += tail_positions
-            target_rows += places[root:]
-            for branch in branches:
-                paths += prefix + places[:root] + [places[index] for index in branch]
-                lengths.append(len(before) + root + len(branch))
-        prompt_rows.append(_as_ids(prompt_places).reshape(prompts.shape))
+    trees = [problem.tree for problem, _ in batch]
+    prefixes = list(dict.fromkeys(problem.before for problem, _ in batch))
+    prefix_starts = dict(zip(prefixes, accumulate(map(len, prefixes), initial=0), strict=False))
+    sizes = [
+        (*prompts.shape, len(p.before), prefix_starts[p.before], len(p.after), len(p.tail))
+        for p, prompts in batch
+    ]
+    counts, *columns = np.array(sizes).T
+    # From here on there is an entry for each prompt. Its cells are its tokens and its tail's.
+    requests = np.arange(len(batch)).repeat(counts)
+    k, before, prefix_start, after, tail = (column[requests] for column in columns)
+    cells, root = k + tail, k + after - 1
+    starts = find_starts(cells)
+    prompt_cells, node_cells = join_ranges(starts, k), join_ranges(starts + root, cells - root)
+    tokens = np.empty(cells.sum(), np.int64)
+    tokens[prompt_cells] = np.concatenate([prompts for _, prompts in batch], axis=None)
+    tokens[join_ranges(starts + k, tail)] = join_chosen([p.tail for p, _ in batch], requests)
+    positions = join_ranges(before, cells)
+    depths = join_chosen([tree.node_depths for tree in trees], requests)
+    positions[node_cells] = (before + root).repeat(cells - root) + depths
+
+    sources = _share_beginnings(tokens, starts, k, requests)
+    is_kept = sources == np.arange(len(sources))
+    places = (is_kept.cumsum() - 1)[sources]
+
+    # And from here on, one for each sequence.
+    branches = np.array([len(tree.branches) for tree in trees])[requests]
+    before, prefix_start, root, starts = np.repeat(
+        [before, prefix_start, root, starts], branches, 1
+    )
+    nodes = join_chosen([tree.branch_sizes for tree in trees], requests)
+    lengths = before + root + nodes
+    paths, path_starts = np.empty(lengths.sum(), np.int64), find_starts(lengths)
+    paths[join_ranges(path_starts, before)] = ~join_ranges(prefix_start, before)
+    paths[join_ranges(path_starts + before, root)] = places[join_ranges(starts, root)]
+    along = (starts + root).repeat(nodes) + join_chosen([t.branch_nodes for t in trees], requests)
+    paths[join_ranges(path_starts + before + root, nodes)] = places[along]
+
+    prompt_places, ends = places[prompt_cells], accumulate(prompts.size for _, prompts in batch)
     return Packing(
-        ids=_as_ids(ids),
-        positions=_as_ids(positions),
-        paths=_as_ids(paths),
-        lengths=_as_ids(lengths),
-        prefixes=[before for before in prefixes if before],
-        target_rows=_as_ids(target_rows),
-        prompt_rows=prompt_rows,
+        ids=tokens[is_kept],
+        positions=positions[is_kept],
+        paths=paths,
+        lengths=lengths,
+        prefixes=[prefix for prefix in prefixes if prefix],
+        target_rows=places[node_cells],
+        prompt_rows=[
+            prompt_places[end - prompts.size : end].reshape(prompts.shape)
+            for (_, prompts), end in zip(batch, ends, strict=True)
+        ],
     )
 
 
-def _as_ids(numbers: list[int]) -> Ids:
-    return np.array(numbers, dtype=np.int64)
+def _share_beginnings(tokens: Ids, starts: Ids, k: Ids, requests: Ids) -> Ids:
+    """For each cell, the one that stands for it: prompts of a request share what they begin with."""
+    cells, is_real = _padded_ranges(starts, k, starts)
+    rows = np.column_stack([requests, tokens[cells]])
+    order = np.lexsort(rows.T[::-1])  # which puts those that begin alike side by side
+    cells, is_real, rows = cells[order], is_real[order], rows[order]
+    differs = np.ones(cells.shape, np.bool_)
+    differs[1:] = np.logical_or.accumulate(rows[1:] != rows[:-1], axis=1)[:, 1:]
+    firsts = np.maximum.accumulate(differs * np.arange(len(rows))[:, None], axis=0)
+    sources = np.arange(len(tokens))
+    sources[cells[is_real]] = cells[firsts, np.arange(cells.shape[1])][is_real]
+    return sources
 
 
 def _similar_lengths(lengths: Ids) -> list[Ids]:
