@@ -27,18 +27,46 @@ def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
 
     Any of them may treat a position, a row or a step of `generate` in a way of its own.
     """
+    kinds = dict.fromkeys(map(type, modules))  # far fewer than the modules
+    model_kinds = {kind for kind in kinds if issubclass(kind, PreTrainedModel)}
+    models = [module for module in modules if type(module) in model_kinds]
+    suspects = dict.fromkeys([*models, *find_altered(modules)])
     candidates = [
+        *(kind.forward for kind in kinds if not has_library_forward(kind)),
         *every_module._global_forward_pre_hooks.values(),
         *every_module._global_forward_hooks.values(),
-        *(code for module in modules for code in _code_run_by(module)),
+        *(code for module in suspects for code in _list_attached(module)),
     ]
     return [code for code in candidates if not _is_from_a_library(code)]
 
 
-def _code_run_by(module: nn.Module) -> Iterator[Any]:
+def find_altered(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """The modules that may run more than their class's `forward`, whoever made them so."""
+    # Spelt out, since every batch asks about every module.
+    return [
+        module
+        for module in modules
+        if (attributes := module.__dict__)["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
+        or "forward" in attributes
+        or "generate" in attributes
+        or "prepare_inputs_for_generation" in attributes
+        or "_hf_hook" in attributes
+    ]
+
+
+def has_global_hooks() -> bool:
+    return bool(every_module._has_any_global_hook())
+
+
+def has_library_forward(kind: type[nn.Module]) -> bool:
+    return _is_library_method(kind.forward)
+
+
+def _list_attached(module: nn.Module) -> Iterator[Any]:
     attributes = vars(module)
-    if not _is_library_method(type(module).forward):
-        yield type(module).forward
     yield from module._forward_pre_hooks.values()
     yield from module._forward_hooks.values()
     yield from (attributes[name] for name in _REPLACEABLE if name in attributes)
@@ -52,7 +80,7 @@ def _code_run_by(module: nn.Module) -> Iterator[Any]:
             yield from (part.pre_forward, part.post_forward)
 
 
-@lru_cache(1024)  # every batch asks about every module
+@lru_cache(1024)
 def _is_library_method(method: Any) -> bool:
     return _is_from_a_library(method)
 

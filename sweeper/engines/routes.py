@@ -44,14 +44,16 @@ class Router:
         self._model, self._lanes, self._fast_path = model, lanes, fast_path
         self._modules, self._stable = list(model.modules()), stable_positions(model.config)
         self._agreements: dict[tuple[Route, int], bool] = {}
+        self._chosen: dict[tuple[int, bool], Route] = {}
         self._references: dict[int, Tensor] = {}
         self.hooks = find_hooks(self._modules)
 
     def notice_hooks(self) -> None:
         """Look for hooks again, and drop what was computed under others."""
         if (hooks := find_hooks(self._modules)) != self.hooks:
-            self.hooks, self._agreements, self._references = hooks, {}, {}
-            self.forget()
+            self.hooks, self._agreements, self._chosen, self._references = hooks, {}, {}, {}
+            if vars(self).pop("_packed", None):  # its patches would hide a new `forward`
+                self._lanes.finish()  # a batch in flight may still be reading its cache
 
     def forget(self) -> None:
         """Drop the cached prefixes."""
@@ -64,6 +66,11 @@ class Router:
 
     def choose(self, length: int, *, decodes: bool = False) -> Route:
         """The route of a sequence. One that `decodes` freely is padded on the left, if at all."""
+        if (length, decodes) not in self._chosen:
+            self._chosen[length, decodes] = self._find_fastest(length, decodes)
+        return self._chosen[length, decodes]
+
+    def _find_fastest(self, length: int, decodes: bool) -> Route:
         routes = [Route.PACKED, Route.PADDED, Route.STEPWISE]
         if self.changes_rotations(length) or (decodes and self.hooks):
             routes = [Route.STEPWISE]
@@ -128,11 +135,10 @@ class Router:
 
 
 def make_pass_key(route: Route, problem: Problem, k: int, index: int) -> Hashable:
-    """Requests can share a pass where this is the same. `index` is one's place in its batch."""
-    if route is Route.ALONE:
-        return route, index
-    width = len(problem.before) + k + len(problem.after)
-    return route, width if route is Route.STEPWISE else None
+    """Requests of a route can share a pass where this is the same. `index` is the place in a batch."""
+    if route is Route.STEPWISE:
+        return len(problem.before) + k + len(problem.after)
+    return index if route is Route.ALONE else None
 
 
 def _trial_batch(length: int, tokens: int) -> list[tuple[Problem, Ids]]:

@@ -21,7 +21,8 @@ def without_broadcast_heads() -> Iterator[None]:
     attend = functional.scaled_dot_product_attention
 
     def copying(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Tensor:
-        key, value = (part.contiguous() if 0 in part.stride() else part for part in (key, value))
+        if 0 in key.stride() or 0 in value.stride():
+            key, value = key.contiguous(), value.contiguous()
         return attend(query, key, value, *rest, **options)
 
     with patch_attributes([(functional, "scaled_dot_product_attention", copying)]):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,7 +13,7 @@ from transformers import AttentionInterface
 from sweeper.core.problem import Ids
 from sweeper.engines.devices import upload
 from sweeper.engines.families import SOFT_CAP, WINDOW, Family
-from sweeper.engines.packed.packing import LengthGroup, Packing
+from sweeper.engines.packed.packing import Packing
 
 IMPLEMENTATION = "sweeper_packed"
 # What models hand on to attention although it changes nothing there.
@@ -66,9 +67,13 @@ class Attention:
         self.kept: KeysAndValues | None = None
         """Where this is a list, each layer adds its keys and values."""
         self._known, self._cache = {*_PASSED_THROUGH, *family.options}, cache
-        (self._groups, self._owners), self._slots = packing.by_length, prefix_slots
-        self._uploads: dict[tuple[int, torch.device], Tensor] = {}
-        self._masks: dict[tuple[Any, ...], Tensor | None] = {}
+        (self._groups, owners), self._has_prefixes = packing.by_length, len(prefix_slots) > 0
+        queries, keys = [g.queries for g in self._groups], [g.keys for g in self._groups]
+        self._query_sizes, self._key_sizes = [q.size for q in queries], [k.size for k in keys]
+        joined = [np.concatenate(places, axis=None) for places in (queries, keys)]
+        self._arrays = [*joined, owners, prefix_slots]
+        self._uploads: dict[torch.device, list[Tensor]] = {}  # a model may be split by layers
+        self._masks: dict[tuple[Any, ...], list[Tensor | None]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
@@ -80,72 +85,68 @@ class Attention:
         if self.kept is not None:
             self.kept.append((key, value))
         self.windows.append(options.get(WINDOW))
-        layer = len(self.windows) - 1
-        if len(self._slots):
-            key, value = (
-                torch.cat([rows, cached.index_select(0, self._beside(rows, self._slots))])
-                for rows, cached in zip((key, value), self._cache[layer], strict=True)
-            )
-        outputs = [self._within(group, query, key, value, options) for group in self._groups]
-        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        return joined.index_select(0, self._beside(joined, self._owners))
-
-    def _within(
-        self, group: LengthGroup, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor:
+        if (device := query.device) not in self._uploads:
+            self._uploads[device] = [upload(array, device) for array in self._arrays]
+        query_places, key_places, owners, slots = self._uploads[device]
+        if self._has_prefixes:
+            cached_keys, cached_values = self._cache[len(self.windows) - 1]
+            key = torch.cat([key, cached_keys.index_select(0, slots)])
+            value = torch.cat([value, cached_values.index_select(0, slots)])
         cap, scale = options.get(SOFT_CAP), options.get("scaling")
-        mask = self._mask(group, options.get(WINDOW), bool(cap), query)
-        # Only flash attention shares keys among heads, and it takes neither a mask nor float32.
-        shares = mask is None and (query.is_cpu or query.dtype != torch.float32)
-        repeats = 1 if shares else query.shape[1] // key.shape[1]
-        places = (self._beside(query, group.queries), self._beside(query, group.keys))
-        query, key, value = (
-            part.transpose(1, 2) for part in _regrouped(query, key, value, *places, repeats)
+        groups = zip(
+            self._regroup(query, query_places, self._query_sizes),
+            self._regroup(key, key_places, self._key_sizes),
+            self._regroup(value, key_places, self._key_sizes),
+            self._make_masks(options.get(WINDOW), bool(cap), query),
+            strict=True,
         )
-        if cap:
-            scores = query @ key.transpose(2, 3)
-            output = _capped_weights(scores, mask, scale or query.shape[-1] ** -0.5, cap) @ value
-        else:
-            output = functional.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                attn_mask=mask,
-                is_causal=mask is None,
-                scale=scale,
-                enable_gqa=key.shape[1] != query.shape[1],
-            )
-        return output.transpose(1, 2).flatten(0, 1)
+        outputs = [_attend_within(*group, scale, cap) for group in groups]
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return joined.index_select(0, owners)
 
-    def _mask(
-        self, group: LengthGroup, window: int | None, always: bool, like: Tensor
-    ) -> Tensor | None:
-        key = (id(group), window, always, like.device)
-        if key not in self._masks:
-            visible = group.mask(window, always)
-            self._masks[key] = None if visible is None else upload(visible, like.device)
+    def _regroup(self, rows: Tensor, places: Tensor, sizes: list[int]) -> list[Tensor]:
+        """For each group, [sequences, heads, length, head size]."""
+        picked, (_, heads, size) = rows.index_select(0, places), rows.shape
+        parts = picked.split_with_sizes(sizes) if len(sizes) > 1 else [picked]
+        return [
+            part.view(len(group.prefixes), -1, heads, size).transpose(1, 2)
+            for part, group in zip(parts, self._groups, strict=True)
+        ]
+
+    def _make_masks(self, window: int | None, always: bool, like: Tensor) -> list[Tensor | None]:
+        """For each group, what is added to its scores. torch would convert booleans in every layer."""
+        if (key := (window, always, like.device, like.dtype)) not in self._masks:
+            visible = (group.mask(window, always) for group in self._groups)
+            seen, hidden = like.new_zeros(()), like.new_full((), -torch.inf)
+            self._masks[key] = [
+                None if mask is None else torch.where(upload(mask, like.device), seen, hidden)
+                for mask in visible
+            ]
         return self._masks[key]
 
-    def _beside(self, tensor: Tensor, array: Any) -> Tensor:
-        """The array on the tensor's device: a model split by layers has several."""
-        key = (id(array), tensor.device)
-        if key not in self._uploads:
-            self._uploads[key] = upload(array, tensor.device)
-        return self._uploads[key]
 
-
-def _regrouped(
-    query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, repeats: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each as [sequences, length, heads, head size]."""
-
-    def picked(rows: Tensor, places: Tensor, times: int) -> Tensor:
-        rows = rows.index_select(0, places.view(-1)).view(*places.shape, *rows.shape[1:])
-        return rows if times == 1 else rows.repeat_interleave(times, dim=2)
-
-    return picked(query, queries, 1), picked(key, keys, repeats), picked(value, keys, repeats)
-
-
-def _capped_weights(scores: Tensor, visible: Any, scale: float, cap: float) -> Tensor:
-    capped = (scores * (scale / cap)).tanh() * cap
-    return capped.masked_fill(~visible, -torch.inf).softmax(-1, torch.float32).to(scores.dtype)
+def _attend_within(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, scale: float | None, cap: float | None
+) -> Tensor:
+    """From [sequences, heads, length, head size] to [tokens, heads, head size]."""
+    repeats = query.shape[1] // key.shape[1]
+    # Only flash attention shares keys among heads, and it takes neither a mask nor float32.
+    shares = repeats > 1 and mask is None and (query.is_cpu or query.dtype != torch.float32)
+    if repeats > 1 and not shares:
+        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    if cap:
+        scores, scale = query @ key.transpose(2, 3), scale or query.shape[-1] ** -0.5
+        capped = (scores * (scale / cap)).tanh() * cap
+        weights = capped.masked_fill(mask < 0, -torch.inf).softmax(-1, torch.float32)
+        output = weights.to(scores.dtype) @ value
+    else:
+        output = functional.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=scale,
+            enable_gqa=shares,
+        )
+    return output.transpose(1, 2).flatten(0, 1)

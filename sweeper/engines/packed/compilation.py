@@ -30,10 +30,11 @@ class _CompiledFunction(Generic[P, T]):
         if first.device.type not in DEVICES:
             return self._plain(*args, **kwargs)
         if self._compiled is None:
-            self._compiled = torch.compile(self._plain, dynamic=True)
+            self._compiled = torch.compile(
+                self._plain, dynamic=True, recompile_limit=_MOST_VARIANTS
+            )
         try:
-            with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS):
-                return self._compiled(*args, **kwargs)
+            return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:  # such as a host with no compiler
             log.warning("Cannot fuse a step of the model, so it is slower: %s", first_line(error))
             self._compiled = self._plain

@@ -90,15 +90,15 @@ def _epsilon(norm: Any) -> float:
 
 
 def _gated_mlp(mlp: Any, x: Tensor) -> Any:
-    return mlp.down_proj(compile_on_gpu(_gate)(mlp.gate_proj(x), mlp.up_proj(x), mlp.act_fn))
+    return mlp.down_proj(compile_on_gpu(apply_gate)(mlp.gate_proj(x), mlp.up_proj(x), mlp.act_fn))
 
 
 def _packed_gated_mlp(mlp: Any, x: Tensor) -> Any:
     gate, up = mlp.gate_up_proj(x).chunk(2, dim=-1)
-    return mlp.down_proj(compile_on_gpu(_gate)(gate, up, mlp.activation_fn))
+    return mlp.down_proj(compile_on_gpu(apply_gate)(gate, up, mlp.activation_fn))
 
 
-def _gate(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+def apply_gate(gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
     return activation(gate) * up
 
 

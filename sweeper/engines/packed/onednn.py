@@ -29,11 +29,11 @@ if USES_ONEDNN:
 def suits_onednn(weight: Tensor) -> bool:
     return bool(
         USES_ONEDNN
-        and torch.backends.mkldnn.enabled
         and type(weight) in (Tensor, nn.Parameter)  # not a quantised one
         and weight.is_cpu
         and weight.dtype == torch.float32
         and weight.numel() >= LEAST_WEIGHTS
+        and torch.backends.mkldnn.enabled
         and (weight.is_contiguous() or weight.T.is_contiguous())  # a slice is far slower
     )
 
