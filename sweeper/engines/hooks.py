@@ -27,7 +27,7 @@ def find_hooks(modules: Sequence[nn.Module]) -> list[Any]:
 
     Any of them may treat a position, a row or a step of `generate` in a way of its own.
     """
-    kinds = dict.fromkeys(map(type, modules))  # far fewer than the modules
+    kinds = dict.fromkeys([type(module) for module in modules])  # far fewer than the modules
     model_kinds = {kind for kind in kinds if issubclass(kind, PreTrainedModel)}
     models = [module for module in modules if type(module) in model_kinds]
     suspects = dict.fromkeys([*models, *find_altered(modules)])

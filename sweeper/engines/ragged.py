@@ -10,7 +10,8 @@ from sweeper.core.problem import Ids
 
 def find_starts(lengths: Ids) -> Ids:
     """Where each list begins."""
-    return lengths.cumsum() - lengths
+    ends: Ids = lengths.cumsum()
+    return ends - lengths
 
 
 def join_ranges(starts: Ids | int, lengths: Ids) -> Ids:

@@ -1,5 +1,7 @@
 """Lean layers give the model's own numbers, and step aside for whatever they would go round."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from transformers.models.llama import modeling_llama
 
-from sweeper.engines.packed import lean_layers
+from sweeper.engines.packed import compilation, lean_layers
 from sweeper.engines.torch_engine import TorchEngine
 from tests.integration.engines.support import (
     DEVICE,
@@ -143,3 +145,16 @@ def test_a_release_whose_layers_compute_something_else_is_followed(count_lean_la
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: torch.flip(x, [-1]))
     engine = TorchEngine(models.tiny_model("llama").to(DEVICE))
     assert count_lean_layers(engine, models.tiny_model("llama")) == 0
+
+
+def test_a_fused_step_may_have_more_variants_than_torch_allows_by_default(monkeypatch):
+    def scale(x, name):
+        return x * len(name)
+
+    graphs = []
+    counting = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", counting)
+    monkeypatch.setattr(compilation, "DEVICES", {"cpu"})
+    for length in range(1, 13):
+        assert compilation.compile_on_gpu(scale)(torch.ones(2), "a" * length).sum() == 2 * length
+    assert len(graphs) == 12
