@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import replace
 
 from actors.pool import LostReplica, Pool, ReplicaHandle
+from sweeper.core.runner import Task
 from sweeper.execution.driver import Driver
 from sweeper.execution.replica import StepReport
-from sweeper.execution.runner import Task
 from sweeper.execution.stage import Stage
 
 _QUEUED_CALLS = 2  # so that a replica never waits for the driver

@@ -1,1 +1,1 @@
-"""The words that all other packages share."""
+"""The types that all other packages share, and the runner that batches their work."""

@@ -22,6 +22,7 @@ from sweeper.core.engine import (
 )
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
+from sweeper.core.runner import join_scores
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import find_family, has_experts
@@ -32,7 +33,6 @@ from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, re
 from sweeper.engines.routes import Route, Router, make_pass_key
 from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
 from sweeper.engines.tensor_parallel.comm import ProcessGroup
-from sweeper.execution.runner import join_scores
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
 LEAST_BATCH_TOKENS = {"cpu": 0, "cuda": 1024}

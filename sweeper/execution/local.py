@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sweeper.core.engine import Engine
+from sweeper.core.runner import Runner
 from sweeper.execution.driver import Driver
 from sweeper.execution.executor import Executor, ReplicaSpec
 from sweeper.execution.progress import ProgressListener
 from sweeper.execution.replica import count_slots
-from sweeper.execution.runner import Runner
 from sweeper.execution.stage import Stage
 
 if TYPE_CHECKING:

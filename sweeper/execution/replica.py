@@ -13,7 +13,7 @@ from logging.handlers import BufferingHandler
 
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine
-from sweeper.execution.runner import Outcome, Runner, Task
+from sweeper.core.runner import Outcome, Runner, Task
 
 STEP_SECONDS = 1.0
 # A search waits for much of its time, so many are needed to fill a batch. Hard pairs that open

@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import Failure
-from sweeper.execution.runner import Task
+from sweeper.core.runner import Task
 
 
 class Stage(ABC):

@@ -15,10 +15,10 @@ from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
+from sweeper.core.runner import Work
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.data.reader import check_same_tokenizer
 from sweeper.data.tables import Table
-from sweeper.execution.runner import Work
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.base import Experiment
 from sweeper.model.fingerprint import behaves_as

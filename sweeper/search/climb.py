@@ -9,7 +9,7 @@ import numpy as np
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
-from sweeper.execution.runner import Runner, Work
+from sweeper.core.runner import Runner, Work
 from sweeper.search.evaluator import Evaluator
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide
@@ -17,7 +17,7 @@ from sweeper.search.methods.registry import JUDGED_AT_THE_END, find_method
 from sweeper.search.verdict import try_unprompted
 
 SEARCH_VERSION = 5
-"""Raise it with any change to a search, a ladder or the referee that can change a pair's result."""
+"""Raise it with any change to a search, a ladder or the evaluator that can change a pair's result."""
 
 
 @dataclass(frozen=True, slots=True)

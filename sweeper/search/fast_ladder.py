@@ -21,7 +21,7 @@ from sweeper.search.ladders import Step, shortest_witness
 
 MAX_FAST_K = 10
 _LEAST_VISIT = 3  # tries
-_RESERVE = 5  # whole passes: the referee can want that many for a gradient, a try and a replay
+_RESERVE = 5  # whole passes: the evaluator can want that many for a gradient, a try and a replay
 _LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
 _PARTS = 4  # no length but the last gets more than one of them
 _RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)

@@ -6,7 +6,7 @@ from benchmarks.stand_in import StandIn
 from sweeper.core.constraints import Pair
 from sweeper.core.engine import LazyResults, OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.execution.runner import Call, Runner
+from sweeper.core.runner import Call, Runner
 from sweeper.search.climb import climb
 from tests.support.searches import FAST, RULES, STATE
 

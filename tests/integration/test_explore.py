@@ -11,8 +11,8 @@ import torch
 
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.problem import Alphabet
+from sweeper.core.runner import Runner
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.execution.runner import Runner
 from sweeper.search.explore_tasks import GrowTask
 from tests.support import models
 from tests.support.sweeps import sweeping

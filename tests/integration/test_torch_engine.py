@@ -5,8 +5,8 @@ import torch
 
 from sweeper.core.engine import OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
+from sweeper.core.runner import Call, Runner
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.execution.runner import Call, Runner
 from sweeper.results.published import read_published
 from tests.integration.engines.support import ALPHABET, mixed_batch, overlook_hooks
 from tests.support import models

@@ -10,8 +10,8 @@ from benchmarks.stand_in import StandIn
 from sweeper import InputError, Searcher
 from sweeper.core.constraints import Pair
 from sweeper.core.problem import Problem
+from sweeper.core.runner import Runner
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.execution.runner import Runner
 from sweeper.model.fingerprint import behaves_as
 from sweeper.search.climb import climb
 from sweeper.search.explore_tasks import ScanTask, UnpromptedTask

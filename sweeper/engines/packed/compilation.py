@@ -30,8 +30,9 @@ class _CompiledFunction(Generic[P, T]):
         if first.device.type not in DEVICES:
             return self._plain(*args, **kwargs)
         if self._compiled is None:
-            settings: dict[str, Any] = {"dynamic": True, "recompile_limit": _MOST_VARIANTS}
-            self._compiled = torch.compile(self._plain, **settings)
+            config: Any = torch._dynamo.config
+            config.recompile_limit = max(config.recompile_limit, _MOST_VARIANTS)
+            self._compiled = torch.compile(self._plain, dynamic=True)
         try:
             return self._compiled(*args, **kwargs)
         except torch._dynamo.exc.TorchDynamoException as error:  # such as a host with no compiler

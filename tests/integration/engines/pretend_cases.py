@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.core.runner import Call, Runner
 from sweeper.engines import embeddings, torch_engine
 from sweeper.engines.devices import upload
 from sweeper.engines.packed import attention
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.execution.runner import Call, Runner
 from tests.integration.engines.pretend_devices import HOST, PretendDevices, transfers
 from tests.integration.engines.support import mixed_batch, split_by_layers
 from tests.integration.engines.test_contract import *  # noqa: F403

@@ -8,8 +8,8 @@ import torch
 
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
+from sweeper.core.runner import Runner
 from sweeper.engines.torch_engine import TorchEngine
-from sweeper.execution.runner import Runner
 from sweeper.search.verdict import replay_prompt
 from tests.integration.engines import goals
 from tests.integration.engines.support import DEVICE, overlook_hooks

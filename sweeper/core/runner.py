@@ -3,7 +3,8 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +22,6 @@ _METHODS = (*_BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likelies
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
 _NEIGHBOURS_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
 _BATCHES_BEFORE_GROWING = 50  # after running out of memory; twice as many after each time
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class Call(NamedTuple):
@@ -114,6 +114,18 @@ class _Queue:
             self.limit, self.batches_since_change = min(self.most, self.limit * 3 // 2 + 1), 0
 
 
+@contextmanager
+def _pause_garbage_collection() -> Iterator[None]:
+    """With many searches open, collecting in the middle of a batch takes a quarter of the host's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Runner:
     def __init__(
         self, engine: Engine, batch_tokens: int | None = None, least_batch_tokens: int | None = None
@@ -127,10 +139,6 @@ class Runner:
         self._in_flight: deque[_Batch] = deque()
         self._outcomes: list[Outcome] = []
         self._open = self.model_tokens = 0
-        # Waiting searches hold many objects and no cycles. At its usual pace, the collector would
-        # take a quarter of the host's time to find that out.
-        if 0 < gc.get_threshold()[0] < _OBJECTS_BETWEEN_COLLECTIONS:
-            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def __len__(self) -> int:
         return self._open
@@ -151,6 +159,7 @@ class Runner:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    @_pause_garbage_collection()
     def run_batch(self) -> None:
         """Give the engine all the batches that it can have, and hand out the oldest one's answers.
 
