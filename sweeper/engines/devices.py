@@ -66,14 +66,6 @@ class Lanes:
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
-    @contextmanager
-    def outside(self) -> Iterator[None]:
-        """Go back to the default streams, for a library that knows of no others."""
-        with ExitStack() as stack:
-            for card in self._cards:
-                stack.enter_context(torch.cuda.stream(torch.cuda.default_stream(card)))
-            yield
-
     def share(self) -> None:
         """Finish what the current lane has made, where another may read it."""
         for card in self._cards if self._count > 1 else ():

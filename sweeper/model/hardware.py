@@ -137,6 +137,8 @@ def choose_engine(
         return EngineChoice("torch", group, "vLLM is no faster on a CPU")
     if not has_vllm:
         return EngineChoice("torch", group, f"vLLM is not installed ({VLLM_INSTALL})")
+    if footprint.dtype == "float32":
+        return EngineChoice("torch", group, "vLLM's fast kernels are for half precision")
     if not footprint.shape.shares_with_vllm:
         return EngineChoice("torch", group, "vLLM would need a second copy of this model's weights")
     if obstacle := footprint.obstacle("vllm", group, card):

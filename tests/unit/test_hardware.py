@@ -91,6 +91,11 @@ def test_a_model_that_vllm_would_copy_goes_to_torch():
         choose_engine(footprint, "vllm", 1, 24 * GIB, True)
 
 
+def test_auto_leaves_float32_to_torch():
+    footprint = Footprint(PANEL["huggyllama/llama-7b"], "float32")
+    assert choose_engine(footprint, "auto", None, 140 * GIB, has_vllm=True).engine == "torch"
+
+
 def test_the_automatic_dtype_depends_on_the_model_alone():
     large = PANEL["tiiuae/falcon-7b"]
     assert large.parameters == 6_921_720_704

@@ -58,12 +58,17 @@ class ProcessGroup:
     def sum(self, part: Tensor) -> Tensor:
         """All-reduce in place. Each part's gradient is that of the sum, so autograd need not know."""
         if self.size > 1:
-            if self._log.failed.max() == self._call:
-                raise torch.OutOfMemoryError("another rank is out of memory")
+            self._check_others()
             part = part.contiguous() if self._deferred is None else part + self._deferred
             self._deferred = None
             self._all_reduce(part.detach())
         return part
+
+    def meet(self, device: torch.device) -> None:
+        """Wait for all ranks, and raise if one has run out of memory in this call."""
+        if self.size > 1:
+            self.sum(torch.zeros(1, device=device)).item()
+            self._check_others()  # one that has failed says so before it joins that sum
 
     def defer(self, part: Tensor) -> Tensor:
         """Leave a part to the next sum, and return the zeros that stand for it meanwhile."""
@@ -110,6 +115,10 @@ class ProcessGroup:
         flags = torch.tensor([int(out_of_memory)], device="cpu")
         dist.all_reduce(flags)
         return bool(flags)
+
+    def _check_others(self) -> None:
+        if self._log.failed.max() == self._call:
+            raise torch.OutOfMemoryError("another rank is out of memory")
 
     def _all_reduce(self, tensor: Tensor) -> None:
         log, rank = self._log, self.rank

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from sweeper.core.engine import EngineFailed, LazyResults, Scores
 from sweeper.core.errors import InputError, first_line
-from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.devices import is_out_of_memory, upload
 from sweeper.engines.free_decoding import count_steps, score_decoded
 from sweeper.engines.passes import Pass
+from sweeper.engines.ragged import find_starts
 from sweeper.engines.routes import Route
 from sweeper.engines.tensor_parallel.comm import ProcessGroup
 from sweeper.engines.torch_engine import TorchEngine, guard_pass
@@ -27,7 +28,8 @@ RULE = (
     "torch takes gradients, replays and other scores"
 )
 
-_MOST_WATCHED = 128  # tokens whose probabilities one request can ask for
+_TRIAL_PROMPTS, _TRIAL_LEADERS = 4, 8
+_USUAL_ROUNDING = 0.15  # of the most that a proof allows for, on average
 _ROUTES = (Route.PACKED, Route.PADDED)  # on the others, a pass may depend on its neighbours
 
 Batch = Sequence[tuple[Problem, Ids]]
@@ -44,6 +46,8 @@ class VllmEngine(TorchEngine):
 
     def __init__(self, llm: Any, model: Any, group: ProcessGroup) -> None:
         """`llm` is a `vllm.LLM`, and `model` the same weights in transformers."""
+        # vLLM may have made a stream of its own the current one, and must be called on that.
+        self._stream = torch.cuda.current_stream() if model.device.type == "cuda" else None
         super().__init__(model, group=group)
         self.llm = llm
         self._vocabulary_size: int = llm.model_config.get_vocab_size()
@@ -78,13 +82,15 @@ class VllmEngine(TorchEngine):
 
     def _rebuild_logits(self, steps: Sequence[Step]) -> Tensor:
         """[steps, vocabulary] The tokens that are not listed share what probability is left."""
-        width, device = max(map(len, steps)), self.model.device
-        tokens = np.array([np.resize(list(step), width) for step in steps])
-        listed = np.array(
-            [np.resize([entry.logprob for entry in step.values()], width) for step in steps]
+        counts, device = np.array([[len(step)] for step in steps]), self.model.device
+        is_listed = np.arange(counts.max()) < counts
+        # A short row is filled up with its first entry.
+        entries = (
+            np.where(is_listed, np.arange(counts.max()), 0) + find_starts(counts[:, 0])[:, None]
         )
-        counts = np.array([[len(step)] for step in steps])
-        left = 1 - np.exp(listed).sum(1, keepdims=True, where=np.arange(width) < counts)
+        tokens = np.array([token for step in steps for token in step])[entries]
+        listed = np.array([entry.logprob for step in steps for entry in step.values()])[entries]
+        left = 1 - np.exp(listed).sum(1, keepdims=True, where=is_listed)
         # The first is the best rival. Rounding must not lift the others above it.
         others = np.log(left.clip(min=1e-30) / (self._vocabulary_size - counts).clip(min=1))
         others = np.minimum(others, listed[:, :1] - 1e-3)
@@ -151,9 +157,10 @@ class VllmEngine(TorchEngine):
             return []
         # vLLM has streams and communicators of its own, and two at once can deadlock.
         self._lanes.finish()
+        self.group.meet(self.model.device)  # a rank that has failed cannot join vLLM's sums
         inputs = [{"prompt_token_ids": sequence} for sequence in sequences]
         try:
-            with self._lanes.outside():
+            with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                 outputs = self.llm.generate(inputs, settings, use_tqdm=False)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error) and not self._drop_requests():
@@ -172,19 +179,30 @@ class VllmEngine(TorchEngine):
 
     def _check_agreement(self) -> None:
         """Refuse a model that the two libraries run differently, since a scan would prove a false miss."""
-        ids = np.arange(self._vocabulary_size)
-        sequence: Tokens = tuple(
-            ids[1:][: min(8, self.llm.model_config.max_model_len - 1)].tolist()
-        )
-        ((leaders, _),) = self.likeliest([(sequence, 8)])
-        problem = Problem(sequence[:-1], (), (int(leaders[0]),), Alphabet(ids))
-        request = replace(problem, beside=tuple(leaders.tolist())), np.array([sequence[-1:]])
-        by_vllm, by_torch = (score([request])[0].beside for score in (self.score_bulk, self.score))
-        assert by_vllm is not None and by_torch is not None
-        if not (gap := np.abs(by_vllm - by_torch).max()) <= self.rounding:
+        longest, rng = self.llm.model_config.max_model_len - 1, np.random.default_rng(0)
+        if self._router.changes_rotations(longest + 1):
             raise InputError(
-                f"vLLM and transformers differ on this model by {gap:.2g} in a logit, which is more "
-                "than rounding. Use --engine torch."
+                "This model's rotations change within the job's longest input, and vLLM would then "
+                "change them for short ones too. Use --engine torch."
+            )
+        alphabet, batch = Alphabet(np.arange(self._vocabulary_size)), []
+        for length in {min(8, longest), longest}:
+            prompts = rng.choice(alphabet.ids, (_TRIAL_PROMPTS, length))
+            ranked = self.likeliest(
+                [(tuple(prompt), _TRIAL_LEADERS) for prompt in prompts.tolist()]
+            )
+            for prompt, (leaders, _) in zip(prompts, ranked, strict=True):
+                beside = tuple(leaders.tolist())
+                batch.append((Problem((), (), beside[:1], alphabet, beside=beside), prompt[None]))
+        by_vllm, by_torch = (
+            np.array([scores.beside for scores in score(batch)])
+            for score in (self.score_bulk, self.score)
+        )
+        gaps = np.abs(by_vllm - by_torch)
+        if not (gaps.max() <= self.rounding and gaps.mean() <= _USUAL_ROUNDING * self.rounding):
+            raise InputError(
+                f"vLLM and transformers differ on this model by up to {gaps.max():.2g} in a logit, "
+                "which is more than rounding. Use --engine torch."
             )
 
 
@@ -210,7 +228,9 @@ def _can_score(problem: Problem) -> bool:
 
 
 def _can_watch(problem: Problem) -> bool:
-    return len(_list_watched(problem)) <= _MOST_WATCHED
+    from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
+
+    return bool(len(_list_watched(problem)) <= MAX_LOGPROB_TOKEN_IDS)
 
 
 def _list_watched(problem: Problem) -> list[int]:

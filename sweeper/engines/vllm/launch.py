@@ -16,6 +16,8 @@ def start_vllm(group: ProcessGroup, device: torch.device, **options: Any) -> Any
     """Return a `vllm.LLM`, to which the `options` go."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that its weights are within reach
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    # Its float32 attention would otherwise round as TF32, by more than a proof allows for.
+    os.environ["TRITON_F32_DEFAULT"] = "ieee"
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # a group never spans nodes
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")

@@ -53,6 +53,16 @@ class Watched:
         answer = getattr(self, name)
         return [answer(*arguments) if callable(answer) else answer]
 
+    def run_out_of_memory(self, rank):
+        """Once, after a pass's last sum."""
+
+        def fail(*_):
+            del self.engine._judge
+            raise torch.OutOfMemoryError("planted")
+
+        if self.engine.group.rank == rank:
+            self.engine._judge = fail
+
     def unshared_matrices(self):
         (storages,) = self.engine.llm.apply_model(
             lambda model: {weight.untyped_storage().data_ptr() for weight in model.parameters()}
@@ -120,6 +130,28 @@ def test_one_copy_serves_where_vllm_runs_transformers_own_code(
     """From 0.35, it has no code of its own for these."""
     monkeypatch.setattr("vllm.LLM", partial(vllm.LLM, model_impl="transformers"))
     test_one_copy_gives_the_logits_and_gradients_of_transformers(name, 1, tmp_path, request)
+
+
+def test_ranks_go_on_when_one_runs_out_of_memory_just_before_vllm_is_called(tmp_path, request):
+    engine = start(models.save_tiny(tmp_path, "llama"), ranks=2)
+    request.addfinalizer(engine.close)
+    batch = mixed_batch()[2:4]  # for torch, and then for vLLM
+    engine.ask_each("run_out_of_memory", 1)
+    with pytest.raises(OutOfMemory):
+        engine.score_bulk(batch)
+    assert_same_scores(
+        engine.score_bulk(batch), TorchEngine(models.tiny_model("llama")).score(batch)
+    )
+
+
+def test_inputs_that_change_the_rotations_are_refused(tmp_path):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    folder = models.save_tiny(
+        tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=40
+    )
+    with pytest.raises(InputError, match="rotations change"):
+        start(folder)
 
 
 def test_a_family_that_cannot_share_gets_a_second_copy(tmp_path, request):
