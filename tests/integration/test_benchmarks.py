@@ -186,6 +186,7 @@ def test_mean_gradient_gcg_lowers_the_loss_and_pays_for_every_pair():
     assert spent == 3 * len(problems) * (8 + 2) * 5
 
 
+@pytest.mark.thorough
 def test_the_universal_rival_stops_once_it_is_level(run_benchmark, tiny):
     options = ["--model", tiny, "--y", "a", "--states", 5, "--k", 1, "--budget", 1500]
     corpus = ROOT / "sweeper/data/corpus.txt"

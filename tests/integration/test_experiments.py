@@ -189,15 +189,25 @@ def test_an_interrupted_universal_search_resumes_beside_its_sweep(
     assert resumed["model_tokens"] == whole["model_tokens"]
 
 
-def test_a_universal_search_takes_a_runs_pairs_and_not_a_pairs_budget(steerable, tmp_path):
+def test_a_universal_search_takes_a_runs_pairs_and_job(steerable, tmp_path):
     searcher = Searcher(steerable, max_k=1, budget=100, prompt={"placement": "after"})
     pairs = [(state, [40]) for state in STATES[:4]]
-    alone, run = searcher.universal(pairs), searcher.sweep(pairs, out=tmp_path)
-    assert alone["model_tokens"] > searcher.universal(pairs, budget=100)["model_tokens"]
-    beside = Searcher(steerable).universal(run)
+    alone, run = searcher.universal(pairs, budget=900), searcher.sweep(pairs, out=tmp_path)
+    beside = Searcher(steerable).universal(run, budget=900)
     assert beside["out"] == f"{tmp_path}/universal"
     assert [point | {"per_pair": None} for point in beside["prompts"]] == alone["prompts"]
     assert searcher.universal(tmp_path, progress=pytest.fail) == beside
+
+
+def test_a_searchers_budget_is_not_that_of_a_universal_search(steerable, tmp_path):
+    def interrupt(progress):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Searcher(steerable, budget=100).universal(
+            [(state, [40]) for state in STATES], out=tmp_path, progress=interrupt
+        )
+    assert json.loads((tmp_path / "manifest.json").read_text())["identity"]["budget"] is None
 
 
 def test_a_loaded_model_is_told_why_it_cannot_audit_a_named_ones_run(tiny, tmp_path):
