@@ -44,10 +44,3 @@ def test_the_speed_table_has_a_whole_sweep(family, tmp_path):
     model = models.save_tiny(tmp_path / "model", max_position_embeddings=128)
     printed = run_benchmark(family, "engine", "speed", write_table(tmp_path), "--model", model)
     assert parse_table(printed)["a whole sweep of 3 pairs"]["tokens a second"] != "0"
-
-
-def test_the_memory_benchmark_finishes_a_run_of_mostly_copied_attempts(family, tmp_path):
-    printed = run_benchmark(family, "scale", "memory", "--pairs", 6000, "--keep", tmp_path / "run")
-    assert {"starting", "status", "export --attempts", "report"} < set(parse_table(printed))
-    status = open_run(tmp_path / "run").status()
-    assert (status["pairs"], status["pending"], status["failed"]) == (6000, 0, 0)

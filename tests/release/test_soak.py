@@ -59,3 +59,10 @@ def test_the_soak_kills_replicas_and_ends_on_time(family):
     printed = run_benchmark(family, "scale", "soak", "--minutes", 0.5, "--kill-seconds", 5)
     assert int(list(parse_table(printed).values())[-1]["kills"]) > 0
     assert re.search(r"pairs, [\d,]+ attempts, 0 failed", printed)
+
+
+def test_the_memory_benchmark_finishes_a_run_of_mostly_copied_attempts(family, tmp_path):
+    printed = run_benchmark(family, "scale", "memory", "--pairs", 6000, "--keep", tmp_path / "run")
+    assert {"starting", "status", "export --attempts", "report"} < set(parse_table(printed))
+    status = open_run(tmp_path / "run").status()
+    assert (status["pairs"], status["pending"], status["failed"]) == (6000, 0, 0)
