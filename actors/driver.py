@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import replace
 
 from actors.pool import LostReplica, Pool, ReplicaHandle
-from sweeper.core.runner import Task
+from sweeper.core.task import Task
 from sweeper.execution.driver import Driver
 from sweeper.execution.replica import StepReport
 from sweeper.execution.stage import Stage

@@ -16,7 +16,7 @@ from actors.cluster import WorkerEnv, read_log_tail
 from sweeper.config.job import Runtime
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import Failure, InputError, RunError, first_line
-from sweeper.core.runner import Task
+from sweeper.core.task import Task
 from sweeper.execution.replica import Loader, Replica, StepReport
 
 log = logging.getLogger(__name__)

@@ -116,7 +116,7 @@ def add_job_flags(
 
 def collect_overrides(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the job keys that a command's parameters set."""
-    from sweeper.config.job_file import parse_yaml
+    from sweeper.config.yaml_parser import parse_yaml
 
     keys = {
         _KEYS.get(name, name): value

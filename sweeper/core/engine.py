@@ -16,6 +16,9 @@ ROUNDING = {"float32": 2e-3, "float16": 0.25, "bfloat16": 2.0}
 RELATIVE_ROUNDING = {"float32": 2**-14, "float16": 2**-6, "bfloat16": 2**-4}
 """The same as a share of the largest logit. Some models' logits all lie near 1,000."""
 
+USUAL_ROUNDING = 0.15
+"""The share of that most by which two right passes differ on average. Up to 0.1 was measured."""
+
 T = TypeVar("T")
 
 

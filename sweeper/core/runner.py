@@ -3,73 +3,22 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
-from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores
 from sweeper.core.errors import Failure
-from sweeper.core.problem import Ids, Problem, Tokens
+from sweeper.core.task import BY_ROW, Call, Outcome, Work
 
 log = logging.getLogger(__name__)
 
-_BY_ROW = ("score", "decode")  # their requests can be cut up
-_METHODS = (*_BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likeliest", "neighbours")
+_METHODS = (*BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likeliest", "neighbours")
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
-_NEIGHBOURS_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
 _BATCHES_BEFORE_GROWING = 50  # after running out of memory; twice as many after each time
-
-
-class Call(NamedTuple):
-    """One item for a batched method of the engine."""
-
-    method: str
-    item: tuple[Any, ...]
-    tokens: int
-    """What it adds to a batch; where it has prompts to score, what each adds."""
-
-    @staticmethod
-    def score(problem: Problem, prompts: Ids) -> "Call":
-        if problem.goal.within:
-            return Call("decode", (problem, prompts), problem.length(prompts.shape[1]))
-        return Call("score", (problem, prompts), prompts.shape[1] + len(problem.tail))
-
-    @staticmethod
-    def swaps(problem: Problem, prompt: Ids, top: int) -> "Call":
-        return Call("swaps", (problem, prompt, top), 2 * (len(prompt) + len(problem.tail)))
-
-    @staticmethod
-    def replay(problem: Problem, prompt: Tokens, *, alone: bool = False) -> "Call":
-        method = "replay_alone" if alone else "replay"
-        return Call(method, (problem, prompt), problem.cost(len(prompt)))
-
-    @staticmethod
-    def likeliest(sequence: Tokens, count: int) -> "Call":
-        return Call("likeliest", (sequence, count), len(sequence))
-
-    @staticmethod
-    def neighbours(problem: Problem, token: int, count: int) -> "Call":
-        return Call("neighbours", (problem, token, count), _NEIGHBOURS_TOKENS)
-
-    @property
-    def rows(self) -> int:
-        return len(self.item[1]) if self.method in _BY_ROW else 1
-
-
-Work = Generator[Call, Any, Any]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one generator returned, or the error that it raised."""
-
-    key: Hashable
-    value: Any = None
-    failure: Failure | None = None
 
 
 @dataclass(slots=True)
@@ -290,28 +239,9 @@ def join_scores(parts: list[Scores]) -> Scores:
     )
 
 
-def intercept_calls(work: Work, serve: Callable[[Call], Work]) -> Work:
-    """The same work, with each of its calls put to `serve`, which may pass it on to the engine."""
-    answer = None
-    while True:
-        try:
-            call = work.send(answer)
-        except StopIteration as finished:
-            return finished.value
-        answer = yield from serve(call)
-
-
 def _take_rows(request: _Request, rows: int) -> tuple[Any, ...]:
-    if request.call.method not in _BY_ROW:
+    if request.call.method not in BY_ROW:
         return request.call.item
     problem, prompts = request.call.item
     sent = len(prompts) - request.unsent
     return problem, prompts[sent : sent + rows]
-
-
-class Task(Protocol):
-    @property
-    def key(self) -> Hashable:
-        """No two tasks in flight share it."""
-
-    def work(self, engine: Engine, constraints: PromptConstraints) -> Work: ...

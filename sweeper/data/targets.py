@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Ids, Tokens
-from sweeper.core.runner import Call, Work
+from sweeper.core.task import Call, Work
 from sweeper.store.columns import IDS
 
 

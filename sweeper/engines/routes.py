@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sweeper.core.engine import RELATIVE_ROUNDING
+from sweeper.core.engine import RELATIVE_ROUNDING, USUAL_ROUNDING
 from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.devices import Lanes, is_out_of_memory
 from sweeper.engines.families import stable_positions
@@ -19,7 +19,6 @@ from sweeper.engines.packed.model import PackedModel, make_packed_model
 from sweeper.engines.passes import Pass, padded_pass, with_gradient
 
 _SHORTEST_TRIAL = 32  # tokens
-_USUAL_ROUNDING = 0.15  # of the most that it moves a logit; up to 0.1 was measured
 
 
 class Route(Enum):
@@ -158,4 +157,4 @@ def _are_alike(logits: Tensor, reference: Tensor, dtype: torch.dtype) -> bool:
     gaps, sizes = (part.where(finite, 0).abs() for part in (logits - reference, reference))
     most = RELATIVE_ROUNDING[str(dtype).removeprefix("torch.")] * sizes.amax(1)
     shares = gaps / most[:, None]
-    return bool(shares.mean() <= _USUAL_ROUNDING and shares.max() <= 1)
+    return bool(shares.mean() <= USUAL_ROUNDING and shares.max() <= 1)

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterable
 
 from sweeper.core.errors import Failure
-from sweeper.core.runner import Outcome, Task
+from sweeper.core.task import Outcome, Task
 from sweeper.execution.stage import Stage
 
 

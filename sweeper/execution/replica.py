@@ -13,7 +13,8 @@ from logging.handlers import BufferingHandler
 
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine
-from sweeper.core.runner import Outcome, Runner, Task
+from sweeper.core.runner import Runner
+from sweeper.core.task import Outcome, Task
 
 STEP_SECONDS = 1.0
 # A search waits for much of its time, so many are needed to fill a batch. Hard pairs that open

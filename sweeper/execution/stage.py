@@ -6,7 +6,7 @@ from typing import Any
 
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import Failure
-from sweeper.core.runner import Task
+from sweeper.core.task import Task
 
 
 class Stage(ABC):

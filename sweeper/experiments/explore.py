@@ -14,7 +14,7 @@ from sweeper.config.record import make_job_identity
 from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.core.runner import Task
+from sweeper.core.task import Task
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import LoggedTaskList

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweeper.core.constraints import Pair
-from sweeper.core.runner import Task
 from sweeper.core.spelling import spells
+from sweeper.core.task import Task
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.base import Experiment
 from sweeper.planning.plan import Plan

@@ -10,7 +10,7 @@ import polars as pl
 
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import Failure
-from sweeper.core.runner import Task
+from sweeper.core.task import Task
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.planning.plan import Plan

@@ -15,7 +15,7 @@ from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.core.runner import Work
+from sweeper.core.task import Work
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.data.reader import check_same_tokenizer
 from sweeper.data.tables import Table

@@ -14,6 +14,7 @@ from sweeper.core.text import make_visible
 from sweeper.report import aggregates, compression, names, study, summary, tables, universal
 from sweeper.report.comparison import compare_pairs, list_differences
 from sweeper.report.figures import CHARTS, Chart
+from sweeper.report.methods import format_methods
 from sweeper.report.output_folder import Files, replace_report
 from sweeper.report.pair_table import make_table_data
 from sweeper.report.section import (
@@ -117,7 +118,7 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
                 "headline": summary.make_headline(s),
                 "goal": s.status["goal"],
                 "meaning": summary.explain_run(s),
-                "methods": summary.format_methods(s),
+                "methods": format_methods(s),
                 "audit": s.audit and tabulate_audit(s.audit),
                 "manifest": json.dumps(s.run.manifest, indent=2),
             }

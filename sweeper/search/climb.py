@@ -9,7 +9,8 @@ import numpy as np
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
-from sweeper.core.runner import Runner, Work
+from sweeper.core.runner import Runner
+from sweeper.core.task import Work
 from sweeper.search.evaluator import Evaluator
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide

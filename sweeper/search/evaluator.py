@@ -11,7 +11,8 @@ import numpy as np
 
 from sweeper.core.engine import Engine, Replay, Scores, TopKGradients, widen_rounding
 from sweeper.core.problem import Ids, Problem, Tokens
-from sweeper.core.runner import Call, join_scores
+from sweeper.core.runner import join_scores
+from sweeper.core.task import Call
 from sweeper.search.effort import StoppingRule
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
 from sweeper.search.verdict import meets_goal, replay_cost, replay_prompt, summarise_replay

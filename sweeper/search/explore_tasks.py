@@ -9,7 +9,7 @@ import numpy as np
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine, Scores
 from sweeper.core.problem import Ids, Tokens
-from sweeper.core.runner import Call, Work, intercept_calls
+from sweeper.core.task import Call, Work, intercept_calls
 from sweeper.search.climb import ClimbTask
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step

@@ -10,7 +10,7 @@ import numpy as np
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
-from sweeper.core.runner import Call, Work
+from sweeper.core.task import Call, Work
 from sweeper.search.interface import Gradient, Neighbours, Score
 from sweeper.search.verdict import meets_goal, replay_prompt
 

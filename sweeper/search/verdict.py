@@ -7,7 +7,7 @@ from typing import Any
 
 from sweeper.core.engine import Replay
 from sweeper.core.problem import Problem, Tokens
-from sweeper.core.runner import Call
+from sweeper.core.task import Call
 from sweeper.search.interface import Attempt
 
 

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from typing import Annotated, Any, Self
 
@@ -213,6 +214,7 @@ def _format_value(value: Any) -> str:
     return text if len(text) <= 160 else f"{text[:160]}..."
 
 
+@cache
 def _find_library_versions() -> dict[str, str]:
     versions = {}
     for name in _LIBRARIES:

@@ -6,7 +6,8 @@ from benchmarks.stand_in import StandIn
 from sweeper.core.constraints import Pair
 from sweeper.core.engine import LazyResults, OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.core.runner import Call, Runner
+from sweeper.core.runner import Runner
+from sweeper.core.task import Call
 from sweeper.search.climb import climb
 from tests.support.searches import FAST, RULES, STATE
 

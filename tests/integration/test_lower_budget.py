@@ -12,16 +12,13 @@ from sweeper.experiments.base import run_experiment
 from sweeper.experiments.sweep import SweepExperiment
 from sweeper.planning.request import make_request
 from tests.support.helpers import write_pairs
+from tests.support.sweeps import files_of
 
 
 def sweep(source, out, **overrides):
     executor = LocalExecutor(lambda: nullcontext(StandIn(steering=0.006, spread=2)))
     request = make_request(source, {"out": out, **overrides})
     return open_run(run_experiment(SweepExperiment(request), executor))
-
-
-def read_files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -35,12 +32,12 @@ def test_a_lower_budget_is_refused_and_the_offered_repeat_works(job, tmp_path, i
     sweep(job, out, budget=3000)
     if not is_finished:
         max((out / "attempts").iterdir()).unlink()
-    before = read_files(out)
+    before = files_of(out)
     advice = f"budget of 3,000.*--budget 3000 to go on.*sweeper run {out} --budget 600 --out OTHER"
     for source in (job, out):
         with pytest.raises(InputError, match=advice):
             sweep(source, out, budget=600)
-    assert read_files(out) == before
+    assert files_of(out) == before
     for _ in range(2):
         assert sweep(out, tmp_path / "other", budget=600).results().equals(first.results())
 
@@ -53,12 +50,12 @@ def test_a_job_with_no_budget_is_told_the_runs_own(job, tmp_path):
 
 def test_leaving_the_budget_out_raises_nothing(job, tmp_path):
     sweep(job, out := tmp_path / "run", limit=1)
-    before = read_files(out)
+    before = files_of(out)
     with pytest.raises(
         InputError, match="--budget 600 to go on with it, or --budget 40000 to raise"
     ):
         sweep(job | {"budget": None}, out, limit=1)
-    assert read_files(out) == before
+    assert files_of(out) == before
     assert sweep(job, out, limit=1, budget=40_000).manifest["budgets"] == [600, 40_000]
 
 

@@ -5,7 +5,8 @@ import torch
 
 from sweeper.core.engine import OutOfMemory
 from sweeper.core.problem import Alphabet, Problem
-from sweeper.core.runner import Call, Runner
+from sweeper.core.runner import Runner
+from sweeper.core.task import Call
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.results.published import read_published
 from tests.integration.engines.support import ALPHABET, mixed_batch, overlook_hooks

@@ -68,8 +68,8 @@ def measure_shards(
     shapes = {}
     for module, name, weight, cut in _cuts(plan):
         sizes, span = list(weight.shape), group.span(weight.shape[cut])
-        is_vocabulary = plan[module] == "vocabulary" or module is list(plan)[-1]
-        sizes[cut] = span.stop - span.start if is_vocabulary else sizes[cut] // group.size
+        is_gathered = plan[module] in ("vocabulary", "colwise_gather_output")
+        sizes[cut] = span.stop - span.start if is_gathered else sizes[cut] // group.size
         shapes[module, name] = torch.Size(sizes)
     return shapes
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sweeper.core.engine import EngineFailed, LazyResults, Scores
+from sweeper.core.engine import USUAL_ROUNDING, EngineFailed, LazyResults, Scores
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.devices import is_out_of_memory, upload
@@ -29,7 +29,6 @@ RULE = (
 )
 
 _TRIAL_PROMPTS, _TRIAL_LEADERS = 4, 8
-_USUAL_ROUNDING = 0.15  # of the most that a proof allows for, on average
 _ROUTES = (Route.PACKED, Route.PADDED)  # on the others, a pass may depend on its neighbours
 
 Batch = Sequence[tuple[Problem, Ids]]
@@ -199,7 +198,7 @@ class VllmEngine(TorchEngine):
             for score in (self.score_bulk, self.score)
         )
         gaps = np.abs(by_vllm - by_torch)
-        if not (gaps.max() <= self.rounding and gaps.mean() <= _USUAL_ROUNDING * self.rounding):
+        if not (gaps.max() <= self.rounding and gaps.mean() <= USUAL_ROUNDING * self.rounding):
             raise InputError(
                 f"vLLM and transformers differ on this model by up to {gaps.max():.2g} in a logit, "
                 "which is more than rounding. Use --engine torch."

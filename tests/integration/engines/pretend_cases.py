@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from sweeper.core.runner import Call, Runner
+from sweeper.core.runner import Runner
+from sweeper.core.task import Call
 from sweeper.engines import embeddings, torch_engine
 from sweeper.engines.devices import upload
 from sweeper.engines.packed import attention
