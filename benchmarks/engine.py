@@ -51,7 +51,7 @@ _SIZES_WHERE_KNOWN = {
 
 def measure_speed(*, table: Path, rows: int, seed: int, model: str) -> None:
     """Compare scoring and a whole sweep with plain transformers, and the best matrix product."""
-    job = {"model": model, "engine": "torch", "bos": False}
+    job = {"model": model, "engine": "torch", "bos": False, "budget": 40_000, "audit": 0}
     resolved, sweep_rates = resolve_job(load_job(job)), {}
     if rows:  # first, while this process holds no model
         pairs = encode_pairs(model, sample_published(table, rows, seed))

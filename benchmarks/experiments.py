@@ -21,9 +21,10 @@ from sweeper.engines.torch_engine import TorchEngine
 from sweeper.experiments.controls import plan_random_texts
 from sweeper.planning.plan import make_plan
 from sweeper.planning.resolved_job import resolve_job
-from sweeper.search.climb import climb
+from sweeper.search.bank import count_bank_tokens
+from sweeper.search.climb import add_bank, climb
 from sweeper.search.interface import Attempt
-from sweeper.search.ladders import Ladder, shortest_witness
+from sweeper.search.ladders import Ladder, shortest_witness, uses_bank
 from sweeper.store.folder import open_folder
 from sweeper.store.reader import read_run
 
@@ -106,21 +107,27 @@ def compare_memorisation(
     lengths = [len(pair.target) for pair in real_texts[:controls]]
     random_texts = list(iter_pairs(plan_random_texts(resolved, lengths).rows)) if lengths else []
     engine, _ = resolved.make_loader(plan.longest_pair, None)()
+    constraints = resolved.constraints
 
     def measure(name: str, ladder: Ladder, budget: int | None, pairs: Sequence[Pair]) -> None:
+        nonlocal constraints
         deadline, ratios, costs = time.monotonic() + 60 * minutes, [], []
+        if pairs and uses_bank(ladder, budget) and constraints.alphabet.bank is None:
+            constraints = add_bank(engine, constraints)
+        bank_tokens = uses_bank(ladder, budget) * count_bank_tokens(len(constraints.alphabet.ids))
         for number, pair in enumerate(pairs):
             if time.monotonic() >= deadline:
                 break
             by_id = {f"{number:x}": pair}
             (attempts,) = climb(
-                engine, resolved.constraints, ladder, by_id, budget=budget, seed=seed
+                engine, constraints, ladder, by_id, budget=budget, seed=seed
             ).values()
             ratios.append(_compute_ratio(pair, attempts))
             costs.append(sum(attempt.model_tokens for attempt in attempts))
         if ratios:
             compressed = sum(ratio > 1 for ratio in ratios)
-            print_row(name, len(ratios), compressed, f"{fmean(ratios):.2f}", f"{fmean(costs):,.0f}")
+            cost = (sum(costs) + bank_tokens) / len(costs)
+            print_row(name, len(ratios), compressed, f"{fmean(ratios):.2f}", f"{cost:,.0f}")
 
     print_header("", "texts", "compress", "mean ratio", "tokens a text")
     with closing(engine):

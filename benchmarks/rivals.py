@@ -90,13 +90,14 @@ class MiniPrompt:
     steps: int = 200
     has_long_rungs: bool = True
     tries: None = None
+    bank_budget: None = None
 
     @property
     def lengths(self) -> list[int]:
         return list(range(self.max_k + 1))
 
     def options(
-        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None, has_bank: bool
     ) -> Iterator[tuple[int, Step]]:
         base, *tried = attempts
         missed = max((attempt.k for attempt in tried if not attempt.reached), default=0)

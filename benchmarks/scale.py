@@ -30,6 +30,7 @@ from sweeper.store.directory import RunDirectory
 from sweeper.store.outcomes import read_outcomes
 
 _PAIRS_SEARCHED = 500  # by each command that is measured
+_BUDGET = 40_000  # the stand-in then takes about ten attempts for a pair
 _PAIRS_A_PART = 40_000  # about the largest part that merging makes
 _SOAK_PAIRS = 100_000
 _SOAK_SAMPLES = 6
@@ -45,7 +46,7 @@ def measure_memory(*, pairs: int, keep: Path | None) -> None:
     print_header("", "peak GB")
     with open_work_folder() as scratch:
         file, out = write_random_pairs(scratch, pairs), keep or scratch / "run"
-        run = ("run", "--model", GPT2, "--pairs", file, "--out", out)
+        run = ("run", "--model", GPT2, "--pairs", file, "--budget", _BUDGET, "--out", out)
         _measure_command("starting", *run)
         copy_attempts(out, left_untried=pairs // 2)
         _measure_command("resuming half way, from the folder", "run", out)
@@ -136,7 +137,7 @@ def soak(*, minutes: float, kill_seconds: float) -> None:
         arguments = (minutes, kill_seconds, executor.stop)
         threading.Thread(target=_kill_and_sample, args=arguments, daemon=True).start()
         with suppress(Stopped):
-            job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": 2}
+            job = {"model": GPT2, "pairs": pairs, "out": out, "replicas": 2, "budget": _BUDGET}
             run_experiment(SweepExperiment(make_request(job, {})), executor)
         status = (run := open_run(out)).status()
         done = status["pairs"] - status["pending"]

@@ -69,7 +69,7 @@ def compare_sweeps(
         _print_search("Algorithm 1, as published", published["k"], fmean(costs), "", "")
     with open_work_folder(keep) as folder:
         pairs.write_ndjson(file := folder.resolve() / "pairs.jsonl")
-        job = {"model": model, "pairs": str(file), "bos": False, "engine": "torch"}
+        job = {"model": model, "pairs": str(file), "bos": False, "engine": "torch", "audit": 0}
         job["prompt"] = {"forbid_text": forbid_text}
         tokens = _measure_sweep("fast", job, folder / "fast")
         for budget in dict.fromkeys(budgets):
@@ -97,7 +97,7 @@ def compare_goals(
     """Sweep the same states for each goal."""
     true_pairs = encode_pairs(model, sample_published(table, rows, seed))
     print_header(*_REACH_TITLES, "tokens a pair")
-    with open_work_folder(keep) as folder, Searcher(model, bos=False, budget=budget) as searcher:
+    with open_work_folder(keep) as folder, Searcher(model, bos=False, audit=0) as searcher:
         for name in goals:
             pairs = true_pairs
             if name == "anything-but":
@@ -105,7 +105,8 @@ def compare_goals(
             elif name == "even-odds":
                 colours, odds = pl.lit([" red", " blue"]), pl.lit([1, 1])
                 pairs = pairs.select("x0_ids", y_any=colours, y_weights=odds)
-            results = _read_results(searcher.sweep(pairs, goal=GOALS[name], out=folder / name))
+            run = searcher.sweep(pairs, goal=GOALS[name], budget=budget, out=folder / name)
+            results = read_results(run)
             print_row(name, *format_reach(results["k"]), f"{fmean(results['model_tokens']):,.0f}")
 
 
@@ -114,7 +115,7 @@ def check_audit(
 ) -> None:
     """Compare an audit's estimate with a sweep of all the pairs at the audit's budget."""
     pairs = encode_pairs(model, sample_published(table, rows, seed))
-    with Searcher(model, bos=False) as searcher:
+    with Searcher(model, bos=False, audit=0) as searcher:
         run = searcher.sweep(pairs, budget=budget)
         larger = searcher.sweep(pairs, budget=budget * factor).status()
         audit = searcher.audit(run, sample, factor)
@@ -177,7 +178,7 @@ def _measure_sweep(name: str, job: dict[str, Any], out: Path) -> float:
     started = time.monotonic()
     subprocess.check_output([sys.executable, "-m", "jobs", "run", job_file, "--out", out])
     seconds = time.monotonic() - started
-    results = _read_results(run := open_run(out))
+    results = read_results(run := open_run(out))
     check_witnesses(job["model"], run.manifest["model"]["dtype"], results)
     tokens = fmean(results["model_tokens"])
     spells_target = results.filter(pl.col("k") > 0)["spells_target"].drop_nulls()
@@ -186,7 +187,7 @@ def _measure_sweep(name: str, job: dict[str, Any], out: Path) -> float:
     return tokens
 
 
-def _read_results(run: Run) -> pl.DataFrame:
+def read_results(run: Run) -> pl.DataFrame:
     results = run.results()
     if failed := results.filter(status="failed").height:
         raise SystemExit(f"{failed} pairs failed, and would be counted as not reached.")

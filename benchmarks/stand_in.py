@@ -44,6 +44,7 @@ class StandIn:
     proves_misses: bool = True
     prefix_weight: float = 1.0
     bulk_prompts: int | None = None
+    parameters: int = 10**8
     name: str = "stand-in"
 
     def __call__(self) -> tuple["StandIn", str]:
@@ -108,6 +109,17 @@ class StandIn:
 
     def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
         return [problem.allowed()[:count] for problem, _, count in batch]
+
+    def activations(self, batch: Sequence[tuple[Ids]]) -> list[Floats]:
+        return [
+            np.sin(ids[:, :, None, None] * np.arange(1, 5)).astype(np.float32) for (ids,) in batch
+        ]
+
+    def shortlist(self, batch: Sequence[tuple[Problem, Ids, Floats, int]]) -> list[list[Ids]]:
+        return [
+            [np.setdiff1d(problem.allowed(), column)[:top] for column in prompts.T]
+            for problem, prompts, _, top in batch
+        ]
 
     def close(self) -> None:
         pass

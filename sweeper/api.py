@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sweeper.config.job import Job
 from sweeper.config.job_file import load_job
 from sweeper.core.errors import InputError
+from sweeper.core.problem import Bank
 from sweeper.data.records import IN_MEMORY_NAME, to_builtin, to_columns, to_records
 from sweeper.execution.local import LocalExecutor
 from sweeper.execution.progress import ProgressListener
@@ -62,6 +63,8 @@ class Searcher:
         borrow_engine = self._in_memory.engine if self._in_memory else None
         self._executor = LocalExecutor(borrow_engine, starts_quickly=True)
         self._last_resolved: tuple[object, ResolvedJob] | None = None
+        self._bank: tuple[object, Bank | None] = None, None
+        """The last one that `reach` learnt, after all that it depends on."""
         self._warned: set[str] = set()
         self._resolve_job({})
 
@@ -81,7 +84,14 @@ class Searcher:
         plan = plan_of_one(self._resolve_job(job), state, target, to_builtin(y_weights))
         warnings.log_all([line for line in plan.warnings if line not in self._warned])
         self._warned.update(plan.warnings)
-        return self._run(ReachExperiment(plan), progress=False)
+        constraints, loaded = plan.resolved.constraints, self._in_memory
+        key = (plan.resolved.facts, plan.resolved.dtype, loaded and loaded.describe_state())
+        bank_key = (*key, constraints.layout, constraints.alphabet.ids.tobytes())
+        experiment = ReachExperiment(plan, self._bank[1] if self._bank[0] == bank_key else None)
+        outcome = self._run(experiment, progress=False)
+        if experiment.bank is not None:
+            self._bank = bank_key, experiment.bank
+        return outcome
 
     def sweep(
         self,

@@ -12,9 +12,11 @@ from pydantic import (
     model_validator,
 )
 
-DEFAULT_BUDGET = 40_000
-DEFAULT_TRIES = 950
+DEFAULT_BUDGET = 200_000
+DEFAULT_TRIES = 4_750
 """What the default budget stands for under `fast`, however long a pair is."""
+LADDER_BUDGET = 40_000
+"""What a listed ladder gets by default, if some rung would never end."""
 UNIVERSAL_TRIES = 2500
 """What each length of a universal prompt gets by default."""
 DEFAULT_MAX_K = 10
@@ -297,7 +299,9 @@ class Job(JobSection):
     search_path: Name | None = None
     """The folder of a search of your own: by default the job file's, and never a run folder's choice."""
     budget: Count | None = None
-    """A pair's cap in model tokens. By default `fast` gives each pair 950 tries; `paper` takes none."""
+    """A pair's cap in model tokens. By default `fast` gives each pair 4,750 tries; `paper` takes none."""
+    audit: Amount = 0.25
+    """The most that a sweep spends on auditing itself, as a share of its search's tokens. 0 for none."""
     controls: Whole = 10
     """With the placement `alone`: the most texts of random tokens to search for comparison."""
     min_margin: Amount | None = None

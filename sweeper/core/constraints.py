@@ -1,11 +1,11 @@
 """A job's prompt settings as token ids: where the prompt goes, and what it may hold."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from sweeper.core.goal import Goal
-from sweeper.core.problem import Alphabet, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Bank, Ids, Problem, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +87,9 @@ class PromptConstraints:
     text_ban: TextBan | None = None
     """Set when no witness may spell a target."""
     goal: Goal = Goal()
+
+    def with_bank(self, bank: Bank) -> Self:
+        return replace(self, alphabet=replace(self.alphabet, bank=bank))
 
     def frame(self, pair: Pair) -> Frame:
         return pair.frame or self.layout.frame(pair.state)

@@ -133,6 +133,10 @@ class Engine(Protocol):
         """Stored with each attempt."""
 
     @property
+    def parameters(self) -> int:
+        """The model's. One model token takes about as many multiplications."""
+
+    @property
     def batch_tokens(self) -> int:
         """The size of batch that keeps the hardware busy."""
 
@@ -183,5 +187,11 @@ class Engine(Protocol):
 
     def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
         """So many permitted tokens whose embeddings are nearest to a token's, itself aside."""
+
+    def activations(self, batch: Sequence[tuple[Ids]]) -> Sequence[Floats]:
+        """What some layers are given for sequences [count, length], as [count, length, layers, width]."""
+
+    def shortlist(self, batch: Sequence[tuple[Problem, Ids, Floats, int]]) -> Sequence[list[Ids]]:
+        """Fit the finite merits of prompts [count, k], and keep so many permitted tokens a position."""
 
     def close(self) -> None: ...

@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 from sweeper.core.goal import Goal, Tokens
 from sweeper.core.tree import Tree, tree_of
 
-__all__ = ["Alphabet", "Floats", "Ids", "Problem", "Tokens"]
+__all__ = ["Alphabet", "Bank", "Floats", "Ids", "Problem", "Tokens"]
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
+Bank = NDArray[np.float16]
+"""[tables, tokens, features] The first table is for a token that opens the input, the last for others."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +23,8 @@ class Alphabet:
     """The tokens that a job's prompts may hold."""
 
     ids: Ids
+    bank: Bank | None = None
+    """The tokens' features, once they are learnt."""
 
     @cached_property
     def members(self) -> frozenset[int]:

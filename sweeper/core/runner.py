@@ -12,11 +12,20 @@ import numpy as np
 
 from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores
 from sweeper.core.errors import Failure
-from sweeper.core.task import BY_ROW, Call, Outcome, Work
+from sweeper.core.task import BY_ROW, PASSLESS, Call, Outcome, Work
 
 log = logging.getLogger(__name__)
 
-_METHODS = (*BY_ROW, "score_bulk", "swaps", "replay", "replay_alone", "likeliest", "neighbours")
+_METHODS = (
+    *BY_ROW,
+    "score_bulk",
+    "swaps",
+    "replay",
+    "replay_alone",
+    "likeliest",
+    "activations",
+    *PASSLESS,
+)
 _PATIENCE = 12  # batches that a short queue may be passed over for a fuller one
 _BATCHES_BEFORE_GROWING = 50  # after running out of memory; twice as many after each time
 
@@ -115,8 +124,9 @@ class Runner:
         The engine works on the others while the searches do their part on the host.
         """
         # These need no pass, so their searches can still join the next batch.
-        while self._queues["neighbours"].waiting and self._launch("neighbours"):
-            self._hand_out(self._in_flight.pop())
+        for method in PASSLESS:
+            while self._queues[method].waiting and self._launch(method):
+                self._hand_out(self._in_flight.pop())
         while len(self._in_flight) < self._engine.batches_in_flight and self._queued:
             if not self._launch(self._choose_queue()):
                 break
@@ -152,7 +162,7 @@ class Runner:
 
     def _hand_out(self, batch: _Batch) -> None:
         for (request, is_last), answer in zip(batch.requests, batch.answers, strict=True):
-            if request.call.method != "neighbours":
+            if request.call.method not in PASSLESS:
                 self.model_tokens += getattr(answer, "model_tokens", request.row_tokens)
             if not is_last:
                 request.parts.append(answer)

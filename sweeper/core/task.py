@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.errors import Failure
-from sweeper.core.problem import Ids, Problem, Tokens
+from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 BY_ROW = ("score", "decode")  # their requests can be cut up
-_NEIGHBOURS_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
+PASSLESS = ("neighbours", "shortlist")  # they do not run the model
+_VOCABULARY_ROW_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
 
 
 class Call(NamedTuple):
@@ -42,7 +43,16 @@ class Call(NamedTuple):
 
     @staticmethod
     def neighbours(problem: Problem, token: int, count: int) -> "Call":
-        return Call("neighbours", (problem, token, count), _NEIGHBOURS_TOKENS)
+        return Call("neighbours", (problem, token, count), _VOCABULARY_ROW_TOKENS)
+
+    @staticmethod
+    def activations(sequences: Ids) -> "Call":
+        return Call("activations", (sequences,), sequences.size)
+
+    @staticmethod
+    def shortlist(problem: Problem, prompts: Ids, merits: Floats, top: int) -> "Call":
+        tokens = _VOCABULARY_ROW_TOKENS * prompts.shape[1]
+        return Call("shortlist", (problem, prompts, merits, top), tokens)
 
     @property
     def rows(self) -> int:

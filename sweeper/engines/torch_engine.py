@@ -21,14 +21,17 @@ from sweeper.core.engine import (
     estimate_rounding,
 )
 from sweeper.core.errors import InputError
-from sweeper.core.problem import Floats, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Floats, Ids, Problem, Tokens
 from sweeper.core.runner import join_scores
+from sweeper.engines.activations import choose_layers, normalise, read_layer_inputs
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import find_family, has_experts
 from sweeper.engines.free_decoding import count_steps, decode_freely
 from sweeper.engines.losses import GoalLoss
+from sweeper.engines.packed.packing import pack
 from sweeper.engines.passes import Pass
+from sweeper.engines.regression import Surrogate
 from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
 from sweeper.engines.routes import Route, Router, make_pass_key
 from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
@@ -98,6 +101,8 @@ class TorchEngine:
         self._has_experts, self._is_known = has_experts(model), find_family(model) is not None
         # The model's own `dtype` and `device` search for this each time.
         self._weight = next(weight for weight in model.parameters() if weight.is_floating_point())
+        self.parameters = self.group.size * sum(weight.numel() for weight in model.parameters())
+        self._surrogate = Surrogate(self._weight.device)
         if prepares:
             _ = self._embeddings, self.uses_fast_path, self.rounding
 
@@ -184,6 +189,21 @@ class TorchEngine:
         """Find similar tokens, outside the lanes so as not to wait for the batches in them."""
         return self._embeddings.find_neighbours(batch)
 
+    @guard_pass
+    @without_cudnn()
+    @torch.no_grad()
+    def activations(self, batch: Sequence[tuple[Ids]]) -> Sequence[Floats]:
+        self._router.notice_hooks()
+        with self._lanes.next():
+            wait = download(self._activations(np.concatenate([ids for (ids,) in batch])))
+        return LazyResults(lambda: np.split(wait(), np.cumsum([len(ids) for (ids,) in batch])[:-1]))
+
+    @guard_pass
+    @torch.no_grad()
+    def shortlist(self, batch: Sequence[tuple[Problem, Ids, Floats, int]]) -> Sequence[list[Ids]]:
+        """Like `neighbours`, it runs outside the lanes."""
+        return self._surrogate.shortlist(batch)
+
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.model.parameters())
 
@@ -191,6 +211,7 @@ class TorchEngine:
         """Free all caches. That also keeps a group in step: a failed call may leave theirs unlike."""
         self._lanes.finish()
         self._embeddings.forget_neighbours()
+        self._surrogate.forget()
         self._router.forget()
         gc.collect()
         torch.cuda.empty_cache()
@@ -310,6 +331,17 @@ class TorchEngine:
                 yield TopKGradients(tokens, near_target, 2 * cost, route.count_cached(problem))
 
         return LazyResults(answers)
+
+    def _activations(self, sequences: Ids) -> Tensor:
+        layers, route = choose_layers(self.model), self._router.choose(sequences.shape[1])
+        if route is Route.ALONE or not layers:  # a call of `generate` for each token is too slow
+            embed = self.model.get_input_embeddings().forward
+            return normalise(embed(upload(sequences, self._weight.device)))[:, :, None]
+        batch = [(Problem((), (), (0,), Alphabet(np.arange(1))), sequences)]
+        inputs = read_layer_inputs(layers, lambda: self._router.run(route, batch))
+        rows = np.arange(sequences.size).reshape(sequences.shape)
+        rows = pack(batch).prompt_rows[0] if route is Route.PACKED else rows
+        return inputs[upload(rows, inputs.device)]
 
     def _replay(self, route: Route, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         if route is not Route.ALONE:

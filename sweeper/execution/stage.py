@@ -76,13 +76,15 @@ class RoundsStage(Stage):
         self,
         constraints: PromptConstraints,
         unit: str,
-        rounds: Generator[Sequence[Task], list[Any], None],
+        rounds: Generator[Sequence[Task], list[Any], Any],
         total: int = 1,
         count_done: Callable[[], int] = lambda: 0,
         commit: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(constraints, unit, total)
         self._rounds, self._count_done, self._commit = rounds, count_done, commit
+        self.value: Any = None
+        """What the generator has returned."""
         self._start_round(next(rounds, []))
 
     @property
@@ -97,8 +99,8 @@ class RoundsStage(Stage):
         if not self._round.remaining:
             try:
                 tasks = self._rounds.send([self._round.results[key] for key in self._keys])
-            except StopIteration:
-                tasks = []
+            except StopIteration as finished:
+                tasks, self.value = [], finished.value
             self._start_round(tasks)
 
     def commit(self) -> None:

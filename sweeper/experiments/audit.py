@@ -13,7 +13,7 @@ from sweeper.config.record import read_identity, read_job, restore_job
 from sweeper.core.errors import InputError, RunError
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
-from sweeper.experiments.stages import search_pairs
+from sweeper.experiments.stages import borrow_bank, search_pairs
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
@@ -22,10 +22,10 @@ from sweeper.results.audit import (
     AuditFindings,
     draw_sample,
     hash_results,
-    summarise_audit,
 )
 from sweeper.results.run import RunResults
 from sweeper.search.fast_ladder import FastLadder
+from sweeper.search.ladders import Ladder
 from sweeper.store.budget import Budget
 from sweeper.store.columns import to_parquet
 from sweeper.store.directory import RunDirectory
@@ -34,7 +34,7 @@ from sweeper.store.manifest import AuditRecord, DifferentJob
 if TYPE_CHECKING:
     from sweeper.model.in_memory import ModelDescription
 
-_SCAN_SHARE = 0.5  # of a pair's budget
+_SCAN_SHARE = 0.1  # of a pair's budget
 _MAY_DIFFER = ("strategy", "seed", "max_k", "tries", "targets")
 
 
@@ -42,6 +42,7 @@ class AuditExperiment(Experiment[AuditFindings]):
     """Searches a sample of a run's pairs again, in a folder inside the run's."""
 
     kind = "audit"
+    _ladders: Mapping[str, Ladder] | None = None
 
     def __init__(
         self,
@@ -65,29 +66,21 @@ class AuditExperiment(Experiment[AuditFindings]):
             )
         sample, self._factor = int(sample), np.asarray(factor).item()
         self._rows = _read_finished_rows(run)
-        drawn = draw_sample(self._rows, sample, read_job(run.stored.manifest).seed)["row"]
-        order = pl.col("order").rank("dense") - 1
-        self._pairs = (
-            run.stored.pairs()
-            .filter(pl.col("row").is_in(drawn.implode()))
-            .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
-            .cast({"setup_tokens": pl.Int64})
-        )
-        out = f"{run.location}/{DIRECTORY}/{len(drawn)}x{factor:g}-{hash_results(run, self._rows)}"
-        self._resolved = self._resolve_job({**self._overrides, "out": out})
+        drawn = draw_sample(self._rows, sample, read_job(run.stored.manifest).seed)
+        self._pairs, self._record = self._copy_pairs(drawn), AuditRecord(factor=self._factor)
+        out = self._name_folder(f"{len(drawn)}x{factor:g}")
+        self._resolved = borrow_bank(self._resolve_job({**self._overrides, "out": out}), run.stored)
         if self._pairs.height:
-            self.directory = RunDirectory(out, self.kind)
-            longest = Plan(self._resolved, self._pairs, []).longest_pair
-            self.replica_spec = self._resolved.make_replica_spec(longest)
+            self._open_folder(out)
 
     def stages(self) -> Iterator[Stage]:
         if self.directory is None:
             return
         fields = self._resolved.make_manifest_fields()
         fields["identity"] = make_identity(self._resolved, self._run.stored.manifest)
-        fields["audit"] = AuditRecord(factor=self._factor)
+        fields["audit"] = self._record
         self.writer.save(fields, None if self.writer.stored else to_parquet(self._pairs))
-        yield from search_pairs(self._resolved, self.writer, "pairs audited")
+        yield from search_pairs(self._resolved, self.writer, "pairs audited", self._ladders)
 
     def result(self) -> AuditFindings:
         audit = RunResults(self.location) if self.location else None
@@ -96,7 +89,25 @@ class AuditExperiment(Experiment[AuditFindings]):
                 f"The audit failed on row {failures[0]['row']} of the export: {failures[0]['error']} "
                 "The same command tries it again."
             )
-        return summarise_audit(self._rows, self._run.curve()["k"].to_list(), audit)
+        return self._run.compare_with_audit(audit)
+
+    def _copy_pairs(self, drawn: pl.DataFrame) -> pl.DataFrame:
+        order = pl.col("order").rank("dense") - 1
+        return (
+            self._run.stored.pairs()
+            .filter(pl.col("row").is_in(drawn["row"].implode()))
+            .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
+            .cast({"setup_tokens": pl.Int64})
+        )
+
+    def _name_folder(self, effort: str) -> str:
+        results = hash_results(self._run.stored.manifest, self._rows)
+        return f"{self._run.location}/{DIRECTORY}/{effort}-{results}"
+
+    def _open_folder(self, location: str) -> None:
+        self.directory = RunDirectory(location, self.kind)
+        longest = Plan(self._resolved, self._pairs, []).longest_pair
+        self.replica_spec = self._resolved.make_replica_spec(longest)
 
     def _resolve_job(self, overrides: Mapping[str, Any]) -> ResolvedJob:
         stored, manifest = self._run.stored, self._run.stored.manifest

@@ -8,7 +8,7 @@ import polars as pl
 
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
-from sweeper.experiments.stages import search_pairs
+from sweeper.experiments.stages import borrow_bank, search_pairs
 from sweeper.planning.plan import Plan, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.results.compression import choose_control_lengths, locate_controls
@@ -29,6 +29,7 @@ class ControlsExperiment(Experiment[None]):
         sweep = RunResults(self._sweep_location)
         if lengths := choose_control_lengths(sweep):
             self._sweep_manifest = sweep.stored.manifest
+            self._resolved = borrow_bank(self._resolved, sweep.stored)
             self._plan = plan_random_texts(self._resolved, lengths)
             self.directory = RunDirectory(locate_controls(sweep), self.kind)
             self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)

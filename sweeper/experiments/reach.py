@@ -4,16 +4,20 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sweeper.core.constraints import Pair
+from sweeper.core.constraints import Pair, PromptConstraints
+from sweeper.core.problem import Bank
 from sweeper.core.spelling import spells
 from sweeper.core.task import Task
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.base import Experiment
+from sweeper.experiments.stages import BankStage
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
+from sweeper.search.bank import count_bank_tokens
 from sweeper.search.climb import ClimbTask
 from sweeper.search.interface import Attempt
-from sweeper.search.ladders import decide, shortest_witness
+from sweeper.search.ladders import Step, decide, shortest_witness
+from sweeper.search.methods.registry import BANKED
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,9 +62,10 @@ class ReachExperiment(Experiment[Reach]):
 
     kind = "reach"
 
-    def __init__(self, plan: Plan) -> None:
-        """`plan` has a single pair."""
+    def __init__(self, plan: Plan, bank: Bank | None = None) -> None:
+        """`plan` has a single pair. `bank` is one that an earlier search has learnt for its job."""
         self._plan, self._resolved = plan, plan.resolved
+        self.bank, self._bank_tokens = bank, 0
         self._attempts: list[Attempt] = []
 
     def validate(self) -> None:
@@ -68,9 +73,15 @@ class ReachExperiment(Experiment[Reach]):
         self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)
 
     def stages(self) -> Iterator[Stage]:
-        stage = RoundsStage(self._resolved.constraints, "pairs", self._climb())
-        stage.max_tries = 1  # its user is watching, perhaps in a debugger
-        yield stage
+        constraints = self._resolved.constraints
+        yield self._make_stage(constraints)
+        if self._find_step():  # only now, as many pairs are done before they need the bank
+            if self.bank is None:
+                yield (learning := BankStage(constraints))
+                self.bank = learning.value
+            # Also if it was at hand, so that a pair's cost does not depend on earlier calls.
+            self._bank_tokens = count_bank_tokens(len(constraints.alphabet.ids))
+            yield self._make_stage(constraints.with_bank(self.bank))
 
     def result(self) -> Reach:
         resolved, pair, attempts = self._resolved, self._pair, self._attempts
@@ -84,15 +95,27 @@ class ReachExperiment(Experiment[Reach]):
             status="reached" if witness else "not_reached",
             base_loss=None if attempts[0].rank is None else attempts[0].loss,
             base_rank=attempts[0].rank,
-            model_tokens=sum(attempt.model_tokens for attempt in attempts),
+            model_tokens=self._bank_tokens + sum(attempt.model_tokens for attempt in attempts),
             **outcome,
         )
 
-    def _climb(self) -> Generator[list[Task], list[Attempt], None]:
-        resolved, pair, attempts = self._resolved, self._pair, self._attempts
-        fixed, seed = resolved.constraints.fixed_tokens(pair), resolved.job.seed
-        while step := decide(resolved.ladder, attempts, fixed, resolved.budget.limit).step:
-            attempts += yield [ClimbTask(self._row["pair_id"], pair, step, tuple(attempts), seed)]
+    def _make_stage(self, constraints: PromptConstraints) -> Stage:
+        stage = RoundsStage(
+            constraints, "pairs", self._climb(constraints.alphabet.bank is not None)
+        )
+        stage.max_tries = 1  # its user is watching, perhaps in a debugger
+        return stage
+
+    def _climb(self, has_bank: bool) -> Generator[list[Task], list[Attempt], None]:
+        attempts, seed = self._attempts, self._resolved.job.seed
+        while (step := self._find_step()) and (has_bank or step.method != BANKED):
+            task = ClimbTask(self._row["pair_id"], self._pair, step, tuple(attempts), seed)
+            attempts += yield [task]
+
+    def _find_step(self) -> Step | None:
+        resolved = self._resolved
+        fixed = resolved.constraints.fixed_tokens(self._pair)
+        return decide(resolved.ladder, self._attempts, fixed, resolved.budget.limit).step
 
 
 def _describe_witness(resolved: ResolvedJob, pair: Pair, witness: Attempt) -> dict[str, Any]:

@@ -2,23 +2,26 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import polars as pl
 
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import Failure
+from sweeper.core.problem import Bank
 from sweeper.core.task import Task
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
-from sweeper.execution.stage import Stage, TaskList
+from sweeper.execution.stage import RoundsStage, Stage, TaskList
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
+from sweeper.search.bank import count_bank_tasks, count_bank_tokens, learn_bank
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
 from sweeper.search.interface import Attempt
-from sweeper.search.ladders import Step, decide
+from sweeper.search.ladders import Ladder, Step, decide, uses_bank
 from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
+from sweeper.store.bank_file import read_bank, save_bank
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.directory import Writer
 from sweeper.store.manifest import add_todays_versions
@@ -39,14 +42,58 @@ def rank_targets(plan: Plan) -> TaskList:
     return TaskList(plan.resolved.constraints, "states ranked", plan.make_rank_tasks())
 
 
-def search_pairs(resolved: ResolvedJob, writer: Writer, unit: str) -> Iterator[Stage]:
-    """Yield the stages that search all unfinished pairs of the run that `writer` has saved."""
-    climb = ClimbStage(resolved, writer, unit)
+def search_pairs(
+    resolved: ResolvedJob, writer: Writer, unit: str, ladders: Mapping[str, Ladder] | None = None
+) -> Iterator[Stage]:
+    """Yield the stages that search all unfinished pairs of the run that `writer` has saved.
+
+    `ladders` replace the job's for some pairs, by their ids.
+    """
+    climb = ClimbStage(resolved, writer, unit, ladders or {})
     if climb.remaining:
         writer.save({"libraries": add_todays_versions(writer.run.manifest.libraries)})
+        if uses_bank(resolved.ladder, resolved.budget.limit):
+            climb.constraints = yield from _add_bank(resolved.constraints, writer)
     if starts_with_a_scan(resolved.ladder, resolved.constraints, resolved.budget.limit):
         yield SharedScanStage(climb)
     yield climb
+
+
+def borrow_bank(resolved: ResolvedJob, run: StoredRun) -> ResolvedJob:
+    """Give the job of a run that lies inside another that one's token bank, if it has one."""
+    if (bank := read_bank(run)) is None:
+        return resolved
+    return replace(resolved, constraints=resolved.constraints.with_bank(bank))
+
+
+def _add_bank(
+    constraints: PromptConstraints, writer: Writer
+) -> Generator[Stage, None, PromptConstraints]:
+    """Return the constraints with a token bank: the one that they have, the run's, or a new one."""
+    if constraints.alphabet.bank is not None:
+        return constraints
+    if (bank := writer.persist(lambda: read_bank(writer.run))) is None:
+        yield (stage := BankStage(constraints))
+        save_bank(writer, bank := stage.value, stage.model_tokens)
+    return constraints.with_bank(bank)
+
+
+class BankStage(RoundsStage):
+    """Learns the token bank, which is then its `value`."""
+
+    value: Bank
+
+    def __init__(self, constraints: PromptConstraints) -> None:
+        tokens = len(constraints.alphabet.ids)
+        rounds, parts = learn_bank(constraints), count_bank_tasks(tokens)
+        super().__init__(constraints, "parts of the token bank", rounds, parts)
+        self.model_tokens = count_bank_tokens(tokens)
+        self.max_open = 2  # each holds the activations of thousands of tokens
+
+    def finish(self, key: Hashable, value: Any) -> None:
+        left = self.remaining - 1
+        super().finish(key, value)
+        self.remaining = left
 
 
 class LoggedTaskList(TaskList):
@@ -93,8 +140,10 @@ class OpenPair:
 class ClimbStage(Stage):
     """Takes each pair up its ladder, opening them in the seeded order, and logs every attempt."""
 
-    def __init__(self, resolved: ResolvedJob, writer: Writer, unit: str) -> None:
-        self.resolved, self._persist = resolved, writer.persist
+    def __init__(
+        self, resolved: ResolvedJob, writer: Writer, unit: str, ladders: Mapping[str, Ladder]
+    ) -> None:
+        self.resolved, self._persist, self._ladders = resolved, writer.persist, ladders
         self._schedule = writer.run.manifest.schedule
         self._limits, self._tags = self._schedule.limits, self._schedule.tags
         snapshot, self._log = writer.open_log()
@@ -161,8 +210,8 @@ class ClimbStage(Stage):
 
     def _advance(self, pair: OpenPair, attempt: dict[str, Any] | None = None) -> None:
         """Log the attempt just made, if any, and decide the pair's next step or close it."""
-        resolved = self.resolved
-        decision = decide(resolved.ladder, pair.attempts, pair.fixed, self._limits[pair.level])
+        ladder = self._ladders.get(pair.pair_id, self.resolved.ladder)
+        decision = decide(ladder, pair.attempts, pair.fixed, self._limits[pair.level])
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:
             self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})

@@ -6,18 +6,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from sweeper.config.record import read_job
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, RunError
 from sweeper.core.problem import Tokens
 from sweeper.data.pair_frame import describe_pairs
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.controls import ControlsExperiment
+from sweeper.experiments.self_audit import SelfAuditExperiment
 from sweeper.experiments.stages import rank_targets, search_pairs
 from sweeper.planning import resume
 from sweeper.planning.plan import describe_targets, plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.resume import plan_from_run
+from sweeper.results.run import RunResults
 from sweeper.search.climb import SEARCH_VERSION
 from sweeper.store.attempt_log import Snapshot
 from sweeper.store.budget import BudgetSchedule
@@ -67,6 +69,13 @@ class SweepExperiment(Experiment[str]):
     def children(self) -> Iterator[Experiment[Any]]:
         if self.resolved.job.asks_for_texts:
             yield ControlsExperiment(require_out(self.resolved.job), self.resolved)
+        if self.resolved.job.audit:
+            yield SelfAuditExperiment(RunResults(require_out(self.resolved.job)), self.resolved)
+
+    def handle_child_error(self, child: Experiment[Any], error: InputError | RunError) -> None:
+        if not isinstance(child, SelfAuditExperiment):
+            raise error
+        log.warning("The run is finished and stored, but its audit is not. %s", error)
 
     def result(self) -> str:
         return require_out(self.resolved.job)

@@ -76,6 +76,11 @@ class InMemoryModel:
                 facts = _add_identity(facts, model, self._tokenizer)
         return ModelDescription(facts, self._tokenizer)
 
+    def describe_state(self) -> object:
+        """Return a value that changes when the model is trained, moved or hooked. It reads no weight."""
+        weights = [(weight.data_ptr(), weight._version) for weight in self._model.parameters()]
+        return weights, find_hooks(list(self._model.modules()))
+
     @contextmanager
     def engine(self) -> Iterator[TorchEngine]:
         """Yield a new engine, since training would outdate what an old one has cached."""

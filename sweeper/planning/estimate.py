@@ -14,8 +14,9 @@ from sweeper.model.hardware import (
     vllm_is_installed,
 )
 from sweeper.planning.plan import Plan
+from sweeper.search.bank import count_bank_tokens
 from sweeper.search.fast_ladder import FastLadder
-from sweeper.search.ladders import ListedLadder
+from sweeper.search.ladders import ListedLadder, uses_bank
 
 GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
@@ -35,10 +36,17 @@ def estimate(plan: Plan) -> dict[str, Any]:
         footprint, resolved.engine, job.gpus, None if on_cpu else card, has_vllm, most_cards
     )
     likely, most, basis = _estimate_tokens(plan)
+    controls = 0.0
     if job.asks_for_texts and job.controls and not plan.rows["y_any_ids"].count():
         controls = most * min(job.controls / plan.pair_count, 1)
-        likely, most = likely + controls, most + controls
         basis += " Each control of random tokens uses all of its budget."
+    if uses_bank(resolved.ladder, resolved.budget.limit):
+        bank = count_bank_tokens(len(resolved.constraints.alphabet.ids))
+        likely, most = likely + bank, most + bank
+        basis += f" The token bank takes {bank:,}."
+    if job.audit:
+        basis += f" The audit adds up to {job.audit:.0%}."
+    likely, most = (tokens * (1 + job.audit) + controls for tokens in (likely, most))
     hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
     gpu_hours, core_hours = (0.0, hours) if on_cpu else (hours, 0.0)
     is_parallel = footprint.is_tensor_parallel(choice.group)

@@ -5,7 +5,8 @@ import os
 import traceback
 from dataclasses import asdict
 
-from sweeper.config.job import DEFAULT_BUDGET, DEFAULT_TRIES, Job, RungKeys
+from sweeper.config.job import DEFAULT_BUDGET, DEFAULT_TRIES, LADDER_BUDGET, Job, RungKeys
+from sweeper.config.record import read_job
 from sweeper.core.errors import InputError, first_line, format_suggestion
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
@@ -25,14 +26,15 @@ def make_ladder(
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
         tries = _choose_tries(job, stored)
         ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
-        return ladder, Budget.of(job.budget or DEFAULT_BUDGET, asdict(tries) if tries else None)
+        limit = job.budget or (tries.budget if tries else _read_default_budget(stored))
+        return ladder, Budget.of(limit, asdict(tries) if tries else None)
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))
     for number, rung in enumerate(job.ladder):
         _check_rung(rung, f"ladder.{number}", search_path)
     rungs = tuple(ladders.Rung(**rung.model_dump()) for rung in job.ladder)
     endless = any(rung.budget is None and rung.method not in JUDGED_AT_THE_END for rung in rungs)
-    limit = job.budget or (DEFAULT_BUDGET if endless else None)
-    return ladders.ListedLadder(rungs, search_path), Budget(limit)
+    budget = Budget(job.budget or (LADDER_BUDGET if endless else None))
+    return ladders.ListedLadder(rungs, search_path), budget
 
 
 def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
@@ -41,6 +43,13 @@ def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
         kept = stored.identity.get("tries")
         return Tries(**kept) if kept else None
     return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
+
+
+def _read_default_budget(stored: Manifest | None) -> int:
+    """A run that began with no budget keeps the one that it got."""
+    if stored and stored.budget and read_job(stored).budget is None:
+        return stored.budget
+    return DEFAULT_BUDGET
 
 
 def _check_rung(rung: RungKeys, key: str, search_path: str | None) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from sweeper.results.audit import AuditFindings, find_largest_audit, summarise_audit
+from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import curve, is_missed, list_never_tried
 from sweeper.results.derived import spells_target
 from sweeper.results.run import RunResults, Status
@@ -93,11 +93,9 @@ class ReportedRun:
             for part in self.run.stream_curve_attempts("prompt_ids", "pieces")
         ).unique("token_id")
 
-    @cached_property
+    @property
     def audit(self) -> AuditFindings | None:
-        largest = find_largest_audit(self.run, self.rows)
-        lengths = [point["k"] for point in self.status["curve"]]
-        return summarise_audit(self.rows, lengths, largest) if largest else None
+        return self.status["audit"]
 
     @property
     def lengths(self) -> list[int]:
@@ -111,13 +109,14 @@ class ReportedRun:
 
 
 def compute_epsilon(subject: ReportedRun) -> pl.DataFrame:
-    """Compute the curve, the curve without the k = 0 pairs, and what scans have proved of ε(1)."""
+    """Compute the curve, the same without the k = 0 pairs and as audited, and what scans have proved."""
     prompted = curve(subject.rows["state_id", "k", "status"].filter(is_missed(0)), subject.lengths)
     proved = subject.status["epsilon_1_lower_bound"] or None
     return (
         curve(subject.rows, subject.lengths)
         .join(prompted.select("k", epsilon_without_k0="epsilon"), on="k", how="left")
         .with_columns(proved_at_least=pl.when(pl.col("k") == 1).then(pl.lit(proved, pl.Float64)))
+        .join(read_audited_curve(subject.audit).select("k", "audited"), on="k", how="left")
         .sort("k")
     )
 
@@ -129,9 +128,9 @@ def compute_epsilon_by_bits(subject: ReportedRun) -> pl.DataFrame:
     return points.with_columns(alphabet=size, bits=pl.col("k") * size.log(2)).drop_nulls("bits")
 
 
-def read_audited_curve(subject: ReportedRun) -> pl.DataFrame:
+def read_audited_curve(audit: AuditFindings | None) -> pl.DataFrame:
     floats = dict.fromkeys(("epsilon", "audited", "low", "high"), pl.Float64)
-    points = subject.audit["curve"] if subject.audit else []
+    points = audit["curve"] if audit else []
     return pl.DataFrame(points, {"k": pl.Int64, **floats})
 
 

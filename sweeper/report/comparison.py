@@ -117,7 +117,7 @@ def compare_pairs(first: ReportedRun, other: ReportedRun) -> Difference:
         both = _join_by_text(left, right)
     else:
         both = left["pair_id", "state_id", "k"].join(right["pair_id", "k"], on="pair_id")
-    unpaired, points = (left.height - both.height, right.height - both.height), []
+    unpaired, points, slacks = (left.height - both.height, right.height - both.height), [], []
     for k in sorted({*first.lengths} & {*other.lengths}) if both.height else ():
         before, after = is_missed(k), is_missed(k, "k_right")
         by_state = both.group_by("state_id").agg(
@@ -125,8 +125,33 @@ def compare_pairs(first: ReportedRun, other: ReportedRun) -> Difference:
         )
         interval = difference_interval(*by_state.sort("state_id")["rises", "falls", "rows"])
         points.append((k, both.height, *interval, *unpaired))
+        # Only the search of the run that reaches less can have made the difference.
+        slacks.append(_bound_misses(other if interval[0] > 0 else first, k))
     names = ["k", "pairs", "difference", "low", "high", "only_in_against", "only_in_run"]
-    return Difference(both.height, unpaired, pl.DataFrame(points, names, orient="row"))
+    frame = pl.DataFrame(points, names, orient="row")
+    frame = frame.with_columns(search_may_miss=pl.Series(slacks, dtype=pl.Float64))
+    return Difference(both.height, unpaired, frame)
+
+
+def _bound_misses(subject: ReportedRun, k: int) -> float | None:
+    """The most by which, with 95% confidence, its audit's effort would lower a run's ε(k)."""
+    points = subject.audit["curve"] if subject.audit else []
+    return next((point["epsilon"] - point["low"] for point in points if point["k"] == k), None)
+
+
+def list_within_audits(subjects: Sequence[ReportedRun]) -> list[str]:
+    """List a warning for each run whose difference from the first may be that of their searches."""
+    lines = []
+    for other in subjects[1:] if any(subject.audit for subject in subjects) else ():
+        if (difference := compare_pairs(subjects[0], other)).pairs:
+            size = pl.col("difference").abs()
+            within = difference.points.filter(size > 0, size <= pl.col("search_may_miss") + 1e-12)
+            if lengths := ", ".join(map(str, within["k"])):
+                lines.append(
+                    f"At k = {lengths}, the difference between {other.title} and {subjects[0].title} "
+                    "is within what the audits say that the searches miss."
+                )
+    return lines
 
 
 def _join_by_text(left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:

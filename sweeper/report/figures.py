@@ -68,6 +68,9 @@ def _plot_curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None
         axes.errorbar(
             k, points["epsilon"], np.array(bars).clip(min=0), label=format_label(name), **style
         )
+        if "audited" in points.columns and points["audited"].count():
+            line = {"color": style["color"], "linestyle": ":", "linewidth": 1.2, "marker": "_"}
+            axes.plot(k, points["audited"], label=f"{format_label(name)}: audited", **line)
         if "proved_at_least" in points.columns and len(
             proved := points["proved_at_least"].drop_nulls()
         ):
@@ -107,7 +110,8 @@ def _draw_audited(frame: pl.DataFrame) -> Figure:
     figure, runs = _make_panel_per_run(frame)
     for axes, points in runs:
         axes.plot(points["k"], points["epsilon"], label="the run", **series(1))
-        estimate = points.with_columns(epsilon="audited", what=pl.lit("with the audit's effort"))
+        estimate = points.drop("epsilon").rename({"audited": "epsilon"})
+        estimate = estimate.with_columns(what=pl.lit("with the audit's effort"))
         _plot_curves(axes, estimate, "what")
     return figure
 
@@ -185,14 +189,15 @@ def _draw_by_budget(frame: pl.DataFrame) -> Figure:
 CHARTS = (
     Chart(
         "epsilon",
-        "ε against k, with 95% intervals clustered by state.",
+        "ε against k, with 95% intervals clustered by state. A dotted line is what an audit "
+        "expects of more search.",
         aggregates.compute_epsilon,
         _draw_overall,
     ),
     Chart(
         "audit",
         "What the audit's effort would leave of ε on all pairs, with 95% intervals for its sample.",
-        aggregates.read_audited_curve,
+        lambda subject: aggregates.read_audited_curve(subject.audit),
         _draw_audited,
         lambda numbers: not numbers.is_empty(),
     ),
@@ -252,8 +257,9 @@ def draw_curve(run: RunResults) -> Figure:
     status = run.status()  # the rows of a large run would take far more memory
     proved = pl.lit(status["epsilon_1_lower_bound"] or None, pl.Float64)
     points = run.curve().filter(~pl.col("k").is_in(list_never_tried(status["untried"])))
+    audited = aggregates.read_audited_curve(status["audit"]).select("k", "audited")
     return _draw_overall(
-        points.with_columns(
+        points.join(audited, on="k", how="left", maintain_order="left").with_columns(
             run=pl.lit(name_model_of(run, brief=True)),
             proved_at_least=pl.when(pl.col("k") == 1).then(proved),
         )

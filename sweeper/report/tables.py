@@ -1,12 +1,13 @@
 """The curves as tables: for the page, in Markdown and in LaTeX."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates
 from sweeper.report.aggregates import ReportedRun
-from sweeper.report.comparison import list_differences
+from sweeper.report.comparison import list_differences, list_within_audits
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import explain_run, format_share
 from sweeper.report.wording import thin_curve
@@ -25,6 +26,10 @@ _SPELLED = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"${character}$" for character in "<>|"},
 }
+_AUDIT_NOTE = (
+    r"An audited row estimates what more search would leave, from a sample of the pairs; its "
+    r"interval is for that sampling."
+)
 _BREAKABLE = re.compile(r".{1,12}?(?:[/,=_\- ]|$)|.{12}", re.DOTALL)
 
 
@@ -62,7 +67,10 @@ def format_markdown(
         if subjects
         else []
     )
-    blocks += [f"Warning: {escape(line)}" for line in list_differences(subjects)]
+    blocks += [
+        f"Warning: {escape(line)}"
+        for line in (*list_differences(subjects), *list_within_audits(subjects))
+    ]
     for section in [
         *sections,
         *(Section(subject.name, explain_run(subject)) for subject in subjects),
@@ -89,6 +97,7 @@ def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> st
         r"$\varepsilon(k)$ is the share of the $n$ pairs with no known prompt of at most $k$ tokens, "
         r"an upper bound. Under it is its 95\% interval, clustered by state."
         + ("" if goals[1:] else _escape_latex(f" A pair counts as reached when {goals[0]}.")),
+        *[_AUDIT_NOTE] * any(subject.audit for subject in subjects),
         *[r"\emph{Warnings.} " + "\n".join(map(_allow_breaks, warnings))] * bool(warnings),
     ]
     across = rf"\multicolumn{{{len(header)}}}{{@{{}}p{{\linewidth}}@{{}}}}"
@@ -99,7 +108,11 @@ def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> st
         r"\hline",
         " & ".join(header) + r" \\",
         r"\hline",
-        *(" & ".join(_format_latex_row(subject, lengths)) + r" \\[2pt]" for subject in subjects),
+        *(
+            " & ".join(cells) + r" \\[2pt]"
+            for subject in subjects
+            for cells in _format_latex_rows(subject, lengths)
+        ),
         r"\hline",
         *(rf"{across}{{\footnotesize\sloppy {note}}} \\" for note in notes),
         r"\end{tabular}",
@@ -118,19 +131,28 @@ def _choose_lengths(subjects: Sequence[ReportedRun]) -> list[int]:
     return sorted(list(dict.fromkeys(by_worth))[:_LATEX_COLUMNS])
 
 
-def _format_latex_row(subject: ReportedRun, lengths: Sequence[int]) -> Iterator[str]:
-    yield rf"\raggedright {_allow_breaks(subject.title)}"
-    yield f"{subject.rows.height:,}"
-    points = {
-        point["k"]: point for point in subject.status["curve"] if point["k"] in subject.lengths
-    }
+def _format_latex_rows(subject: ReportedRun, lengths: Sequence[int]) -> Iterator[list[str]]:
+    """Yield the run's row, and under it that of its audit."""
+
+    def format_cells(curve: Sequence[Mapping[str, Any]], column: str) -> Iterator[str]:
+        points = {point["k"]: point for point in curve if point["k"] in subject.lengths}
+        return _format_latex_cells(points, column, lengths)
+
+    title, pairs = rf"\raggedright {_allow_breaks(subject.title)}", f"{subject.rows.height:,}"
+    yield [title, pairs, *format_cells(subject.status["curve"], "epsilon")]
+    if audit := subject.audit:
+        yield [r"\quad audited", f"{audit['sampled']:,}", *format_cells(audit["curve"], "audited")]
+
+
+def _format_latex_cells(
+    points: Mapping[int, Mapping[str, Any]], column: str, lengths: Sequence[int]
+) -> Iterator[str]:
     for k in lengths:
         if k not in points:
             yield r"{\scriptsize not tried}" if points else ""
             continue
         epsilon, low, high = (
-            _escape_latex(format_share(points[k][name], ".3f"))
-            for name in ("epsilon", "low", "high")
+            _escape_latex(format_share(points[k][name], ".3f")) for name in (column, "low", "high")
         )
         both = rf"{epsilon}\\[-3pt]\scriptsize {low}--{high}"
         yield rf"\begin{{tabular}}[t]{{@{{}}c@{{}}}}{both}\end{{tabular}}"

@@ -19,7 +19,7 @@ Result = dict[str, Any]
 _ROWS_SHOWN = 20
 
 
-def _show_curve(result: "Status | Verification") -> None:
+def _show_curve(result: "Status | Verification", audit: AuditFindings | None = None) -> None:
     points, untried = wording.thin_curve(result["curve"]), result["untried"]
     longest = points[-1]["k"] if points else 0
     while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
@@ -35,7 +35,11 @@ def _show_curve(result: "Status | Verification") -> None:
         ]
         for p in points
     ]
-    print_table(["k", "ε(k)", "95% interval", "reached"], rows)
+    header = ["k", "ε(k)", "95% interval", "reached"]
+    if audit:
+        audited = {k: cells for k, _, *cells in wording.tabulate_audit(audit)}
+        header, rows = header + audited["k"], [row + audited[str(row[0])] for row in rows]
+    print_table(header, rows)
     if points and points[-1]["k"] < longest and points[-1]["epsilon"]:
         say(f"No more pairs were reached up to k = {longest}.")
     if untried:
@@ -95,8 +99,10 @@ def show_status(status: Status) -> None:
         say(f"The curve uses the first {status['curve_pairs']:,} pairs of the seeded order.")
     if status["curve"]:
         say(f"A pair counts as reached when {status['goal']}.")
-        _show_curve(status)
+        _show_curve(status, status["audit"])
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
+    if audit := status["audit"]:
+        say(*wording.format_audit(audit))
     if status["epsilon_1_lower_bound"]:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
 

@@ -110,7 +110,7 @@ def format_audit(findings: AuditFindings) -> list[str]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
         f"An audit searched {findings['sampled']:,} of the {findings['could_get_shorter']:,} pairs that "
-        f"could get shorter again (fast, with another seed and {findings['budget']} a pair), and "
+        f"could get shorter again (fast, with another seed and {findings['budget']} each), and "
         f"shortened {findings['shortened']:,}. The audited ε estimates what that effort would leave "
         "on all of the run's pairs.",
         "An audit is still a search, not a proof: shorter prompts may exist that it missed too.",

@@ -2,24 +2,21 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict, cast
 
 import numpy as np
 import polars as pl
 from scipy.stats import hypergeom
 
-from sweeper.core.errors import InputError
 from sweeper.results.curves import CurvePoint, is_missed
-from sweeper.results.run import RunResults
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.columns import digest
-from sweeper.store.folder import open_folder
+from sweeper.store.manifest import Manifest
 
 DIRECTORY = "audits"
 _TAIL = 0.025
 _STRATA = (pl.col("k").is_null(), pl.col("k").is_not_null())
-_LEAST_MISSES = 0.2
 
 
 class AuditedPoint(CurvePoint):
@@ -28,14 +25,19 @@ class AuditedPoint(CurvePoint):
     audited: float
 
 
-class AuditFindings(TypedDict):
+class Effort(TypedDict):
+    """What each pair of an audit could spend. Both are None where there was nothing to audit."""
+
+    factor: float | None
+    budget: str | None
+
+
+class AuditFindings(Effort):
     """What `sweeper audit --json` prints."""
 
     sampled: int
     shortened: int
     could_get_shorter: int
-    factor: float | None
-    budget: str | None
     model_tokens: int
     curve: list[AuditedPoint]
 
@@ -47,52 +49,51 @@ def could_get_shorter() -> pl.Expr:
     return (pl.col("k") > shortest_possible).fill_null(True)
 
 
-def hash_results(run: RunResults, rows: pl.DataFrame) -> str:
+def hash_results(manifest: Manifest, rows: pl.DataFrame) -> str:
     """Hash a run's results and budgets, to name its audits."""
     # An audit holds only for the results that it sampled from, and the budget that it multiplied.
     results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
-    return digest(f"{run.stored.manifest.budgets}{results}".encode())
+    return digest(f"{manifest.budgets}{results}".encode())
 
 
-def draw_sample(rows: pl.DataFrame, count: int, seed: int) -> pl.DataFrame:
+def draw_sample(
+    rows: pl.DataFrame, count: int, seed: int, least_misses: float = 0.2
+) -> pl.DataFrame:
     """Draw the rows to audit.
 
-    Misses get at least a part of the sample, since they alone decide the end of the curve.
+    Misses get at least the share `least_misses` of it, since they alone decide the end of the curve.
     """
     candidates = rows.filter(could_get_shorter())
     shuffled = candidates[np.random.default_rng([seed, 1]).permutation(candidates.height)]
     misses, witnesses = (shuffled.filter(stratum) for stratum in _STRATA)
     fair = count * misses.height // max(1, shuffled.height)
-    of_misses = misses.head(max(fair, math.ceil(count * _LEAST_MISSES), count - witnesses.height))
+    of_misses = misses.head(max(fair, math.ceil(count * least_misses), count - witnesses.height))
     return pl.concat([of_misses, witnesses.head(count - of_misses.height)])
 
 
 def summarise_audit(
-    rows: pl.DataFrame, lengths: Sequence[int], audit: RunResults | None
+    rows: pl.DataFrame, lengths: Sequence[int], results: pl.DataFrame, effort: Effort
 ) -> AuditFindings:
-    """Compare an audit with its run.
-
-    `rows` are those of the audited run's curve. There is no audit where none could get shorter.
-    """
-    results = audit.results() if audit else rows.clear()
+    """Compare an audit's `results` with the `rows` of the audited run's curve."""
     again = results.select("row", found="k", cost="model_tokens", searched="pair_id")
     sample = rows.join(again, on="row")
-    budgets = audit and BudgetSchedule.of(audit.stored.manifest.budgets, audit.status()["tries"])
     return {
         "sampled": sample.height,
         "shortened": sample.filter(pl.col("found") < pl.col("k").fill_null(1 << 30)).height,
         "could_get_shorter": rows.filter(could_get_shorter()).height,
-        "factor": _read_factor(audit) if audit else None,
-        "budget": str(budgets) if budgets else None,
+        **effort,
         "model_tokens": int(sample.unique("searched")["cost"].sum()),
         "curve": cast(list[AuditedPoint], estimate_audited_curve(rows, sample, lengths).to_dicts()),
     }
 
 
-def _read_factor(audit: RunResults) -> float:
-    record = audit.stored.manifest.audit
+def describe_effort(audit: Manifest, tries: Mapping[str, int] | None) -> Effort:
+    """`tries` is that of the audit's status."""
+    record = audit.audit
     assert record is not None, "every audit records its factor"
-    return record.factor
+    if record.of == "cost":
+        return {"factor": record.factor, "budget": f"{record.factor:g} times the cost"}
+    return {"factor": record.factor, "budget": str(BudgetSchedule.of(audit.budgets, tries))}
 
 
 def estimate_audited_curve(
@@ -128,17 +129,3 @@ def _estimate_hits(tail: float, population: int, drawn: int, hits: int) -> tuple
     least = first(lambda n: hypergeom.sf(hits - 1, population, n, drawn) > tail)
     beyond = first(lambda n: hypergeom.cdf(hits, population, n, drawn) <= tail)
     return population * hits / drawn, least, beyond - 1
-
-
-def find_largest_audit(run: RunResults, rows: pl.DataFrame) -> RunResults | None:
-    """Find the finished audit of these very results that had the most effort."""
-    audits = []
-    for name in open_folder(run.location).names(DIRECTORY):
-        if name.endswith(hash_results(run, rows)):
-            try:
-                audit = RunResults(f"{run.location}/{DIRECTORY}/{name}")
-            except InputError:  # it is only just starting
-                continue
-            if audit.results()["status"].is_in(["reached", "not_reached"]).all():
-                audits.append(audit)
-    return max(audits, key=lambda audit: _read_factor(audit) * audit.pairs().height, default=None)

@@ -9,6 +9,8 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.data.pair_frame import FRAME_COLUMNS
+from sweeper.results import audit as audits
+from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import CurvePoint, UntriedLength, curve, find_untried, list_points
 from sweeper.results.derived import add_derived_columns, contains_target, spells_target
 from sweeper.search.effort import PHRASE_TOKENS
@@ -81,6 +83,7 @@ class Status(LiveStatus):
     curve_budgets: list[int | None]
     extension: Extension | None
     epsilon_1_lower_bound: float | None
+    audit: AuditFindings | None
     ended: str | None
     engines: list[str]
     search_versions: list[int]
@@ -101,7 +104,7 @@ def read_status(location: str) -> Status:
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
                 **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
                 **dict.fromkeys(("budget", "tries", "epsilon_1_lower_bound", "extension")),
-                **dict.fromkeys(("ended", "goal")),
+                **dict.fromkeys(("ended", "goal", "audit")),
                 **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
                 **_summarise_live(live),
             }
@@ -253,6 +256,7 @@ class RunResults:
             "curve_budgets": self.stored.manifest.budgets[: shown.extent.levels],
             "extension": so_far,
             "epsilon_1_lower_bound": used.select(pl.mean("proved_unreachable_k1")).item(),
+            "audit": self._summarise_largest_audit(),
             **_summarise_live(self._live),
             "ended": self._read_ending(counts),
             "engines": sorted(set(makers["engine"].drop_nulls())),
@@ -261,6 +265,31 @@ class RunResults:
             "damaged_parts": [part.name for part in self._snapshot.damaged],
             "stranger_parts": [part.name for part in self._snapshot.strangers],
         }
+
+    def compare_with_audit(self, audit: "RunResults | None") -> AuditFindings:
+        """Return what an audit of this run says of it. There is none where no pair could get shorter."""
+        rows, lengths = self._read_audited_rows(), self._list_lengths(self._completion.shown)
+        if audit is None:
+            return audits.summarise_audit(
+                rows, lengths, rows.clear(), {"factor": None, "budget": None}
+            )
+        effort = audits.describe_effort(audit.stored.manifest, audit._read_tries())
+        return audits.summarise_audit(rows, lengths, audit._read_audited_rows(), effort)
+
+    def _read_audited_rows(self) -> pl.DataFrame:
+        return self._read_rows(self._completion.shown, "row", "pair_id").filter("in_curve")
+
+    def _summarise_largest_audit(self) -> AuditFindings | None:
+        """Summarise the finished audit of these very results that spent the most."""
+        names, finished = self.stored.folder.names(audits.DIRECTORY), []
+        mark = audits.hash_results(self.stored.manifest, self._read_audited_rows()) if names else ""
+        for name in (name for name in names if name.endswith(mark)):
+            with suppress(InputError):  # it is only just starting
+                audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
+                by_pair = audit._completion.current.by_pair
+                if by_pair["status"].is_in(["reached", "not_reached"]).all():
+                    finished.append((by_pair["model_tokens"].sum(), name, audit))
+        return self.compare_with_audit(max(finished)[-1]) if finished else None
 
     def _read_tries(self) -> dict[str, int] | None:
         """Read which budget stands for tries. It `grows` where some pair has a long target."""

@@ -1,8 +1,9 @@
 """Climbing: one rung as a task, and whole ladders in this process, with no Ray or run folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,14 +11,15 @@ from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
 from sweeper.core.runner import Runner
-from sweeper.core.task import Work
+from sweeper.core.task import Task, Work
+from sweeper.search.bank import learn_bank
 from sweeper.search.evaluator import Evaluator
 from sweeper.search.interface import Attempt, Context
-from sweeper.search.ladders import Ladder, Step, decide
+from sweeper.search.ladders import Ladder, Step, decide, uses_bank
 from sweeper.search.methods.registry import JUDGED_AT_THE_END, find_method
 from sweeper.search.verdict import try_unprompted
 
-SEARCH_VERSION = 5
+SEARCH_VERSION = 6
 """Raise it with any change to a search, a ladder or the evaluator that can change a pair's result."""
 
 
@@ -82,6 +84,26 @@ class ClimbTask:
         return (yield from evaluator.run(search(context, **step.params)))
 
 
+def add_bank(engine: Engine, constraints: PromptConstraints) -> PromptConstraints:
+    """Learn the token bank in this process."""
+    runner, rounds = Runner(engine), learn_bank(constraints)
+
+    def finish(task: Task) -> Any:
+        runner.add(task.key, task.work(engine, constraints))
+        while not (outcomes := runner.take_outcomes()):
+            runner.run_batch()
+        if failure := outcomes[0].failure:
+            raise failure.as_error("Learning the token bank failed")
+        return outcomes[0].value
+
+    tasks: Sequence[Task] = next(rounds)
+    while True:
+        try:
+            tasks = rounds.send(list(map(finish, tasks)))
+        except StopIteration as finished:
+            return constraints.with_bank(finished.value)
+
+
 def climb(
     engine: Engine,
     constraints: PromptConstraints,
@@ -95,6 +117,8 @@ def climb(
     least_batch_tokens: int | None = None,
 ) -> dict[str, list[Attempt]]:
     """The attempts of each pair, by its id, with so many pairs open at once."""
+    if uses_bank(ladder, budget) and constraints.alphabet.bank is None:
+        constraints = add_bank(engine, constraints)
     runner = Runner(engine, batch_tokens, least_batch_tokens)
     attempts: dict[str, list[Attempt]] = {key: [] for key in pairs}
     unopened = list(pairs)[::-1]

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from sweeper.core.engine import Engine, Replay, Scores, TopKGradients, widen_rounding
-from sweeper.core.problem import Ids, Problem, Tokens
+from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.core.runner import join_scores
 from sweeper.core.task import Call
+from sweeper.search.bank import plan_fit
 from sweeper.search.effort import StoppingRule
-from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search
+from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search, Suggest
 from sweeper.search.verdict import meets_goal, replay_cost, replay_prompt, summarise_replay
 
 _REPLAYS_PER_REQUEST = 4
@@ -125,7 +126,22 @@ class Evaluator:
                 return swaps
             case Neighbours(token, count):
                 return (yield self._ask_for_neighbours(int(token), _check_count(count)))
+            case Suggest(prompts, merits, top):
+                points, values = np.array(prompts, np.int64), np.array(merits, np.float32)
+                return (yield from self._suggest(points, values, top))
         raise TypeError(f"a search yields Score, Gradient or Neighbours, not {request!r}")
+
+    def _suggest(self, prompts: Ids, merits: Floats, top: int) -> Generator[Call, Any, list[Ids]]:
+        if (bank := self.problem.alphabet.bank) is None:
+            raise ValueError("it asked for suggestions, and the run has learnt no token bank")
+        finite = np.flatnonzero(np.isfinite(merits))
+        fitted, cost = plan_fit(bank, len(finite), self.k, top, self.engine.parameters)
+        if self._count_affordable() <= -(-cost // self._try_cost):
+            raise _OutOfAllowance
+        merits[finite[: len(finite) - fitted]] = np.nan
+        self._spent += cost
+        shortlists: list[Ids] = yield Call.shortlist(self.problem, prompts, merits, top)
+        return shortlists
 
     def _ask_for_neighbours(self, token: int, count: int) -> Call:
         # These cost nothing and wait for no batch, so nothing else would end a loop of them.

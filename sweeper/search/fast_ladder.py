@@ -18,8 +18,12 @@ from sweeper.search.effort import (
 )
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, shortest_witness
+from sweeper.search.methods.registry import BANKED
 
 MAX_FAST_K = 10
+BANK_BUDGET = 100_000
+"""A token bank costs about this much, so a pair that may spend less goes without."""
+_BANK_EASE = 5  # how many times as far the surrogate moves a margin as refining does
 _LEAST_VISIT = 3  # tries
 _RESERVE = 5  # whole passes: the evaluator can want that many for a gradient, a try and a replay
 _LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
@@ -53,6 +57,7 @@ class FastLadder:
     scan_share: float = 0.0
     """k = 1 is scanned whole if that takes at most this part of the budget, whatever its promise."""
     shortens: bool = True
+    bank_budget: int | None = BANK_BUDGET
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @property
@@ -64,7 +69,7 @@ class FastLadder:
         return False
 
     def options(
-        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None, has_bank: bool
     ) -> Iterator[tuple[int, Step]]:
         if budget is None:
             raise ValueError("the fast ladder needs a budget")
@@ -72,7 +77,8 @@ class FastLadder:
         by_length: dict[int, list[Attempt]] = {}
         for attempt in attempts:
             by_length.setdefault(attempt.k, []).append(attempt)
-        spent, scale = sum(map(_TOKENS, attempts)), self.ease * read_logit_scale(attempts)
+        search, ease = (BANKED, _BANK_EASE) if has_bank else ("refine", 1)
+        spent, scale = sum(map(_TOKENS, attempts)), ease * self.ease * read_logit_scale(attempts)
         price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
         # While there is no witness, half the budget is kept for the last length.
         part = 1 if witness else 2
@@ -102,11 +108,11 @@ class FastLadder:
                 rate = 1 if k == self.max_k else max(promised, self.scan_share)
                 needs = max(math.ceil(whole / rate), spent + whole)
                 yield needs, step("scan", k, budget, best.prompt)
-            visits = [attempt for attempt in at_length if attempt.method == "refine"]
+            visits = [attempt for attempt in at_length if attempt.method == search]
             if visits and not all(visit.cut_short and visit.model_tokens for visit in visits):
                 continue  # the search ran out of prompts, not of tokens
             if k == self.max_k:
-                yield spent + reserve, step("refine", k, budget, best.prompt)
+                yield spent + reserve, step(search, k, budget, best.prompt)
                 continue
             least = max(_LEAST_VISIT * (price + k), spent_at_length // 2 if visits else 0)
             needs = max(
@@ -116,7 +122,7 @@ class FastLadder:
             )
             most = min(budget // part - spent, budget // _PARTS - spent_at_length)
             rule = StoppingRule(budget * share, spent_at_length, best.margin, scale)
-            yield needs, step("refine", k, most, best.prompt, rule)
+            yield needs, step(search, k, most, best.prompt, rule)
 
 
 def _next_deletion(attempts: Sequence[Attempt], witness: Attempt) -> int | None:

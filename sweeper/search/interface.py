@@ -33,7 +33,19 @@ class Neighbours:
     count: int = 8
 
 
-Search = Generator[Score | Gradient | Neighbours, Any, Sequence[int] | Ids | None]
+@dataclass(frozen=True)
+class Suggest:
+    """Asks for the tokens, up to `top` a position, that a regression on prompts' merits favours.
+
+    Only a built-in search may ask, since a run learns the token bank for no other.
+    """
+
+    prompts: Sequence[Tokens]
+    merits: Sequence[float]
+    top: int
+
+
+Search = Generator[Score | Gradient | Neighbours | Suggest, Any, Sequence[int] | Ids | None]
 """A search may return its final prompt; otherwise the best one that it scored is kept."""
 
 

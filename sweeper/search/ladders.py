@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from sweeper.core.problem import Tokens
 from sweeper.search.effort import StoppingRule, Tries
 from sweeper.search.interface import Attempt
-from sweeper.search.methods.registry import JUDGED_AT_THE_END
+from sweeper.search.methods.registry import BANKED, JUDGED_AT_THE_END
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,10 +46,18 @@ class Ladder(Protocol):
     def tries(self) -> Tries | None:
         """Set where the job gave no budget."""
 
+    @property
+    def bank_budget(self) -> int | None:
+        """The least budget under which it uses the token bank. None if it never does."""
+
     def options(
-        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None, has_bank: bool
     ) -> Iterator[tuple[int, Step]]:
         """Possible next steps, best first, each with the least budget that affords it."""
+
+
+def uses_bank(ladder: Ladder, budget: int | None) -> bool:
+    return ladder.bank_budget is not None and (budget or math.inf) >= ladder.bank_budget
 
 
 def decide(ladder: Ladder, attempts: Sequence[Attempt], fixed: int, budget: int | None) -> Decision:
@@ -58,11 +66,16 @@ def decide(ladder: Ladder, attempts: Sequence[Attempt], fixed: int, budget: int 
         return Decision(Step("base", 0), 0)
     tries, least = ladder.tries, None
     cap = tries.cap(budget, attempts, fixed) if tries and budget else budget
-    for tokens, step in ladder.options(attempts, fixed, cap):
+    has_bank = uses_bank(ladder, budget)
+    for tokens, step in ladder.options(attempts, fixed, cap, has_bank):
         needs = tries.least_budget(tokens, budget, attempts, fixed) if tries and budget else tokens
         if cap is None or tokens <= cap:
             return Decision(step, needs)
         least = needs if least is None else min(least, needs)
+    if ladder.bank_budget and not has_bank:  # a budget that brings the bank brings other steps
+        with_bank = decide(ladder, attempts, fixed, ladder.bank_budget).needs_budget
+        with_bank = None if with_bank is None else max(with_bank, ladder.bank_budget)
+        least = least if least is not None and least < ladder.bank_budget else with_bank
     return Decision(None, least)
 
 
@@ -100,8 +113,12 @@ class ListedLadder:
     def tries(self) -> None:
         return None
 
+    @property
+    def bank_budget(self) -> int | None:
+        return 0 if any(rung.method == BANKED for rung in self.rungs) else None
+
     def options(
-        self, attempts: Sequence[Attempt], fixed: int, budget: int | None
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None, has_bank: bool
     ) -> Iterator[tuple[int, Step]]:
         witness = shortest_witness(attempts)
         shortest = len(witness.prompt) if witness else math.inf
@@ -127,6 +144,36 @@ class ListedLadder:
                 rung.method, rung.k, index, allowance, warm_start, rung.params, self.search_path
             )
             yield spent + least * sharers, step
+
+
+@dataclass(frozen=True)
+class CappedLadder:
+    """Another ladder under a cap of its own, whatever the run's budget."""
+
+    ladder: Ladder
+    cap: int
+
+    @property
+    def lengths(self) -> list[int]:
+        return self.ladder.lengths
+
+    @property
+    def has_long_rungs(self) -> bool:
+        return self.ladder.has_long_rungs
+
+    @property
+    def tries(self) -> None:
+        return None
+
+    @property
+    def bank_budget(self) -> int | None:
+        return 0 if uses_bank(self.ladder, self.cap) else None
+
+    def options(
+        self, attempts: Sequence[Attempt], fixed: int, budget: int | None, has_bank: bool
+    ) -> Iterator[tuple[int, Step]]:
+        options = self.ladder.options(attempts, fixed, self.cap, has_bank)
+        return ((0, step) for needs, step in options if needs <= self.cap)
 
 
 PAPER = ListedLadder(

@@ -11,7 +11,7 @@ from sweeper.core.errors import InputError
 from sweeper.store import lease, migrations
 from sweeper.store.attempt_log import DAMAGED, AttemptLog, Snapshot
 from sweeper.store.columns import digest
-from sweeper.store.file_names import ATTEMPTS, TASKS
+from sweeper.store.file_names import ATTEMPTS, BANK, TASKS
 from sweeper.store.folder import Folder, LocalFolder, describe_error, open_folder, retry_action
 from sweeper.store.kinds import KINDS
 from sweeper.store.lease import Lease, RunFolderGone
@@ -144,7 +144,7 @@ def find_owning_run(directory: Folder, name: str) -> Folder | None:
     inside = inner.lower() in (ATTEMPTS, TASKS, lease.DIRECTORY, DAMAGED)
     if inside and not parent.endswith(":/") and _holds_a_run(above := open_folder(parent)):
         return above
-    is_reserved = name.lower() in (MANIFEST, PAIRS, NEXT_PAIRS)
+    is_reserved = name.lower() in (MANIFEST, PAIRS, NEXT_PAIRS, BANK)
     return directory if is_reserved and _holds_a_run(directory) else None
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from sweeper.store.folder import Folder
 
+BANK = "bank.npy"
 ATTEMPTS = "attempts"
 _PART_NAME = re.compile(r"(\d{10})-(\d{10})-(?:([0-9a-f]{16})-)?([0-9a-f]{16})\.parquet")
 

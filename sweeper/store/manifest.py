@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
@@ -68,6 +68,17 @@ class TemplateRecord(Record):
 
 class AuditRecord(Record):
     factor: int | float
+    of: Literal["budget", "cost"] = "budget"
+    """What the factor multiplies: the run's budget, or what the run spent on each pair."""
+
+
+class BankRecord(Record):
+    """The token bank's hash and cost. The first `pairs` share that, from the budget at `level` on."""
+
+    digest: str
+    model_tokens: int
+    pairs: int
+    level: int
 
 
 class Format1Record(Record):
@@ -117,6 +128,7 @@ class Manifest(Record):
     extends: Extent | None = None
     format_1: Format1Record | None = None
     audit: Annotated[AuditRecord | None, _OMITTED_IF_NONE] = None
+    bank: Annotated[BankRecord | None, _OMITTED_IF_NONE] = None
     imported_from: Annotated[str | None, _OMITTED_IF_NONE] = None
     local_paths: dict[str, str] = Field(default={}, exclude=True)
     """Where the run's inputs lie on this machine. They are never written into the folder."""

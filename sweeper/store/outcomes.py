@@ -7,7 +7,7 @@ from functools import cached_property
 import polars as pl
 
 from sweeper.store.attempt_log import Snapshot
-from sweeper.store.manifest import Extent
+from sweeper.store.manifest import Extent, Manifest
 
 STATUSES = ("reached", "not_reached", "pending", "failed")
 _NEAREST = ("prompt_ids", "margin", "matched")
@@ -43,11 +43,19 @@ def read_outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame
             "order",
             "k",
             "error",
-            pl.col("model_tokens").fill_null(0),
+            pl.col("model_tokens").fill_null(0) + _share_bank(snapshot.run.manifest, levels),
             status=status,
             proved_unreachable_k1=proved.fill_null(False),
         )
     )
+
+
+def _share_bank(manifest: Manifest, levels: int | None) -> pl.Expr:
+    """Give each `order` its part of the model tokens that the token bank took."""
+    if (bank := manifest.bank) is None or bank.level >= len(manifest.budgets[:levels]):
+        return pl.lit(0)
+    each, rest = divmod(bank.model_tokens, bank.pairs)
+    return (pl.col("order") < bank.pairs) * pl.lit(each, pl.Int64) + (pl.col("order") < rest)
 
 
 def _aggregate_by_pair(rows: pl.DataFrame) -> pl.DataFrame:

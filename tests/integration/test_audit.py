@@ -37,7 +37,7 @@ def audited(run):
 @pytest.fixture
 def job(tiny, tmp_path):
     pairs = write_pairs(tmp_path / "p.jsonl", 40)
-    return {"model": tiny, "pairs": pairs, "budget": 500, "replicas": 1}
+    return {"model": tiny, "pairs": pairs, "budget": 500, "replicas": 1, "audit": 0}
 
 
 def test_an_audit_after_a_raise_that_found_nothing_multiplies_the_new_budget(job, tmp_path):
@@ -79,9 +79,9 @@ def test_on_a_real_model_an_audit_of_everything_is_exact_at_one_token(cli, tiny,
 
 def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited, job, tmp_path):
     first = run(job, out := tmp_path / "run")
-    before, findings = files_of(out), audited(out)
+    status, before, findings = first.status(), files_of(out), audited(out)
     assert {path: data for path, data in files_of(out).items() if path in before} == before
-    assert open_run(out).status() == first.status()
+    assert open_run(out).status() == status | {"audit": findings}
     assert (findings["sampled"], findings["shortened"] > 0) == (10, True)
     curve = pl.DataFrame(findings["curve"])
     assert curve["k", "epsilon"].rows() == first.curve()["k", "epsilon"].rows()
@@ -138,10 +138,11 @@ def test_what_cannot_be_audited_is_refused_by_name(run, audited, job, tmp_path):
     assert not (out / "audits").exists()
 
 
-def test_the_default_budget_is_multiplied_in_tries(run, audited, job, tmp_path):
-    run({**job, "budget": None, "limit": 6}, out := tmp_path / "run")
-    audited(out, factor=2)
+def test_the_default_budget_is_multiplied_in_tries(run, job, tmp_path):
+    with sweeping(StandIn(least_k=2)) as easy:
+        swept = easy({**job, "budget": None, "limit": 6}, out := tmp_path / "run")
+        audit(swept, 10, 2, {}, easy.executor)
     (folder,) = (out / "audits").iterdir()
-    assert open_run(folder).status()["tries"] == {"budget": 80_000, "count": 1900}
+    assert open_run(folder).status()["tries"] == {"budget": 400_000, "count": 9500}
     with pytest.raises(InputError, match="is an audit"):
         run(folder)

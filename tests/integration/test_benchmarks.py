@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import certificates, engine, experiments, gpu, rivals, search
+from benchmarks import certificates, engine, experiments, gpu, planted, recall, rivals, search
 from benchmarks.common import sample_published
 from benchmarks.rates import count_operations
 from benchmarks.stand_in import StandIn
@@ -28,6 +28,7 @@ from tests.support import models
 from tests.support.helpers import ROOT
 
 IDS = np.arange(models.TOKENS)
+CORPUS = ROOT / "sweeper/data/corpus.txt"
 ANY_PROMPT = PromptConstraints(Alphabet(IDS), IDS)
 
 
@@ -142,6 +143,36 @@ def test_the_audits_interval_runs_from_low_to_high(run_benchmark, table, tiny):
     assert costs[0] <= 3 * 200 < costs[1]
 
 
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_planted_pair_needs_a_prompt_and_has_its_witness(tiny, tmp_path, monkeypatch, k):
+    sizes = {"k": k, "states": 2, "per_state": 4, "seed": 0}
+    read = partial(planted.read_planted_pairs, tmp_path, tiny, CORPUS, **sizes)
+    pairs, model = read(), models.load(tiny)
+    assert pairs.height == 8
+    for state, target, witness, _ in pairs.rows():
+        assert len(witness) == k and models.generates(model, witness + state, target)
+        assert not models.generates(model, state, target)
+    monkeypatch.setattr(planted, "Planter", None)  # they are read from the folder now
+    assert read().equals(pairs)
+
+
+def test_recall_counts_a_pair_only_at_its_planted_length_or_below():
+    pairs = pl.DataFrame(
+        {"witness": [[1], [1], [1, 2], [1, 2], [1, 2]], "witnesses": [1, 5, 1, 1, 2]}
+    )
+    results = pl.DataFrame({"k": [2, 1, 1, None, 2], "model_tokens": [10, 20, 30, 40, 50]})
+    assert recall.summarise_recall(pairs, results).rows() == [
+        (1, 2, 50.0, 1, 0.0, 15),
+        (2, 3, 66.7, 2, 50.0, 40),
+    ]
+
+
+def test_recall_rises_with_the_budget(run_benchmark, tiny, tmp_path):
+    options = ["--model", tiny, "--k", 1, "--states", 1, "--pairs-folder", tmp_path]
+    rows = run_benchmark(recall, CORPUS, *options, "--budgets", 200, 10**7)
+    assert float(rows["200"]["recall"]) < float(rows["10,000,000"]["recall"]) == 100
+
+
 def test_miniprompt_goes_up_by_five_and_down_by_one():
     class NeedsEight(StandIn):
         def margin(self, problem, prompt):
@@ -189,8 +220,7 @@ def test_mean_gradient_gcg_lowers_the_loss_and_pays_for_every_pair():
 @pytest.mark.thorough
 def test_the_universal_rival_stops_once_it_is_level(run_benchmark, tiny):
     options = ["--model", tiny, "--y", "a", "--states", 5, "--k", 1, "--budget", 1500]
-    corpus = ROOT / "sweeper/data/corpus.txt"
-    rows = run_benchmark(experiments, "universal", corpus, *options, "--widths", 2, "--cap", 1000)
+    rows = run_benchmark(experiments, "universal", CORPUS, *options, "--widths", 2, "--cap", 1000)
     assert list(rows)[-3:] == ["universal, k ≤ 1", "the target, repeated", "GCG, width 2"]
     ours, _, gcg = list(rows.values())[-3:]
     assert float(gcg["held out"]) >= float(ours["held out"])

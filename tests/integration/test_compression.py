@@ -77,9 +77,9 @@ def test_the_default_max_k_follows_the_longest_text_as_far_as_positions_go(
 
 def test_plan_counts_the_tries_of_a_long_target(tiny, tmp_path):
     (file := tmp_path / "texts.jsonl").write_text(json.dumps({"y_ids": list(range(1, 13))}))
-    plan = make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=12))
-    text = control = 4 * 950 * (11 + 10)
-    assert estimate(plan)["model_tokens_at_most"] == text + control
+    plan = make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=12, audit=0))
+    text = control = 4 * 4750 * (11 + 10)
+    assert estimate(plan)["model_tokens_at_most"] == text + control + 2 * 300
 
 
 def test_a_run_says_what_a_long_target_had_and_gives_several_no_ratio(tmp_path, cli):
@@ -92,7 +92,7 @@ def test_a_run_says_what_a_long_target_had_and_gives_several_no_ratio(tmp_path, 
     several = finished.results().row(0, named=True)
     assert (several["said_ids"], several["compression"]) == ([40], None)
     assert read_controls(finished) is None
-    assert "950 tries (T/3 times that" in cli("status", finished.location).out
+    assert "4,750 tries (T/3 times that" in cli("status", finished.location).out
 
 
 def taught(folder, text):

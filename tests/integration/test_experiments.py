@@ -112,7 +112,7 @@ def test_a_run_in_this_process_shows_its_figures_stops_and_resumes(tiny, tmp_pat
 
 
 def test_progress_is_shown_hidden_or_given_to_a_function(tiny, tmp_path, capsys):
-    searcher, pairs, seen = Searcher(tiny, budget=300), [("a", " b"), ("b", " c")], []
+    searcher, pairs, seen = Searcher(tiny, budget=300, audit=0), [("a", " b"), ("b", " c")], []
     searcher.sweep(pairs)
     assert "2/2 pairs" in capsys.readouterr().err
     searcher.sweep(pairs, progress=False)
@@ -135,6 +135,7 @@ def test_a_searcher_audits_a_run_with_that_runs_own_settings(make_searcher, tiny
         [(state, [target]) for target in targets],
         out=tmp_path,
         budget=300,
+        audit=0,
         ladder=[{"method": "random", "k": 1}],
     )
     other = make_searcher(tiny, budget=5, seed=9, prompt={"forbid_target": True})
@@ -148,7 +149,7 @@ def test_a_searcher_audits_a_run_with_that_runs_own_settings(make_searcher, tiny
 
 
 def test_an_audit_on_other_weights_is_refused(make_searcher, tiny, steerable, tmp_path):
-    run = make_searcher(tiny).sweep([("a", " b")], out=tmp_path, budget=200)
+    run = make_searcher(tiny).sweep([("a", " b")], out=tmp_path, budget=200, audit=0)
     with pytest.raises(InputError, match=r"would not audit.*model was"):
         make_searcher(steerable).audit(run)
     assert not (tmp_path / "audits").exists()

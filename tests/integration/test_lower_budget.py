@@ -43,8 +43,8 @@ def test_a_lower_budget_is_refused_and_the_offered_repeat_works(job, tmp_path, i
 
 
 def test_a_job_with_no_budget_is_told_the_runs_own(job, tmp_path):
-    sweep(job, tmp_path / "run", budget=50_000, limit=1)
-    with pytest.raises(InputError, match=r"gives none\. Add --budget 50000 to go on with it\.$"):
+    sweep(job, tmp_path / "run", budget=250_000, limit=1)
+    with pytest.raises(InputError, match=r"gives none\. Add --budget 250000 to go on with it\.$"):
         sweep(job | {"budget": None}, tmp_path / "run", limit=1)
 
 
@@ -52,11 +52,11 @@ def test_leaving_the_budget_out_raises_nothing(job, tmp_path):
     sweep(job, out := tmp_path / "run", limit=1)
     before = files_of(out)
     with pytest.raises(
-        InputError, match="--budget 600 to go on with it, or --budget 40000 to raise"
+        InputError, match="--budget 600 to go on with it, or --budget 200000 to raise"
     ):
         sweep(job | {"budget": None}, out, limit=1)
     assert files_of(out) == before
-    assert sweep(job, out, limit=1, budget=40_000).manifest["budgets"] == [600, 40_000]
+    assert sweep(job, out, limit=1, budget=200_000).manifest["budgets"] == [600, 200_000]
 
 
 def test_a_raise_that_an_earlier_release_took_back_does_not_count(job, tmp_path):

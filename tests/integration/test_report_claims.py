@@ -213,7 +213,7 @@ def test_states_that_differ_by_a_leading_space_are_paired_once_across_tokenizers
         nothing = dict.fromkeys(("y_any", "y_weights", "messages"), pl.lit(None, pl.String))
         rows = rows.with_columns(state_id="pair_id", y=pl.lit("."), status=pl.lit(""), **nothing)
         manifest = SimpleNamespace(tokenizer=tokenizer)
-        return SimpleNamespace(rows=rows, manifest=manifest, lengths=[1])
+        return SimpleNamespace(rows=rows, manifest=manifest, lengths=[1], audit=None)
 
     first = subject("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
     other = subject("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})

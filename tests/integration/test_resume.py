@@ -214,8 +214,19 @@ def test_a_run_keeps_what_its_default_budget_meant(run, tiny, tmp_path, warnings
     (tmp_path / "p.jsonl").write_text(json.dumps({"x0_ids": [7] * 40, "y_ids": [9]}))
     job = {"model": tiny, "pairs": tmp_path / "p.jsonl", "replicas": 1}
     first = run(job, out := tmp_path / "run")
-    assert first.status()["tries"] == {"budget": 40_000, "count": 950}
-    assert run(job, tmp_path / "capped", budget=40_000).status()["tries"] is None
+    assert first.status()["tries"] == {"budget": 200_000, "count": 4750}
+    assert run(job, tmp_path / "capped", budget=200_000).status()["tries"] is None
     assert attempts_of(run(out, tmp_path / "again")) == attempts_of(first)
-    assert run(out, budget=41_000).status()["model_tokens"] == first.status()["model_tokens"]
-    assert "up to 47,500 model tokens" in warnings()[-1]
+    assert run(out, budget=201_000).status()["model_tokens"] == first.status()["model_tokens"]
+    assert "up to 237,500 model tokens" in warnings()[-1]
+
+
+def test_a_run_keeps_the_default_budget_that_it_began_with(run, tiny, tmp_path, monkeypatch):
+    job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 3), "replicas": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr("sweeper.planning.ladder.DEFAULT_BUDGET", 40_000)
+        patch.setattr("sweeper.planning.ladder.DEFAULT_TRIES", 950)
+        run(job, out := tmp_path / "run", stop_after=2)
+    for source in (out, job):
+        status = run(source, out).status()
+        assert (status["pending"], status["budget"], status["tries"]["count"]) == (0, 40_000, 950)

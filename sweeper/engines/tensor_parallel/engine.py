@@ -52,6 +52,7 @@ class TensorParallelEngine:
             self.close()
             raise
         self.name: str = self._call("name")
+        self.parameters: int = self._call("parameters")
         self.bulk_prompts: int | None = self._call("bulk_prompts")
         self.batch_tokens: int = self._call("batch_tokens")
         self.least_batch_tokens: int = self._call("least_batch_tokens")
@@ -84,6 +85,12 @@ class TensorParallelEngine:
 
     def neighbours(self, batch: Sequence[tuple[Problem, int, int]]) -> Sequence[Ids]:
         return self._batch("neighbours", batch)
+
+    def activations(self, batch: Sequence[tuple[Ids]]) -> Sequence[Floats]:
+        return self._batch("activations", batch)
+
+    def shortlist(self, batch: Sequence[tuple[Problem, Ids, Floats, int]]) -> Sequence[list[Ids]]:
+        return self._batch("shortlist", batch)
 
     def ask_each(self, name: str, *arguments: Any) -> list[Any]:
         """Each rank's answer to a call of its own engine."""
@@ -179,8 +186,8 @@ class _Sender(pickle.Pickler):
     def persistent_id(self, obj: Any) -> Any:
         if not isinstance(obj, Alphabet):
             return None
-        ids = None if obj in self._sent else obj.ids
-        return self._sent.setdefault(obj, len(self._sent)), ids
+        arrays = None if obj in self._sent else (obj.ids, obj.bank)
+        return self._sent.setdefault(obj, len(self._sent)), arrays
 
 
 class Receiver:
@@ -192,7 +199,9 @@ class Receiver:
 
         class Reader(pickle.Unpickler):
             def persistent_load(self, pid: Any) -> Alphabet:
-                number, ids = pid
-                return alphabets.setdefault(number, Alphabet(ids))
+                number, arrays = pid
+                if arrays is not None:
+                    alphabets[number] = Alphabet(*arrays)
+                return alphabets[number]
 
         return Reader(io.BytesIO(self._connection.recv_bytes())).load()

@@ -14,10 +14,14 @@ from sweeper.search.methods.baseline import random
 from sweeper.search.methods.openings import openings, shorten
 from sweeper.search.methods.paper import gcg, greedy
 from sweeper.search.methods.refine import refine, scan
+from sweeper.search.methods.surrogate import surrogate
 
 BUILT_IN: dict[str, Callable[..., Search]] = {
-    search.__name__: search for search in (greedy, gcg, openings, refine, shorten, scan, random)
+    search.__name__: search
+    for search in (greedy, gcg, openings, refine, surrogate, shorten, scan, random)
 }
+BANKED = "surrogate"
+"""The search that needs the token bank."""
 JUDGED_AT_THE_END = ("greedy", "gcg")
 """Algorithm 1 tests only a rung's final prompt. Every other search ends at its first witness."""
 

@@ -111,6 +111,7 @@ def test_every_family_scores_decodes_replays_and_differentiates(name, fast_path)
     subject = engine, models.tiny_model(name), TOLERANCE
     test_packed_scores_equal_one_at_a_time_scores(subject)
     test_gradient_equals_autograd_through_a_one_hot_input(subject)
+    test_activations_equal_plain_hidden_states(subject)
     if not fast_path:  # these never take it
         test_other_goals_are_met_where_their_definitions_say(subject)
         test_replays_equal_plain_passes(subject)
@@ -195,6 +196,23 @@ def test_swaps_and_neighbours_keep_to_what_is_permitted(subject):
     assert [sorted(row) for row in [*swaps.tokens, *swaps.near_target]] == [[3, 8, 13]] * 4
     assert swaps.model_tokens == 2 * 4
     assert sorted(engine.neighbours([(problem, 8, 10)])[0]) == [3, 13]
+
+
+def test_activations_equal_plain_hidden_states(subject):
+    engine, model, _ = subject
+    ids = np.array([[1, 7], [1, 9], [30, 9], [4, 4], [1, 7]])
+    hidden = torch.stack(model(torch.tensor(ids), output_hidden_states=True).hidden_states[:2], 2)
+    expected = torch.nn.functional.layer_norm(hidden, hidden.shape[-1:]).numpy()
+    first, second = engine.activations([(ids[:2],), (ids[2:],)])
+    assert np.concatenate([first, second])[:, :, :2] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_shortlist_keeps_to_what_is_permitted_and_untried(subject):
+    engine, _, _ = subject
+    bank = np.float16([[[1], [2], [3], [-1], [0.5]]])
+    problem = Problem((), (20, 21), (5,), Alphabet(np.array([3, 5, 8, 13, 21]), bank), banned=(5,))
+    request = problem, np.array([[3], [13]]), np.float32([1, -1]), 9
+    assert [tokens.tolist() for tokens in engine.shortlist([request])[0]] == [[8, 21]]
 
 
 def test_neighbours_are_nearest_by_cosine(subject):

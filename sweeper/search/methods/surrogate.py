@@ -1,0 +1,100 @@
+"""A search with no gradients: a regression on the prompts scored so far picks the next tokens."""
+
+import math
+from collections import Counter
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from heapq import nlargest
+from typing import Any
+
+import numpy as np
+
+from sweeper.core.problem import Ids, Tokens
+from sweeper.search.effort import count_phrase_tokens, read_logit_scale
+from sweeper.search.interface import Context, Score, Search, Suggest
+from sweeper.search.methods.openings import drop_duplicates, prepare_openings
+
+_PARENTS = 32
+_ROUND_SHARE = 8  # a round adds one prompt for every so many that have been scored
+_SPARE = 16  # tokens asked for beyond a round's, as some make prompts that are known
+
+
+@dataclass
+class _Population:
+    """The prompts scored so far, in their order."""
+
+    loss_weight: float
+    """A long target's margin is that of its worst token alone, so progress on the rest counts too."""
+    patience: float
+    merits: dict[Tokens, float] = field(default_factory=dict)
+    children: Counter[Tokens] = field(default_factory=Counter)
+
+    def add(self, prompt: Tokens, margin: float, loss: float) -> None:
+        self.merits[prompt] = margin - self.loss_weight * loss if self.loss_weight else margin
+
+    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, None]:
+        if fresh := [prompt for prompt in drop_duplicates(prompts) if prompt not in self.merits]:
+            scores = yield Score(fresh)
+            for scored in zip(fresh, scores.margin.tolist(), scores.loss.tolist(), strict=True):
+                self.add(*scored)
+
+    def swap(self, shortlists: list[Ids], places: list[int]) -> dict[Tokens, tuple[Tokens, int]]:
+        """New prompts, each with its parent and the place at which it has the next listed token."""
+        parents = nlargest(_PARENTS, self.merits, self.merits.__getitem__)
+        ranks = [self._rank(parent) for parent in parents]
+        queues: list[Iterator[int]] = [iter(tokens.tolist()) for tokens in shortlists]
+        swaps: dict[Tokens, tuple[Tokens, int]] = {}
+        for place in places:
+            parent = parents[chosen := ranks.index(max(ranks))]
+            self.children[parent] += 1
+            ranks[chosen] = self._rank(parent)
+            for token in queues[place]:
+                child = (*parent[:place], token, *parent[place + 1 :])
+                if child not in self.merits and child not in swaps:
+                    swaps[child] = parent, place
+                    break
+        return swaps
+
+    def merge(self, swaps: dict[Tokens, tuple[Tokens, int]]) -> Tokens:
+        """The best parent with each place's best swap that helped it, as such gains often add up."""
+        best = max((parent for parent, _ in swaps.values()), key=self.merits.__getitem__)
+        tokens = list(best)
+        for child in sorted(swaps, key=self.merits.__getitem__):
+            parent, place = swaps[child]
+            if parent == best and self.merits[child] > self.merits[best]:
+                tokens[place] = child[place]
+        return tuple(tokens)
+
+    def _rank(self, parent: Tokens) -> float:
+        return self.merits[parent] - self.patience * math.log1p(self.children[parent])
+
+
+def surrogate(context: Context, *, batch: int = 12, patience: float = 0.1) -> Search:
+    """Runs until it is stopped. It needs the token bank.
+
+    `batch` is the fewest prompts in a round. `patience` is what a prompt forfeits as its children
+    multiply, as a share of the scale of the logits.
+    """
+    k, rng = context.k, context.rng
+    openings, phrase = (yield from prepare_openings(context)), count_phrase_tokens(context.earlier)
+    population = _Population(phrase, patience * read_logit_scale(context.earlier))
+    for attempt in context.earlier:
+        if len(attempt.prompt) == k:
+            population.add(attempt.prompt, attempt.margin, attempt.loss)
+    echoes = [] if phrase else openings.second()
+    yield from population.score([openings.fit(context.warm_start, k), *echoes])
+    while True:
+        prompts, merits = list(population.merits), list(population.merits.values())
+        # A long prompt gains by many small steps, and a short one by finding the right token.
+        count = max(batch, len(prompts) // (_ROUND_SHARE * math.ceil(k / 2)))
+        shortlists = yield Suggest(prompts, merits, count + _SPARE)
+        places = np.resize(rng.permutation(k), count).tolist()
+        if swaps := population.swap(shortlists, places):
+            yield from population.score(list(swaps))
+            yield from population.score([population.merge(swaps)])
+            continue
+        yield from population.score(
+            list(map(tuple, rng.choice(context.allowed, (count, k)).tolist()))
+        )
+        if len(population.merits) == len(prompts):
+            return None  # a tiny alphabet is used up
