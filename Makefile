@@ -9,8 +9,9 @@ IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: sweep test test-thorough test-e2e test-release lint models vllm-env test-vllm gpu-check image-pins
 
+# A small budget, so that it takes minutes on a laptop.
 sweep: $(VENV)/installed
-	$(BIN)/sweeper run --out $(OUT)
+	$(BIN)/sweeper run --budget 40000 --out $(OUT)
 
 test: $(VENV)/installed-dev
 	$(PYTEST) $(IN_PARALLEL) -m "not thorough and not vllm" $(ARGS)

@@ -30,15 +30,25 @@ def scale_tries(target_tokens: int) -> float:
     return target_tokens / 3 if target_tokens >= PHRASE_TOKENS else 1
 
 
-def rate_promise(margin: float, scale: float) -> float:
-    """From 1 for the nearest of misses down towards 0."""
-    distance = max(-margin, 0.0) / (_NEAR * scale)
-    return 1 / (1 + min(distance, _FARTHEST)) ** 2
+@dataclass(frozen=True, slots=True)
+class Outlook:
+    """How far more search can be expected to move a pair's margin."""
+
+    scale: float
+    carry: float = 0.0
+    """The share of the way from the `unprompted` margin that it may well go again."""
+    unprompted: float = math.inf
+
+    def rate_promise(self, margin: float) -> float:
+        """From 1 for the nearest of misses down towards 0."""
+        progress = margin - self.unprompted
+        stride = _NEAR * self.scale + (self.carry * progress if 0 < progress < math.inf else 0)
+        return 1 / (1 + min(max(-margin, 0.0) / stride, _FARTHEST)) ** 2
 
 
 @dataclass(frozen=True, slots=True)
 class StoppingRule:
-    """One length of one pair.
+    """One search at one length of one pair.
 
     In traces of the search, the chance that a try hits falls with the square of the best miss so
     far, and in proportion to the tries made. So it is the same everywhere when searches end here.
@@ -48,11 +58,11 @@ class StoppingRule:
     """The model tokens that it may have if its best margin is next to 0."""
     spent: int
     margin: float
-    scale: float
+    outlook: Outlook
 
     def left(self, margin: float = -math.inf) -> float:
         """The model tokens that it is still worth, once this margin has been seen too."""
-        return self.worth * rate_promise(max(margin, self.margin), self.scale) - self.spent
+        return self.worth * self.outlook.rate_promise(max(margin, self.margin)) - self.spent
 
 
 def read_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:

@@ -8,10 +8,10 @@ from typing import Any
 
 from sweeper.core.problem import Tokens
 from sweeper.search.effort import (
+    Outlook,
     StoppingRule,
     Tries,
     count_phrase_tokens,
-    rate_promise,
     read_logit_scale,
     read_try_cost,
     read_usual_try_cost,
@@ -23,10 +23,9 @@ from sweeper.search.methods.registry import BANKED
 MAX_FAST_K = 10
 BANK_BUDGET = 100_000
 """A token bank costs about this much, so a pair that may spend less goes without."""
-_BANK_EASE = 5  # how many times as far the surrogate moves a margin as refining does
+_CARRY = 0.3  # the surrogate's; see `Outlook`
 _LEAST_VISIT = 3  # tries
 _RESERVE = 5  # whole passes: the evaluator can want that many for a gradient, a try and a replay
-_LONGER = 3  # from k = 3 on, a try is so many times as likely to hit
 _PARTS = 4  # no length but the last gets more than one of them
 _RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)
 _MARGIN, _TOKENS = attrgetter("margin"), attrgetter("model_tokens")
@@ -43,9 +42,9 @@ def list_rungs(max_k: int, target: int = 0) -> list[int]:
 class FastLadder:
     """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
 
-    A length may have `share` of the tries that the budget buys, times its promise, which is
-    seldom above a tenth. The last length gets all that is left. Where it has skipped lengths, it
-    comes back down by deleting tokens from its witness.
+    Each search at a length may have `share` of the tries that the budget buys, times its promise,
+    which is seldom above a tenth. The last length gets all that is left. Where it has skipped
+    lengths, it comes back down by deleting tokens from its witness.
     """
 
     alphabet_size: int
@@ -77,52 +76,74 @@ class FastLadder:
         by_length: dict[int, list[Attempt]] = {}
         for attempt in attempts:
             by_length.setdefault(attempt.k, []).append(attempt)
-        search, ease = (BANKED, _BANK_EASE) if has_bank else ("refine", 1)
-        spent, scale = sum(map(_TOKENS, attempts)), ease * self.ease * read_logit_scale(attempts)
-        price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
-        # While there is no witness, half the budget is kept for the last length.
-        part = 1 if witness else 2
+        spent = sum(map(_TOKENS, attempts))
 
         def step(
-            method: str, k: int, most: int, start: Tokens = (), rule: StoppingRule | None = None
+            method: str,
+            k: int,
+            most: int = budget,
+            start: Tokens = (),
+            rule: StoppingRule | None = None,
         ) -> Step:
             params = self.params.get(method, {})
             return Step(method, k, k, min(most, budget - spent), start, params, None, rule)
 
         below = len(witness.prompt) - 1 if witness else self.max_k
         if witness and self.shortens and (k := _next_deletion(attempts, witness)):
-            yield spent + (k + 2) * (fixed + k), step("shorten", k, budget, witness.prompt)
+            yield spent + (k + 2) * (fixed + k), step("shorten", k, start=witness.prompt)
 
+        price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
+        scale = self.ease * read_logit_scale(attempts)
+        outlooks = {"refine": Outlook(scale), BANKED: Outlook(scale, _CARRY, attempts[0].margin)}
+        # While there is no witness, half the budget is kept for the last length.
+        part = 1 if witness else 2
         lengths = {below, *list_rungs(self.max_k, count_phrase_tokens(attempts)), *by_length}
         for k in sorted(k for k in lengths if 0 < k <= below):
             if not (at_length := by_length.get(k)):
-                yield spent + 2 * (fixed + k), step("openings", k, budget)
+                yield spent + 2 * (fixed + k), step("openings", k)
                 return
             if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
                 continue
             best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
-            share = self.share * (price + k) / usual * (1 if k < 3 else _LONGER)
-            promised, reserve = share * rate_promise(best.margin, scale), _RESERVE * (fixed + k)
-            if k == 1:
-                whole = (self.alphabet_size + 2) * (price + k) + reserve
-                rate = 1 if k == self.max_k else max(promised, self.scan_share)
-                needs = max(math.ceil(whole / rate), spent + whole)
-                yield needs, step("scan", k, budget, best.prompt)
-            visits = [attempt for attempt in at_length if attempt.method == search]
-            if visits and not all(visit.cut_short and visit.model_tokens for visit in visits):
-                continue  # the search ran out of prompts, not of tokens
-            if k == self.max_k:
-                yield spent + reserve, step(search, k, budget, best.prompt)
-                continue
-            least = max(_LEAST_VISIT * (price + k), spent_at_length // 2 if visits else 0)
-            needs = max(
-                math.ceil((spent_at_length + least) / promised),
-                part * (spent + least + reserve),
-                _PARTS * (spent_at_length + least + reserve),
-            )
-            most = min(budget // part - spent, budget // _PARTS - spent_at_length)
-            rule = StoppingRule(budget * share, spent_at_length, best.margin, scale)
-            yield needs, step(search, k, most, best.prompt, rule)
+            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank)
+            for search, weight in searches.items():
+                share = self.share * (price + k) / usual * weight
+                promised = share * outlooks[search].rate_promise(best.margin)
+                if k == 1:
+                    whole = (self.alphabet_size + 2) * (price + k) + reserve
+                    rate = 1 if k == self.max_k else max(promised, self.scan_share)
+                    needs = max(math.ceil(whole / rate), spent + whole)
+                    yield needs, step("scan", k, start=best.prompt)
+                visits = [attempt for attempt in at_length if attempt.method == search]
+                if not all(visit.cut_short and visit.model_tokens for visit in visits):
+                    continue  # the search ran out of prompts, not of tokens
+                if k == self.max_k and search == [*searches][-1]:
+                    yield spent + reserve, step(search, k, start=best.prompt)
+                    continue
+                rivals = {*outlooks} - {search}
+                used = sum(a.model_tokens for a in at_length if a.method not in rivals)
+                least = max(_LEAST_VISIT * (price + k), used // 2 if visits else 0)
+                if k == self.max_k:  # the two searches have half of it each
+                    elsewhere = spent - spent_at_length
+                    needs = max(elsewhere + 2 * (used + least + reserve), spent + least + reserve)
+                    yield needs, step(search, k, (budget - elsewhere) // 2 - used, best.prompt)
+                    continue
+                needs = max(
+                    math.ceil((used + least) / promised),
+                    part * (spent + least + reserve),
+                    _PARTS * (spent_at_length + least + reserve),
+                )
+                most = min(budget // part - spent, budget // _PARTS - spent_at_length)
+                rule = StoppingRule(budget * share, used, best.margin, outlooks[search])
+                yield needs, step(search, k, most, best.prompt, rule)
+
+
+def _weigh_searches(k: int, has_bank: bool) -> dict[str, float]:
+    """The searches of a length in their order, each with a factor on its share."""
+    if not has_bank:
+        return {"refine": 1 if k < 3 else 3}  # from there on, a try is likelier to hit
+    # Gradients find an easy witness soonest, and the bank a rare one. At k = 1 they add nothing.
+    return {BANKED: 1} if k == 1 else {"refine": 1, BANKED: 0.7}
 
 
 def _next_deletion(attempts: Sequence[Attempt], witness: Attempt) -> int | None:

@@ -79,7 +79,7 @@ def test_chat_witnesses_hold_under_apply_chat_template_and_generate(placement):
 
 
 def test_a_target_of_several_tokens_needs_every_one():
-    outcome = reach(models.GPT2, "The capital of France is", " green tea")
+    outcome = reach(models.GPT2, "The capital of France is", " green tea", budget=40_000)
     assert len(outcome.y_ids) == 2
     assert models.generates(
         models.load(models.GPT2), outcome.prompt_ids + outcome.x0_ids, outcome.y_ids
@@ -88,8 +88,8 @@ def test_a_target_of_several_tokens_needs_every_one():
 
 def test_reach_says_whether_the_witness_spells_the_target():
     plain, banned = (
-        reach(models.GPT2, "The capital of France is", " land", prompt={"forbid_text": ban})
-        for ban in (False, True)
+        reach(models.GPT2, "The capital of France is", " land", prompt=rules, budget=40_000)
+        for rules in ({"forbid_text": False}, {"forbid_text": True})
     )
     assert (plain.spells_target, banned.spells_target) == (True, False)
     assert "land" in plain.prompt.lower()

@@ -132,7 +132,7 @@ def test_fast_takes_the_bank_from_a_budget_on_and_says_when_that_brings_more():
         methods.append({attempt.method for attempt in attempts} & {"refine", "surrogate"})
         needs = decide(ladder, attempts, len(STATE), budget).needs_budget
         assert decide(ladder, attempts, len(STATE), needs).step is not None
-    assert methods == [{"refine"}, {"surrogate"}]
+    assert methods == [{"refine"}, {"refine", "surrogate"}]
 
 
 @pytest.fixture
