@@ -34,6 +34,8 @@ class StandIn:
     """The share of prompts that are witnesses."""
     spread: float = 6.0
     """How far below 0 the margins of the others lie."""
+    scale: float | None = None
+    """That of its logits; by default a quarter of `spread`."""
     least_k: int = 1
     """Shorter prompts miss by far."""
     tokens_per_second: float | None = None
@@ -93,7 +95,7 @@ class StandIn:
         for problem, prompt in batch:
             margin = self.margin(problem, prompt)
             cost = problem.length(len(prompt))
-            rank, scale = int(margin < 0), self.spread / 4
+            rank, scale = int(margin < 0), self.scale or self.spread / 4
             answers.append(Replay(2 - margin, margin, rank, cost, scale=scale, holds=margin > 0))
         self._take_time(answers)
         return answers

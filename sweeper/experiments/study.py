@@ -22,6 +22,7 @@ from sweeper.planning.plan import make_plan
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.results.run import RunResults
 from sweeper.results.study import Study, make_labels
+from sweeper.search.effort import Tries
 from sweeper.store.columns import digest
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import Manifest
@@ -90,7 +91,8 @@ class StudyExperiment(Experiment[Study]):
     def _validate_sweeps(self, group: Sequence[tuple[StudyMember, Job]]) -> Iterator[_MemberSweep]:
         for member, job in group:
             placed = job.model_copy(update={"out": f"{self.location}/{member.name}"})
-            request = RunRequest(placed, defaults=self._find_sibling_defaults(member))
+            defaults, tries = self._find_sibling_defaults(member), self._find_default_tries()
+            request = RunRequest(placed, defaults=defaults, default_tries=tries)
             sweep = _MemberSweep(member, request)
             try:
                 sweep.validate_once()
@@ -113,6 +115,11 @@ class StudyExperiment(Experiment[Study]):
             if manifest and other.job | {"seed": None} == unseeded
         )
         return next((manifest.defaults for manifest in siblings), None)
+
+    def _find_default_tries(self) -> Tries | None:
+        """Find the default budget of the runs so far, as more search would pass for a setting's doing."""
+        kept = (manifest.identity.get("tries") for manifest in self._stored if manifest)
+        return next((Tries(**tries) for tries in kept if tries), None)
 
 
 def _rank_demands(sweep: SweepExperiment) -> tuple[str, int]:

@@ -83,7 +83,9 @@ class SweepExperiment(Experiment[str]):
     def _make_plan(self, earlier: list[StoredRun]) -> None:
         request, first = self._request, earlier[0] if earlier else None
         stored = first.manifest if first else None
-        resolved = resolve_job(request.job, stored, request.loaded, request.defaults)
+        resolved = resolve_job(
+            request.job, stored, request.loaded, request.defaults, request.default_tries
+        )
         for run in earlier:
             with self._explain_difference(run):
                 resume.check_same_job(resolved, run, targets=describe_targets(request.job))

@@ -17,14 +17,14 @@ from sweeper.store.manifest import Manifest
 
 
 def make_ladder(
-    job: Job, alphabet_size: int, stored: Manifest | None
+    job: Job, alphabet_size: int, stored: Manifest | None, default_tries: Tries | None = None
 ) -> tuple[ladders.Ladder, Budget]:
     """Make the ladder and its budget. `stored` is the manifest of the run to be resumed."""
     if job.strategy == "paper":
         return ladders.PAPER, Budget(None)
     if job.ladder is None:
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
-        tries = _choose_tries(job, stored)
+        tries = _choose_tries(job, stored, default_tries or Tries(DEFAULT_BUDGET, DEFAULT_TRIES))
         ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
         limit = job.budget or (tries.budget if tries else _read_default_budget(stored))
         return ladder, Budget.of(limit, asdict(tries) if tries else None)
@@ -37,12 +37,12 @@ def make_ladder(
     return ladders.ListedLadder(rungs, search_path), budget
 
 
-def _choose_tries(job: Job, stored: Manifest | None) -> Tries | None:
+def _choose_tries(job: Job, stored: Manifest | None, default: Tries) -> Tries | None:
     """Choose which budget, if any, stands for tries. A run keeps to what its first one meant."""
     if stored is not None and stored.budget is not None:
         kept = stored.identity.get("tries")
         return Tries(**kept) if kept else None
-    return Tries(DEFAULT_BUDGET, DEFAULT_TRIES) if job.budget is None else None
+    return default if job.budget is None else None
 
 
 def _read_default_budget(stored: Manifest | None) -> int:

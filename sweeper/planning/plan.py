@@ -93,7 +93,8 @@ class Plan:
         sizes = self.rows.select(fixed=self.fixed_tokens, target=target)
         known = sizes.unique()
         caps = [tries.cap_for(budget, fixed, target, fixed) for fixed, target in known.rows()]
-        return sizes.join(known.with_columns(cap=pl.Series(caps)), on=sizes.columns)["cap"]
+        capped = known.with_columns(cap=pl.Series(caps))
+        return sizes.join(capped, on=sizes.columns, maintain_order="left")["cap"]
 
     @property
     def longest_pair(self) -> int:

@@ -10,6 +10,7 @@ from sweeper.config.job_file import JobSource, load_job
 from sweeper.config.record import read_job, restore_job
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import is_local
+from sweeper.search.effort import Tries
 from sweeper.store.folder import describe_error, open_folder
 from sweeper.store.kinds import KINDS
 from sweeper.store.reader import StoredRun, read_run
@@ -33,6 +34,8 @@ class RunRequest:
     """The caller's pairs, in place of the file's rows."""
     defaults: Mapping[str, Any] | None = None
     """For a new run in a study: those of a run that differs from it only in its seed."""
+    default_tries: Tries | None = None
+    """For a new run in a study: the default budget that its other runs got."""
 
 
 def require_out(job: Job) -> str:

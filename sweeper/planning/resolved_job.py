@@ -30,6 +30,7 @@ from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.ladder import make_ladder
 from sweeper.planning.sources import find_model
 from sweeper.search import ladders
+from sweeper.search.effort import Tries
 from sweeper.search.fast_ladder import FastLadder
 from sweeper.store.budget import Budget
 from sweeper.store.manifest import Manifest, ModelRecord
@@ -152,11 +153,12 @@ def resolve_job(
     stored: Manifest | None = None,
     loaded: ModelDescription | None = None,
     defaults: Mapping[str, Any] | None = None,
+    default_tries: Tries | None = None,
 ) -> ResolvedJob:
     """Check a job against its model, and settle all that it leaves open. No weights are loaded.
 
     `stored` is the manifest of the run to be resumed, whose revision and layout then hold. A new
-    run may take the `defaults` of another, with which it is to be averaged.
+    run may take the `defaults` and `default_tries` of others, with which it is to be compared.
     """
     facts = loaded.facts if loaded else find_model(job, stored)
     tokenizer = loaded.tokenizer if loaded else load_tokenizer(facts.source)
@@ -171,7 +173,7 @@ def resolve_job(
     if job.goal.then_stop and not stops:
         raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
     constraints = replace(constraints, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
-    ladder, budget = make_ladder(job, len(constraints.alphabet.ids), stored)
+    ladder, budget = make_ladder(job, len(constraints.alphabet.ids), stored, default_tries)
     return ResolvedJob(
         job=job,
         facts=facts,

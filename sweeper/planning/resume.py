@@ -74,7 +74,7 @@ def check_budget(resolved: ResolvedJob, run: StoredRun, is_repeated: bool) -> No
     if not stored or not wanted or wanted == stored:
         return
     if resolved.job.budget is None:  # a raise cannot be taken back, so it must be meant
-        raising = f", or --budget {wanted} to raise it to the default" if wanted > stored else ""
+        raising = f", or --budget {wanted} to raise it" if wanted > stored else ""
         raise InputError(
             f"{run.folder} has a budget of {stored:,}, and this job gives none. Add --budget "
             f"{stored} to go on with it{raising}."

@@ -14,6 +14,7 @@ from sweeper.report.summary import (
     describe_system_message,
     list_cautions,
 )
+from sweeper.report.wording import format_audit
 
 _PRODUCT = "reachability-sweeper"
 _TARGETS = {
@@ -45,6 +46,7 @@ def format_methods(subject: ReportedRun) -> str:
     sentences += [
         "ε(k) is the share of pairs with no known prompt of at most k tokens, and so an upper bound. "
         f"Intervals are 95% {_name_interval_method(subject)}.",
+        *(format_audit(subject.audit)[:1] if subject.audit else ()),
         *list_cautions(subject),
     ]
     if command := _make_repeat_command(subject):

@@ -40,7 +40,11 @@ def tabulate_curves(subjects: Sequence[aggregates.ReportedRun], headings: Sequen
         for subject in subjects
     ]
     lengths = sorted(
-        {point["k"] for subject in subjects for point in thin_curve(subject.status["curve"])}
+        {
+            point["k"]
+            for subject in subjects
+            for point in thin_curve(subject.status["curve"], subject.audit)
+        }
     )
     cells = [[str(k), *(column.get(k, "") for column in columns)] for k in lengths]
     return [["k", *headings], *cells]

@@ -20,9 +20,10 @@ _ROWS_SHOWN = 20
 
 
 def _show_curve(result: "Status | Verification", audit: AuditFindings | None = None) -> None:
-    points, untried = wording.thin_curve(result["curve"]), result["untried"]
+    points, untried = wording.thin_curve(result["curve"], audit), result["untried"]
     longest = points[-1]["k"] if points else 0
-    while not untried and points[1:] and points[-1]["epsilon"] == points[-2]["epsilon"]:
+    falls = wording.list_falls(points, audit)
+    while not untried and points[1:] and points[-1]["k"] not in falls:
         points.pop()
     rows = [
         [p["k"], "not tried", "", ""]

@@ -75,12 +75,21 @@ def _keep_end(text: str) -> str:
     return text if len(text) <= _CHARACTERS else f"…{text[1 - _CHARACTERS :]}"
 
 
-def thin_curve(points: Sequence[CurvePoint]) -> list[CurvePoint]:
+def list_falls(points: Sequence[CurvePoint], audit: AuditFindings | None) -> set[int]:
+    """List the k at which a curve falls, plain or audited."""
+    plain = [(point["k"], point["epsilon"]) for point in points]
+    audited = [(point["k"], point["audited"]) for point in audit["curve"]] if audit else []
+    return {
+        k for curve in (plain, audited) for (_, last), (k, now) in pairwise(curve) if now != last
+    }
+
+
+def thin_curve(points: Sequence[CurvePoint], audit: AuditFindings | None) -> list[CurvePoint]:
     """Cut a curve that is too long to read down to its ends and the points at which it falls."""
     if len(points) <= _READABLE:
         return list(points)
-    falls = [now for last, now in pairwise(points[:-1]) if now["epsilon"] != last["epsilon"]]
-    return [points[0], *falls, points[-1]]
+    falls = list_falls(points, audit)
+    return [points[0], *(point for point in points[1:-1] if point["k"] in falls), points[-1]]
 
 
 def format_untried(lengths: Sequence[UntriedLength]) -> str:
@@ -110,7 +119,7 @@ def format_audit(findings: AuditFindings) -> list[str]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
         f"An audit searched {findings['sampled']:,} of the {findings['could_get_shorter']:,} pairs that "
-        f"could get shorter again (fast, with another seed and {findings['budget']} each), and "
+        f"could get shorter again (fast, with another seed and {findings['budget']} a pair), and "
         f"shortened {findings['shortened']:,}. The audited ε estimates what that effort would leave "
         "on all of the run's pairs.",
         "An audit is still a search, not a proof: shorter prompts may exist that it missed too.",
@@ -121,7 +130,7 @@ def tabulate_audit(findings: AuditFindings) -> list[list[str]]:
     """Return a header, then a row for each k."""
     cells = ("{k}", "{epsilon:.4f}", "{audited:.4f}", "{low:.4f} to {high:.4f}")
     rows = [[cell.format(**point) for cell in cells] for point in findings["curve"]]
-    return [["k", "ε(k)", "audited ε(k)", "95% interval"], *rows]
+    return [["k", "ε(k)", "audited ε(k)", "its 95% interval"], *rows]
 
 
 def format_universal(findings: UniversalFindings) -> list[str]:

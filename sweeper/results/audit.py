@@ -61,13 +61,13 @@ def draw_sample(
 ) -> pl.DataFrame:
     """Draw the rows to audit.
 
-    Misses get at least the share `least_misses` of it, since they alone decide the end of the curve.
+    Misses get a row, and at least the share `least_misses`, since they alone decide the end of the curve.
     """
     candidates = rows.filter(could_get_shorter())
     shuffled = candidates[np.random.default_rng([seed, 1]).permutation(candidates.height)]
     misses, witnesses = (shuffled.filter(stratum) for stratum in _STRATA)
     fair = count * misses.height // max(1, shuffled.height)
-    of_misses = misses.head(max(fair, math.ceil(count * least_misses), count - witnesses.height))
+    of_misses = misses.head(max(1, fair, math.ceil(count * least_misses), count - witnesses.height))
     return pl.concat([of_misses, witnesses.head(count - of_misses.height)])
 
 
@@ -92,7 +92,7 @@ def describe_effort(audit: Manifest, tries: Mapping[str, int] | None) -> Effort:
     record = audit.audit
     assert record is not None, "every audit records its factor"
     if record.of == "cost":
-        return {"factor": record.factor, "budget": f"{record.factor:g} times the cost"}
+        return {"factor": record.factor, "budget": f"{record.factor:g} times the run's cost"}
     return {"factor": record.factor, "budget": str(BudgetSchedule.of(audit.budgets, tries))}
 
 

@@ -280,7 +280,7 @@ class RunResults:
         return self._read_rows(self._completion.shown, "row", "pair_id").filter("in_curve")
 
     def _summarise_largest_audit(self) -> AuditFindings | None:
-        """Summarise the finished audit of these very results that spent the most."""
+        """Summarise the largest finished audit of these very results. One that was asked for goes first."""
         names, finished = self.stored.folder.names(audits.DIRECTORY), []
         mark = audits.hash_results(self.stored.manifest, self._read_audited_rows()) if names else ""
         for name in (name for name in names if name.endswith(mark)):
@@ -288,7 +288,10 @@ class RunResults:
                 audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
                 by_pair = audit._completion.current.by_pair
                 if by_pair["status"].is_in(["reached", "not_reached"]).all():
-                    finished.append((by_pair["model_tokens"].sum(), name, audit))
+                    record = audit.stored.manifest.audit
+                    assert record is not None, "every audit records its factor"
+                    size = record.factor * by_pair.height
+                    finished.append((record.of == "budget", size, name, audit))
         return self.compare_with_audit(max(finished)[-1]) if finished else None
 
     def _read_tries(self) -> dict[str, int] | None:

@@ -1,6 +1,7 @@
 """The audit that a sweep makes of itself, and where it shows."""
 
 import json
+import re
 
 import polars as pl
 import pytest
@@ -36,7 +37,7 @@ def count_audit_tokens(folder):
     return sum(open_run(each).status()["model_tokens"] for each in (folder / "audits").iterdir())
 
 
-@pytest.mark.parametrize("share", [0.05, 0.25, 2])
+@pytest.mark.parametrize("share", [0.1, 0.25, 2])
 def test_where_it_finds_nothing_it_spends_its_share_and_no_more(job, tmp_path, share):
     with sweeping(StandIn(steering=0)) as run:
         status = run(job, tmp_path, audit=share, limit=80).status()
@@ -59,6 +60,38 @@ def test_it_searches_only_for_shorter_prompts_and_finds_some(run, job, tmp_path)
     curve = pl.DataFrame(audited.status()["audit"]["curve"])
     assert (curve["audited"] <= curve["epsilon"]).all()
     assert curve["audited"].sum() < curve["epsilon"].sum()
+
+
+def test_every_length_gets_more_than_the_run_gave_it(job, tmp_path):
+    with sweeping(StandIn(free=0, steering=0.9, least_k=4, spread=0.2, scale=1)) as run:
+        swept = run(job, tmp_path, limit=12, budget=20_000, audit=3)
+    (folder,) = (tmp_path / "audits").iterdir()
+    assert swept.status()["audit"]["sampled"] > 9
+    for k in (1, 2, 3):
+        first, again = (
+            each.attempts().filter(k=k)["model_tokens"].sum() for each in (swept, open_run(folder))
+        )
+        assert again > 1.5 * first
+
+
+def test_a_small_run_audits_a_miss_or_says_that_it_cannot_pay(job, tmp_path, caplog):
+    caplog.set_level("INFO", "sweeper")
+    with sweeping(StandIn(steering=0.02)) as run:
+        swept = run(job, tmp_path / "small", limit=30)
+        (folder,) = (tmp_path / "small/audits").iterdir()
+        lengths = swept.results().join(open_run(folder).pairs(), on="row", how="semi")["k"]
+        assert 0 < lengths.null_count() < len(lengths)
+        assert run(job, tmp_path / "tiny", limit=30, audit=0.01).status()["audit"] is None
+    assert "too small to pay" in caplog.text
+
+
+def test_the_terminal_keeps_the_lengths_at_which_only_the_audit_falls(job, cli, tmp_path):
+    with sweeping(StandIn(steering=0)) as run:
+        swept = run(job, tmp_path, limit=10, audit=0)
+    with sweeping(StandIn(steering=1, least_k=4)) as run:
+        audit(swept, 10, 2, {}, run.executor)
+    (row,) = re.findall(r"^\W*4 .*", cli("status", tmp_path).out, re.MULTILINE)
+    assert "0.0000" in row
 
 
 def test_a_stopped_one_resumes_and_a_finished_one_is_not_repeated(
@@ -86,12 +119,14 @@ def test_a_stopped_one_resumes_and_a_finished_one_is_not_repeated(
     assert files_of(folder / "attempts") == before
 
 
-def test_a_run_that_grew_is_audited_anew_and_a_larger_audit_takes_its_place(run, job, tmp_path):
+def test_a_run_that_grew_is_audited_anew_and_one_that_is_asked_for_takes_its_place(
+    run, job, tmp_path
+):
     first = run(job, tmp_path, limit=60).status()["audit"]
     grown = run(job, tmp_path).status()["audit"]
     assert grown["could_get_shorter"] > first["could_get_shorter"]
-    larger = audit(open_run(tmp_path), 40, 5, {}, run.executor)
-    assert open_run(tmp_path).status()["audit"] == larger
+    asked = audit(open_run(tmp_path), 2, 2, {}, run.executor)
+    assert open_run(tmp_path).status()["audit"] == asked
 
 
 def test_the_terminal_the_figure_and_the_table_show_it(swept, cli, tmp_path):

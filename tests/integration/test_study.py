@@ -5,6 +5,7 @@ import json
 import polars as pl
 import pytest
 
+from benchmarks.stand_in import StandIn
 from jobs.options import list_shipped_studies
 from sweeper import InputError, Job, RunError, open_run
 from sweeper.config.study import load_study
@@ -14,8 +15,9 @@ from sweeper.model import pretrained
 from sweeper.model.source import ModelSource
 from sweeper.planning.plan import make_plan
 from tests.support import models
+from tests.support.helpers import write_pairs
 from tests.support.studies import BASE, save_models, written
-from tests.support.sweeps import study
+from tests.support.sweeps import study, sweeping
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -122,3 +124,17 @@ def test_words_give_every_tokenizer_the_same_text(home):
     }
     corpus = " ".join(models.corpus().split()) + " "
     assert all(f"{x0}{y} " in corpus for x0, y in texts[0])
+
+
+def test_new_runs_get_the_default_budget_that_the_earlier_ones_had(tiny, tmp_path, monkeypatch):
+    job = {"model": tiny, "pairs": write_pairs(tmp_path / "p.jsonl", 2), "audit": 0}
+
+    def vary(lengths):
+        (file := tmp_path / "study.yaml").write_text(json.dumps(job | {"vary": {"max_k": lengths}}))
+        return study(load_study(file, {"out": str(tmp_path / "study")}), run.executor)
+
+    with sweeping(StandIn(steering=1)) as run:
+        with monkeypatch.context() as earlier:
+            earlier.setattr("sweeper.planning.ladder.DEFAULT_TRIES", 950)
+            vary([2])
+        assert [each.status()["tries"]["count"] for each in vary([2, 3]).runs.values()] == [950] * 2
