@@ -73,7 +73,7 @@ def test_plan_needs_no_weights(ray_cli, tiny, tmp_path):
     assert (plan["pairs"], plan["gpus_per_replica"], plan["model_tokens_at_most"]) == (
         3,
         1,
-        round(3 * most),
+        round(3 * most * 1.25),  # with its audit
     )
     assert "[PROMPT]" in ray_cli("plan", *flags).out
     on_cpu = json.loads(ray_cli("plan", *flags, "--device", "cpu", "--json").out)

@@ -64,7 +64,7 @@ def test_plan_adds_up_a_study(home, cli):
     file = written(home, {"model": ["small", "large"], "pairs.states": [2, 4]})
     plan = json.loads(cli("plan", file, "--json").out)
     assert [run["plan"]["pairs"] for run in plan["runs"]] == [2, 4, 2, 4]
-    assert plan["model_tokens_at_most"] == 12 * BASE["budget"]
+    assert plan["model_tokens_at_most"] == 12 * BASE["budget"] * 1.25  # with the audits
     assert "model=large,pairs.states=4" in cli("plan", file).out
     assert "sweeper study" in cli("run", file, "--out", home / "never").err
     assert cli("plan", written(home, {"model": ["small", "./gone"]})).code == 2
