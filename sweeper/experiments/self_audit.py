@@ -70,7 +70,7 @@ class SelfAuditExperiment(AuditExperiment):
             )
         }
         self._record = AuditRecord(factor=factor, of="cost")
-        self._open_folder(self._name_folder(f"{len(drawn)}x{factor:g}cost"))
+        self._open_folder(self._name_folder(f"{len(drawn)}x{100 * factor:.0f}percent"))
 
     def _draw_affordable(self, allowance: int) -> tuple[pl.DataFrame, float]:
         """Draw the sample, and say how many times its cost the allowance is."""

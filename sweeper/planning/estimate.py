@@ -21,7 +21,8 @@ from sweeper.search.ladders import ListedLadder, uses_bank
 GPU_FLOPS, CORE_FLOPS = 300e12, 50e9
 # The share of pairs still open at each of the paper's rungs, in its GPT-2 ground-truth table.
 _STILL_OPEN = (0.755, 0.638, 0.515, 0.417, 0.119, 0.037, 0.011)
-_FAST_SHARE = 0.04  # of the cap, as measured on that table
+# Of the cap, without a token bank and with one, as measured on that table.
+_FAST_SHARE, _BANKED_SHARE = 0.04, 0.065
 
 
 def estimate(plan: Plan) -> dict[str, Any]:
@@ -105,8 +106,9 @@ def _estimate_tokens(plan: Plan) -> tuple[float, float, str]:
     harder = "Ranked, uniform and longer targets cost more."
     if isinstance(resolved.ladder, FastLadder):
         cap = float(plan.compute_caps(int(cap)).to_numpy().mean())
-        basis = f"Pairs use {_FAST_SHARE:.1%} of their budget, as on GPT-2's ground truth. {harder}"
-        return pairs * cap * _FAST_SHARE, pairs * cap, basis
+        share = _BANKED_SHARE if uses_bank(resolved.ladder, resolved.budget.limit) else _FAST_SHARE
+        basis = f"Pairs use {share:.1%} of their budget, as on GPT-2's ground truth. {harder}"
+        return pairs * cap * share, pairs * cap, basis
     assert isinstance(resolved.ladder, ListedLadder)
     fixed = float(plan.fixed_tokens.to_numpy().mean())
     costs, previous = [], 0
