@@ -12,8 +12,9 @@ from sweeper.config.job import LONGEST_FAST_K
 from sweeper.config.record import read_identity, read_job, restore_job
 from sweeper.core.errors import InputError, RunError
 from sweeper.execution.stage import Stage
+from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.experiments.base import Experiment
-from sweeper.experiments.stages import borrow_bank, search_pairs
+from sweeper.experiments.stages import search_pairs
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from sweeper.execution.stage import Stage
+from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.experiments.base import Experiment
-from sweeper.experiments.stages import borrow_bank, search_pairs
+from sweeper.experiments.stages import search_pairs
 from sweeper.planning.plan import Plan, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.results.compression import choose_control_lengths, locate_controls

@@ -9,8 +9,8 @@ from sweeper.core.problem import Bank
 from sweeper.core.spelling import spells
 from sweeper.core.task import Task
 from sweeper.execution.stage import RoundsStage, Stage
+from sweeper.experiments.bank_stage import BankStage
 from sweeper.experiments.base import Experiment
-from sweeper.experiments.stages import BankStage
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.bank import count_bank_tokens

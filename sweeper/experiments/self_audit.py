@@ -8,7 +8,7 @@ import polars as pl
 
 from sweeper.config.job import LONGEST_FAST_K
 from sweeper.experiments.audit import AuditExperiment
-from sweeper.experiments.stages import borrow_bank
+from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.planning.ladder import make_ladder
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob

@@ -2,26 +2,24 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import polars as pl
 
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.errors import Failure
-from sweeper.core.problem import Bank
 from sweeper.core.task import Task
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
-from sweeper.execution.stage import RoundsStage, Stage, TaskList
+from sweeper.execution.stage import Stage, TaskList
+from sweeper.experiments.bank_stage import provide_bank
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
-from sweeper.search.bank import count_bank_tasks, count_bank_tokens, learn_bank
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Ladder, Step, decide, uses_bank
 from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
-from sweeper.store.bank_file import read_bank, save_bank
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.directory import Writer
 from sweeper.store.manifest import add_todays_versions
@@ -53,47 +51,10 @@ def search_pairs(
     if climb.remaining:
         writer.save({"libraries": add_todays_versions(writer.run.manifest.libraries)})
         if uses_bank(resolved.ladder, resolved.budget.limit):
-            climb.constraints = yield from _add_bank(resolved.constraints, writer)
+            climb.constraints = yield from provide_bank(resolved.constraints, writer)
     if starts_with_a_scan(resolved.ladder, resolved.constraints, resolved.budget.limit):
         yield SharedScanStage(climb)
     yield climb
-
-
-def borrow_bank(resolved: ResolvedJob, run: StoredRun) -> ResolvedJob:
-    """Give the job of a run that lies inside another that one's token bank, if it has one."""
-    if (bank := read_bank(run)) is None:
-        return resolved
-    return replace(resolved, constraints=resolved.constraints.with_bank(bank))
-
-
-def _add_bank(
-    constraints: PromptConstraints, writer: Writer
-) -> Generator[Stage, None, PromptConstraints]:
-    """Return the constraints with a token bank: the one that they have, the run's, or a new one."""
-    if constraints.alphabet.bank is not None:
-        return constraints
-    if (bank := writer.persist(lambda: read_bank(writer.run))) is None:
-        yield (stage := BankStage(constraints))
-        save_bank(writer, bank := stage.value, stage.model_tokens)
-    return constraints.with_bank(bank)
-
-
-class BankStage(RoundsStage):
-    """Learns the token bank, which is then its `value`."""
-
-    value: Bank
-
-    def __init__(self, constraints: PromptConstraints) -> None:
-        tokens = len(constraints.alphabet.ids)
-        rounds, parts = learn_bank(constraints), count_bank_tasks(tokens)
-        super().__init__(constraints, "parts of the token bank", rounds, parts)
-        self.model_tokens = count_bank_tokens(tokens)
-        self.max_open = 2  # each holds the activations of thousands of tokens
-
-    def finish(self, key: Hashable, value: Any) -> None:
-        left = self.remaining - 1
-        super().finish(key, value)
-        self.remaining = left
 
 
 class LoggedTaskList(TaskList):

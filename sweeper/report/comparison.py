@@ -139,7 +139,12 @@ def _bound_misses(subject: ReportedRun, k: int) -> float | None:
     return next((point["epsilon"] - point["low"] for point in points if point["k"] == k), None)
 
 
-def list_within_audits(subjects: Sequence[ReportedRun]) -> list[str]:
+def list_comparison_warnings(subjects: Sequence[ReportedRun]) -> list[str]:
+    """List all that a reader must know before comparing these runs."""
+    return [*list_differences(subjects), *_list_within_audits(subjects)]
+
+
+def _list_within_audits(subjects: Sequence[ReportedRun]) -> list[str]:
     """List a warning for each run whose difference from the first may be that of their searches."""
     lines = []
     for other in subjects[1:] if any(subject.audit for subject in subjects) else ():

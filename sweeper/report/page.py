@@ -12,7 +12,7 @@ import polars as pl
 from sweeper.core.errors import InputError
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates, compression, names, study, summary, tables, universal
-from sweeper.report.comparison import compare_pairs, list_differences, list_within_audits
+from sweeper.report.comparison import compare_pairs, list_comparison_warnings
 from sweeper.report.figures import CHARTS, Chart
 from sweeper.report.methods import format_methods
 from sweeper.report.output_folder import Files, replace_report
@@ -104,7 +104,7 @@ def _load_template() -> jinja2.Template:
 
 def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dict[str, Any]:
     """Add the figures and tables that every sweep has, and return them as the page takes them."""
-    warnings = [*list_differences(subjects), *list_within_audits(subjects)]
+    warnings = list_comparison_warnings(subjects)
     for line in warnings:
         log.warning("%s", make_visible(line, spaces=False))
     warnings = [*summary.list_all_cautions(subjects), *warnings]

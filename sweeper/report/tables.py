@@ -7,7 +7,7 @@ from typing import Any
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates
 from sweeper.report.aggregates import ReportedRun
-from sweeper.report.comparison import list_differences, list_within_audits
+from sweeper.report.comparison import list_comparison_warnings
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import explain_run, format_share
 from sweeper.report.wording import thin_curve
@@ -71,10 +71,7 @@ def format_markdown(
         if subjects
         else []
     )
-    blocks += [
-        f"Warning: {escape(line)}"
-        for line in (*list_differences(subjects), *list_within_audits(subjects))
-    ]
+    blocks += [f"Warning: {escape(line)}" for line in list_comparison_warnings(subjects)]
     for section in [
         *sections,
         *(Section(subject.name, explain_run(subject)) for subject in subjects),
