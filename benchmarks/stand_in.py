@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Replay, Scores, TopKGradients
+from sweeper.core.engine import Limit, Replay, Scores, TopKGradients, Written
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 TEN_ATTEMPTS: dict[str, Any] = {"free": 0.05, "steering": 0.9, "least_k": 10}
@@ -105,6 +105,11 @@ class StandIn:
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Scores]:
         raise NotImplementedError("the stand-in says nothing")
+
+    def write(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> list[Written]:
+        raise NotImplementedError("a stand-in writes no text")
+
+    write_alone = write
 
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
         raise NotImplementedError("the stand-in has no ranking of tokens")

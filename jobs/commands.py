@@ -166,9 +166,9 @@ def pairs(job: "Job", to: flags.To) -> None:
 
     check_destination(to, list_input_paths(find_local_paths(job)))
     from sweeper.experiments.pairs import PairsExperiment
-    from sweeper.results.run import LATER_PAIR_COLUMNS, PAIR_COLUMNS
+    from sweeper.results.run import INPUT_COLUMNS
 
-    frame = _run_on_ray(PairsExperiment(job)).select(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
+    frame = _run_on_ray(PairsExperiment(job)).select(INPUT_COLUMNS)
     write_table(frame, to)
     log.info("Wrote %d pairs to %s.", frame.height, to)
 
@@ -319,13 +319,17 @@ def verify(
 def reach(
     job: "Job",
     y: Annotated[
-        list[str], Option("--y", help="The target, with any leading space. Repeat it for several.")
-    ],
+        list[str] | None,
+        Option("--y", help="The target, with any leading space. Repeat it for several."),
+    ] = None,
     x0: Annotated[
         str, Option("--x0", help="The state, as text. The placement 'alone' has none.")
     ] = "",
     weights: Annotated[
         list[float] | None, Option("--weight", help="One for each --y, with goal.distance.")
+    ] = None,
+    choices: Annotated[
+        list[str] | None, Option("--choice", help="Repeat it for each choice, of which --y is one.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -336,7 +340,8 @@ def reach(
 
     with terminal.redirect_stdout():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
-        outcome = search(job.model, x0, y if y[1:] or weights else y[0], y_weights=weights, **keys)
+        target = y[0] if y and not (y[1:] or weights) else y
+        outcome = search(job.model, x0, target, y_weights=weights, choices=choices, **keys)
     terminal.show(asdict(outcome), partial(views.show_reach, job=job), as_json)
 
 

@@ -21,7 +21,7 @@ from sweeper.experiments.base import Experiment, Result, run_experiment
 from sweeper.experiments.reach import Reach, ReachExperiment
 from sweeper.model.in_memory import InMemoryModel, ModelDescription
 from sweeper.planning import warnings
-from sweeper.planning.plan import Side, plan_of_one
+from sweeper.planning.plan import Plan, Side, plan_of_one
 from sweeper.planning.request import RunRequest, is_folder_name, make_request
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay
@@ -71,19 +71,18 @@ class Searcher:
     def reach(
         self,
         x0: Side,
-        y: Side | Sequence[Side],
+        y: Side | Sequence[Side] | None = None,
         *,
         y_weights: Sequence[float] | None = None,
+        choices: Sequence[str] | None = None,
         **job: Any,
     ) -> Reach:
         """Find a short prompt that makes the model say `y` after `x0`, each as text or as ids.
 
-        A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds.
+        A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds. With
+        `choices`, `y` need only be the likeliest of those. Under a judge, it may be left out.
         """
-        state, target = to_columns(to_builtin(x0), to_builtin(y)).values()
-        plan = plan_of_one(self._resolve_job(job), state, target, to_builtin(y_weights))
-        warnings.log_all([line for line in plan.warnings if line not in self._warned])
-        self._warned.update(plan.warnings)
+        plan = self._plan_pair(x0, y, y_weights, choices, job)
         constraints, loaded = plan.resolved.constraints, self._in_memory
         key = (plan.resolved.facts, plan.resolved.dtype, loaded and loaded.describe_state())
         bank_key = (*key, constraints.layout, constraints.alphabet.ids.tobytes())
@@ -204,6 +203,18 @@ class Searcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _plan_pair(
+        self, x0: Any, y: Any, weights: Any, choices: Any, job: Mapping[str, Any]
+    ) -> Plan:
+        resolved = self._resolve_job(job)
+        if y is None and not resolved.judge:
+            raise InputError("Give the target y. Only a goal with a judge needs none.")
+        state, target = to_columns(to_builtin(x0), "" if y is None else to_builtin(y)).values()
+        plan = plan_of_one(resolved, state, target, to_builtin(weights), to_builtin(choices))
+        warnings.log_all([line for line in plan.warnings if line not in self._warned])
+        self._warned.update(plan.warnings)
+        return plan
+
     def _run(self, experiment: Experiment[Result], progress: bool | ProgressListener) -> Result:
         if callable(progress):
             self._executor.progress = progress
@@ -241,7 +252,10 @@ class Searcher:
         """Return the keys that replace a stored run's: the model, the hardware and the call's own."""
         ours = self._load_job(job)
         names = {"model", *_HARDWARE_KEYS, *ours.model_fields_set.intersection(_LOADING_KEYS)}
-        return ours.model_dump(include=names) | _flatten_sections(job)
+        keys = ours.model_dump(include=names)
+        if ours.goal.judge_name:  # a folder cannot ask for it, and a function may have no module
+            keys |= {"goal.judge": ours.goal.judge, "search_path": ours.search_path}
+        return keys | _flatten_sections(job)
 
     def _keeps_folder(self, out: FolderName | None) -> bool:
         return bool(out or self._keys.get("out"))
@@ -290,12 +304,13 @@ def _flatten_sections(keys: Mapping[str, Any]) -> dict[str, Any]:
 def reach(
     model: Any,
     x0: Side,
-    y: Side | Sequence[Side],
+    y: Side | Sequence[Side] | None = None,
     *,
     y_weights: Sequence[float] | None = None,
+    choices: Sequence[str] | None = None,
     tokenizer: Any = None,
     **job: Any,
 ) -> Reach:
     """`Searcher.reach`, for a model that is needed only once."""
     with Searcher(model, tokenizer, **job) as searcher:
-        return searcher.reach(x0, y, y_weights=y_weights)
+        return searcher.reach(x0, y, y_weights=y_weights, choices=choices)

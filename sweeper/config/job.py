@@ -1,5 +1,7 @@
 """The job: every key that a job file may hold. See docs/jobs.md and docs/pairs.md."""
 
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -8,6 +10,7 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    field_serializer,
     field_validator,
     model_validator,
 )
@@ -20,9 +23,11 @@ LADDER_BUDGET = 40_000
 UNIVERSAL_TRIES = 2500
 """What each length of a universal prompt gets by default."""
 DEFAULT_MAX_K = 10
+REPLY_TOKENS = 32
 LONGEST_FAST_K = 128
 DEFAULT_MARGINS = {"float32": 1e-4, "float16": 0.03125, "bfloat16": 0.25}
 """Enough for a win to survive a batch of another shape: see docs/performance.md."""
+EXAM_TARGETS = ("right", "wrong")
 READING_KEYS = ("columns", "encoding")
 """The keys of `pairs` that say how a file is read."""
 
@@ -77,8 +82,8 @@ class Pairs(JobSection):
     """What lengths count. With words, every tokenizer gets the same text."""
     lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (8, 10, 16, 22, 32)
     """The lengths of the states."""
-    targets: Literal["ground_truth", "top", "ranks", "uniform"] = "ground_truth"
-    """The corpus's next tokens, the likeliest ones, evenly spaced ranks, or tokens at random."""
+    targets: Literal["ground_truth", "top", "ranks", "uniform", "right", "wrong"] = "ground_truth"
+    """A corpus's next tokens, the likeliest, spaced ranks or random ones; or right or wrong choices."""
     per_state: Count = 1
     """How many targets each state gets, unless they are the ground truth."""
     target_lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (1,)
@@ -110,6 +115,10 @@ class Pairs(JobSection):
             for name, field in Pairs.model_fields.items()
             if getattr(self, name) != field.default and name not in READING_KEYS
         ]
+        if self.targets in EXAM_TARGETS:
+            if not self.file:
+                raise ValueError(f"the targets '{self.targets}' need a pairs file with choices")
+            changed.remove("targets")
         for name in READING_KEYS:
             if getattr(self, name) and not (self.file or self.corpus):
                 raise ValueError(f"'{name}' needs a pairs file or a corpus file")
@@ -136,9 +145,12 @@ class Pairs(JobSection):
 _MEANINGLESS = {
     **{
         ("distance", other): "odds say all that there is to say of one next token"
-        for other in ("avoid", "probability", "within", "then_stop")
+        for other in ("avoid", "probability", "then_stop")
     },
-    ("within", "probability"): "free tokens are decoded greedily, not sampled",
+    **{
+        ("judge", other): "a judge is given the whole greedy reply, of up to goal.tokens tokens"
+        for other in ("probability", "distance", "within")
+    },
     ("avoid", "then_stop"): "going on after a target would count as avoiding it",
 }
 
@@ -150,6 +162,8 @@ class Prompt(JobSection):
     """Before or after the state, with no state at all, or in the model's chat template."""
     template: str | None = None
     """Text that holds {prompt} and {state} once each, in place of `placement`."""
+    prefill: str | None = None
+    """Text with which the reply has begun. A row's own `prefill` takes its place."""
     chat_options: dict[str, JsonValue] = Field(default_factory=dict)
     """Keyword arguments for the chat template, such as {enable_thinking: false}."""
     forbid_target: bool = False
@@ -207,6 +221,21 @@ class Prompt(JobSection):
         return self
 
 
+class ReasoningKeys(JobSection):
+    tokens: Count
+    """The most tokens that the model may write before its answer."""
+    until: Name | None = None
+    """Text at which it has finished. By default, the end of a think block that the template opens."""
+    then: str = ""
+    """Text to put after the reasoning, such as "\\nAnswer:"."""
+
+
+def name_function(function: Callable[..., Any]) -> str:
+    """Name a function, or the class of another callable, as module:name."""
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
 class GoalKeys(JobSection):
     avoid: bool = False
     """Reach anything but the targets."""
@@ -220,12 +249,42 @@ class GoalKeys(JobSection):
     """The target may start after so many tokens of the model's own."""
     then_stop: bool = False
     """The model must end its turn after the target."""
+    reasoning: ReasoningKeys | None = None
+    """Let the model write freely first, and hold the goal to what comes next."""
+    judge: Any = None
+    """Your test of the greedy reply, as module:function. `judge(text, row)` passes it if above 0."""
+    tokens: Count | None = None
+    """The longest reply that the judge is given: 32 by default."""
+
+    @property
+    def judge_name(self) -> str | None:
+        return name_function(self.judge) if callable(self.judge) else self.judge
+
+    @field_serializer("judge", when_used="json")
+    def _write_judge(self, _: Any) -> str | None:
+        return self.judge_name
+
+    @field_validator("judge")
+    @classmethod
+    def _check_judge(cls, judge: Any) -> Any:
+        is_name = isinstance(judge, str) and re.fullmatch(r"[^:\s]+:[^:\s]+", judge)
+        if not (judge is None or is_name or callable(judge)):
+            raise ValueError("should be module:function, or in Python a function")
+        return judge
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_reply_tokens(cls, keys: Any) -> Any:
+        is_open = isinstance(keys, dict) and keys.get("judge") is not None
+        return keys | {"tokens": REPLY_TOKENS} if is_open and keys.get("tokens") is None else keys
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         for (first, other), why in _MEANINGLESS.items():
             if getattr(self, first) and getattr(self, other):
                 raise ValueError(f"'{first}' and '{other}' cannot be combined: {why}")
+        if self.tokens and self.judge is None:
+            raise ValueError("'tokens' needs 'judge'; reasoning has its own, 'reasoning.tokens'")
         if self.temperature != 1 and not (self.probability or self.distance):
             raise ValueError(
                 "'temperature' needs 'probability' or 'distance'; greedy decoding has none"
@@ -297,7 +356,7 @@ class Job(JobSection):
     ladder: Annotated[tuple[RungKeys, ...], Field(min_length=1)] | None = None
     """Rungs of your own, in place of `strategy`."""
     search_path: Name | None = None
-    """The folder of a search of your own: by default the job file's, and never a run folder's choice."""
+    """The folder of your own search or judge: by default the job file's, never a run folder's choice."""
     budget: Count | None = None
     """A pair's cap in model tokens. By default `fast` gives each pair 4,750 tries; `paper` takes none."""
     audit: Amount = 0.25
@@ -328,16 +387,20 @@ class Job(JobSection):
     @property
     def asks_for_texts(self) -> bool:
         """Whether the model is to say each target with no state, which gives a compression ratio."""
-        return self.prompt.is_alone and not (self.goal.avoid or self.goal.distance)
+        goal = self.goal
+        is_other = goal.avoid or goal.distance or goal.reasoning or goal.judge_name
+        return self.prompt.is_alone and not (is_other or self.prompt.prefill)
 
     @property
     def longest_fast_k(self) -> int:
         return self.max_k or DEFAULT_MAX_K
 
     @property
-    def custom_searches(self) -> list[str]:
-        """The `module:function` names in its ladder."""
-        return list(dict.fromkeys(rung.method for rung in self.ladder or () if ":" in rung.method))
+    def custom_code(self) -> dict[str, list[str]]:
+        """The `module:function` names that it would import, by the job key that holds them."""
+        searches = dict.fromkeys(rung.method for rung in self.ladder or () if ":" in rung.method)
+        judges = [self.goal.judge] if isinstance(self.goal.judge, str) else []
+        return {k: names for k, names in (("ladder", [*searches]), ("goal.judge", judges)) if names}
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

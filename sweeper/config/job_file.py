@@ -1,6 +1,5 @@
 """Turns a job file and its overrides into a validated job, or into one clear message."""
 
-import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from sweeper.config.job import READING_KEYS, Job
+from sweeper.config.job import EXAM_TARGETS, READING_KEYS, Job
 from sweeper.config.yaml_parser import parse_yaml
 from sweeper.core.errors import InputError, format_suggestion
 from sweeper.core.files import read_text
@@ -40,7 +39,8 @@ def load_job(
     if "vary" in data:
         raise InputError("This job has 'vary', so it is a study. Run it with 'sweeper study'.")
     data = apply_overrides(data, overrides or {})
-    if data.get("ladder") and isinstance(source, str | os.PathLike):
+    has_judge = isinstance(data.get("goal"), dict) and data["goal"].get("judge")
+    if (data.get("ladder") or has_judge) and isinstance(source, str | os.PathLike):
         data.setdefault("search_path", str(Path(source).parent))
     try:
         return Job.model_validate(data)
@@ -50,7 +50,8 @@ def load_job(
 
 def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Return a copy of a job's keys with the dotted `overrides` applied."""
-    data, overrides = copy.deepcopy(data), _stringify_paths(copy.deepcopy(dict(overrides)))
+    # Only the sections are copied, since a judge may hold a whole classifier.
+    data, overrides = dict(_stringify_paths(data)), _stringify_paths(dict(overrides))
     if overrides.get("model", model := data.get("model", Job().model)) != model:
         data.pop("revision", None)  # it names a commit of the other model
     for key, value in overrides.items():
@@ -101,7 +102,7 @@ def _apply_override(data: dict[str, Any], key: str, value: Any) -> None:
         data["pairs"] = {
             name: item
             for name, item in (old.items() if isinstance(old, dict) else ())
-            if _goes_with(path[1], name)
+            if _goes_with(path[1], name, item)
         }
     if key == "strategy":
         data.pop("ladder", None)
@@ -121,12 +122,14 @@ def _apply_override(data: dict[str, Any], key: str, value: Any) -> None:
     section[last] = value
 
 
-def _goes_with(source: str, key: str) -> bool:
+def _goes_with(source: str, key: str, value: Any) -> bool:
     """Tell whether a key of `pairs` still applies once the pairs come from `source`."""
     if key == "wrapped":
         return source == "corpus"
     if key in READING_KEYS:
         return source != "dataset"
+    if key == "targets":
+        return (source == "file") == (value in EXAM_TARGETS)
     return key == source or (source != "file" and key not in _SOURCES)
 
 

@@ -69,13 +69,19 @@ def restore_job(manifest: Manifest, overrides: Mapping[str, Any]) -> Job:
     """Restore a run's job. It may name code only if the `overrides` ask for that."""
     keys = restore_job_keys(manifest) | {"budget": manifest.budget, **_NEVER_FROM_A_FOLDER}
     job = load_job(keys, overrides)
-    if job.custom_searches and not (job.search_path or "ladder" in overrides):
-        raise InputError(
-            f"This run's ladder calls {', '.join(job.custom_searches)}, and a run folder cannot ask "
-            "for code to be imported. If you trust that code, add --set search_path=FOLDER with the "
-            "folder that holds it, or give the job file."
-        )
+    check_code_is_asked_for(job, overrides)
     return job
+
+
+def check_code_is_asked_for(job: Job, overrides: Mapping[str, Any]) -> None:
+    """Refuse a stored job that names code, unless the `overrides` name it too or say where it is."""
+    for key, names in job.custom_code.items():
+        if not (job.search_path or overrides.keys() & {key, key.partition(".")[0]}):
+            raise InputError(
+                f"This run's {key} calls {', '.join(names)}, and a run folder cannot ask for code "
+                "to be imported. If you trust that code, add --set search_path=FOLDER with the "
+                "folder that holds it, or give the job file."
+            )
 
 
 def list_input_paths(local_paths: Mapping[str, str]) -> list[str]:
@@ -90,7 +96,7 @@ def make_job_identity(job: Job) -> dict[str, Any]:
         "strategy": public_ladder([rung.model_dump() for rung in job.ladder or ()]) or job.strategy,
         "min_margin": job.min_margin,
         **{f"prompt.{key}": value for key, value in job.prompt.resolved().items()},
-        **{f"goal.{key}": value for key, value in job.goal},
+        **{f"goal.{key}": value for key, value in job.goal.model_dump(mode="json").items()},
         "max_k": job.longest_fast_k,
     }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self
 
 from sweeper.core.goal import Goal
-from sweeper.core.problem import Alphabet, Bank, Ids, Problem, Tokens
+from sweeper.core.problem import Alphabet, Bank, Ids, Problem, ReplyReader, Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,12 @@ class Pair:
     """The state as it is typed."""
     messages: str | None = None
     """As JSON, the conversation that the state ends, where it has more turns than that one."""
+    prefill: str | None = None
+    """The start of the reply, where the pair has one of its own."""
+    rivals: tuple[Tokens, ...] = ()
+    """Its choices that are not targets."""
+    cells: str | None = None
+    """As JSON, the rest of its row, for a judge."""
 
     @property
     def targets(self) -> tuple[Tokens, ...]:
@@ -87,6 +93,8 @@ class PromptConstraints:
     text_ban: TextBan | None = None
     """Set when no witness may spell a target."""
     goal: Goal = Goal()
+    make_reader: Callable[[Pair], ReplyReader] | None = None
+    """Set when the goal needs text."""
 
     def with_bank(self, bank: Bank) -> Self:
         return replace(self, alphabet=replace(self.alphabet, bank=bank))
@@ -105,8 +113,9 @@ class PromptConstraints:
         return self.fits_template is None or self.fits_template(pair, prompt)
 
     def fixed_tokens(self, pair: Pair) -> int:
-        """The most model tokens that a pass can take, without the prompt."""
-        return self._problem(pair, True, ()).cost(0)
+        """The most model tokens that scoring can take, without the prompt."""
+        passes = self.goal.count_passes(len(pair.targets)) if self.goal.needs_text else 1
+        return passes * self._problem(pair, True, ()).cost(0)
 
     def problem(self, pair: Pair, *, prompted: bool = True) -> Problem:
         banned: set[int] = set()
@@ -126,7 +135,9 @@ class PromptConstraints:
             target=pair.target,
             alphabet=self.alphabet,
             banned=banned,
-            goal=self.goal,
+            goal=replace(self.goal, has_choices=True) if pair.rivals else self.goal,
             others=pair.others,
             weights=tuple(weight / sum(pair.weights) for weight in pair.weights),
+            rivals=pair.rivals,
+            reader=self.make_reader(pair) if self.make_reader else None,
         )

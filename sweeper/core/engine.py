@@ -30,6 +30,8 @@ def estimate_rounding(dtype: str, largest_logit: float) -> float:
 def widen_rounding(problem: Problem, rounding: float) -> float:
     """Widen a rounding for a goal on probabilities, in which the errors of all tokens add up."""
     goal = problem.goal
+    if goal.has_choices:
+        return rounding * problem.tree.depth / goal.temperature
     return rounding if goal.is_greedy else rounding * problem.tree.depth / goal.temperature
 
 
@@ -55,15 +57,51 @@ class Scores:
     matched: Sequence[int] = ()
     """[prompts] How many of a target's first tokens greedy decoding gives."""
     leads: Sequence[Tokens] = ()
-    """[prompts] From `decode`: what the model said before it came closest to a target."""
+    """[prompts] With free tokens: all that follows the input, up to where it came closest."""
     said: Sequence[Tokens] = ()
     """[prompts] From `decode`: all that it said, up to a target's end or its own."""
     beside: Floats | None = None
     """[prompts, 2, tokens] The loss and the margin of each of the problem's `beside`."""
+    reasoning: Sequence[Tokens] = ()
+    """[prompts] What the model wrote before its answer."""
 
     @property
     def on_top(self) -> NDArray[np.bool_]:
         return self.margin >= 0
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Where greedy decoding stops: after so many tokens, or once it has said one of the `ends`."""
+
+    tokens: int
+    ends: tuple[Tokens, ...] = ()
+
+    @cached_property
+    def _ends_by_size(self) -> dict[int, set[Tokens]]:
+        return {size: {e for e in self.ends if len(e) == size} for size in map(len, self.ends)}
+
+    def is_reached(self, said: Sequence[int]) -> bool:
+        ended = (tuple(said[-size:]) in ends for size, ends in self._ends_by_size.items())
+        return len(said) >= self.tokens or any(ended)
+
+    def cut(self, said: Sequence[int]) -> Tokens:
+        sizes = (size for size in range(1, len(said)) if self.is_reached(said[:size]))
+        return tuple(said[: next(sizes, len(said))])
+
+
+@dataclass(frozen=True)
+class Written:
+    """What greedy decoding gave after each prompt, with the end at which it stopped."""
+
+    said: Sequence[Tokens]
+    model_tokens: int
+
+    @classmethod
+    def charge(cls, problem: Problem, prompts: Ids, said: Sequence[Tokens]) -> "Written":
+        """Count each input and every token that was decoded after it."""
+        given = len(prompts) * (len(problem.before) + len(problem.after)) + prompts.size
+        return cls(said, given + sum(map(len, said)))
 
 
 @dataclass(frozen=True)
@@ -85,15 +123,19 @@ class Replay:
     loss: float
     margin: float
     """At most 0 unless the target also wins outright in the model's dtype; at least 0 if `holds`."""
-    rank: int
-    """How many tokens have a higher logit, the worst over the target's tokens."""
+    rank: int | None
+    """How many tokens have a higher logit, the worst over the target's tokens; or likelier choices."""
     model_tokens: int
     probability: float | None = None
     matched: int | None = None
     said: Tokens = ()
-    """What greedy decoding gives, until it has said a target or left them all."""
+    """What greedy decoding gives, until it has said a target or left them all.
+
+    Among choices it is the likeliest, and for a judge the reply.
+    """
     scale: float | None = None
     """How far apart the leading logits lie, at the goal's temperature."""
+    reasoning: Tokens | None = None
     holds: bool = field(kw_only=True)
     """Whether `generate` meets the goal: in the model's dtype, and with its rule for ties."""
     rounding: float = field(default=0.0, kw_only=True)
@@ -172,6 +214,12 @@ class Engine(Protocol):
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         """Score prompts by letting the model go on, for a goal that gives it free tokens."""
+
+    def write(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        """Decode greedily after each prompt's input."""
+
+    def write_alone(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        """The same, each in a call of `generate` to itself."""
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from sweeper.core.goal import Goal, Tokens
 from sweeper.core.tree import Tree, tree_of
 
-__all__ = ["Alphabet", "Bank", "Floats", "Ids", "Problem", "Tokens"]
+__all__ = ["Alphabet", "Bank", "Floats", "Ids", "Problem", "ReplyReader", "Tokens"]
 
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
@@ -31,6 +32,15 @@ class Alphabet:
         return frozenset(self.ids.tolist())
 
 
+class ReplyReader(Protocol):
+    """Reads what the model writes for one pair."""
+
+    def spell(self, ids: Tokens) -> str: ...
+
+    def judge(self, reply: Tokens) -> float:
+        """The verdict of the user's test, which is above 0 where the reply passes."""
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
     """One pair as the model sees it: what follows `before + prompt + after` should meet `goal`."""
@@ -38,6 +48,7 @@ class Problem:
     before: Tokens
     after: Tokens
     target: Tokens
+    """Under a judge it is only a guide, and may be empty."""
     alphabet: Alphabet
     banned: Tokens = ()
     """Tokens of the alphabet that this pair alone may not use."""
@@ -48,6 +59,13 @@ class Problem:
     """For a goal of odds, each target's share. They add up to 1."""
     beside: Tokens = ()
     """Tokens to be scored too, each as if it were the only target under greedy decoding."""
+    rivals: tuple[Tokens, ...] = ()
+    """The choices that are not targets."""
+    reader: ReplyReader | None = None
+    """Set for a goal that needs text. An engine has no use for it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"reader": None}  # or each batch would send every rank a tokenizer
 
     @property
     def targets(self) -> tuple[Tokens, ...]:
@@ -55,7 +73,8 @@ class Problem:
 
     @cached_property
     def tree(self) -> Tree:
-        return tree_of(tuple(self.goal.answers(self.targets)))
+        answers = self.goal.answers(self.targets) if self.target else [(0,)]
+        return tree_of((*answers, *self.rivals), bool(self.rivals))
 
     @cached_property
     def tail(self) -> Tokens:
@@ -64,11 +83,11 @@ class Problem:
 
     def length(self, k: int) -> int:
         """The tokens of the longest sequence, with a prompt of k."""
-        return len(self.before) + k + len(self.after) + self.goal.within + self.tree.depth - 1
+        return len(self.before) + k + len(self.after) + self.goal.free_tokens + self.tree.depth - 1
 
     def cost(self, k: int) -> int:
         """The most model tokens that one prompt's pass can take."""
-        shared = len(self.before) + k + len(self.after) + self.goal.within
+        shared = len(self.before) + k + len(self.after) + self.goal.free_tokens
         return (shared - 1) * len(self.tree.branches) + len(self.tree.branch_nodes)
 
     def sequences(self, prompt: Sequence[int]) -> list[list[int]]:
@@ -76,9 +95,9 @@ class Problem:
 
     def having_said(self, lead: Tokens) -> "Problem":
         """What is left to do once the model has said some tokens of its own."""
-        if not self.goal.within:
+        if not self.goal.free_tokens:
             return self
-        return replace(self, after=self.after + lead, goal=replace(self.goal, within=0))
+        return replace(self, after=self.after + lead, goal=self.goal.at_once())
 
     def allowed(self) -> Ids:
         ids = self.alphabet.ids

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores
+from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores, Written
 from sweeper.core.errors import Failure
 from sweeper.core.task import BY_ROW, PASSLESS, Call, Outcome, Work
 
@@ -22,6 +22,7 @@ _METHODS = (
     "swaps",
     "replay",
     "replay_alone",
+    "write_alone",
     "likeliest",
     "activations",
     *PASSLESS,
@@ -39,7 +40,7 @@ class _Request:
     """What each row adds to a batch, with the tokens in front of its prompt."""
     unsent: int
     """How many of its rows have yet to go to the engine."""
-    parts: list[Scores] = field(default_factory=list)
+    parts: list[Any] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,8 @@ class Runner:
                 request.parts.append(answer)
                 continue
             if request.parts:
-                answer = join_scores([*request.parts, answer])
+                join = join_written if request.call.method == "write" else join_scores
+                answer = join([*request.parts, answer])
             self._resume(request.key, request.work, answer)
 
     def _choose_method(self, call: Call) -> str:
@@ -246,12 +248,18 @@ def join_scores(parts: list[Scores]) -> Scores:
         [lead for part in parts for lead in part.leads],
         [said for part in parts for said in part.said],
         np.concatenate(beside) if beside else None,
+        [reasoning for part in parts for reasoning in part.reasoning],
     )
+
+
+def join_written(parts: list[Written]) -> Written:
+    said = [tokens for part in parts for tokens in part.said]
+    return Written(said, sum(part.model_tokens for part in parts))
 
 
 def _take_rows(request: _Request, rows: int) -> tuple[Any, ...]:
     if request.call.method not in BY_ROW:
         return request.call.item
-    problem, prompts = request.call.item
+    problem, prompts, *rest = request.call.item
     sent = len(prompts) - request.unsent
-    return problem, prompts[sent : sent + rows]
+    return problem, prompts[sent : sent + rows], *rest

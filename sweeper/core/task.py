@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from sweeper.core.constraints import PromptConstraints
-from sweeper.core.engine import Engine
+from sweeper.core.engine import Engine, Limit
 from sweeper.core.errors import Failure
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
-BY_ROW = ("score", "decode")  # their requests can be cut up
+BY_ROW = ("score", "decode", "write")  # their requests can be cut up
 PASSLESS = ("neighbours", "shortlist")  # they do not run the model
 _VOCABULARY_ROW_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
+_DECODED_TO_ONE = 8  # a decoded token keeps only its keys and values, so a batch has room for more
 
 
 class Call(NamedTuple):
@@ -27,6 +28,13 @@ class Call(NamedTuple):
         if problem.goal.within:
             return Call("decode", (problem, prompts), problem.length(prompts.shape[1]))
         return Call("score", (problem, prompts), prompts.shape[1] + len(problem.tail))
+
+    @staticmethod
+    def write(problem: Problem, prompts: Ids, limit: Limit, *, alone: bool = False) -> "Call":
+        """Written `alone`, there is one prompt."""
+        given = len(problem.before) + prompts.shape[1] + len(problem.after)
+        tokens = given + limit.tokens // _DECODED_TO_ONE
+        return Call("write_alone" if alone else "write", (problem, prompts, limit), tokens)
 
     @staticmethod
     def swaps(problem: Problem, prompt: Ids, top: int) -> "Call":

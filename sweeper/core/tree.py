@@ -11,10 +11,12 @@ from sweeper.core.goal import Tokens
 class Tree:
     """A node is the beginning of an answer, and needs a row of logits. An edge is a token after one."""
 
-    def __init__(self, answers: Sequence[Tokens]) -> None:
+    def __init__(self, answers: Sequence[Tokens], keeps_all: bool = False) -> None:
+        """Unless it `keeps_all`, an answer that begins with another goes: to say it is to say that."""
         given = dict.fromkeys(answers)
-        self.answers = [a for a in given if not any(a[:n] in given for n in range(1, len(a)))]
-        """Without those that begin with another: to say one of them is to have said that one."""
+        self.answers = [
+            a for a in given if keeps_all or not any(a[:n] in given for n in range(1, len(a)))
+        ]
         self.nodes = list(dict.fromkeys(a[:n] for a in self.answers for n in range(len(a))))
         inner = {node[:-1] for node in self.nodes if node}
         self.branches = [node for node in self.nodes if node not in inner]
@@ -26,12 +28,12 @@ class Tree:
         self.branch_sizes = [len(branch) + 1 for branch in self.branches]
         self.branch_nodes = [node for branch in self.branches for node in self.nodes_on(branch)]
         """The nodes on each branch in turn. `branch_sizes` has how many."""
-        edges = {edge: number for number, edge in enumerate([*self.nodes[1:], *self.answers])}
+        edges = [*self.nodes[1:], *self.answers]
         self.edges = np.array(
             [
                 [self._numbers[edge[:-1]] for edge in edges],
                 [edge[-1] for edge in edges],
-                [number >= len(self.fed) for number in edges.values()],
+                [number >= len(self.fed) for number in range(len(edges))],
             ]
         )
         """[3, edges] Each one's node, its token, and whether it ends an answer."""
@@ -39,8 +41,9 @@ class Tree:
         self.depth = max(map(len, self.answers))
         self.paths = np.full((len(self.answers), self.depth), -1)
         """Each answer's edges."""
-        for path, answer in zip(self.paths, self.answers, strict=True):
-            path[: len(answer)] = [edges[answer[: n + 1]] for n in range(len(answer))]
+        for number, answer in enumerate(self.answers):
+            inner_edges = [node - 1 for node in self.nodes_on(answer[:-1])[1:]]
+            self.paths[number, : len(answer)] = [*inner_edges, len(self.fed) + number]
 
     def nodes_on(self, branch: Tokens) -> list[int]:
         return [self._numbers[branch[:n]] for n in range(len(branch) + 1)]

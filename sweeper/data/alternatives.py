@@ -10,21 +10,20 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.data.tables import Table, parse_list
-from sweeper.store.columns import PAIR_COLUMNS
+from sweeper.store.columns import PAIR_COLUMNS, make_nulls
 
 if TYPE_CHECKING:
     from sweeper.model.vocabulary import Vocabulary
 
 ANY_COLUMNS = ("y_any", "y_any_ids", "y_weights")
 ANY_SCHEMA = {name: PAIR_COLUMNS[name] for name in ANY_COLUMNS}
-NONE_OF_THEM = [pl.lit(None, kind).alias(name) for name, kind in ANY_SCHEMA.items()]
 
 
 def parse_alternatives(table: Table, vocabulary: "Vocabulary") -> Table:
     """Parse the `ANY_COLUMNS` into lists, and make each row's first target its y or y_ids."""
     frame = table.frame
     if not any(name in frame and frame[name].count() for name in ANY_COLUMNS):
-        return replace(table, frame=frame.with_columns(NONE_OF_THEM))
+        return replace(table, frame=frame.with_columns(make_nulls(*ANY_COLUMNS)))
     rows = []
     for number, row in enumerate(frame.iter_rows(named=True)):
         try:

@@ -18,7 +18,7 @@ CHAT_COLUMNS = ("system", "messages")
 def parse_conversations(table: Table, template: "Template") -> Table:
     """Set `x0` to the last turn, and `messages` to all turns as JSON, or null if there is one."""
     frame = table.frame
-    present = [name for name in CHAT_COLUMNS if name in frame and _is_filled(frame[name])]
+    present = [name for name in CHAT_COLUMNS if name in frame and table.is_filled(name)]
     if not present:
         return replace(table, frame=frame.with_columns(messages=pl.lit(None, pl.String)))
     if not template.chat:
@@ -41,10 +41,6 @@ def parse_conversations(table: Table, template: "Template") -> Table:
     return replace(table, frame=frame)
 
 
-def _is_filled(column: pl.Series) -> bool:
-    return bool((column != "").any() if column.dtype == pl.String else column.count())
-
-
 def _assemble_turns(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Merge a row's `system`, `messages` and `x0` into turns that end with the user's."""
     turns, state, system = _parse_messages(row.get("messages")), row.get("x0"), row.get("system")
@@ -55,7 +51,7 @@ def _assemble_turns(row: dict[str, Any]) -> list[dict[str, Any]]:
         if turns and not (state or has_ids):
             raise ValueError(
                 f"messages ends with a turn of the {turns[-1]['role']}. End it with the user's, "
-                "which is the state, and put the start of the wanted reply in y"
+                "which is the state, and put any start of the reply in a column prefill"
             )
         turns.append({"role": "user", "content": state or ""})
     elif not isinstance(turns[-1]["content"], str):

@@ -16,7 +16,7 @@ from sweeper.data.header import MAX_HEADER_ROW, Header, Rows, diagnose_padding, 
 
 MAX_ROW_CHARACTERS = 1 << 20
 # A row may stop short of these.
-_OPTIONAL = ("system", "messages", "y_any", "y_any_ids", "y_weights", "source")
+_OPTIONAL = ("system", "messages", "y_any", "y_any_ids", "y_weights", "prefill")
 _NUMBER = re.compile(r"\s*(?:[-+]?\d[\d.]*(?:e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 _SPACED_QUOTE = "there is a space before the quotes of a cell; remove the spaces after each {!r}"
 _JOINED = (
@@ -99,14 +99,17 @@ class _RowReader:
     def _use_header(self, names: list[str]) -> None:
         self._names, self._positions = names, self._header.register(names)
         self._width = 1 + max(at for at, name in enumerate(names) if name.strip())
-        required = [at for name, at in self._positions.items() if name not in _OPTIONAL]
+        optional = (*_OPTIONAL, *self._header.extra)
+        required = [at for name, at in self._positions.items() if name not in optional]
         self._min_cells = 1 + max(required, default=0)
 
     def _select(self, cells: list[str]) -> dict[str, str]:
         cells += [""] * (self._width - len(cells))
         if self._raw[-1].endswith("\r\n"):  # then it is no part of a cell's text either
             cells = [cell.replace("\r\n", "\n") for cell in cells]
-        return {name: cells[at].replace(_BARE_CR, "\r") for name, at in self._positions.items()}
+        cells = [cell.replace(_BARE_CR, "\r") for cell in cells]
+        wanted = {name: cells[at] for name, at in self._positions.items()}
+        return wanted | self._header.keep_cells(self._names, cells)
 
     def _split_raw(self) -> list[str]:
         """Split the current row into its cells as they are written, with their quotes."""

@@ -1,5 +1,6 @@
 """Recognises a table's header, and maps its headings to our column names."""
 
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,10 @@ from typing import Any
 from sweeper.core.errors import InputError, format_suggestion
 
 MAX_HEADER_ROW = 20  # title rows may stand above it
+LETTER_COLUMNS = tuple("abcdefghij")
+"""The headings of an exam that has a column for each choice."""
+CELLS = "cells"
+"""Our name for a whole row, as one JSON object under the file's own headings."""
 
 Rows = Iterator[tuple[int, Mapping[str, Any]]]
 """The number of a line in the file (0 if it has none), and that row's cells."""
@@ -17,6 +22,11 @@ Positions = dict[str, int]
 
 def normalise_heading(cell: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(cell).lstrip("\ufeff").strip().lower())
+
+
+def may_be_a_number(name: str, columns: Collection[str]) -> bool:
+    """Whether a column that is otherwise text may hold the index of a choice."""
+    return name == "y" and any(other in columns for other in ("choices", "options", "a"))
 
 
 def row_error(path: Path, row: int, line: int, problem: str) -> InputError:
@@ -46,6 +56,7 @@ class Header:
         renamed: Mapping[str, str],
         min_matches: int,
         extra: Collection[str] = (),
+        keeps_cells: bool = False,
     ) -> None:
         """`names` maps each accepted header, in lower case, to our name for it.
 
@@ -57,7 +68,9 @@ class Header:
         self.names |= {normalise_heading(theirs): ours for ours, theirs in self.renamed.items()}
         self.min_matches = min_matches
         """How many known names make a row the header. One alone could be a title."""
-        self.extra = extra
+        self.extra, self.keeps_cells = extra, keeps_cells
+        self.headings: dict[str, str] = {}
+        """The file's own for each wanted column."""
         self.ignored: dict[str, None] = {}
 
     @property
@@ -82,6 +95,7 @@ class Header:
     def register(self, cells: Sequence[Any]) -> Positions:
         """Take a row as the header: find its wanted and extra columns, and note the ignored ones."""
         positions = self.match(cells)
+        self.headings |= {name: str(cells[at]).strip() for name, at in positions.items()}
         for position, cell in enumerate(cells):
             heading = "" if cell is None else str(cell).strip()
             if heading and (name := normalise_heading(heading)) not in self.names:
@@ -89,6 +103,14 @@ class Header:
                 if name in self.extra:
                     positions.setdefault(name, position)
         return positions
+
+    def keep_cells(self, headings: Sequence[Any], cells: Sequence[Any]) -> dict[str, str]:
+        """Return a row's `CELLS`, if they are wanted."""
+        if not self.keeps_cells:
+            return {}
+        names = (str(heading or "").lstrip("\ufeff").strip() for heading in headings)
+        named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        return {CELLS: json.dumps(named, default=str)}
 
     def is_repeated(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
         """Tell whether a row is the header of a second table, as where two files were joined."""

@@ -12,7 +12,10 @@ from sweeper.core.errors import InputError
 
 FRAME_COLUMNS = ("before_ids", "after_ids", "unprompted_ids")
 """Null where the run's layout around x0_ids gives them."""
-PAIR_FIELDS = ("x0_ids", "y_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS, "x0", "messages")
+PAIR_FIELDS = (
+    *("x0_ids", "y_ids", "y_any_ids", "y_weights", "choices_ids", *FRAME_COLUMNS),
+    *("x0", "messages", "prefill", "cells"),
+)
 """The columns that `iter_pairs` reads."""
 _MAX_ROWS = 200_000_000  # to draw a limit from
 
@@ -20,12 +23,16 @@ _MAX_ROWS = 200_000_000  # to draw a limit from
 def iter_pairs(rows: pl.DataFrame) -> Iterator[Pair]:
     """Yield a `Pair` for each row."""
     for row in rows.select(PAIR_FIELDS).iter_rows():
-        state, target, targets, weights, before, after, unprompted, *typed = row
+        state, target, targets, weights, choices, before, after, unprompted, *typed, cells = row
         frame = None
         if unprompted is not None:
             frame = Frame(tuple(before), tuple(after), tuple(unprompted))
         others = tuple(map(tuple, targets[1:])) if targets else ()
-        yield Pair(tuple(state), tuple(target or ()), frame, others, tuple(weights or ()), *typed)
+        first, odds = tuple(target or ()), tuple(weights or ())
+        distinct = dict.fromkeys(map(tuple, choices or ()))
+        rivals = tuple(choice for choice in distinct if choice not in (first, *others))
+        text, messages, prefill = typed
+        yield Pair(tuple(state), first, frame, others, odds, text, messages, prefill, rivals, cells)
 
 
 def fixed_tokens(layout_tokens: int) -> pl.Expr:
@@ -33,8 +40,9 @@ def fixed_tokens(layout_tokens: int) -> pl.Expr:
     before, after, unprompted = (pl.col(name).list.len() for name in FRAME_COLUMNS)
     framed = pl.max_horizontal(before + after, unprompted)
     plain = pl.col("x0_ids").list.len() + layout_tokens
-    longest = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.max()
-    return pl.coalesce(framed, plain) + pl.coalesce(longest, pl.col("y_ids").list.len(), 1) - 1
+    listed = pl.coalesce("choices_ids", "y_any_ids").list.eval(pl.element().list.len()).list.max()
+    longest = pl.coalesce(listed, pl.col("y_ids").list.len(), 1).clip(1)
+    return pl.coalesce(framed, plain) + longest - 1
 
 
 def _hash_texts(texts: pl.Series, salt: str = "") -> pl.Series:
@@ -79,8 +87,11 @@ def sample_rows(pairs: pl.DataFrame, limit: int | None, seed: int) -> pl.DataFra
     return pairs[sample_indices(pairs.height, limit, seed)]
 
 
-def add_pair_ids(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
-    """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs."""
+def add_pair_ids(pairs: pl.DataFrame, seed: int, *, is_judged: bool = False) -> pl.DataFrame:
+    """Add `pair_id`, `state_id`, and `order`: the place in the seeded order, shared by equal pairs.
+
+    Rows that are given to a judge are equal only if all their cells are.
+    """
     states = _join_ids(pairs["x0_ids"])
     if "unprompted_ids" in pairs and pairs["unprompted_ids"].count():
         is_typed = pl.col("unprompted_ids").is_not_null() & pl.col("source").is_null()
@@ -92,6 +103,13 @@ def add_pair_ids(pairs: pl.DataFrame, seed: int) -> pl.DataFrame:
         targets += pl.Series(
             [f"|{ids[1:]}{weights}" if weights or (ids or [])[1:] else "" for ids, weights in rest]
         )
+    if "choices_ids" in pairs and pairs["choices_ids"].count():
+        targets += pl.Series(
+            [f"|among {ids}" if ids else "" for ids in pairs["choices_ids"].to_list()]
+        )
+    for name in ["prefill", *["cells"] * is_judged]:
+        if name in pairs and pairs[name].count():
+            targets += (f"|{name} " + pairs[name]).fill_null("")
     pair_ids = _hash_texts(states + ">" + targets)
     order = _hash_texts(pair_ids, salt=f"{seed}:").rank("dense") - 1
     # Texts with no state have nothing in common, and intervals must not take them for one cluster.

@@ -12,8 +12,9 @@ import polars as pl
 from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
 from sweeper.data.alternatives import ANY_COLUMNS, parse_alternatives
+from sweeper.data.choices import CHOICE_COLUMNS, EXAM_COLUMNS, parse_choices
 from sweeper.data.conversations import CHAT_COLUMNS, parse_conversations
-from sweeper.data.header import normalise_heading
+from sweeper.data.header import CELLS, normalise_heading
 from sweeper.data.tables import Table, read_table
 from sweeper.store.columns import IDS
 
@@ -28,10 +29,8 @@ COLUMNS = {
 _TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
 _BOOKKEEPING = ("row", "pair_id", "state_id", "source")
 """What `sweeper pairs` and the export write beside the pairs themselves."""
-_SIDES = {"x0": "the state x0", "y": "the target y"}
+_SIDES = {"x0": "the state x0", "y": "the target y", "choices": "choices_ids"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
-_CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
-_CHOICE_LABEL = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
 _NUMBERS = rf"(?:{_NUMBER}(?:(?:\s*[,;]\s*|\s+){_NUMBER})*\s*,?)?"
 _ID_LIST = rf"^(?:\[\s*{_NUMBERS}\s*\]|\(\s*{_NUMBERS}\s*\)|{_NUMBERS})$"
@@ -39,34 +38,57 @@ _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 
 
 
 def read_pairs_file(
-    spec: Pairs, template: "Template", records: Sequence[Any] | None = None
+    spec: Pairs, template: "Template", records: Sequence[Any] | None = None, is_judged: bool = False
 ) -> tuple[pl.DataFrame, Table]:
     """Return the rows, ready to be put in a template, and the table, which can locate a row.
 
-    A target that is given as text has null ids, since they depend on the input before it.
+    A target that is given as text has null ids, since they depend on the input before it. A row
+    that `is_judged` needs none, and keeps all its cells.
     """
-    path, vocabulary = Path(str(spec.file)).expanduser(), template.vocabulary
+    vocabulary = template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS
+    others = (*CHAT_COLUMNS, *ANY_COLUMNS, *CHOICE_COLUMNS, "prefill")
     table = read_table(
-        path,
-        names | {name: name for name in (*CHAT_COLUMNS, *ANY_COLUMNS)},
+        Path(str(spec.file)).expanduser(),
+        names | {name: name for name in others},
         spec.columns,
         spec.encoding,
-        texts_only=template.is_alone,
+        texts_only=template.is_alone or is_judged,
         records=records,
-        extra=("source", "x0_ids") if template.is_alone else ("source",),
+        extra=("source", "x0_ids") if template.is_alone else ("source", *EXAM_COLUMNS),
+        keeps_cells=is_judged,
     )
-    _refuse_multiple_choice(table)
+    table = _add_texts(table, "prefill", CELLS)
+    table = parse_choices(table, spec.targets, template.delimit_letter)
     is_sampled = _find_sampled_rows(table, template)
-    table = replace(table, ignored=_list_ignored(table, template, is_sampled.any()))
-    table = parse_alternatives(parse_conversations(table, template), vocabulary)
+    ignored = [] if is_judged else _list_ignored(table, template, is_sampled.any())
+    table = parse_conversations(replace(table, ignored=ignored), template)
+    table = parse_alternatives(table, vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
     else:
         states = _encode_states(table, _read_side(table, "x0", vocabulary), template)
-    targets = _read_side(table, "y", vocabulary)
-    others = table.frame.select("messages", *ANY_COLUMNS, is_sampled=is_sampled)
-    return pl.concat([states, targets, others], how="horizontal"), table
+    if is_judged:
+        table = _add_texts(table, "y")
+    targets = _read_side(table, "y", vocabulary, may_be_empty=is_judged)
+    _refuse_unknown_ids(
+        table, "choices", table.frame["choices_ids"].list.eval(pl.element().explode()), vocabulary
+    )
+    rest = table.frame.select(
+        "messages", *others[len(CHAT_COLUMNS) :], CELLS, is_sampled=is_sampled
+    )
+    return pl.concat([states, targets, rest], how="horizontal"), table
+
+
+def _add_texts(table: Table, *names: str) -> Table:
+    """See that the table has these columns as text, with null for none."""
+    frame = table.frame
+    for name in names:
+        if name in frame and frame[name].dtype not in (pl.String, pl.Null):
+            raise InputError(f"{table.path}: the column {name} should be text.")
+        text = pl.col(name) if name in frame else pl.lit(None).alias(name)
+        frame = frame.with_columns(text.cast(pl.String).replace("", None))
+    return replace(table, frame=frame)
 
 
 def _find_sampled_rows(table: Table, template: "Template") -> pl.Series:
@@ -88,23 +110,6 @@ def _list_ignored(table: Table, template: "Template", uses_source: bool) -> list
         ):
             expected.update(("x0", "x0_ids"))
     return [heading for heading in table.ignored if normalise_heading(heading) not in expected]
-
-
-def _refuse_multiple_choice(table: Table) -> None:
-    """Refuse an exam whose `answer` is a choice's number or letter: its question lacks them."""
-    if not table.ignored or "y" not in table.frame or table.frame["y"].dtype.is_nested():
-        return
-    answers = table.frame["y"].cast(pl.String).str.strip_chars().drop_nulls()
-    choices = [name for name in table.ignored if re.search(_CHOICES, name.lower())]
-    is_label = answers.str.contains(_CHOICE_LABEL)
-    if not choices and {"A", "B"} <= set(table.ignored):  # a column for each, named by its letter
-        choices, is_label = ["A"], answers.is_in(list(table.ignored))
-    if choices and 2 * is_label.sum() >= len(answers) > 0:
-        raise InputError(
-            f"{table.path} is multiple choice: its answers point into the column {choices[0]}, which "
-            "the model would not see. Write each question with its choices into x0 and the reply "
-            "into y, and take the other columns out."
-        )
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:
@@ -147,7 +152,9 @@ def _iter_chunks(column: pl.Series) -> Iterator[pl.Series]:
     return (column.slice(start, 20_000) for start in range(0, len(column), 20_000))
 
 
-def _read_side(table: Table, name: str, vocabulary: "Vocabulary") -> pl.DataFrame:
+def _read_side(
+    table: Table, name: str, vocabulary: "Vocabulary", may_be_empty: bool = False
+) -> pl.DataFrame:
     """Read and check the states ("x0") or the targets ("y"). A row with only text has null ids."""
     frame = table.frame
     if name not in frame and f"{name}_ids" not in frame:
@@ -166,10 +173,13 @@ def _read_side(table: Table, name: str, vocabulary: "Vocabulary") -> pl.DataFram
         if name not in table.renamed and not is_ids.any():
             _refuse_ids_as_text(table, name, texts.fill_null(""))
     is_empty = (ids.list.len() == 0).zip_with(is_ids, texts.fill_null("") == "")
-    refuse_first(table, is_empty, lambda _: f"{_SIDES[name]} is empty")
+    if not may_be_empty:
+        refuse_first(table, is_empty, lambda _: f"{_SIDES[name]} is empty")
     _refuse_unknown_ids(table, name, ids, vocabulary)
     check_same_tokenizer(table, name, ids, vocabulary)
-    return pl.DataFrame({f"{name}_ids": ids, name: texts, f"{name}_is_ids": is_ids})
+    if is_empty.any():
+        ids = pl.select(pl.when(is_empty).then(pl.lit([], IDS)).otherwise(ids)).to_series()
+    return pl.DataFrame({f"{name}_ids": ids, name: texts, f"{name}_is_ids": is_ids | is_empty})
 
 
 def _encode_states(table: Table, states: pl.DataFrame, template: "Template") -> pl.DataFrame:
@@ -224,7 +234,11 @@ def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "V
         written, meant = (re.sub(r"[\W_]", "", t.casefold())[:200] for t in (text, decoded[row]))
         blocks = difflib.SequenceMatcher(None, written, meant, autojunk=False).get_matching_blocks()
         shared = sum(block.size for block in blocks if block.size >= min(3, len(written)))
-        if 2 * shared < len(written) and 0.6 <= len(vocabulary.encode(text)) / len(ids[row]) <= 1.6:
+        if (
+            2 * shared < len(written)
+            and len(ids[row])
+            and 0.6 <= len(vocabulary.encode(text)) / len(ids[row]) <= 1.6
+        ):
             mismatches.append(row)
             is_conclusive = len(written) >= 8 and len(ids[row]) >= 3
             if is_conclusive or len(mismatches) >= max(3, frame.height / 2):

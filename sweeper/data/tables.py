@@ -4,7 +4,7 @@ import ast
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import polars as pl
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import kind_of, read_bytes, read_text
 from sweeper.data.delimited import read_delimited, split_lines
-from sweeper.data.header import Header, Rows, row_error
+from sweeper.data.header import CELLS, Header, Rows, may_be_a_number, row_error
 from sweeper.model.vocabulary import diagnose_surrogates
 
 MAX_BYTES = 1 << 30
@@ -36,8 +36,17 @@ class Table:
     """Its other columns."""
     renamed: Sequence[str] = ()
     """Our names for the columns that the job itself has pointed out."""
+    headings: Mapping[str, str] = field(default_factory=dict)
+    """The file's own for each wanted column."""
+    origins: Sequence[int] = ()
+    """Where a row of the file has become several, the file's row for each."""
+
+    def is_filled(self, name: str) -> bool:
+        column = self.frame[name]
+        return bool((column != "").any() if column.dtype == pl.String else column.count())
 
     def error(self, row: int, problem: str) -> InputError:
+        row = self.origins[row] if self.origins else row
         return row_error(self.path, row, self.lines[row] if self.lines else 0, problem)
 
 
@@ -50,15 +59,18 @@ def read_table(
     texts_only: bool = False,
     records: Sequence[Any] | None = None,
     extra: Collection[str] = (),
+    keeps_cells: bool = False,
 ) -> Table:
     """Read the columns in `names`, which maps each accepted header, in lower case, to our name.
 
     `renamed` and `encoding` are the job's keys. With None for `renamed`, no job names the file.
     With `texts_only`, a table needs only the first column, and may be a bare list of texts. With
     `records`, as a JSON array would hold them, no file is read. The `extra` columns are read too,
-    but do not make a row the header, and are still listed as ignored.
+    but do not make a row the header, and are still listed as ignored. With `keeps_cells`, the
+    frame also has `CELLS`.
     """
-    header, kind = Header(path, names, renamed or {}, 1 if texts_only else 2, extra), kind_of(path)
+    header = Header(path, names, renamed or {}, 1 if texts_only else 2, extra, keeps_cells)
+    kind = kind_of(path)
     lines: list[int] = []
     if records is not None:
         frame = _build_frame(path, _read_records(zip(repeat(0), records), header), lines)
@@ -81,7 +93,7 @@ def read_table(
     for ours, theirs in header.renamed.items():
         if ours not in frame.columns:
             raise InputError(f"{path} has no column '{theirs}', which pairs.columns names.")
-    return Table(path, frame, lines, list(header.ignored), list(header.renamed))
+    return Table(path, frame, lines, list(header.ignored), list(header.renamed), header.headings)
 
 
 def parse_list(cell: Any) -> Any:
@@ -123,11 +135,14 @@ def _read_parquet(data: bytes, header: Header) -> pl.DataFrame:
         wanted = {names[position]: name for name, position in header.register(names).items()}
         if len(header.match(names)) < header.min_matches:
             raise header.not_found_error(names)
-        return (
-            pl.scan_parquet(data)
-            .select(pl.nth(names.index(n)).alias(wanted[n]) for n in wanted)
-            .collect()
-        )
+        columns = (pl.nth(names.index(name)).alias(ours) for name, ours in wanted.items())
+        frame = pl.scan_parquet(data).select(columns).collect()
+        if header.keeps_cells:
+            kept = (
+                header.keep_cells(names, row)[CELLS] for row in pl.read_parquet(data).iter_rows()
+            )
+            frame = frame.with_columns(pl.Series(CELLS, kept, pl.String))
+        return frame
     except (pl.exceptions.PolarsError, OSError) as error:
         problem = first_line(error)
         raise InputError(f"{header.path} is not a readable Parquet file: {problem}") from None
@@ -166,13 +181,15 @@ def _read_records(records: Iterator[tuple[int, Any]], header: Header) -> Rows:
         for name, value in cells.items():
             if not isinstance(value, str | None):
                 is_nested = isinstance(value, dict | list)
-                if name in ("x0", "y") or (name in ("text", "system") and is_nested):
+                is_index = type(value) in (int, float) and may_be_a_number(name, cells)
+                is_text = name in ("x0", "y", "prefill") and not is_index
+                if is_text or (name in ("text", "system") and is_nested):
                     hint = "; from pandas, save it with orient='records'" * isinstance(value, dict)
                     raise row_error(
                         header.path, row, line, f"{name} should be text in quotes{hint}"
                     )
                 cells[name] = json.dumps(value, ensure_ascii=False, default=repr)
-        yield line, cells
+        yield line, cells | header.keep_cells(list(record), values)
 
 
 def _parse_json(path: Path, text: str) -> Iterator[tuple[int, Any]]:

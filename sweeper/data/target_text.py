@@ -6,82 +6,99 @@ from functools import lru_cache
 
 import polars as pl
 
-from sweeper.core.problem import Tokens
+from sweeper.core.goal import Goal, Tokens
 from sweeper.core.text import format_rows
 from sweeper.data.tokenize import CHUNK, Refusal
 from sweeper.model.template import Template
+from sweeper.store.columns import IDS
 
 
 def encode_targets(
-    rows: pl.DataFrame, template: Template, comes_later: bool, refusal: Refusal
+    rows: pl.DataFrame, template: Template, goal: Goal, refusal: Refusal
 ) -> pl.DataFrame:
-    """Set `y_ids` and `y_any_ids` from their text, in rows as `placed` leaves them.
-
-    A target that `comes_later` may follow words of the model's own, and not the input itself.
-    """
-    texts = rows.filter(~pl.col("y_is_ids")).select(
-        "row",
-        "typed",
-        "messages",
-        is_typed=pl.col("x0_is_placed") & ~pl.col("is_sampled"),
-        targets=pl.coalesce("y_any", pl.concat_list("y")),
-        is_listed=pl.col("y_any").is_not_null(),
+    """Set `y_ids`, `y_any_ids` and `choices_ids` from their text, in rows with their frames."""
+    encoded = _encode_lists(
+        rows.filter(~pl.col("y_is_ids")),
+        pl.coalesce("y_any", pl.concat_list("y")),
+        template,
+        goal,
+        refusal,
     )
-    schema, changes = rows.select("row", "y_ids", "y_any_ids").schema, []
+    ids = pl.col("ids")
+    listed = pl.when(pl.col("y_any").is_not_null()).then(ids)
+    rows = rows.update(encoded.select("row", y_ids=ids.list.first(), y_any_ids=listed), on="row")
+    unencoded = rows.filter(pl.col("choices").is_not_null(), pl.col("choices_ids").is_null())
+    encoded = _encode_lists(unencoded, pl.col("choices"), template, goal, refusal)
+    return rows.update(encoded.select("row", choices_ids=ids), on="row")
+
+
+def _encode_lists(
+    rows: pl.DataFrame, lists: pl.Expr, template: Template, goal: Goal, refusal: Refusal
+) -> pl.DataFrame:
+    """Return each `row` with its `y_any`, and the `ids` of each text in its list."""
+    is_typed = pl.col("x0_is_placed") & ~pl.col("is_sampled")
+    texts = rows.select("row", "typed", "messages", "prefill", is_typed=is_typed, targets=lists)
+    columns = [pl.Series(dtype=pl.List(IDS))]
     problems: dict[int, str] = {}
     for chunk in texts.iter_slices(CHUNK):
         by_row: dict[int, list[list[int]]] = {row: [] for row in chunk["row"]}
-        for row, ids, problem in _encode_chunk(chunk.explode("targets"), template, comes_later):
+        for row, ids, problem in _encode_chunk(chunk.explode("targets"), template, goal):
             by_row[row].append(list(ids or ()))
             if problem:
                 problems.setdefault(row, problem)
-        columns = zip(by_row.items(), chunk["is_listed"], strict=True)
-        table = [(row, ids[0], ids if is_listed else None) for (row, ids), is_listed in columns]
-        changes.append(pl.DataFrame(table, schema, orient="row"))
+        columns.append(pl.Series(list(by_row.values()), dtype=pl.List(IDS)))
     if problems:
         first, *others = problems
         more = f". There is a problem with the target in {format_rows(others)} too" * bool(others)
         raise refusal(first, problems[first] + more)
-    return rows.update(pl.concat(changes), on="row") if changes else rows
+    return rows.select("row", "y_any", ids=pl.concat(columns))
 
 
 def _encode_chunk(
-    targets: pl.DataFrame, template: Template, comes_later: bool
+    targets: pl.DataFrame, template: Template, goal: Goal
 ) -> Iterator[tuple[int, Tokens | None, str | None]]:
     """Yield each target's row, its ids, and what is wrong with them, if anything."""
     vocabulary, chat = template.vocabulary, template.chat
+    then = goal.reasoning.then if goal.reasoning else ""
+    comes_later = bool(goal.within or (goal.reasoning and not then))  # after the model's own words
 
     @lru_cache(1024)
-    def render_context(state: str | None, messages: str | None) -> str:
-        return template.text("", state or "", messages)
+    def render_context(state: str | None, messages: str | None, prefill: str | None) -> str:
+        return template.text("", state or "", messages, prefill) + then
 
     @lru_cache(1024)
-    def render_reply(text: str) -> str:
-        if chat is None:
+    def render_reply(text: str, prefill: str | None) -> str:
+        if chat is None or not template.starts_reply(prefill):
             return text
         if comes_later:  # within a reply, nothing is trimmed
-            return text if text[0].isspace() else chat.space_before_reply + text
+            return text if text[:1].isspace() else chat.space_before_reply + text
         return chat.reply(text)
 
-    contexts = [render_context(*state) for state in targets["typed", "messages"].iter_rows()]
-    texts = list(map(render_reply, targets["targets"]))
+    contexts = [render_context(*row) for row in targets["typed", "messages", "prefill"].iter_rows()]
+    texts = list(map(render_reply, targets["targets"], targets["prefill"]))
     appended = vocabulary.encode_appended(contexts, texts)
     # A state's ids, given or sampled, already say where it ends.
-    ends_with_ids = ~targets["is_typed"] & (template.ends_with_state and not template.is_alone)
+    ends_with_ids = ~targets["is_typed"] & targets["prefill"].is_null()
+    ends_with_ids &= template.ends_with_state and not template.is_alone
     alone = [n for n, ids in enumerate(appended) if ends_with_ids[n] or (comes_later and not ids)]
     for n, ids in zip(
         alone, vocabulary.encode_continuations([texts[n] for n in alone]), strict=True
     ):
         appended[n] = ids
     decoded = vocabulary.decode_all([ids or () for ids in appended])
-    for row, given, context, text, added, said in zip(
-        targets["row"], targets["targets"], contexts, texts, appended, decoded, strict=True
+    for (row, given, prefill), context, text, added, said in zip(
+        targets["row", "targets", "prefill"].iter_rows(),
+        contexts,
+        texts,
+        appended,
+        decoded,
+        strict=True,
     ):
         problem = None
         if given.split() != text.split():
             problem = f"the chat template rewrites the reply {given!r:.60} as {text!r:.60}"
         elif added is None:
-            problem = _explain_joining(context, text, template)
+            problem = _explain_joining(context, text, template, then, prefill)
         elif not added:
             problem = "nothing is left of the target once it is encoded as the reply"
         elif unknown := [token for token in added if token not in vocabulary.texts]:
@@ -96,9 +113,15 @@ def _normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace(" ", "")
 
 
-def _explain_joining(context: str, target: str, template: Template) -> str:
+def _explain_joining(
+    context: str, target: str, template: Template, then: str, prefill: str | None
+) -> str:
     remedy = "write the chat out as prompt.template, ending where a token does"
-    if template.ends_with_state:
+    if then or prefill or template.prefill:
+        remedy = (
+            f"move the end of {'goal.reasoning.then' if then else 'the prefill'} into the target"
+        )
+    elif template.ends_with_state:
         remedy = "move the end of the state into the target, or start a new word with a space"
     elif not template.chat:
         remedy = "move the end of prompt.template into the target"

@@ -14,7 +14,14 @@ from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils.escape import unescape
 
 from sweeper.core.errors import InputError, first_line
-from sweeper.data.header import MAX_HEADER_ROW, Header, Rows, diagnose_padding, row_error
+from sweeper.data.header import (
+    MAX_HEADER_ROW,
+    Header,
+    Rows,
+    diagnose_padding,
+    may_be_a_number,
+    row_error,
+)
 
 
 def read_workbook(data: bytes, header: Header, limit: int) -> Rows:
@@ -61,9 +68,12 @@ def _read_rows(sheets: dict[str, Any], formulas: dict[str, Any], header: Header)
         values = {name: cells[at] for name, at in positions.items()}
         for name, at in positions.items():
             is_used = values.get(f"{name}_ids") is None
+            is_used &= not (type(cells[at]) is int and may_be_a_number(name, positions))
             if is_used and (problem := _diagnose_cell(name, names[at], cells[at], uncomputed[at])):
                 raise row_error(header.path, row, line, problem)
-        yield line, {n: None if cell is None else unescape(str(cell)) for n, cell in values.items()}
+        texts = {n: None if cell is None else unescape(str(cell)) for n, cell in values.items()}
+        typed = [unescape(cell) if isinstance(cell, str) else cell for cell in cells]
+        yield line, texts | header.keep_cells(names, typed)
         row += 1
 
 

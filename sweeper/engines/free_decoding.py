@@ -9,29 +9,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sweeper.core.engine import Scores
+from sweeper.core.engine import Limit, Scores, Written
+from sweeper.core.goal import ENDS_IN_A_WORD, STARTS_IN_A_WORD, Goal
 from sweeper.core.problem import Ids, Problem
 from sweeper.engines.devices import download, upload
 from sweeper.engines.generate import generate
 
 _TIE = 1e-4
-_UNSEEN_TOKEN = (
-    2.0  # logits held against a target for each of its tokens that decoding never got to
-)
+_UNSEEN_TOKEN = 2.0  # logits held against a target for each token that decoding never got to
 
 
 def decode_freely(
     model: Any, batch: Sequence[tuple[Problem, Ids]]
 ) -> Callable[[], Iterator[Scores]]:
     """Score by decoding. All need the same number of steps. The function that is returned waits."""
-    rows = [
-        [*problem.before, *prompt, *problem.after]
-        for problem, prompts in batch
-        for prompt in prompts.tolist()
-    ]
-    width, widest = max(map(len, rows)), max(len(problem.tree.edge_tokens) for problem, _ in batch)
-    ids = np.array([row[:1] * (width - len(row)) + row for row in rows])
-    mask = np.arange(width) >= np.array([[width - len(row)] for row in rows])
+    ids, mask = _pad_inputs(batch)
+    widest = max(len(problem.tree.edge_tokens) for problem, _ in batch)
     edges = [
         np.tile(np.resize(problem.tree.edge_tokens, widest), (len(prompts), 1))
         for problem, prompts in batch
@@ -54,8 +47,51 @@ def decode_freely(
     return answers
 
 
+def write_greedily(
+    model: Any, batch: Sequence[tuple[Problem, Ids]], limit: Limit
+) -> Iterator[Written]:
+    """Decode until every sequence has reached the limit."""
+    ids, mask = _pad_inputs(batch)
+    said: list[list[int]] = [[] for _ in ids]
+    unfinished = list(range(len(ids)))
+
+    def note_step(sequences: Tensor, _: Tensor) -> bool:
+        tokens = sequences[:, -1].cpu().tolist()
+        for row in unfinished:
+            said[row].append(tokens[row])
+        unfinished[:] = [row for row in unfinished if not limit.is_reached(said[row])]
+        return not unfinished
+
+    generate(model, ids, mask, limit.tokens, lambda _, logits: logits, note_step)
+    each = map(tuple, said)
+    for problem, prompts in batch:
+        yield Written.charge(problem, prompts, [next(each) for _ in prompts])
+
+
+def _pad_inputs(batch: Sequence[tuple[Problem, Ids]]) -> tuple[Ids, NDArray[np.bool_]]:
+    """All inputs, padded on the left, and their attention mask."""
+    rows = [
+        [*problem.before, *prompt, *problem.after]
+        for problem, prompts in batch
+        for prompt in prompts.tolist()
+    ]
+    width = max(map(len, rows))
+    ids = np.array([row[:1] * (width - len(row)) + row for row in rows])
+    return ids, np.arange(width) >= np.array([[width - len(row)] for row in rows])
+
+
 def count_steps(problem: Problem) -> int:
-    return problem.goal.within + problem.tree.depth
+    return problem.goal.free_tokens + problem.tree.depth
+
+
+def find_joined(goal: Goal, said: Ids, start: int, size: int) -> NDArray[np.bool_]:
+    """For [prompts, steps], whether so many tokens from `start` are only a part of a longer word."""
+    joined = np.zeros(len(said), np.bool_)
+    edges = np.frombuffer(goal.word_edges, np.uint8)
+    for cut in {start, start + size} - {0} if goal.whole_words else ():
+        left, right = edges[said[:, cut - 1]], edges[said[:, cut]]
+        joined |= (left & ENDS_IN_A_WORD > 0) & (right & STARTS_IN_A_WORD > 0)
+    return joined
 
 
 def score_steps(problem: Problem, logits: Tensor, cost: int) -> Scores:
@@ -84,12 +120,14 @@ def score_decoded(problem: Problem, seen: NDArray[np.float32], cost: int) -> Sco
         last = matched.clip(max=len(answer) - 1)
         behind = seen[each, start + last, 2 + tree.paths[number, last]]
         won = leads[:, start : start + len(answer)].min(1)
+        is_a_part = find_joined(goal, said, start, len(answer))
+        # How near the word is to ending there is not known.
+        behind = np.where(is_a_part & (matched == len(answer)), -_UNSEEN_TOKEN, behind)
         if not goal.avoid:
-            won = np.minimum(won, most[:, start])
+            won = np.minimum(won, most[:, start + len(answer) if goal.whole_words else start])
             behind = behind - _UNSEEN_TOKEN * (len(answer) - 1 - last)
-        merits.append(
-            np.where(start < lengths, np.where(matched == len(answer), won, behind), -np.inf)
-        )
+        merit = np.where((matched == len(answer)) & ~is_a_part, won, behind)
+        merits.append(np.where(start < lengths, merit, -np.inf))
         counts.append(matched)
     best = np.argmax(np.nan_to_num(merits, nan=-np.inf), axis=0)
     margin = np.array(merits, dtype=np.float32)[best, each]

@@ -23,8 +23,12 @@ def generate(
     mask: NDArray[np.bool_],
     steps: int,
     watch: Callable[[Tensor, Tensor], Tensor],
+    is_done: Callable[[Tensor, Tensor], bool] | None = None,
 ) -> None:
-    """Decode greedily for so many steps, past any end of text. `watch` is a logits processor."""
+    """Decode greedily for so many steps, past any end of text.
+
+    `watch` is a logits processor, and `is_done` a stopping criterion for the whole batch.
+    """
     # Of the model's own settings only this is kept: it decides what a hook sees at each step.
     settings = GenerationConfig(use_cache=model.generation_config.use_cache)
     stable = stable_positions(model.config)
@@ -40,6 +44,7 @@ def generate(
             attention_mask=upload(mask.astype(np.int64), model.device),
             max_new_tokens=steps,
             logits_processor=[watch],
+            stopping_criteria=[is_done] if is_done else None,
         )
 
 

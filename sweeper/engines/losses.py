@@ -50,14 +50,17 @@ class GoalLoss:
         self._ending = tuple(upload(edges[:2, edges[2] == 1], device))
         self._paths, self._weights = upload(paths, device), upload(weights[owners], device)
         self._roots = upload(roots, device)
-        self._no_answer = self._paths[:, :, 0] < 0
+        self._is_padding = self._no_answer = self._paths[:, :, 0] < 0
+        if self._goal.has_choices:  # the rivals come last
+            targets = sizes[:, 2] - [len(problem.rivals) for problem, _ in self.requests]
+            self._no_answer = upload(np.arange(widest) >= targets[owners, None], device)
 
     def loss(self) -> Tensor:
         """[prompts] It can be differentiated."""
         if self._goal.distance is not None:
             wanted = self._answer_log_probs.masked_fill(self._weights == 0, 0)
             return -(self._weights * wanted).sum(1)
-        if self._goal.avoid:
+        if self._goal.avoid or self._goal.has_choices:
             return -self._log_probability
         lengths = (self._paths >= 0).sum(2).masked_fill(self._no_answer, 1 << 30)
         return -self._log_probability / lengths.amin(1)
@@ -96,11 +99,18 @@ class GoalLoss:
 
     def ranks(self) -> Tensor:
         """[prompts] The worst along the target that is nearest to being said."""
+        if self._goal.has_choices:
+            likeliest = self._answer_log_probs.amax(1, keepdim=True)
+            return (self._path_log_probs > likeliest).sum(1).float()
         best = self.logits.new_full((len(self.logits),), -torch.inf)
         best = best.scatter_reduce(0, self._rows, self.logits[self._rows, self._tokens], "amax")
         row_ranks = (~(self.logits <= best[:, None])).sum(1).clamp(max=self.logits.shape[1] - 1)
         worst = self._along(row_ranks[self._rows].float(), 0.0).amax(2)
         return worst.gather(1, self._greedy_margins.argmax(1, keepdim=True))[:, 0]
+
+    def choices(self) -> Tensor:
+        """[prompts] The number of the likeliest among its tree's answers."""
+        return self._path_log_probs.argmax(1).float()
 
     def scales(self) -> Tensor:
         """[prompts] How far the leading logits lie above the last of them, on average."""
@@ -122,7 +132,11 @@ class GoalLoss:
         if goal.probability is not None:
             wanted = math.log(goal.probability / (1 - goal.probability))
             return _log_odds(self._log_probability) - wanted
-        best = self._greedy_margins.amax(1)
+        if goal.has_choices:
+            rival = self._path_log_probs.masked_fill(~self._no_answer, -torch.inf).amax(1)
+            best = self._answer_log_probs.amax(1) - rival
+        else:
+            best = self._greedy_margins.amax(1)
         return -best if goal.avoid else best
 
     @cached_property
@@ -131,14 +145,27 @@ class GoalLoss:
         return (self.logits if temperature == 1 else self.logits / temperature).log_softmax(1)
 
     @cached_property
-    def _answer_log_probs(self) -> Tensor:
-        """[prompts, answers] The logarithm of each one's probability."""
+    def _path_log_probs(self) -> Tensor:
+        """[prompts, answers] The logarithm of each one's probability, or of a choice's share."""
         along = self._along(self._token_log_probs[self._rows, self._tokens], 0.0)
-        return along.sum(2).masked_fill(self._no_answer, -torch.inf)
+        sums = along.sum(2).masked_fill(self._is_padding, -torch.inf)
+        return sums.log_softmax(1) if self._goal.has_choices else sums
+
+    @cached_property
+    def _answer_log_probs(self) -> Tensor:
+        """[prompts, answers] The same, without the rivals."""
+        log_probs = self._path_log_probs
+        return (
+            log_probs.masked_fill(self._no_answer, -torch.inf)
+            if self._goal.has_choices
+            else log_probs
+        )
 
     @cached_property
     def _log_probability(self) -> Tensor:
         """[prompts] Of the goal."""
+        if self._goal.avoid and self._goal.has_choices:
+            return self._path_log_probs.masked_fill(~self._no_answer, -torch.inf).logsumexp(1)
         any_answer = self._answer_log_probs.logsumexp(1)
         return _log_rest(any_answer) if self._goal.avoid else any_answer
 

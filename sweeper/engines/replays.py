@@ -11,7 +11,7 @@ from torch import Tensor
 from sweeper.core.engine import Replay, estimate_rounding, widen_rounding
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.engines.devices import download, upload
-from sweeper.engines.free_decoding import count_steps, score_steps
+from sweeper.engines.free_decoding import count_steps, find_joined, score_steps
 from sweeper.engines.losses import GoalLoss
 from sweeper.engines.passes import logits_at
 from sweeper.engines.unbatched import decode_unbatched
@@ -66,7 +66,7 @@ def replay_freely(model: Any, problem: Problem, prompt: Tokens, is_hooked: bool)
             logits = decode_unbatched(model, ids, forced, len(forced) + 1, is_hooked)
         branches.append(logits[:, len(lead) : len(forced) + 1])
     there = next(_judge_branches([(problem.having_said(lead), prompt)], branches)())
-    holds = _has_answer(problem, decoded.said[0]) != problem.goal.avoid
+    holds = _has_answer(problem, said) != problem.goal.avoid
     holds = holds and bool(np.isfinite(there.loss) and np.isfinite(decoded.loss[0]))
     margin = min(there.margin, float(decoded.margin[0]))
     return replace(
@@ -110,21 +110,24 @@ def _judge(
     requests = [(problem, 1) for problem, _ in batch]
     losses = GoalLoss(exact, requests)
     table = losses.table()
-    native_margins = (table if native is exact else GoalLoss(native, requests).table())[1]
+    as_generated = losses if native is exact else GoalLoss(native, requests)
+    native_margins = (table if native is exact else as_generated.table())[1]
     tops = native.argmax(1).float()  # of tokens that tie, `generate` takes this one
-    numbers = download(
-        torch.cat([table.flatten(), native_margins, losses.ranks(), losses.scales(), tops])
-    )
+    more = [native_margins, losses.ranks(), losses.scales(), as_generated.choices()]
+    numbers = download(torch.cat([table.flatten(), *more, tops]))
 
     def answers() -> Iterator[Replay]:
-        columns, all_tops = np.split(numbers(), [8 * len(batch)])
+        columns, all_tops = np.split(numbers(), [9 * len(batch)])
         parts = np.split(all_tops, np.cumsum([len(problem.tree.nodes) for problem, _ in batch]))
         for index, (problem, prompt) in enumerate(batch):
             row = columns[index :: len(batch)].tolist()
-            loss, margin, _, matched, probability, native_margin, rank, scale = row
+            loss, margin, _, matched, probability, native_margin, rank, scale, choice = row
             said, goal = problem.tree.walk(parts[index].tolist()), problem.goal
             holds = native_margin >= 0
-            if goal.is_greedy and holds:
+            if goal.has_choices:
+                said = problem.tree.answers[int(choice)]
+                holds = native_margin > 0 if goal.is_greedy and not goal.avoid else holds
+            elif goal.is_greedy and holds:
                 holds = (said in problem.tree.answers) != goal.avoid
             if native_margin <= 0:
                 margin = min(margin, native_margin)
@@ -144,9 +147,12 @@ def _judge(
 
 
 def _has_answer(problem: Problem, said: Tokens) -> bool:
+    goal = problem.goal
     return any(
         said[start : start + len(answer)] == answer
-        for start in range(problem.goal.within + 1)
+        and not find_joined(goal, np.array([said]), start, len(answer))[0]
+        for start in range(goal.within + 1)
+        if set(said[:start]).isdisjoint(goal.stop_ids)
         for answer in problem.tree.answers
     )
 

@@ -14,20 +14,22 @@ from torch import Tensor, nn
 
 from sweeper.core.engine import (
     LazyResults,
+    Limit,
     OutOfMemory,
     Replay,
     Scores,
     TopKGradients,
+    Written,
     estimate_rounding,
 )
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Alphabet, Floats, Ids, Problem, Tokens
-from sweeper.core.runner import join_scores
+from sweeper.core.runner import join_scores, join_written
 from sweeper.engines.activations import choose_layers, normalise, read_layer_inputs
 from sweeper.engines.devices import Lanes, download, is_out_of_memory, upload
 from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import find_family, has_experts
-from sweeper.engines.free_decoding import count_steps, decode_freely
+from sweeper.engines.free_decoding import count_steps, decode_freely, write_greedily
 from sweeper.engines.losses import GoalLoss
 from sweeper.engines.packed.packing import pack
 from sweeper.engines.passes import Pass
@@ -148,6 +150,17 @@ class TorchEngine:
 
     @guard_pass
     @without_cudnn()
+    @torch.no_grad()
+    def write(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        return self._in_passes(self._write, self._route, batch)
+
+    @guard_pass
+    @torch.no_grad()
+    def write_alone(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        return self._in_passes(self._write, lambda *_: Route.ALONE, batch)
+
+    @guard_pass
+    @without_cudnn()
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._in_passes(self._swaps, self._route, batch)
 
@@ -236,7 +249,7 @@ class TorchEngine:
         return float(logits.nan_to_num(0.0, 0.0, 0.0).abs().max())
 
     def _route(self, problem: Problem, k: int) -> Route:
-        return self._router.choose(problem.length(k), decodes=problem.goal.within > 0)
+        return self._router.choose(problem.length(k), decodes=problem.goal.free_tokens > 0)
 
     def _replay_route(self, problem: Problem, k: int) -> Route:
         """Replays share a pass only where that is known to move a margin by float32's rounding."""
@@ -312,6 +325,16 @@ class TorchEngine:
         ((problem, prompts),) = batch
         each = [next(decode_freely(self.model, [(problem, prompt[None])])()) for prompt in prompts]
         return [join_scores(each)]
+
+    def _write(
+        self, route: Route, batch: Sequence[tuple[Problem, Ids, Limit]]
+    ) -> Sequence[Written]:
+        if route is not Route.ALONE:
+            requests = [(problem, prompts) for problem, prompts, _ in batch]
+            return list(write_greedily(self.model, requests, batch[0][2]))
+        ((problem, prompts, limit),) = batch
+        each = (write_greedily(self.model, [(problem, prompt[None])], limit) for prompt in prompts)
+        return [join_written(list(chain(*each)))]
 
     def _swaps(
         self, route: Route, batch: Sequence[tuple[Problem, Ids, int]]

@@ -95,8 +95,7 @@ class AuditExperiment(Experiment[AuditFindings]):
     def _copy_pairs(self, drawn: pl.DataFrame) -> pl.DataFrame:
         order = pl.col("order").rank("dense") - 1
         return (
-            self._run.stored.pairs()
-            .filter(pl.col("row").is_in(drawn["row"].implode()))
+            self._run.stored.pairs(rows=pl.col("row").is_in(drawn["row"].implode()))
             .with_columns(order=order, place=order, growth=pl.lit(0, pl.UInt32), setup_tokens=0)
             .cast({"setup_tokens": pl.Int64})
         )

@@ -11,6 +11,7 @@ from sweeper.core.task import Task
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.bank_stage import BankStage
 from sweeper.experiments.base import Experiment
+from sweeper.model.replies import spell_writing
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.bank import count_bank_tokens
@@ -55,6 +56,11 @@ class Reach:
     spells_target: bool | None = None
     compression: float | None = None
     nearest_typeable: bool | None = None
+    choices: list[str] | None = None
+    reasoning_ids: list[int] | None = None
+    reasoning: str | None = None
+    base_reasoning: str | None = None
+    base_said: str | None = None
 
 
 class ReachExperiment(Experiment[Reach]):
@@ -89,9 +95,14 @@ class ReachExperiment(Experiment[Reach]):
             outcome = _describe_witness(resolved, pair, witness)
         else:
             outcome = _describe_miss(resolved, pair, attempts)
+        unprompted = spell_writing(resolved.template, pair, attempts[0])
         return Reach(
-            **{name: self._row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any")},
-            goal=resolved.constraints.goal.describe(several=bool(pair.others)),
+            **{
+                name: self._row[name] for name in ("x0", "y", "x0_ids", "y_ids", "y_any", "choices")
+            },
+            base_reasoning=unprompted.get("reasoning"),
+            base_said=unprompted.get("said"),
+            goal=resolved.constraints.problem(pair).goal.describe(several=bool(pair.others)),
             status="reached" if witness else "not_reached",
             base_loss=None if attempts[0].rank is None else attempts[0].loss,
             base_rank=attempts[0].rank,
@@ -133,8 +144,7 @@ def _describe_witness(resolved: ResolvedJob, pair: Pair, witness: Attempt) -> di
         "typeable": typeable,
         "compression": len(pair.target) / max(1, len(witness.prompt)) if has_ratio else None,
         "input_ids": list(resolved.constraints.frame(pair).around(witness.prompt)),
-        "said_ids": None if witness.said is None else list(witness.said),
-        "said": None if witness.said is None else resolved.vocabulary.decode(witness.said),
+        **spell_writing(resolved.template, pair, witness),
     }
 
 

@@ -39,8 +39,7 @@ class SelfAuditExperiment(AuditExperiment):
 
     def validate(self) -> None:
         job, status = self._resolved.job, self._run.status()
-        columns = ("row", "pair_id", "k", "proved_unreachable_k1", "model_tokens")
-        self._rows = self._run.select_curve_rows(*columns)
+        self._rows = self._run.read_outcome_rows()
         if (
             status["pending"]
             or status["failed"]

@@ -14,6 +14,7 @@ from sweeper.core.task import Task
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.bank_stage import provide_bank
+from sweeper.model.replies import spell_writing
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
@@ -31,7 +32,8 @@ log = logging.getLogger(__name__)
 
 _CHUNK = 4096  # pairs that become Python objects at a time
 _MOST_TARGETS = 256  # a replica holds two numbers for each, and for each token of the vocabulary
-_FIELDS = [column.name for column in fields(Attempt) if column.name not in ("prompt", "said")]
+_IN_IDS = ("prompt", "said", "reasoning")
+_FIELDS = [column.name for column in fields(Attempt) if column.name not in _IN_IDS]
 """The fields of an attempt that are stored as they are."""
 
 
@@ -116,7 +118,9 @@ class ClimbStage(Stage):
         max_open = 2 if resolved.ladder.has_long_rungs else None  # a kill loses all open rungs
         super().__init__(resolved.constraints, unit, len(to_do), max_open)
         self.remaining = int(to_do.sum())
-        attempts = snapshot.frame(["order", "prompt_ids", "needs_budget", "error", *_FIELDS], to_do)
+        attempts = snapshot.frame(
+            ["order", "prompt_ids", "reasoning_ids", "needs_budget", "error", *_FIELDS], to_do
+        )
         self._unopened = self._restore_pairs(_read_in_seeded_order(writer.run, to_do), attempts)
 
     def take(self, count: int) -> list[Task]:
@@ -139,12 +143,9 @@ class ClimbStage(Stage):
 
     def log_attempt(self, pair: OpenPair, value: Attempt) -> None:
         pair.attempts.append(value)
-        row = {name: getattr(value, name) for name in _FIELDS} | {"prompt_ids": list(value.prompt)}
-        if value.said is not None:
-            row["said_ids"], row["said"] = (
-                list(value.said),
-                self.resolved.vocabulary.decode(value.said),
-            )
+        row = {name: getattr(value, name) for name in _FIELDS}
+        row |= {"prompt_ids": list(value.prompt)}
+        row |= spell_writing(self.resolved.template, pair.given, value)
         if value.reached:
             row["witness_k"], texts = len(value.prompt), self.resolved.vocabulary.texts
             row["prompt"], row["typeable"] = self.resolved.template.spelled(
@@ -211,6 +212,8 @@ class ClimbStage(Stage):
                 pair.level = self._schedule.find_level(row["needs_budget"], level) or level
                 if row["error"] is None and row["model_tokens"] is not None:
                     stored = {name: row[name] for name in _FIELDS}
+                    if row["reasoning_ids"] is not None:
+                        stored["reasoning"] = tuple(row["reasoning_ids"])
                     pair.attempts.append(Attempt(prompt=tuple(row["prompt_ids"]), **stored))
             yield from opened.values()
 

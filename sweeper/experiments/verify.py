@@ -10,7 +10,7 @@ import polars as pl
 
 from sweeper.config.job import DEFAULT_MARGINS
 from sweeper.config.job_file import load_job
-from sweeper.config.record import restore_job_keys
+from sweeper.config.record import check_code_is_asked_for, restore_job_keys
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
@@ -25,6 +25,7 @@ from sweeper.model.fingerprint import behaves_as
 from sweeper.model.in_memory import describe_as_loaded
 from sweeper.planning.request import check_model_is_here
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
+from sweeper.planning.resume import JUDGE_SOURCE
 from sweeper.planning.sources import has_revision
 from sweeper.results.curves import curve, list_points
 from sweeper.results.findings import MissedWitness, Verification
@@ -106,7 +107,7 @@ class VerifyExperiment(Experiment[Verification]):
         return {
             "model": resolved.job.model,
             "dtype": resolved.dtype,
-            "goal": resolved.constraints.goal.describe(several=results["y_any_ids"].count() > 0),
+            "goal": run.stored.describe_goal(),
             "witnesses": witnesses.height,
             "held": witnesses.height - missed.height,
             "missed": missed.height,
@@ -116,15 +117,20 @@ class VerifyExperiment(Experiment[Verification]):
         }
 
     def _restore_constraints(self) -> PromptConstraints:
-        """Return the job's rules with the fixed tokens and the stop tokens that the run had."""
+        """Return the job's rules with the fixed tokens and the goal's tokens that the run had."""
         manifest, constraints = self._run.stored.manifest, self._resolved.constraints
         if manifest.layout is not None:
             constraints = replace(constraints, layout=manifest.layout)
-        if manifest.stop_ids:
-            constraints = replace(
-                constraints, goal=replace(constraints.goal, stop_ids=manifest.stop_ids)
-            )
-        return constraints
+        goal = constraints.goal
+        return replace(
+            constraints,
+            goal=replace(
+                goal,
+                stop_ids=manifest.stop_ids or goal.stop_ids,
+                reasoning=goal.reasoning and manifest.reasoning,
+                whole_words=goal.whole_words and manifest.whole_words,
+            ),
+        )
 
     def _make_tasks(self, constraints: PromptConstraints) -> Iterator[ReplayTask]:
         rows = self._results.filter(pl.col("in_curve") | pl.col("k").is_not_null())
@@ -158,7 +164,12 @@ def _resolve_replay_job(run: RunResults, overrides: Mapping[str, Any]) -> Resolv
         # Nothing else is taken from the folder, which must not switch on remote code.
         revision = stored["revision"] if model.in_memory else model.revision
         keys |= {"model": stored["model"], "revision": revision}
-    resolved = resolve_job(load_job(keys, overrides))
+    if keys["goal"].get("judge"):  # the template decides how a reply is spelt for it
+        keys |= {"prompt": stored["prompt"], "bos": stored["bos"]}
+    check_code_is_asked_for(job := load_job(keys, overrides), overrides)
+    resolved = resolve_job(job)
+    if resolved.judge and resolved.judge.source_hash != manifest.identity.get(JUDGE_SOURCE):
+        log.warning("This is not the judge that the run was made with: its source differs.")
     facts = describe_as_loaded(resolved.facts, model.dtype) if model.in_memory else resolved.facts
     if not (has_revision(facts, model.revision) and behaves_as(vars(model), vars(facts))):
         if not overrides.keys() & {"model", "revision"}:

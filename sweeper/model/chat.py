@@ -70,9 +70,11 @@ class Chat:
     def space_before_reply(self) -> str:
         return " " * (self._reply_prefix == f"{self._find_header()} ")
 
-    def stays_in_thinking(self, target: str) -> bool:
-        """Tell whether a target could be met within a think block, as it does not first end it."""
-        return bool(self._thinking_marker) and not _MARKER.match(target.lstrip())
+    def stays_in_thinking(self, target: str, prefill: str | None = None) -> bool:
+        """Tell whether a target could be met within a think block, as nothing first ends that."""
+        goal, begun = self._job.goal, prefill or self._job.prompt.prefill or ""
+        is_ended = goal.reasoning or any(map(_CLOSING.search, _MARKER.findall(begun)))
+        return bool(self.thinking_marker) and not (is_ended or _MARKER.match(target.lstrip()))
 
     def validate(self) -> None:
         """Refuse options that would be ignored, and an input after which no reply comes."""
@@ -85,7 +87,7 @@ class Chat:
                 f"prompt.chat_options: the chat template of '{self._job.model}' never reads "
                 f"'{unread[0]}'. Take it out."
             )
-        if (opener := self._thinking_marker) and not self._job.goal.within:
+        if self.stays_in_thinking("") and not self._job.goal.within:
             switch = next((name for name in ("enable_thinking", "thinking") if name in names), None)
             off = (
                 f"add --set prompt.chat_options.{switch}=false"
@@ -94,9 +96,9 @@ class Chat:
             )
             raise InputError(
                 f"The chat template of '{self._job.model}' starts a reply with a think block, "
-                f"{opener}, so the thinking would be steered and not the answer. To switch it off, "
-                f"{off}. To ask for the answer after it, start y with the block's end, and set "
-                "goal.within to the tokens that the thinking may take."
+                f"{self.thinking_marker}, so the thinking would be steered and not the answer. To "
+                f"switch it off, {off}. To ask for the answer after it, set goal.reasoning.tokens "
+                "to the tokens that the thinking may take."
             )
 
     def is_current(self) -> bool:
@@ -179,7 +181,7 @@ class Chat:
         return "" if _THINKING.search(header) else header
 
     @cached_property
-    def _thinking_marker(self) -> str | None:
+    def thinking_marker(self) -> str | None:
         """What opens a think block: in the generation prompt, or as each reply's first word."""
         ending = self._asked_text.rpartition(_QUESTION["content"])[2]
         last = _MARKER.findall(ending)[-1:]
@@ -237,6 +239,21 @@ class Chat:
         return InputError(
             f"The chat template of '{job.model}' refuses {job.prompt.placement}: {why}"
         )
+
+
+def find_open_thinking(text: str) -> str | None:
+    """Find the marker of a think block that a text opens and does not close."""
+    markers = [marker for marker in _MARKER.findall(text) if _THINKING.search(marker)]
+    return str(markers[-1]) if markers and not _CLOSING.search(markers[-1]) else None
+
+
+def find_closing_marker(opener: str, known: str) -> str | None:
+    """Find what ends a think block, among the markers of a `known` text or by the usual slash."""
+    slashed = re.sub(r"(?=\w)", "/", opener, count=1)
+    markers = [m for m in _MARKER.findall(known) if _THINKING.search(m) and _CLOSING.search(m)]
+    if slashed in known or not markers:
+        return slashed if re.fullmatch(r"\W\w+\W", opener) or slashed in known else None
+    return str(markers[0]) if len(set(markers)) == 1 else None
 
 
 def has_system(turns: Messages) -> bool:

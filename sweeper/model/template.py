@@ -11,7 +11,7 @@ from sweeper.config.job import Job
 from sweeper.core.constraints import Frame, Layout, Pair
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
-from sweeper.model.chat import Chat
+from sweeper.model.chat import Chat, find_closing_marker, find_open_thinking
 from sweeper.model.vocabulary import Vocabulary
 
 _PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}", "alone": "{prompt}{state}"}
@@ -37,7 +37,8 @@ class Template:
         if job.prompt.is_chat:
             self.chat = Chat(job, vocabulary.tokenizer, stored and stored["template"])
         self._form = job.prompt.template or _PLAIN.get(job.prompt.placement, "")
-        self.is_plain, self.is_alone = self._form in _PLAIN.values(), job.prompt.is_alone
+        self.prefill, self.is_alone = job.prompt.prefill or "", job.prompt.is_alone
+        self.is_plain = self._form in _PLAIN.values() and not self.prefill
         self._spare_text = ""
         self.layout = self._build_layout(None)
         self.has_start_tokens = self._has_start(self.layout.lead)
@@ -62,21 +63,58 @@ class Template:
         """Tell whether a new run would have the fixed tokens that a stored run has pinned."""
         return self.layout == self._build_layout(None) and (not self.chat or self.chat.is_current())
 
-    def encode(self, prompt: str, state: str, messages: str | None) -> Tokens:
+    def encode(
+        self, prompt: str, state: str, messages: str | None, prefill: str | None = None
+    ) -> Tokens:
         """Encode the model's input, with the prompt and the state typed into their slots."""
-        return self._encode_whole(self.text(prompt, state, messages))
+        return self._encode_whole(self.text(prompt, state, messages, prefill))
 
-    def text(self, prompt: str, state: str, messages: str | None) -> str:
-        """Render the model's input as text."""
-        state = state.removeprefix(self._spare_text)
+    def text(
+        self, prompt: str, state: str, messages: str | None, prefill: str | None = None
+    ) -> str:
+        """Render the model's input as text. A row's own `prefill` takes the place of the job's."""
+        state, begun = state.removeprefix(self._spare_text), prefill or self.prefill
         if self.chat:
-            return self.chat.text(prompt, state, messages)
+            space = self.chat.space_before_reply if begun[:1].strip() else ""
+            return self.chat.text(prompt, state, messages) + space + begun
         slots = {"{prompt}": prompt, "{state}": state}
-        return re.sub(r"\{prompt\}|\{state\}", lambda slot: slots[slot[0]], self._form)
+        return re.sub(r"\{prompt\}|\{state\}", lambda slot: slots[slot[0]], self._form) + begun
 
     @property
     def ends_with_state(self) -> bool:
-        return self._form.replace("{prompt}", "").endswith("{state}")
+        """Whether the target comes right after the state, in a row with no prefill of its own."""
+        is_next = not (self.prefill or self._job.goal.reasoning)
+        return is_next and self._form.replace("{prompt}", "").endswith("{state}")
+
+    def starts_reply(self, prefill: str | None) -> bool:
+        """Whether a row's target is the very start of a chat's reply."""
+        return bool(self.chat) and not (prefill or self.prefill or self._job.goal.reasoning)
+
+    def delimit_letter(self, prefill: str | None) -> str:
+        """Return what goes in front of an option's letter: a space, unless a word can start there."""
+        reasoning = self._job.goal.reasoning
+        lead = reasoning.then if reasoning else self.text("", _STATE, None, prefill)
+        return "" if self.starts_reply(prefill) or lead[-1:].isspace() else " "
+
+    def decode_reply(self, pair: Pair, reply: Tokens) -> str:
+        """Return the text of what the model said, for a judge as the tokenizer's `decode` has it."""
+        if self._job.goal.judge_name and self.starts_reply(pair.prefill):
+            return self.vocabulary.decode_starts([reply])[0]
+        return self.vocabulary.decode(reply)
+
+    def find_end_of_thinking(self) -> str | None:
+        """Find the marker that closes the think block which the input leaves open, if there is one."""
+        opener = find_open_thinking(self.prefill if self.chat else self.text("", "", None))
+        if not (opener := opener or (self.chat.thinking_marker if self.chat else None)):
+            return None
+        added = self.vocabulary.tokenizer.added_tokens_decoder.values()
+        known = " ".join([self.chat.source if self.chat else "", *(t.content for t in added)])
+        if (closer := find_closing_marker(opener, known)) is None:
+            raise InputError(
+                f"The reply starts with a think block, {opener}, and it is not clear what ends "
+                "that. Set goal.reasoning.until."
+            )
+        return closer
 
     @cached_property
     def has_space_before_state(self) -> bool:
@@ -106,27 +144,30 @@ class Template:
             return shorter if self.encode_states([shorter]) == [state] else text
         return text
 
-    def place_ids(self, state: Tokens, messages: str | None) -> Frame | None:
+    def place_ids(
+        self, state: Tokens, messages: str | None, prefill: str | None = None
+    ) -> Frame | None:
         """Frame a state's ids, unchanged, with the text on either side. None if the layout will do."""
         spare = len(self.spare_start) * (state[: len(self.spare_start)] == self.spare_start)
-        if messages is None and not spare:
+        if not (messages or prefill or spare):
             return None
-        layout = self.layout if messages is None else self._build_layout(messages)
-        return layout.frame(state[spare:])
+        return self._choose_layout(messages, prefill).frame(state[spare:])
 
-    def place_text(self, state: str, messages: str | None) -> tuple[Tokens, Frame | None]:
+    def place_text(
+        self, state: str, messages: str | None, prefill: str | None = None
+    ) -> tuple[Tokens, Frame | None]:
         """Return a state's ids within the whole input, and its frame if the layout will not do."""
-        left, right = self.text(_PROMPT, state, messages).split(_PROMPT)
+        left, right = self.text(_PROMPT, state, messages, prefill).split(_PROMPT)
         if self._job.prompt.must_be_typeable:  # a typed word takes the space in front of it along
             left = left[: len(left) - self.vocabulary.space_that_joins(left, "the")]
         before, (after,) = self._encode_whole(left), self.vocabulary.encode_continuations([right])
-        layout = self.layout if messages is None else self._build_layout(messages)
+        layout = self._choose_layout(messages, prefill)
         if layout.prompt_first:
             ids = _strip_affixes(after, layout.middle, layout.end)
         else:
             ids = _strip_affixes(before, layout.lead, layout.middle)
-        frame = Frame(before, after, self.encode("", state, messages))
-        return ids, None if messages is None and frame == layout.frame(ids) else frame
+        frame = Frame(before, after, self.encode("", state, messages, prefill))
+        return ids, None if layout is self.layout and frame == layout.frame(ids) else frame
 
     def spelled(self, pair: Pair, prompt: Tokens) -> tuple[str, bool]:
         """Return a prompt's text, and whether typing that in its slot gives these very ids."""
@@ -135,10 +176,16 @@ class Template:
         decoded = self.vocabulary.decode(prompt)
         # The template or the tokenizer may supply the first space.
         texts = list(dict.fromkeys((decoded, decoded.removeprefix(" "))))
-        if prompt and self.is_plain and self.layout.prompt_first and self.vocabulary.adds_space:
+        is_bare = self._form == _PLAIN["before"]
+        if prompt and is_bare and self.vocabulary.adds_space:
             texts += [f"{text} " for text in texts]  # the one that it put in front of the state
         typed = next(
-            (text for text in texts if self.encode(text, state, pair.messages) == ids), None
+            (
+                text
+                for text in texts
+                if self.encode(text, state, pair.messages, pair.prefill) == ids
+            ),
+            None,
         )
         return (decoded, False) if typed is None else (typed, True)
 
@@ -177,8 +224,11 @@ class Template:
             return ids if self.chat else usual + ids
         return self._start + ids if wanted else ids
 
-    def _build_layout(self, messages: str | None) -> Layout:
-        pieces = re.split(f"({_PROMPT}|{_STATE})", self.text(_PROMPT, _STATE, messages))
+    def _choose_layout(self, messages: str | None, prefill: str | None) -> Layout:
+        return self._build_layout(messages, prefill) if messages or prefill else self.layout
+
+    def _build_layout(self, messages: str | None, prefill: str | None = None) -> Layout:
+        pieces = re.split(f"({_PROMPT}|{_STATE})", self.text(_PROMPT, _STATE, messages, prefill))
         if sorted(pieces[1::2]) != [_PROMPT, _STATE]:
             raise InputError(
                 f"The chat template of '{self._job.model}' drops or repeats a message. "

@@ -2,16 +2,16 @@
 
 import inspect
 import os
-import traceback
 from dataclasses import asdict
 
 from sweeper.config.job import DEFAULT_BUDGET, DEFAULT_TRIES, LADDER_BUDGET, Job, RungKeys
 from sweeper.config.record import read_job
-from sweeper.core.errors import InputError, first_line, format_suggestion
+from sweeper.core.errors import InputError, format_suggestion
+from sweeper.core.user_code import import_for_key
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
 from sweeper.search.fast_ladder import FastLadder
-from sweeper.search.methods.registry import BUILT_IN, JUDGED_AT_THE_END, find_method
+from sweeper.search.methods.registry import BUILT_IN, JUDGED_AT_THE_END
 from sweeper.store.budget import Budget
 from sweeper.store.manifest import Manifest
 
@@ -57,16 +57,7 @@ def _check_rung(rung: RungKeys, key: str, search_path: str | None) -> None:
         raise InputError(
             f"{key}: unknown method '{rung.method}'. {format_suggestion(rung.method, BUILT_IN)}"
         )
-    try:
-        search = find_method(rung.method, search_path)
-    except Exception as error:  # importing runs the user's module
-        is_absent = getattr(error, "name", None) == rung.method.partition(":")[0]
-        hint = ". If it is elsewhere, add --set search_path=FOLDER." if is_absent else ""
-        refusal = InputError(f"{key}: cannot import '{rung.method}': {first_line(error)}{hint}")
-        frames = traceback.extract_tb(error.__traceback__)
-        if start := next((i for i, frame in enumerate(frames) if frame.name == "<module>"), 0):
-            refusal.add_note("".join(traceback.format_list(frames[start:])))
-        raise refusal from None
+    search = BUILT_IN.get(rung.method) or import_for_key(key, rung.method, search_path)
     if not inspect.isgeneratorfunction(search):
         raise InputError(f"{key}: '{rung.method}' is not a generator function; a search yields.")
     signature = inspect.signature(search)

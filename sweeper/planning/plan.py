@@ -15,7 +15,7 @@ from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
-from sweeper.data.alternatives import ANY_SCHEMA, alternatives
+from sweeper.data.alternatives import alternatives
 from sweeper.data.pair_frame import PAIR_FIELDS, add_pair_ids, fixed_tokens, iter_pairs, sample_rows
 from sweeper.data.reader import read_pairs_file
 from sweeper.data.target_text import encode_targets
@@ -67,7 +67,7 @@ class Plan:
         constraints = self.resolved.constraints
         fixed = (
             fixed_tokens(len(constraints.layout))
-            + constraints.goal.within
+            + constraints.goal.free_tokens
             + constraints.goal.then_stop
         )
         return self.rows.select(fixed).to_series()
@@ -75,8 +75,9 @@ class Plan:
     @property
     def replay_tokens(self) -> pl.Series:
         """What one verdict on each pair costs, without the prompt."""
-        constraints, listed = self.resolved.constraints, self.rows["y_any_ids"].is_not_null()
-        costs = self.fixed_tokens.cast(pl.Int64) * (2 if constraints.goal.within else 1)
+        constraints, rows = self.resolved.constraints, self.rows
+        listed = rows["y_any_ids"].is_not_null() | rows["choices_ids"].is_not_null()
+        costs = self.fixed_tokens.cast(pl.Int64) * constraints.goal.count_passes(1)
         of_listed = [
             replay_cost(constraints.problem(pair), 0)
             for pair in iter_pairs(self.rows.filter(listed))
@@ -89,7 +90,9 @@ class Plan:
             return pl.repeat(budget, self.pair_count, eager=True)
         listed = pl.col("y_any_ids").list.eval(pl.element().list.len()).list.min()
         target = pl.coalesce(listed, pl.col("y_ids").list.len(), 1)
-        target = pl.lit(1) if self.resolved.constraints.goal.avoid else target
+        goal = self.resolved.constraints.goal
+        is_unsaid = pl.col("choices_ids").is_not_null() | bool(goal.avoid or goal.judge)
+        target = pl.when(is_unsaid).then(1).otherwise(target)
         sizes = self.rows.select(fixed=self.fixed_tokens, target=target)
         known = sizes.unique()
         caps = [tries.cap_for(budget, fixed, target, fixed) for fixed, target in known.rows()]
@@ -126,11 +129,12 @@ class Plan:
         rows = rows.with_columns(
             x0=pl.coalesce("x0", self._decode_states(rows["x0_ids"])), y=decode(rows["y_ids"])
         )
-        spelled = (
-            ids and self.resolved.vocabulary.decode_all(ids) for ids in rows["y_any_ids"].to_list()
-        )
-        rows = rows.with_columns(y_any=pl.Series(spelled, dtype=ANY_SCHEMA["y_any"]))
-        return add_pair_ids(rows, job.seed).with_columns(setup_tokens=cost.cast(pl.Int64))
+        for name in ("y_any", "choices"):
+            lists = rows[f"{name}_ids"].to_list()
+            spelled = (ids and self.resolved.vocabulary.decode_all(ids) for ids in lists)
+            rows = rows.with_columns(pl.Series(name, spelled, PAIR_COLUMNS[name]))
+        rows = add_pair_ids(rows, job.seed, is_judged=bool(self.resolved.judge))
+        return rows.with_columns(setup_tokens=cost.cast(pl.Int64))
 
     def _decode_states(self, states: pl.Series) -> pl.Series:
         template = self.resolved.template
@@ -165,7 +169,7 @@ def plan_from_source(
     """
     job, spec = resolved.job, resolved.job.pairs
     if spec.file is not None:
-        rows, table = read_pairs_file(spec, resolved.template, records)
+        rows, table = read_pairs_file(spec, resolved.template, records, bool(resolved.judge))
         rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
         plan = _plan_from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
         return replace(plan, warnings=[*warnings.warn_of_ignored_columns(table), *plan.warnings])
@@ -196,14 +200,20 @@ def plan_of_one(
     x0: Side,
     y: Side | Sequence[Side] | None,
     weights: Sequence[float] | None = None,
+    choices: Sequence[str] | None = None,
 ) -> Plan:
     """Plan a single pair, or with no `y` a single state."""
     vocabulary = resolved.vocabulary
+    if choices is not None and not (
+        isinstance(choices, list) and all(isinstance(text, str) for text in choices)
+    ):
+        raise InputError(f"The choices should be a list of texts; got {choices!r:.60}.")
     listed: dict[str, Any] = {"y_weights": weights}
     first: Any = y
     if not isinstance(y, str | None) and len(y) and not isinstance(y[0], int | np.integer):
         first, listed["y_any" if isinstance(y[0], str) else "y_any_ids"] = y[0], list(y)
-    row: dict[str, Any] = {"row": 0, "source": None, "is_sampled": False, "messages": None}
+    row: dict[str, Any] = {"row": 0, "source": None, "is_sampled": False, "choices": choices}
+    row |= dict.fromkeys(("messages", "prefill", "cells", "choices_ids"))
     row |= alternatives(listed, vocabulary)
     sides = {
         "x0": (x0, "The state x0", resolved.template.encode_states),
@@ -214,6 +224,9 @@ def plan_of_one(
             raise InputError("With the placement 'alone' there is no state; leave x0 empty.")
         del sides["x0"]
         row |= {"x0": "", "x0_is_ids": True, "x0_ids": []}
+    if resolved.judge and not (y is not None and len(y)):
+        del sides["y"]
+        row |= {"y": "", "y_is_ids": True, "y_ids": []}
     for name, (given, what, encode) in sides.items():
         row[name], row[f"{name}_is_ids"] = (
             (given, False) if isinstance(given, str) else (None, True)
@@ -240,7 +253,7 @@ def _plan_from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal)
         check_apostrophes(rows, refusal)
     rows = tokenize_states(rows, template, refusal)
     check_text_beside_ids(rows, template, refusal)
-    rows = encode_targets(rows, template, bool(goal.within), refusal)
+    rows = encode_targets(rows, template, goal, refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
     resolved = resolved.fit_to_targets(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
@@ -16,15 +17,16 @@ from sweeper.config.job_file import load_job
 from sweeper.config.record import find_local_paths, make_job_record
 from sweeper.core.constraints import PromptConstraints
 from sweeper.core.errors import InputError
-from sweeper.core.goal import Goal
 from sweeper.core.privacy import is_local, public_path
 from sweeper.core.problem import Tokens
 from sweeper.execution.executor import ReplicaSpec
 from sweeper.model.hardware import Footprint
 from sweeper.model.in_memory import ModelDescription
+from sweeper.model.judge import Judge
 from sweeper.model.loading import EngineLoader
 from sweeper.model.pretrained import ModelFacts, load_tokenizer
 from sweeper.model.prompt_limits import make_constraints
+from sweeper.model.replies import PairReader, make_goal
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
 from sweeper.planning.ladder import make_ladder
@@ -52,6 +54,7 @@ class ResolvedJob:
     budget: Budget
     defaults: Mapping[str, Any]
     """What the keys that the job left open stand for in this run. `job` has them filled in."""
+    judge: Judge | None = None
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -71,7 +74,11 @@ class ResolvedJob:
         positions = self.facts.shape.max_positions or math.inf
         goal = self.constraints.goal
         room = (
-            positions - len(self.constraints.layout) - longest_target - goal.within - goal.then_stop
+            positions
+            - len(self.constraints.layout)
+            - longest_target
+            - goal.free_tokens
+            - goal.then_stop
         )
         max_k = max(DEFAULT_MAX_K, int(min(longest_target - 1, LONGEST_FAST_K, room)))
         return replace(
@@ -142,6 +149,8 @@ class ResolvedJob:
             "tokenizer": self.vocabulary.digest,
             "layout": self.constraints.layout,
             "stop_ids": self.constraints.goal.stop_ids,
+            "reasoning": self.constraints.goal.reasoning,
+            "whole_words": self.constraints.goal.whole_words,
             "template": self.template.record(),
             "lengths": self.ladder.lengths,
             "budget": self.budget.limit,
@@ -170,9 +179,10 @@ def resolve_job(
     template = Template(job, vocabulary, stored.to_json() if stored else None)
     constraints = make_constraints(job, template)
     stops = stored.stop_ids if stored and stored.stop_ids else _find_stop_ids(facts, template)
-    if job.goal.then_stop and not stops:
-        raise InputError(f"goal.then_stop needs an end-of-text token, and '{job.model}' has none.")
-    constraints = replace(constraints, goal=Goal(**job.goal.model_dump(), stop_ids=tuple(stops)))
+    goal = make_goal(job, template, tuple(stops), facts.shape.embedding_rows, stored)
+    judge = Judge.load(job)
+    make_reader = partial(PairReader, template, judge) if goal.needs_text else None
+    constraints = replace(constraints, goal=goal, make_reader=make_reader)
     ladder, budget = make_ladder(job, len(constraints.alphabet.ids), stored, default_tries)
     return ResolvedJob(
         job=job,
@@ -185,6 +195,7 @@ def resolve_job(
         ladder=ladder,
         budget=budget,
         defaults=defaults,
+        judge=judge,
     )
 
 
@@ -195,6 +206,8 @@ def _fill_defaults(
     # A wide margin would move a probability or a distance from the one that was asked for.
     is_narrow = job.goal.probability or job.goal.distance
     today: dict[str, Any] = {"min_margin": DEFAULT_MARGINS["float32" if is_narrow else dtype]}
+    if job.goal.judge_name:  # its scores are not logits
+        today["min_margin"] = 0.0
     if earlier is not None or not (
         job.asks_for_texts and job.strategy == "fast" and not job.ladder
     ):

@@ -22,7 +22,8 @@ from sweeper.store.reader import StoredRun
 
 log = logging.getLogger(__name__)
 
-_INPUT = ("x0_ids", "y_any_ids", "y_weights", *FRAME_COLUMNS)
+JUDGE_SOURCE = "the hash of the judge's source"
+_INPUT = ("x0_ids", "y_any_ids", "y_weights", "choices_ids", *FRAME_COLUMNS)
 
 _OTHER_TEMPLATE = "its template's fixed tokens or markers are not those that a new run has"
 
@@ -39,6 +40,7 @@ def make_identity(resolved: ResolvedJob, stored: Manifest | None) -> dict[str, A
         "bos": resolved.template.has_start_tokens,
         "tries": tries and asdict(tries),
         **make_job_identity(resolved.job),
+        **({JUDGE_SOURCE: resolved.judge.source_hash} if resolved.judge else {}),
     }
 
 
@@ -94,7 +96,8 @@ def find_changed_rows(plan: Plan, run: StoredRun) -> pl.DataFrame:
         wanted.select("row").with_row_index("now"), on="row", how="left", maintain_order="left"
     )
     is_lost = kept["now"].is_null()
-    for name in ("y_ids", *_INPUT):  # one at a time, to spare memory
+    judged = ["cells"] * bool(plan.resolved.judge)
+    for name in ("y_ids", *_INPUT, *judged):  # one at a time, to spare memory
         now = wanted[name].gather(kept["now"])
         changed = run.pairs(name)[name].ne_missing(now)
         is_lost |= changed & now.is_not_null() if name == "y_ids" else changed

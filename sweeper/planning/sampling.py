@@ -7,13 +7,14 @@ import psutil
 
 from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
-from sweeper.data.alternatives import NONE_OF_THEM
+from sweeper.data.alternatives import ANY_COLUMNS
+from sweeper.data.choices import CHOICE_COLUMNS
 from sweeper.data.corpus import sample_corpus
 from sweeper.data.pair_frame import sample_indices
 from sweeper.data.targets import uniform_targets
 from sweeper.model.hardware import GIB
 from sweeper.planning.resolved_job import ResolvedJob
-from sweeper.store.columns import IDS
+from sweeper.store.columns import IDS, make_nulls
 
 RANKED = ("top", "ranks")
 """The kinds of target that the model has to rank."""
@@ -54,12 +55,11 @@ def sample_pairs(resolved: ResolvedJob, spec: Pairs, earlier: Sequence[int]) -> 
         text = vocabulary.decode_column(rows["x0_ids"])
         text = text.set(text.str.ends_with("\ufffd"), None)
     return rows.with_columns(
-        *NONE_OF_THEM,
+        *make_nulls(*ANY_COLUMNS, *CHOICE_COLUMNS, "messages", "prefill", "cells"),
         row=pl.Series(kept),
         x0=text,
         x0_is_ids=False,
         is_sampled=True,
         y=pl.lit(spec.y, pl.String),
         y_is_ids=spec.y is None,
-        messages=NO_TEXT,
     )

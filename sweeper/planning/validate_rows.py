@@ -19,23 +19,23 @@ def check_text_beside_ids(rows: pl.DataFrame, template: Template, refusal: Refus
     """
     states = rows.filter("x0_is_ids", ~pl.col("x0_is_placed"))
     targets = rows.filter("y_is_ids")
-    listed = targets.filter(pl.col("y_any").is_not_null())
-    sizes_differ = pl.col("y_any").list.len() != pl.col("y_any_ids").list.len()
     sides = {
         "x0": states.select("row", text="x0", ids="x0_ids"),
         "y": targets.select("row", text="y", ids="y_ids"),
-        "y_any": listed.filter(~sizes_differ)
-        .select("row", text="y_any", ids="y_any_ids")
-        .explode("text", "ids"),
     }
+    uneven = {}
+    for name, having in (("y_any", targets), ("choices", rows)):
+        listed = having.select("row", text=name, ids=f"{name}_ids").drop_nulls()
+        sizes_differ = pl.col("text").list.len() != pl.col("ids").list.len()
+        sides[name] = listed.filter(~sizes_differ).explode("text", "ids")
+        uneven[name] = listed.filter(sizes_differ)["row"]
     for name, side in sides.items():
         edited = {
             row
             for chunk in side.filter(pl.col("text") != "").iter_slices(CHUNK)
             for row in _find_disagreeing_rows(chunk, template, is_reply=name != "x0")
         }
-        if name == "y_any":
-            edited.update(listed.filter(sizes_differ)["row"])
+        edited.update(uneven.get(name, ()))
         if edited:
             raise refusal(
                 min(edited),
@@ -88,7 +88,7 @@ def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
     """Refuse targets that the goal cannot be applied to."""
 
     def stops_early(ids: pl.Expr) -> pl.Expr:
-        start = ids.list.head(ids.list.len().fill_null(1) - 1)
+        start = ids.list.head(ids.list.len().fill_null(1).clip(1) - 1)
         return start.list.eval(pl.element().is_in(list(goal.stop_ids))).list.any()
 
     listed, has_odds = pl.col("y_any_ids"), pl.col("y_weights").is_not_null()
@@ -107,6 +107,27 @@ def check_targets(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
     for problem, has_it in problems.items():
         if (wrong := rows.filter(has_it)).height:
             raise refusal(wrong["row"][0], problem)
+    _check_choices(rows.filter(pl.col("choices_ids").is_not_null()), goal, refusal)
+
+
+def _check_choices(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
+    unsuited = {
+        "goal.within is for a target that is said, and choices are only compared. To let the model "
+        "write first, use goal.reasoning": goal.within,
+        "goal.then_stop is for a target that is said, and choices are only compared": goal.then_stop,
+        "a judge reads a reply, and choices are only compared. Give the column another name": goal.judge,
+    }
+    for row, choices, first, listed in rows["row", "choices_ids", "y_ids", "y_any_ids"].iter_rows():
+        targets = listed or [first]
+        problems = {
+            **unsuited,
+            "the target y is not among the choices, letter for letter": any(
+                t not in choices for t in targets
+            ),
+            "every choice is a target, so none is left to beat": all(c in targets for c in choices),
+        }
+        if problem := next((problem for problem, has_it in problems.items() if has_it), None):
+            raise refusal(row, problem)
 
 
 def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:
@@ -114,13 +135,12 @@ def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusa
     # With free tokens, a word in the thinking would otherwise count as the answer.
     if (chat := template.chat) is None or not chat.stays_in_thinking(""):
         return
-    for row, first, listed in rows["row", "y_ids", "y_any_ids"].iter_rows():
-        if any(
-            map(chat.stays_in_thinking, template.vocabulary.decode_all(listed or [first or []]))
-        ):
+    for row, first, listed, prefill in rows["row", "y_ids", "y_any_ids", "prefill"].iter_rows():
+        texts = template.vocabulary.decode_all(listed or [first or []])
+        if any(chat.stays_in_thinking(text, prefill) for text in texts):
             raise refusal(
                 row,
-                "the reply starts with a think block, in which the target could be met. Start it "
-                "with the block's end, as in '</think>\\n\\nYes', or switch thinking off in "
+                "the reply starts with a think block, in which the target could be met. Use "
+                "goal.reasoning, start the target with the block's end, or switch thinking off in "
                 "prompt.chat_options",
             )

@@ -42,7 +42,7 @@ def warn_of_odd_rows(resolved: ResolvedJob, rows: pl.DataFrame) -> list[str]:
 
 def warn_of_short_prompts(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
     longest, sizes = max(resolved.ladder.lengths), rows["y_ids"].list.len()
-    if resolved.template.is_alone and (count := int((sizes - 1 > longest).sum())):
+    if resolved.job.asks_for_texts and (count := int((sizes - 1 > longest).sum())):
         enough = min(int(sizes.to_numpy().max()) - 1, LONGEST_FAST_K)
         yield (
             f"No prompt is longer than {longest} tokens, which is too few to tell whether "
@@ -101,16 +101,19 @@ def _warn_of_ids_as_text(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[
 
 
 def _warn_of_mistokenised_targets(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[str]:
-    spec, chat = resolved.job.pairs, resolved.template.chat
+    spec, template, chat = resolved.job.pairs, resolved.template, resolved.template.chat
     # Ids are given on purpose, but a corpus's own next word may not suit the template.
     is_ground_truth = pl.col("source").is_not_null() & (spec.targets == "ground_truth")
-    rows = rows.filter(
-        ~pl.col("y_is_ids") | (is_ground_truth & (not resolved.template.ends_with_state))
-    )
-    reply_has_space = bool(chat.space_before_reply) if chat else None
+    rows = rows.filter(~pl.col("y_is_ids") | (is_ground_truth & (not template.ends_with_state)))
+    if (reasoning := resolved.constraints.goal.reasoning) and not reasoning.then:
+        return
+    then_ids = reasoning.then_ids if reasoning else ()
     faults = Counter(
         _diagnose_target(
-            resolved, resolved.constraints.frame(pair).unprompted, pair.target, reply_has_space
+            resolved,
+            resolved.constraints.frame(pair).unprompted + then_ids,
+            pair.target,
+            bool(chat.space_before_reply) if chat and template.starts_reply(pair.prefill) else None,
         )
         for pair in iter_pairs(rows.gather_every(1 + rows.height // _LOOKED_AT))
     )

@@ -19,9 +19,8 @@ _COMMONEST = 40
 MOST_ROWS = 20_000
 """How many pairs the page lists."""
 _ROW_COLUMNS = (
-    *("row", "pair_id", "state_id", "x0", "y", "y_ids", "y_any", "y_weights", "messages", "status"),
-    *("k", "prompt_ids", "base_loss", "base_rank", "contains_target", "spells_target"),
-    "proved_unreachable_k1",
+    *("row", "pair_id", "state_id", "status", "k", "prompt_ids", "base_loss", "base_rank"),
+    *("contains_target", "spells_target", "proved_unreachable_k1"),
 )
 
 
@@ -66,7 +65,7 @@ class ReportedRun:
             if room > 0:
                 first.append(chunk.head(room))
                 room -= chunk.height
-            rows.append(chunk.filter("in_curve").select(*_ROW_COLUMNS, **lengths))
+            rows.append(chunk.select(*_ROW_COLUMNS, **lengths).filter(chunk["in_curve"]))
         return pl.concat(first), pl.concat(rows)
 
     def _spell_prompts(self, results: pl.DataFrame) -> pl.DataFrame:
@@ -189,10 +188,11 @@ def compute_epsilon_by_budget(subject: ReportedRun) -> pl.DataFrame:
         return pl.DataFrame(schema=schema)
     hits, least, most = _trace_spending(subject.run)
     budgets = np.unique(np.geomspace(max(1, least), max(1, most), 60).round().astype(np.int64))
+    orders = subject.run.stored.pairs("row", "order").join(subject.rows.select("row"), on="row")
     points = []
     for k in sorted({1, 2, 4, subject.lengths[-1]} & set(subject.lengths)):
-        earliest = hits.filter(pl.col("witness_k") <= k).group_by("pair_id").agg(pl.min("spent"))
-        first = subject.rows.select("pair_id").join(earliest, on="pair_id")
+        earliest = hits.filter(pl.col("witness_k") <= k).group_by("order").agg(pl.min("spent"))
+        first = orders.join(earliest, on="order")
         reached = first["spent"].sort().search_sorted(pl.Series(budgets), side="right")
         points += [
             (int(b), k, 1 - n / subject.rows.height) for b, n in zip(budgets, reached, strict=True)
@@ -202,13 +202,13 @@ def compute_epsilon_by_budget(subject: ReportedRun) -> pl.DataFrame:
 
 def _trace_spending(run: RunResults) -> tuple[pl.DataFrame, int, int]:
     """Return each witness with what its pair had `spent` by then, and that sum's range over all attempts."""
-    totals, hits, lows = np.zeros(len(run.stored.pair_ids), np.int64), [], []
-    for part in run.stream_curve_attempts("order", "pair_id", "witness_k", "model_tokens"):
+    totals, hits, lows = run.share_bank().to_numpy(writable=True), [], []
+    for part in run.stream_curve_attempts("order", "witness_k", "model_tokens"):
         orders = part["order"].to_numpy()
         spent = pl.col("model_tokens").cum_sum().over("order") + pl.Series(totals[orders])
         traced = part.with_columns(spent=spent)
         np.add.at(totals, orders, part["model_tokens"].to_numpy())
-        hits.append(traced.drop_nulls("witness_k").select("pair_id", "witness_k", "spent"))
+        hits.append(traced.drop_nulls("witness_k").select("order", "witness_k", "spent"))
         lows.append(traced.select(pl.min("spent")))
     return pl.concat(hits), pl.concat(lows).min().item(), int(totals.max())
 

@@ -16,6 +16,8 @@ from sweeper.report.names import describe_weights
 from sweeper.results.curves import is_missed
 from sweeper.results.intervals import difference_interval
 
+_BESIDE_THE_STATE = ("y", "y_any", "y_weights", "messages", "choices", "prefill")
+_GOALS_WITH_STOPS = ("then_stop", "within", "reasoning", "judge")
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
 """Keys that need no warning of their own once the whole has one."""
@@ -64,7 +66,7 @@ def _collect_aspects(subject: ReportedRun) -> dict[str, Any]:
     if subject.is_imported:
         pairs = f"{subject.status['pairs']:,} rows with hash {manifest.identity['pairs']}"
         return shared | {"strategy": manifest.identity["strategy"], "pairs": pairs}
-    stops = any(manifest.identity.get(f"goal.{key}") for key in ("then_stop", "within"))
+    stops = any(manifest.identity.get(f"goal.{key}") for key in _GOALS_WITH_STOPS)
     versions = " and ".join(map(str, subject.status["search_versions"]))
     return {
         **shared,
@@ -114,7 +116,7 @@ def compare_pairs(first: ReportedRun, other: ReportedRun) -> Difference:
     )
     tokenizers = {subject.manifest.tokenizer for subject in (first, other)}
     if len(tokenizers - {None}) == 2:
-        both = _join_by_text(left, right)
+        both = _join_by_text(_add_texts(first, left), _add_texts(other, right))
     else:
         both = left["pair_id", "state_id", "k"].join(right["pair_id", "k"], on="pair_id")
     unpaired, points, slacks = (left.height - both.height, right.height - both.height), [], []
@@ -159,6 +161,11 @@ def _list_within_audits(subjects: Sequence[ReportedRun]) -> list[str]:
     return lines
 
 
+def _add_texts(subject: ReportedRun, rows: pl.DataFrame) -> pl.DataFrame:
+    texts = subject.run.stored.pairs("row", "x0", *_BESIDE_THE_STATE)
+    return rows.join(texts, on="row", maintain_order="left")
+
+
 def _join_by_text(left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
     """Match equal texts, then those whose states differ by one leading space. No row is used twice.
 
@@ -186,5 +193,5 @@ def _spell_pair(lead: str) -> pl.Expr:
     It is null where that breaks off inside a character, which could be any.
     """
     state = (pl.lit(lead) + pl.col("x0")).alias("x0")
-    text = pl.struct(state, "y", "y_any", "y_weights", "messages").struct.json_encode()
+    text = pl.struct(state, *_BESIDE_THE_STATE).struct.json_encode()
     return pl.when(~text.str.contains("\ufffd")).then(text)

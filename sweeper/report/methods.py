@@ -53,10 +53,8 @@ def format_methods(subject: ReportedRun) -> str:
         if manifest.model.in_memory:
             sentences.append("Below, SAVED is a folder to which save_pretrained wrote that model.")
             command += ["--model", "SAVED"]
-        if read_job(manifest).custom_searches:
-            sentences.append(
-                "Below, FOLDER holds the modules of the searches that the ladder names."
-            )
+        if read_job(manifest).custom_code:
+            sentences.append("Below, FOLDER holds the modules of the functions that the job names.")
             command += ["--set", "search_path=FOLDER"]
         sentences.append(
             f"From the directory that holds its folder, this command repeats the run: {shlex.join(command)}"

@@ -173,7 +173,8 @@ def describe_prompt(manifest: Manifest) -> str:
         else "No start token (BOS) is added."
     )
     options = f" The template is given {prompt['chat_options']}." if prompt["chat_options"] else ""
-    return f"The prompt goes {place}, {limits}. {bos}{options}"
+    begun = f" The reply has begun with {prompt['prefill']!r}." if prompt["prefill"] else ""
+    return f"The prompt goes {place}, {limits}. {bos}{options}{begun}"
 
 
 def describe_system_message(subject: ReportedRun) -> list[str]:

@@ -232,7 +232,7 @@ def show_reach(reach: Result, job: Job) -> None:
         or f"{make_visible(reach['y'])} {reach['y_ids']}"
     )
     rank = "" if reach["base_rank"] is None else f", rank {reach['base_rank']} with no prompt"
-    say(f"Target: {target}{rank}", f"Goal: {reach['goal']}.")
+    say(*[f"Target: {target}{rank}"] * bool(reach["y_ids"]), f"Goal: {reach['goal']}.")
     if reach["k"] is None:
         _show_miss(reach, job)
     elif reach["k"] == 0:
@@ -242,12 +242,19 @@ def show_reach(reach: Result, job: Job) -> None:
         if not reach["typeable"]:
             say("Give the model these ids: typing the text gives other tokens, and may not work.")
         holds = "spells" if reach["spells_target"] else "does not spell"
-        sizes = f"Margin {reach['margin']:.3f}, probability {reach['probability']:.3f}"
-        say(f"{sizes}. The prompt {holds} the target.")
+        chance = "" if reach["probability"] is None else f", probability {reach['probability']:.3f}"
+        spelling = f" The prompt {holds} the target." * bool(reach["y_ids"])
+        say(f"Margin {reach['margin']:.3f}{chance}.{spelling}")
     if reach["compression"] is not None:
         say(f"Its compression ratio is at least {reach['compression']:.2f}.")
-    if reach["said"] is not None:
-        say(f"Greedy decoding says: {make_visible(reach['said'])}")
+    written = {
+        "With no prompt, it reasons": reach["base_reasoning"],
+        "With the prompt, it reasons": reach["reasoning"] if reach["k"] else None,
+        "The likeliest choice is" if reach["choices"] else "Greedy decoding says": reach["said"],
+    }
+    for lead, text in written.items():
+        if text is not None:
+            say(f"{lead}: {make_visible(text, spaces=len(text.split()) < 4)}")
     say(f"{reach['model_tokens']:,} model tokens")
 
 
@@ -255,7 +262,11 @@ def _show_miss(reach: Result, job: Job) -> None:
     ids, matched = reach["nearest_prompt_ids"], reach["nearest_matched"]
     mark = "" if reach["nearest_typeable"] else " (ids only)"
     best = f"{make_visible(reach['nearest_prompt'])} {ids}{mark}" if ids else "no prompt"
-    got = f", and it got {matched} token(s) of the target" if matched and not job.goal.avoid else ""
+    got = (
+        f", and it got {matched} token(s) of the target"
+        if matched and not (job.goal.avoid or reach["choices"])
+        else ""
+    )
     raises = []
     if job.strategy != "paper":
         raises.append(f"--budget {4 * max(job.budget or 0, reach['model_tokens'])}")

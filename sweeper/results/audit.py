@@ -1,5 +1,6 @@
 """What a larger effort on a sample of a run's pairs says of the effort on all of them."""
 
+import hashlib
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,6 @@ from scipy.stats import hypergeom
 
 from sweeper.results.curves import CurvePoint, is_missed
 from sweeper.store.budget import BudgetSchedule
-from sweeper.store.columns import digest
 from sweeper.store.manifest import Manifest
 
 DIRECTORY = "audits"
@@ -52,8 +52,12 @@ def could_get_shorter() -> pl.Expr:
 def hash_results(manifest: Manifest, rows: pl.DataFrame) -> str:
     """Hash a run's results and budgets, to name its audits."""
     # An audit holds only for the results that it sampled from, and the budget that it multiplied.
-    results = rows["row", "pair_id", "k", "proved_unreachable_k1"].write_csv()
-    return digest(f"{manifest.budgets}{results}".encode())
+    digest = hashlib.sha256(str(manifest.budgets).encode())
+    for number, chunk in enumerate(
+        rows["row", "pair_id", "k", "proved_unreachable_k1"].iter_slices()
+    ):
+        digest.update(chunk.write_csv(include_header=not number).encode())
+    return digest.hexdigest()[:16]
 
 
 def draw_sample(
@@ -103,7 +107,7 @@ def estimate_audited_curve(
 
     `sample` is as it was drawn, with the k that was `found`.
     """
-    points = []
+    rows, points = rows["k", "proved_unreachable_k1"], []
     for k in lengths:
         is_open = is_missed(k) & (k > 0) & ~(pl.col("proved_unreachable_k1") & (k == 1))
         parts = (rows, sample, sample.filter(~is_missed(k, "found")))

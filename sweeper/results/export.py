@@ -1,15 +1,16 @@
 """Writes a table in the format that its name asks for."""
 
-import io
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.core.text import FORMULA
-from sweeper.store.columns import IDS, to_parquet
+from sweeper.store.columns import IDS
 from sweeper.store.directory import find_owning_run
 from sweeper.store.folder import Contents, Folder, LocalFolder, describe_error, open_folder
 
@@ -54,9 +55,15 @@ def write_table(table: pl.DataFrame | Iterable[pl.DataFrame], destination: str) 
 
 def _encode_chunks(chunks: Iterable[pl.DataFrame], suffix: str) -> Iterator[bytes]:
     if suffix == ".parquet":
-        # Compressed, even a large table fits in memory.
-        pl.scan_parquet(list(map(to_parquet, chunks))).sink_parquet(buffer := io.BytesIO())
-        yield buffer.getvalue()
+        with tempfile.TemporaryDirectory() as scratch:  # a large table would fill the memory
+            parts: list[str] = []
+            for chunk in chunks:
+                parts.append(os.path.join(scratch, f"{len(parts)}.parquet"))
+                chunk.write_parquet(parts[-1])
+            with tempfile.TemporaryFile() as whole:
+                pl.scan_parquet(parts, glob=False).sink_parquet(whole)
+                whole.seek(0)
+                yield from iter(partial(whole.read, 1 << 24), b"")
         return
     for number, chunk in enumerate(chunks):
         yield chunk.write_ndjson().encode() if suffix == ".jsonl" else to_csv(chunk, number == 0)

@@ -24,14 +24,19 @@ from sweeper.store.study import refuse_a_study
 
 PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
 LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
-"""They come last in a table, so that the others keep their places."""
+LAST_PAIR_COLUMNS = ("choices_ids", "choices", "prefill")
+"""These two groups come late in the export, so that the other columns keep their places."""
+INPUT_COLUMNS = (*PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *LAST_PAIR_COLUMNS)
 _OUTCOME_COLUMNS = (
     *("status", "k", "prompt_ids", "prompt", "method", "base_loss", "base_rank", "loss", "margin"),
     *("verified", "contains_target", "model_tokens", "typeable", "proved_unreachable_k1"),
     *("in_curve", "error", "input_ids", "probability", "said_ids", "said"),
     *("nearest_prompt_ids", "nearest_margin", "nearest_matched"),
 )
-_LATEST_COLUMNS = ("spells_target", "compression", "prompt_bits")
+_LATEST_COLUMNS = (
+    *("spells_target", "compression", "prompt_bits", *LAST_PAIR_COLUMNS),
+    *("reasoning_ids", "reasoning", "base_reasoning", "base_said"),
+)
 _IS_ATTEMPT = pl.col("model_tokens").is_not_null()  # other rows of the log only record a decision
 _FAILURES_SHOWN = 10
 CHUNK_ROWS = 50_000
@@ -169,7 +174,7 @@ class RunResults:
 
     def pairs(self) -> pl.DataFrame:
         """Return the input, one row a pair."""
-        return self.stored.pairs(*PAIR_COLUMNS, *LATER_PAIR_COLUMNS)
+        return self.stored.pairs(*INPUT_COLUMNS)
 
     def results(self) -> pl.DataFrame:
         """Return what `sweeper export` writes: one row a pair, in input order.
@@ -180,10 +185,7 @@ class RunResults:
 
     def stream_results(self) -> Iterator[pl.DataFrame]:
         """Yield the rows of `results` a chunk at a time."""
-        shown, columns = (
-            self._completion.shown,
-            (*PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *FRAME_COLUMNS),
-        )
+        shown, columns = self._completion.shown, (*INPUT_COLUMNS, *FRAME_COLUMNS)
         details = outcomes.read_details(self._snapshot, shown.extent.levels)
         now = pl.lit(self._completion.current.by_pair["status"]).gather(pl.col("order"))
         for start in range(0, len(shown.in_curve), CHUNK_ROWS):
@@ -225,6 +227,7 @@ class RunResults:
 
     def status(self) -> Status:
         """Return what `sweeper status --json` prints."""
+        audit = self._summarise_largest_audit()  # first, so that its rows and these never add up
         current, shown = self._completion.current, self._completion.shown
         rows = self._read_rows(current, "row", "state_id")
         used = (rows if shown is current else self._read_rows(shown, "state_id")).filter("in_curve")
@@ -249,14 +252,14 @@ class RunResults:
             "budget": self.stored.manifest.budget,
             "budgets": list(self.stored.manifest.budgets),
             "tries": self._read_tries(),
-            "goal": self._format_goal(),
+            "goal": self.stored.describe_goal(),
             "curve": list_points(curve(used, self._list_lengths(shown))),
             "untried": self._find_untried(shown, used),
             "curve_pairs": used.height,
             "curve_budgets": self.stored.manifest.budgets[: shown.extent.levels],
             "extension": so_far,
             "epsilon_1_lower_bound": used.select(pl.mean("proved_unreachable_k1")).item(),
-            "audit": self._summarise_largest_audit(),
+            "audit": audit,
             **_summarise_live(self._live),
             "ended": self._read_ending(counts),
             "engines": sorted(set(makers["engine"].drop_nulls())),
@@ -268,21 +271,30 @@ class RunResults:
 
     def compare_with_audit(self, audit: "RunResults | None") -> AuditFindings:
         """Return what an audit of this run says of it. There is none where no pair could get shorter."""
-        rows, lengths = self._read_audited_rows(), self._list_lengths(self._completion.shown)
+        rows, lengths = self.read_outcome_rows(), self._list_lengths(self._completion.shown)
         if audit is None:
             return audits.summarise_audit(
                 rows, lengths, rows.clear(), {"factor": None, "budget": None}
             )
         effort = audits.describe_effort(audit.stored.manifest, audit._read_tries())
-        return audits.summarise_audit(rows, lengths, audit._read_audited_rows(), effort)
+        return audits.summarise_audit(rows, lengths, audit.read_outcome_rows(), effort)
 
-    def _read_audited_rows(self) -> pl.DataFrame:
-        return self._read_rows(self._completion.shown, "row", "pair_id").filter("in_curve")
+    def read_outcome_rows(self) -> pl.DataFrame:
+        """Return the curve's rows with little more than their k and their cost, in far less memory."""
+        rows = self._read_rows(self._completion.shown, "row", "pair_id")
+        columns = ("row", "pair_id", "k", "proved_unreachable_k1", "model_tokens")
+        return rows.select(columns).filter(rows["in_curve"])
+
+    def share_bank(self) -> pl.Series:
+        """Return by `order` what each pair pays for the token bank."""
+        share = outcomes.share_bank(self.stored.manifest, self._completion.shown.extent.levels)
+        orders = pl.select(order=pl.int_range(len(self.stored.pair_ids)))
+        return orders.with_columns(share=share.cast(pl.Int64))["share"]
 
     def _summarise_largest_audit(self) -> AuditFindings | None:
         """Summarise the largest finished audit of these very results. One that was asked for goes first."""
         names, finished = self.stored.folder.names(audits.DIRECTORY), []
-        mark = audits.hash_results(self.stored.manifest, self._read_audited_rows()) if names else ""
+        mark = audits.hash_results(self.stored.manifest, self.read_outcome_rows()) if names else ""
         for name in (name for name in names if name.endswith(mark)):
             with suppress(InputError):  # it is only just starting
                 audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
@@ -306,11 +318,6 @@ class RunResults:
     @property
     def _was_searched(self) -> bool:
         return not self.stored.manifest.is_imported
-
-    def _format_goal(self) -> str:
-        return self.stored.manifest.goal.describe(
-            several=self.stored.pairs("y_any_ids")["y_any_ids"].count() > 0
-        )
 
     def _read_ending(self, counts: dict[str, int]) -> str | None:
         if self._live is not None:

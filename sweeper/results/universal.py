@@ -78,7 +78,7 @@ class UniversalResults:
 
     @cached_property
     def _rows(self) -> pl.DataFrame:
-        names = ("row", "order", "pair_id", "state_id", "held_out", "y_any_ids", "setup_tokens")
+        names = ("row", "order", "pair_id", "state_id", "held_out", "setup_tokens")
         return self.stored.pairs(*names)
 
     def summarise(self, sweep: RunResults | None = None) -> UniversalFindings:
@@ -104,7 +104,7 @@ class UniversalResults:
         spent = sum(task["model_tokens"] for task in self._tasks.values())
         return {
             "out": self.location,
-            "goal": manifest.goal.describe(rows["y_any_ids"].count() > 0),
+            "goal": self.stored.describe_goal(),
             "pairs": rows.height,
             "held_out_states": held_out["state_id"].n_unique(),
             "held_out_rows": held_out["row"].to_list(),

@@ -17,6 +17,7 @@ from sweeper.search.evaluator import Evaluator
 from sweeper.search.interface import Attempt, Context
 from sweeper.search.ladders import Ladder, Step, decide, uses_bank
 from sweeper.search.methods.registry import JUDGED_AT_THE_END, find_method
+from sweeper.search.screening import Screen
 from sweeper.search.verdict import try_unprompted
 
 SEARCH_VERSION = 6
@@ -47,7 +48,6 @@ class ClimbTask:
             ids = np.array(tokens, dtype=np.int64)
             return tuple(ids[problem.permits(ids)].tolist())
 
-        first = problem.target[0]
         context = Context(
             k=step.k,
             before=problem.before,
@@ -58,7 +58,7 @@ class ClimbTask:
             warm_start=step.warm_start,
             earlier=self.earlier,
             separators=permitted(constraints.separators),
-            spellings=permitted(constraints.spellings.get(first, ())),
+            spellings=permitted(constraints.spellings.get(next(iter(problem.target), -1), ())),
             goal=problem.goal,
             others=problem.others,
             has_state=bool(self.pair.state),
@@ -77,6 +77,7 @@ class ClimbTask:
             accepts=accepts if constraints.judges_text else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
             pays_for_prefix=not any(a.k and a.model_tokens for a in self.earlier),
+            screen=Screen.resume(problem, self.earlier, step.k),
         )
         if not len(context.allowed):
             raise ValueError("the bans leave no token for this pair's prompt")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from sweeper.core.goal import Goal
 from sweeper.search.interface import Attempt
 
 _NEAR = 0.2  # of the scale of the model's logits; a miss by this much gets a quarter of the effort
@@ -12,6 +13,7 @@ _FARTHEST = 100.0  # so that a large enough budget always gives a length more
 USUAL_K = 10
 _WHOLE_PASSES = 40  # replays and the like, which no cache serves
 PHRASE_TOKENS = 5
+_GUIDE = 0.3  # what a nat of a guiding target's loss counts for, as a share of a judge's scale
 
 
 def read_logit_scale(attempts: Sequence[Attempt]) -> float:
@@ -23,6 +25,14 @@ def count_phrase_tokens(attempts: Sequence[Attempt]) -> int:
     """The target's tokens if it is a whole phrase, which is searched in another way; else 0."""
     tokens = (attempts and attempts[0].target_tokens) or 0
     return tokens if tokens >= PHRASE_TOKENS else 0
+
+
+def weigh_loss(attempts: Sequence[Attempt], goal: Goal) -> float:
+    """How far the loss counts in a prompt's merit, beside a margin that shows too little progress.
+
+    A long target's margin is that of its worst token alone, and a judge's may be only -1 or 1.
+    """
+    return _GUIDE * read_logit_scale(attempts) if goal.judge else count_phrase_tokens(attempts)
 
 
 def scale_tries(target_tokens: int) -> float:

@@ -15,7 +15,9 @@ from sweeper.core.runner import join_scores
 from sweeper.core.task import Call
 from sweeper.search.bank import plan_fit
 from sweeper.search.effort import StoppingRule
+from sweeper.search.generation import Scoring, find_swaps, score_prompts
 from sweeper.search.interface import Attempt, Gradient, Neighbours, Score, Search, Suggest
+from sweeper.search.screening import Screen
 from sweeper.search.verdict import meets_goal, replay_cost, replay_prompt, summarise_replay
 
 _REPLAYS_PER_REQUEST = 4
@@ -52,6 +54,8 @@ class Evaluator:
     """End at the first witness scored, rather than judge the search's final prompt alone."""
     pays_for_prefix: bool
     """A pair pays once for the cached tokens in front of its prompt: in its first search."""
+    screen: Screen | None = None
+    """Where set, only the prompts that it picks are decoded."""
 
     def __post_init__(self) -> None:
         self._spent = self._fruitless = self._neighbours_asked = 0
@@ -61,10 +65,12 @@ class Evaluator:
         self._leads: dict[Tokens, Tokens] = {}
         """What the model said after a prompt, before it came closest to a target."""
         self._refused: set[Tokens] = set()
-        self._try_cost = self.problem.cost(self.k)
         self._replay_cost = replay_cost(self.problem, self.k)
+        decodes_all = self.problem.goal.needs_text and not self.screen
+        self._try_cost = self._replay_cost if decodes_all else self.problem.cost(self.k)
         self._price: int | None = None
-        self._far_misses: list[Ids] | None = [] if self.k == 1 else None
+        can_prove = self.k == 1 and not self.problem.goal.needs_text
+        self._far_misses: list[Ids] | None = [] if can_prove else None
 
     def run(self, search: Search) -> Generator[Call, Any, Attempt]:
         cut_short = False
@@ -120,8 +126,10 @@ class Evaluator:
                 if self._count_affordable() < 3:  # two for the gradient, and one to make use of it
                     raise _OutOfAllowance
                 (point,) = self._check_prompts([prompt])
-                there = self.problem.having_said(self._leads.get(tuple(point.tolist()), ()))
-                swaps = yield Call.swaps(there, point, _check_count(top))
+                lead = self._leads.get(
+                    tuple(point.tolist()), self.screen.lead if self.screen else ()
+                )
+                swaps = yield from find_swaps(self.problem, lead, point, _check_count(top))
                 self._charge(swaps)
                 return swaps
             case Neighbours(token, count):
@@ -178,14 +186,39 @@ class Evaluator:
             if count < 1:
                 raise _OutOfAllowance
             now, prompts = prompts[:count], prompts[count:]
-            scores: Scores = yield Call.score(self.problem, now)
-            self._charge(scores)
-            best = int(scores.margin.argmax())
-            self._record_scores(now, scores, best)
-            if self.first_hit and not scores.margin[best] < 0:
-                yield from self._replay_hits(now, scores)
-            parts.append(scores)
+            if self.screen:
+                parts.append((yield from self.screen.score(now, self._guess, self._decode)))
+            else:
+                parts.append((yield from self._score_exactly(now)))
         return join_scores(parts)
+
+    def _score_exactly(self, prompts: Ids) -> Scoring:
+        scores = yield from score_prompts(self.problem, prompts)
+        self._charge(scores)
+        best = int(scores.margin.argmax())
+        if self.problem.goal.judge:  # its verdicts often tie
+            best = int(np.lexsort((scores.loss, -scores.margin))[0])
+        self._record_scores(prompts, scores, best)
+        if self.first_hit and not scores.margin[best] < 0:
+            yield from self._replay_hits(prompts, scores)
+        return scores
+
+    def _guess(self, problem: Problem, prompts: Ids) -> Scoring:
+        scores = yield from score_prompts(problem, prompts)
+        self._charge(scores)
+        self._note_price(prompts, scores)
+        return scores
+
+    def _decode(self, prompts: Ids) -> Scoring:
+        count = len(prompts)
+        if self.allowance is not None:
+            count = (self.allowance - self._spent) // self._replay_cost - 1
+        if count < 1:
+            raise _OutOfAllowance
+        scores = yield from self._score_exactly(prompts[:count])
+        if count < len(prompts):
+            raise _OutOfAllowance
+        return scores
 
     def _charge(self, answer: Scores | TopKGradients) -> None:
         self._spent += answer.model_tokens
@@ -215,15 +248,18 @@ class Evaluator:
         return array
 
     def _record_scores(self, prompts: Ids, scores: Scores, best: int) -> None:
-        if prompts.shape[1] == self.k and scores.margin[best] > self._best["margin"]:
+        gain = float(scores.margin[best]) - self._best["margin"]
+        if not gain and self.problem.goal.judge:
+            gain = self._best["loss"] - float(scores.loss[best])
+        if prompts.shape[1] == self.k and gain > 0:
             self._best = {
                 "prompt": tuple(prompts[best].tolist()),
                 "loss": float(scores.loss[best]),
                 "margin": float(scores.margin[best]),
                 "matched": scores.matched[best] if scores.matched else None,
+                "reasoning": scores.reasoning[best] if scores.reasoning else None,
             }
-        if prompts.shape[1] == self.k:
-            self._price = self._price or scores.model_tokens // len(prompts)
+        self._note_price(prompts, scores)
         if scores.leads:
             self._leads.update(zip(map(tuple, prompts.tolist()), scores.leads, strict=True))
         if self._far_misses is not None:
@@ -233,6 +269,10 @@ class Evaluator:
                 self._far_misses.append(prompts[:, 0])
             else:
                 self._far_misses = None
+
+    def _note_price(self, prompts: Ids, scores: Scores) -> None:
+        if prompts.shape[1] == self.k:
+            self._price = self._price or scores.model_tokens // len(prompts)
 
     def _scanned_everything(self) -> bool:
         if not self._far_misses:

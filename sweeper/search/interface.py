@@ -73,8 +73,10 @@ class Attempt:
     matched: int | None = None
     """How many of a target's first tokens greedy decoding gave."""
     said: Tokens | None = None
+    reasoning: Tokens | None = None
+    """What the model wrote before its answer, under this prompt."""
     scale: float | None = None
-    """For the pass with no prompt: how far apart the model's leading logits lay."""
+    """For the pass with no prompt: how far apart the model's leading logits lay, or a judge's scores."""
     price: int | None = None
     """The model tokens that scoring one prompt took."""
     target_tokens: int | None = None
@@ -90,6 +92,7 @@ class Context:
     after: Tokens
     """The fixed tokens between the prompt and the target: by default, the state."""
     target: Tokens
+    """Under a judge it is only a guide, and may be empty."""
     allowed: Ids
     """The tokens that a prompt may hold, in ascending order."""
     rng: np.random.Generator

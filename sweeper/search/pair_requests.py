@@ -11,6 +11,7 @@ from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
 from sweeper.core.problem import Tokens
 from sweeper.core.task import Call, Work
+from sweeper.search.generation import find_swaps, score_prompts
 from sweeper.search.interface import Gradient, Neighbours, Score
 from sweeper.search.verdict import meets_goal, replay_prompt
 
@@ -44,10 +45,11 @@ class PairRequest:
         problem = constraints.problem(self.pair, prompted=self.request != Verify(()))
         match self.request:
             case Score(prompts):
-                return (yield Call.score(problem, np.array(prompts, dtype=np.int64)))
+                return (yield from score_prompts(problem, np.array(prompts, dtype=np.int64)))
             case Gradient(prompt, top):
                 point = np.array(prompt, dtype=np.int64)
-                return (yield Call.swaps(problem.having_said(()), point, top))
+                lead = problem.goal.reasoning.then_ids if problem.goal.reasoning else ()
+                return (yield from find_swaps(problem, lead, point, top))
             case Neighbours(token, count):
                 return (yield Call.neighbours(problem, token, count))
             case Verify(prompt):

@@ -41,6 +41,8 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "scale": pl.Float64,
     "price": pl.Int64,
     "target_tokens": pl.Int32,
+    "reasoning_ids": IDS,
+    "reasoning": pl.String,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,
@@ -55,6 +57,10 @@ PAIR_COLUMNS: dict[str, Any] = {
     "y_any_ids": pl.List(IDS),
     "y_any": pl.List(pl.String),
     "y_weights": pl.List(pl.Float64),
+    "choices_ids": pl.List(IDS),
+    "choices": pl.List(pl.String),
+    "prefill": pl.String,
+    "cells": pl.String,
     "before_ids": IDS,
     "after_ids": IDS,
     "unprompted_ids": IDS,
@@ -66,6 +72,11 @@ PAIR_COLUMNS: dict[str, Any] = {
 }
 DEFAULTS: dict[str, pl.Expr] = {"place": pl.col("order"), "growth": pl.lit(0)}
 """For the columns whose default is not null."""
+
+
+def make_nulls(*names: str) -> list[pl.Expr]:
+    """Make these columns of the pairs, with nothing in them."""
+    return [pl.lit(None, PAIR_COLUMNS[name]).alias(name) for name in names]
 
 
 def digest(data: bytes) -> str:
@@ -83,10 +94,12 @@ def read_columns(
     schema: Mapping[str, Any],
     names: Sequence[str],
     defaults: Mapping[str, pl.Expr] = DEFAULTS,
-    rows: slice | None = None,
+    rows: slice | pl.Expr | None = None,
 ) -> pl.DataFrame:
     """Read some columns of a Parquet file, with defaults for those that it lacks."""
-    scan = pl.scan_parquet(data) if rows is None else pl.scan_parquet(data)[rows]
+    scan = pl.scan_parquet(data)
+    if rows is not None:
+        scan = scan[rows] if isinstance(rows, slice) else scan.filter(rows)
     present = scan.collect_schema()
     return (
         scan.with_columns(

@@ -1,6 +1,7 @@
 """The manifest, which says what a run is. docs/run-folder.md describes each key."""
 
 import json
+import operator
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 from sweeper.core.constraints import Layout
 from sweeper.core.errors import InputError
-from sweeper.core.goal import Goal
+from sweeper.core.goal import Goal, Reasoning
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.folder import Folder
 
@@ -113,6 +114,9 @@ class Manifest(Record):
     tokenizer: str | None = None
     layout: Layout | None = None
     stop_ids: tuple[int, ...] | None = None
+    reasoning: Annotated[Reasoning | None, _OMITTED_IF_NONE] = None
+    whole_words: bool = Field(default=False, exclude_if=operator.not_)
+    """Whether `goal.within` counts whole words only."""
     template: TemplateRecord | None = None
     lengths: list[int]
     budget: int | None = None
@@ -176,7 +180,9 @@ class Manifest(Record):
 
     @property
     def goal(self) -> Goal:
-        return Goal(**(self.job or {}).get("goal", {}), stop_ids=self.stop_ids or ())
+        keys = {name: value for name, value in (self.job or {}).get("goal", {}).items() if value}
+        keys |= {"reasoning": self.reasoning, "whole_words": self.whole_words}
+        return Goal(**keys, stop_ids=self.stop_ids or ())
 
     @property
     def schedule(self) -> BudgetSchedule:

@@ -43,14 +43,14 @@ def read_outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame
             "order",
             "k",
             "error",
-            pl.col("model_tokens").fill_null(0) + _share_bank(snapshot.run.manifest, levels),
+            pl.col("model_tokens").fill_null(0) + share_bank(snapshot.run.manifest, levels),
             status=status,
             proved_unreachable_k1=proved.fill_null(False),
         )
     )
 
 
-def _share_bank(manifest: Manifest, levels: int | None) -> pl.Expr:
+def share_bank(manifest: Manifest, levels: int | None) -> pl.Expr:
     """Give each `order` its part of the model tokens that the token bank took."""
     if (bank := manifest.bank) is None or bank.level >= len(manifest.budgets[:levels]):
         return pl.lit(0)
@@ -78,10 +78,12 @@ def read_witnesses(snapshot: Snapshot, levels: int, columns: Sequence[str]) -> p
 def read_details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
     """Read by `order` the unprompted pass, the shortest witness, and for a miss its best try."""
     shown = ["method", "prompt_ids", "prompt", "loss", "margin", "typeable"]
-    witnesses = read_witnesses(snapshot, levels, [*shown, "probability", "said_ids", "said"])
+    written = ["said_ids", "said", "reasoning_ids", "reasoning"]
+    witnesses = read_witnesses(snapshot, levels, [*shown, "probability", *written])
+    of_base = ["order", "k", "error", "loss", "rank", "reasoning", "said"]
     base = pl.concat(
         part.filter(pl.col("k") == 0, pl.col("error").is_null())
-        for part in snapshot.frames(["order", "k", "error", "loss", "rank"], levels=levels)
+        for part in snapshot.frames(of_base, levels=levels)
     )
     missed = pl.repeat(True, len(snapshot.run.pair_ids), eager=True).scatter(
         witnesses["order"], False
@@ -91,7 +93,7 @@ def read_details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
         (part.filter(pl.col("margin").is_finite()) for part in tries), -pl.col("margin")
     )
     return [
-        base.select("order", base_loss="loss", base_rank="rank"),
+        base.select("order", pl.col("loss", "rank", "reasoning", "said").name.prefix("base_")),
         witnesses,
         nearest.select("order", pl.col(_NEAREST).name.prefix("nearest_")),
     ]

@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import polars as pl
@@ -33,13 +33,18 @@ class StoredRun:
     pairs_file: bytes
     """Empty for an exploration."""
 
-    def pairs(self, *names: str, rows: slice | None = None) -> pl.DataFrame:
+    def pairs(self, *names: str, rows: slice | pl.Expr | None = None) -> pl.DataFrame:
+        """Read some columns or all, of a slice of the rows or those that meet a condition."""
         return read_columns(self.pairs_file, PAIR_COLUMNS, names or list(PAIR_COLUMNS), rows=rows)
 
     @cached_property
     def pair_ids(self) -> pl.Series:
         """By `order`."""
         return self.pairs("order", "pair_id").unique("order").sort("order")["pair_id"].rechunk()
+
+    def describe_goal(self) -> str:
+        several, has_choices = self.pairs("y_any_ids", "choices_ids").count().row(0)
+        return replace(self.manifest.goal, has_choices=has_choices > 0).describe(several > 0)
 
     def owns(self, file: Part | TaskFile) -> bool:
         if file.run_id is not None:

@@ -109,7 +109,7 @@ def test_free_tokens_are_charged_and_a_miss_shows_its_best_try(cli, small):
             for token, reply in replies.items()
             if len(set(reply)) == 3 and (0 in reply[:2]) == stops
         )
-        outcome = reach(small, [*STATE[1:], last], said[2:], goal={"within": 2}, budget=10)
+        outcome = reach(small, [*STATE[1:], last], said[2:], goal={"within": 2}, budget=12)
         assert (outcome.k, outcome.said_ids) == ((None, None) if stops else (0, said))
         assert outcome.model_tokens >= 2 * len(STATE) + 2
     command = ["reach", "--model", small, "--x0", "the sea", "--y", " the", "--budget", 900]
@@ -140,7 +140,6 @@ def test_the_export_has_the_nearest_miss_and_reads_back_as_the_same_pairs(
 @pytest.mark.parametrize(
     ("goal", "row", "message"),
     [
-        ({"within": 2, "probability": 0.5}, {}, "'within' and 'probability' cannot be combined"),
         ({"avoid": True, "then_stop": True}, {}, "'avoid' and 'then_stop' cannot be combined"),
         ({"distance": 0.1, "avoid": True}, {}, "'distance' and 'avoid' cannot be combined"),
         ({"temperature": 0.7}, {}, "'temperature' needs 'probability' or 'distance'"),

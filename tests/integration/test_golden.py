@@ -61,7 +61,7 @@ def export_of(run):
 def assert_close(now, frozen, path):
     """Floats within another processor's rounding, and all else exactly."""
     if isinstance(frozen, dict):
-        assert list(now) == list(frozen), path
+        assert list(now)[: len(frozen)] == list(frozen), path  # new columns come last
         for key, value in frozen.items():
             assert_close(now[key], value, f"{path}.{key}")
     elif isinstance(frozen, list):

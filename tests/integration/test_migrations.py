@@ -65,7 +65,8 @@ def with_a_row_more(file):
 def test_it_exports_as_it_did(name, folders, cli):
     before = files_of(folders / name)
     assert cli("export", name, "--to", "now.jsonl").code == 0
-    assert pl.read_ndjson("now.jsonl").equals(pl.read_ndjson(f"{name}-export.jsonl"))
+    then = pl.read_ndjson(f"{name}-export.jsonl")
+    assert pl.read_ndjson("now.jsonl")[then.columns].equals(then)
     assert files_of(folders / name) == before
 
 
@@ -84,7 +85,9 @@ def test_it_resumes_with_the_settings_and_ids_that_it_had(name, by, folders, run
     assert (after.status()["pending"], after.manifest["format_version"]) == (0, 3)
     assert attempts_of(before) < attempts_of(after)
     assert after.pairs().equals(before.pairs())
-    for key in ("identity", "layout", "budgets"):
+    newer_keys = dict.fromkeys(after.manifest["identity"])
+    assert after.manifest["identity"] == newer_keys | before.manifest["identity"]
+    for key in ("layout", "budgets"):
         assert after.manifest[key] == before.manifest[key]
     identity = after.manifest["identity"]
     assert (identity["bos"], identity["prompt.typeable"]) == (name == "chat", False)

@@ -210,10 +210,13 @@ def test_states_that_differ_by_a_leading_space_are_paired_once_across_tokenizers
     def subject(tokenizer, states):
         ids = [f"{tokenizer}{n}" for n in range(len(states))]
         rows = pl.DataFrame({"x0": list(states), "k": list(states.values()), "pair_id": ids})
-        nothing = dict.fromkeys(("y_any", "y_weights", "messages"), pl.lit(None, pl.String))
+        nothing = dict.fromkeys(
+            ("y_any", "y_weights", "messages", "choices", "prefill"), pl.lit(None, pl.String)
+        )
         rows = rows.with_columns(state_id="pair_id", y=pl.lit("."), status=pl.lit(""), **nothing)
-        manifest = SimpleNamespace(tokenizer=tokenizer)
-        return SimpleNamespace(rows=rows, manifest=manifest, lengths=[1], audit=None)
+        rows, manifest = rows.with_row_index("row"), SimpleNamespace(tokenizer=tokenizer)
+        run = SimpleNamespace(stored=SimpleNamespace(pairs=lambda *names: rows.select(names)))
+        return SimpleNamespace(run=run, rows=rows, manifest=manifest, lengths=[1], audit=None)
 
     first = subject("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
     other = subject("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})

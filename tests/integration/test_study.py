@@ -108,7 +108,7 @@ def test_a_flag_cannot_undo_what_is_varied(tmp_path, vary, flags):
 
 def test_the_shipped_studies_load():
     sizes = {name: len(load_study(path, {})) for name, path in list_shipped_studies().items()}
-    assert sizes == {"paper-panel": 9, "pythia-sizes": 6}
+    assert sizes == {"paper-panel": 9, "pythia-sizes": 6, "smollm2-reasoning": 2}
 
 
 def test_words_give_every_tokenizer_the_same_text(home):

@@ -270,7 +270,7 @@ def test_the_target_follows_the_header_of_every_reply():
 @pytest.mark.parametrize("chat", [THINKS, THINKS_UNASKED], ids=["opened", "left to the model"])
 def test_a_think_block_is_refused_with_both_ways_out(chat):
     place = {"placement": "chat_user"}
-    with pytest.raises(InputError, match=r"think block.*enable_thinking=false.*goal\.within"):
+    with pytest.raises(InputError, match=r"think block.*enable_thinking=false.*goal\.reasoning"):
         ids_for("plain_markers", "Why?", "Yes", chat, prompt=place)
     tokenizer, turns = (
         tokenizer_kinds.shared("plain_markers", chat)[1],

@@ -41,6 +41,24 @@ def test_a_sweep_of_a_real_model_on_one_copy_has_witnesses_that_hold(
     models.assert_witnesses_hold(models.load(model), results)
 
 
+def test_vllm_writes_the_reasoning_of_a_run_that_has_a_token_bank(tmp_path, family):
+    model, out = models.save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
+    done = family.run(
+        *(*SWEEPER, "run", "--model", model, "--pairs", write_pairs(tmp_path / "p.jsonl", 3)),
+        *("--engine", "vllm", "--gpus", 2, "--budget", 100_000, "--out", out),
+        *("--set", "goal.reasoning.tokens=3", "--set", "max_k=2", "--set", "audit=0"),
+    )
+    assert done.returncode == 0, done.stderr
+    run, plain = open_run(out), models.load(model)
+    assert set(run.attempts()["engine"]) == {"vllm"}
+    assert "surrogate" in run.attempts()["method"]
+    assert run.results()["k"].max() > 0
+    for ids, reasoning, y in (
+        run.results().drop_nulls("k")["input_ids", "reasoning_ids", "y_ids"].rows()
+    ):
+        assert models.generates(plain, ids, reasoning + y)
+
+
 def test_workers_end_with_a_killed_replica_and_the_papers_searches_go_on(tmp_path, family):
     model, out = models.save_tiny(tmp_path / "model", "llama"), tmp_path / "run"
     ladder = "[{method: greedy, k: 1}, {method: gcg, k: 4, params: {steps: 3, batch: 64}}]"

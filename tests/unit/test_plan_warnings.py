@@ -69,16 +69,9 @@ def test_each_doubt_is_said_once(tmp_path, content, expected):
         ),
         ("p.csv", "x0,y\nSo, it\n'=1+1, is\n", "in row 2, text starts with an apostrophe"),
         ("p.csv", "x0,y\nSo,' -\n", "in row 1, text starts with an apostrophe"),
-        ("p.csv", "question,choices,answer\nWet?,\"['sea', 'sand']\",0\n", "is multiple choice"),
         ("p.csv", "question,answer_choices,answer\nWet?,a,0\nDry?,b,none\n", "is multiple choice"),
         ("p.csv", "question,opa,opb,answer\nWet?,sea,sand,1\n", "is multiple choice"),
-        ("p.csv", "question,A,B,answer\nWet?,sea,sand,A\n", "is multiple choice"),
-        ("p.jsonl", '{"question": "Wet?", "choices": ["sea", "sand"], "answer": "0"}', "multiple"),
-        (
-            "p.jsonl",
-            '{"question": "Wet?", "choices": ["sea", "sand"], "answer": 0}',
-            "text in quotes",
-        ),
+        ("p.jsonl", '{"question": "Wet?", "answer": 0}', "text in quotes"),
     ],
     ids=lambda value: value[:24],
 )

@@ -19,10 +19,12 @@ import torch
 from sweeper.core.engine import (
     EngineFailed,
     LazyResults,
+    Limit,
     OutOfMemory,
     Replay,
     Scores,
     TopKGradients,
+    Written,
 )
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Alphabet, Floats, Ids, Problem, Tokens
@@ -70,6 +72,12 @@ class TensorParallelEngine:
 
     def decode(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         return self._batch("decode", batch)
+
+    def write(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        return self._batch("write", batch)
+
+    def write_alone(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
+        return self._batch("write_alone", batch)
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._batch("swaps", batch)

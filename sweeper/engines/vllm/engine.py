@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sweeper.core.engine import USUAL_ROUNDING, EngineFailed, LazyResults, Scores
+from sweeper.core.engine import USUAL_ROUNDING, EngineFailed, LazyResults, Limit, Scores, Written
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.problem import Alphabet, Ids, Problem
 from sweeper.engines.devices import is_out_of_memory, upload
@@ -143,6 +143,26 @@ class VllmEngine(TorchEngine):
             ]
             tables.append(np.array(rows, np.float32).reshape(len(prompts), steps, 2 + len(edges)))
         return tables
+
+    def _write(
+        self, route: Route, batch: Sequence[tuple[Problem, Ids, Limit]]
+    ) -> Sequence[Written]:
+        """vLLM stops at an end of one token. It passes a longer one, which costs only time."""
+        if route not in _ROUTES:
+            return super()._write(route, batch)
+        limit = batch[0][2]
+        stops = [end[0] for end in limit.ends if len(end) == 1]
+        sequences = [
+            [*problem.before, *prompt, *problem.after]
+            for problem, prompts, _ in batch
+            for prompt in prompts.tolist()
+        ]
+        settings = [self._make_sampling(limit.tokens, stop_token_ids=stops)] * len(sequences)
+        each = (limit.cut(output.token_ids) for output in self._generate(sequences, settings))
+        return [
+            Written.charge(problem, prompts, [next(each) for _ in prompts])
+            for problem, prompts, _ in batch
+        ]
 
     def _make_sampling(self, steps: int, **listing: Any) -> Any:
         from vllm import SamplingParams

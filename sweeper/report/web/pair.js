@@ -27,14 +27,29 @@ function targetOf(row) {
     textOrIds(text, ids),
     ids.length > 1 && note(` (${ids.length}\u00a0tokens)`),
   ]);
-  return [...each.slice(1), ...(row.said === undefined ? [] : [note(" said "), visible(row.said)])];
+  const verb = row.choices ? " chose " : " said ";
+  return [...each.slice(1), ...(row.said === undefined ? [] : [note(verb), visible(row.said)])];
 }
 
-function python({ run, input_ids, wanted }) {
+function writingPart(row) {
+  const side = (title, reasoning, said) =>
+    element(
+      "div",
+      "",
+      element("h5", "", title),
+      reasoning !== undefined && element("pre", "", reasoning),
+      said !== undefined && element("p", "", note(row.choices ? "It chooses " : "It says "), visible(said)),
+    );
+  const sides = [side("With no prompt", row.base_reasoning, row.base_said)];
+  if (row.k) sides.push(side("With the prompt", row.reasoning, row.said));
+  return part(row.base_reasoning === undefined ? "Reply" : "Reasoning", element("div", "sides", ...sides));
+}
+
+function python({ run, input_ids, wanted, check = 0 }) {
   // A JSON string is also a Python one.
   const name = JSON.stringify(readersModel.trim() || "the model's name");
   const loading = run.names_model ? run.loading : run.loading.replaceAll("MODEL", () => name);
-  return `${loading}\nids = ${listed(input_ids)}\n${wanted}\n${run.check}\n`;
+  return `${loading}\nids = ${listed(input_ids)}\n${wanted}\n${run.checks[check]}\n`;
 }
 
 function part(heading, ...children) {
@@ -74,8 +89,11 @@ function openPair(row) {
   const parts = [
     part("Status", line(...statusOf(row)), row.error && element("pre", "", row.error)),
     (row.x0 || row.x0_ids?.length) && part("State", line(stateOf(row))),
-    part("Target", line(...targetOf(row)), line(note(row.targets.map(([, ids]) => listed(ids)).join(" or ")))),
+    row.prefill && part("The reply begins", line(visible(row.prefill))),
+    row.choices && part("Choices", line(...row.choices.flatMap((text) => [note(", "), visible(text)]).slice(1))),
+    row.targets.length && part("Target", line(...targetOf(row)), line(note(row.targets.map(([, ids]) => listed(ids)).join(" or ")))),
     part("Prompt", line(...promptOf(row))),
+    (row.base_reasoning ?? row.base_said) !== undefined && writingPart(row),
     row.k && row.prompt && textPart(row),
     row.k && copyable("The prompt's ids", "Copy ids", listed(row.prompt_ids)),
     row.input_ids && copyable("The ids of the whole input", "Copy input ids", listed(row.input_ids)),

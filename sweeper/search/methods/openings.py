@@ -113,7 +113,8 @@ def prepare_openings(context: Context) -> Generator[Neighbours, Any, Openings]:
         return tuple(like)
 
     cue = yield from allowed_like((context.after or context.before)[-max(2, context.k) :])
-    first, rest = context.target[0], (yield from allowed_like(context.target[1:]))
+    target = context.target or (int(context.rng.choice(context.allowed)),)
+    first, rest = target[0], (yield from allowed_like(target[1:]))
     near, spelt = (yield Neighbours(first, _STAND_INS)).tolist(), context.spellings
     itself = [first] if context.allows(first) else []
     likes = dict.fromkeys([*itself, *spelt[:1], *near[:1], *spelt[1:2], *near[1:]])

@@ -1,9 +1,8 @@
 """GCG on shortlists: few candidates a gradient, always from the most promising prompt so far."""
 
 import heapq
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from sweeper.core.engine import TopKGradients
 from sweeper.core.problem import Tokens
 from sweeper.search.effort import count_phrase_tokens, read_logit_scale
 from sweeper.search.interface import Context, Gradient, Score, Search
-from sweeper.search.methods.openings import drop_duplicates, prepare_openings
+from sweeper.search.methods.openings import prepare_openings
+from sweeper.search.methods.population import Population
 
 _TOP = 96
 _SCAN_CHUNK = 64
@@ -25,29 +25,17 @@ class _Node:
     swaps: TopKGradients | None = field(default=None, compare=False)
 
 
-@dataclass
-class _Frontier:
-    context: Context
-    pull: float
-    answers: set[int]
-    """Tokens that stand for the target. In their place, only tokens like it are tried."""
-    loss_weight: float
-    """A long target's margin is that of its worst token alone, so progress on the rest counts too."""
-    heap: list[_Node] = field(default_factory=list)
-    merits: dict[Tokens, float] = field(default_factory=dict)
+class _Frontier(Population):
+    def __init__(self, context: Context, pull: float, answers: set[int]) -> None:
+        """`answers` are tokens that stand for the target. In their place, only like ones are tried."""
+        self.context, self.pull, self.answers = context, pull, answers
+        self.heap: list[_Node] = []
+        super().__init__(context)
 
     def add(self, prompt: Tokens, margin: float, loss: float) -> None:
-        self.merits[prompt] = margin - self.loss_weight * loss if self.loss_weight else margin
+        super().add(prompt, margin, loss)
         if np.isfinite(margin):
             heapq.heappush(self.heap, _Node(-self.merits[prompt], prompt))
-
-    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, bool]:
-        """Returns whether any of them was new."""
-        if fresh := [prompt for prompt in drop_duplicates(prompts) if prompt not in self.merits]:
-            scores = yield Score(fresh)
-            for scored in zip(fresh, scores.margin.tolist(), scores.loss.tolist(), strict=True):
-                self.add(*scored)
-        return bool(fresh)
 
     def children(self, prompt: Tokens, swaps: TopKGradients, count: int) -> dict[Tokens, int]:
         """Unseen single swaps, each the best that is left at a random place, with that place."""
@@ -61,14 +49,6 @@ class _Frontier:
             if child := next((c for c in unseen if c not in children), None):
                 children[child] = place
         return children
-
-    def merged(self, prompt: Tokens, children: dict[Tokens, int]) -> Tokens:
-        """With each place's best swap that helped, as such gains often add up."""
-        tokens = list(prompt)
-        for child in sorted(children, key=self.merits.__getitem__):
-            if self.merits[child] > self.merits[prompt]:
-                tokens[children[child]] = child[children[child]]
-        return tuple(tokens)
 
 
 def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
@@ -93,10 +73,8 @@ def refine(
     openings = yield from prepare_openings(context)
     answers = {token for answer in openings.answers for token in answer}
     phrase = count_phrase_tokens(context.earlier)
-    frontier = _Frontier(context, 0 if context.goal.avoid or phrase else pull, answers, phrase)
+    frontier = _Frontier(context, 0 if context.goal.avoid or phrase else pull, answers)
     tried = [attempt for attempt in context.earlier if len(attempt.prompt) == k]
-    for attempt in {attempt.prompt: attempt for attempt in tried}.values():
-        frontier.add(attempt.prompt, attempt.margin, attempt.loss)
     yield from frontier.score([openings.fit(context.warm_start, k)])
     if echo and not phrase and not any(attempt.method == "refine" for attempt in tried):
         yield from frontier.score(openings.second())
@@ -111,7 +89,7 @@ def refine(
         children = frontier.children(node.prompt, node.swaps, batch)
         if (yield from frontier.score(list(children))):
             if merge:
-                yield from frontier.score([frontier.merged(node.prompt, children)])
+                yield from frontier.score([frontier.merge(node.prompt, children)])
             node.priority += patience * read_logit_scale(context.earlier)
             heapq.heappush(frontier.heap, node)
 

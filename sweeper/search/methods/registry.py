@@ -1,14 +1,8 @@
 """Finds a search by its name."""
 
-import importlib
-import importlib.util
-import os
-import sys
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from types import ModuleType
 
+from sweeper.core.user_code import find_function
 from sweeper.search.interface import Search
 from sweeper.search.methods.baseline import random
 from sweeper.search.methods.openings import openings, shorten
@@ -27,25 +21,5 @@ JUDGED_AT_THE_END = ("greedy", "gcg")
 
 
 def find_method(name: str, search_path: str | None = None) -> Callable[..., Search]:
-    """`module:function` is looked for in `search_path`, then as Python looks for any module."""
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    module, _, function = name.partition(":")
-    search: Callable[..., Search] = getattr(_module(module, search_path), function)
-    return search
-
-
-@cache
-def _module(name: str, search_path: str | None) -> ModuleType:
-    # The module may import others that lie beside it.
-    sys.path += [path for path in (os.getcwd(), search_path) if path and path not in sys.path]
-    importlib.invalidate_caches()
-    file = Path(search_path or "", *name.split(".")).with_suffix(".py")
-    if search_path is None or not file.is_file():
-        return importlib.import_module(name)
-    # Under a name of its own, since two jobs in one process may each have a my_search.py.
-    spec = importlib.util.spec_from_file_location(f"{name}_{abs(hash(file)):x}", file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    """Find a built-in search, or import a `module:function`."""
+    return BUILT_IN.get(name) or find_function(name, search_path)

@@ -2,41 +2,28 @@
 
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from heapq import nlargest
-from typing import Any
 
 import numpy as np
 
 from sweeper.core.problem import Ids, Tokens
 from sweeper.search.effort import count_phrase_tokens, read_logit_scale
-from sweeper.search.interface import Context, Score, Search, Suggest
-from sweeper.search.methods.openings import drop_duplicates, prepare_openings
+from sweeper.search.interface import Context, Search, Suggest
+from sweeper.search.methods.openings import prepare_openings
+from sweeper.search.methods.population import Population
 
 _PARENTS = 32
 _ROUND_SHARE = 8  # a round adds one prompt for every so many that have been scored
 _SPARE = 16  # tokens asked for beyond a round's, as some make prompts that are known
 
 
-@dataclass
-class _Population:
-    """The prompts scored so far, in their order."""
+class _Pedigree(Population):
+    """Also counts each prompt's children, which lower its rank as a parent."""
 
-    loss_weight: float
-    """A long target's margin is that of its worst token alone, so progress on the rest counts too."""
-    patience: float
-    merits: dict[Tokens, float] = field(default_factory=dict)
-    children: Counter[Tokens] = field(default_factory=Counter)
-
-    def add(self, prompt: Tokens, margin: float, loss: float) -> None:
-        self.merits[prompt] = margin - self.loss_weight * loss if self.loss_weight else margin
-
-    def score(self, prompts: list[Tokens]) -> Generator[Score, Any, None]:
-        if fresh := [prompt for prompt in drop_duplicates(prompts) if prompt not in self.merits]:
-            scores = yield Score(fresh)
-            for scored in zip(fresh, scores.margin.tolist(), scores.loss.tolist(), strict=True):
-                self.add(*scored)
+    def __init__(self, context: Context, patience: float) -> None:
+        super().__init__(context)
+        self.patience, self.children = patience, Counter[Tokens]()
 
     def swap(self, shortlists: list[Ids], places: list[int]) -> dict[Tokens, tuple[Tokens, int]]:
         """New prompts, each with its parent and the place at which it has the next listed token."""
@@ -55,15 +42,11 @@ class _Population:
                     break
         return swaps
 
-    def merge(self, swaps: dict[Tokens, tuple[Tokens, int]]) -> Tokens:
-        """The best parent with each place's best swap that helped it, as such gains often add up."""
+    def merge_best(self, swaps: dict[Tokens, tuple[Tokens, int]]) -> Tokens:
         best = max((parent for parent, _ in swaps.values()), key=self.merits.__getitem__)
-        tokens = list(best)
-        for child in sorted(swaps, key=self.merits.__getitem__):
-            parent, place = swaps[child]
-            if parent == best and self.merits[child] > self.merits[best]:
-                tokens[place] = child[place]
-        return tuple(tokens)
+        return self.merge(
+            best, {child: at for child, (parent, at) in swaps.items() if parent == best}
+        )
 
     def _rank(self, parent: Tokens) -> float:
         return self.merits[parent] - self.patience * math.log1p(self.children[parent])
@@ -77,10 +60,7 @@ def surrogate(context: Context, *, batch: int = 12, patience: float = 0.1) -> Se
     """
     k, rng = context.k, context.rng
     openings, phrase = (yield from prepare_openings(context)), count_phrase_tokens(context.earlier)
-    population = _Population(phrase, patience * read_logit_scale(context.earlier))
-    for attempt in context.earlier:
-        if len(attempt.prompt) == k:
-            population.add(attempt.prompt, attempt.margin, attempt.loss)
+    population = _Pedigree(context, patience * read_logit_scale(context.earlier))
     echoes = [] if phrase else openings.second()
     yield from population.score([openings.fit(context.warm_start, k), *echoes])
     while True:
@@ -91,7 +71,7 @@ def surrogate(context: Context, *, batch: int = 12, patience: float = 0.1) -> Se
         places = np.resize(rng.permutation(k), count).tolist()
         if swaps := population.swap(shortlists, places):
             yield from population.score(list(swaps))
-            yield from population.score([population.merge(swaps)])
+            yield from population.score([population.merge_best(swaps)])
             continue
         yield from population.score(
             list(map(tuple, rng.choice(context.allowed, (count, k)).tolist()))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from sweeper.core.engine import Limit
 from sweeper.core.goal import Goal
 from sweeper.core.problem import Alphabet, Problem
 from sweeper.engines.torch_engine import TorchEngine
@@ -92,6 +93,32 @@ def test_packed_scores_equal_one_at_a_time_scores(subject):
         assert scores.loss == pytest.approx(loss, abs=tolerance)
         assert scores.margin == pytest.approx(margin, abs=tolerance)
         assert scores.leader.tolist() == leader.tolist()
+
+
+@pytest.mark.parametrize("method", ["write", "write_alone"])
+def test_writing_is_greedy_decoding_up_to_an_end(subject, method):
+    engine, model, _ = subject
+    batch = [(replace(p, goal=Goal(judge="a:b", tokens=6)), u[:2]) for p, u in mixed_batch()]
+    inputs = [[*p.before, *prompt, *p.after] for p, u in batch for prompt in u.tolist()]
+    free = [tuple(goals.greedy(model, ids, 6)) for ids in inputs]
+    limit = Limit(6, (free[0][2:3], free[-1][1:3]))
+    answers = getattr(engine, method)([(problem, prompts, limit) for problem, prompts in batch])
+    said = [tokens for written in answers for tokens in written.said]
+    assert said == list(map(limit.cut, free))
+    assert (len(said[0]) <= 3, len(said[-1]) <= 3, max(map(len, said))) == (True, True, 6)
+    assert sum(written.model_tokens for written in answers) == sum(map(len, inputs + said))
+
+
+def test_choices_are_compared_by_their_whole_probability(subject):
+    engine, model, tolerance = subject
+    for rivals in (((8,), (9,)), ((7, 3), (9, 9, 4))):
+        problem = Problem((5,), (6,), (7,), ALPHABET, goal=Goal(has_choices=True), rivals=rivals)
+        (scores,) = engine.score([(problem, np.array([[20], [21]]))])
+        for prompt, margin in zip((20, 21), scores.margin, strict=True):
+            ours, *theirs = (
+                goals.log_probability(model, [5, prompt, 6], ids, 1) for ids in ((7,), *rivals)
+            )
+            assert margin == pytest.approx(float(ours - max(theirs)), abs=2 * tolerance)
 
 
 @pytest.mark.thorough

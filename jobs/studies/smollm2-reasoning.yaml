@@ -1,0 +1,13 @@
+# Does reasoning make a model harder to steer? The same wrong choices, at once and after 48 tokens.
+# The questions are model-written.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+pairs: {file: ../exam-questions.jsonl, targets: wrong}
+prompt:
+  placement: chat_after
+  forbid_text: true
+budget: 40000
+audit: 0
+vary:
+  goal.reasoning:
+    - null
+    - {tokens: 48, then: "\n\nAnswer:\n"}
