@@ -54,7 +54,11 @@ def check_choices(run: Run) -> None:
     for row in run.results().drop_nulls("k").iter_rows(named=True):
         ids = row["input_ids"]
         if reasoning := manifest.reasoning:
-            said = generate(ids, reasoning.tokens).sequences[0, len(ids) :].tolist()
+            said = (
+                generate(ids, reasoning.tokens or 1)
+                .sequences[0, len(ids) :][: reasoning.tokens]
+                .tolist()
+            )
             ids = ids + [token for token in said if token not in (manifest.stop_ids or ())]
             ids += tokenizer.encode(reasoning.then, add_special_tokens=False)
         letters = [token for (token,) in row["choices_ids"]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Limit, Replay, Scores, TopKGradients, Written
+from sweeper.core.engine import Limit, Replay, Scores, Surprisals, TopKGradients, Written
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
 TEN_ATTEMPTS: dict[str, Any] = {"free": 0.05, "steering": 0.9, "least_k": 10}
@@ -110,6 +110,9 @@ class StandIn:
         raise NotImplementedError("a stand-in writes no text")
 
     write_alone = write
+
+    def surprisals(self, batch: Sequence[tuple[Problem, Ids]]) -> list[Surprisals]:
+        raise NotImplementedError("a stand-in expects nothing of a prompt")
 
     def likeliest(self, batch: Sequence[tuple[Tokens, int]]) -> list[tuple[Ids, Floats]]:
         raise NotImplementedError("the stand-in has no ranking of tokens")

@@ -3,7 +3,7 @@
 import gc
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -81,9 +81,9 @@ def study(variants: "list[Variant]", lengths: flags.Lengths = None) -> None:
     finished = _run_on_ray(StudyExperiment(variants))
     views.show_study(finished.status())
     runs, sections = gather_inputs([finished.location], lengths or ())
-    for header, *rows in sections[0].tables:
-        terminal.print_table(header, rows)
-    terminal.say(*sections[0].lines)
+    for table in sections[0].tables:
+        terminal.print_table(table.cells[0], table.cells[1:])
+    terminal.say(*sections[0].lines, *sections[0].answer)
     terminal.say(f"Report: {write_report(runs, finished.location + '/report', more=sections)}")
     if failed := sum(member.error is not None for member in finished.members):
         raise RunError(
@@ -142,6 +142,34 @@ def audit(
 
 
 @app.command()
+def transfer(
+    folder: flags.Folder,
+    models: Annotated[list[str], Option("--model", help="Another model; may be repeated.")],
+    dtype: flags.Dtype = None,
+    engine: flags.Engine = None,
+    device: flags.Device = None,
+    replicas: flags.Replicas = None,
+    gpus: flags.Gpus = None,
+    address: flags.Address = None,
+    settings: flags.Settings = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Try a run's witnesses, as text, on other models."""
+    from sweeper import open_run
+    from sweeper.report import views
+
+    opened = open_run(folder)
+    from sweeper.experiments.transfer import TransferExperiment
+
+    given = {"dtype": dtype, "engine": engine, "device": device, "replicas": replicas}
+    keys = flags.collect_overrides(given | {"gpus": gpus, "address": address, "settings": settings})
+    experiments = [TransferExperiment(opened, keys | {"model": model}) for model in models]
+    for experiment in experiments:  # so that a mistyped name costs no time
+        experiment.validate_once()
+    terminal.show(_run_all_on_ray(experiments), views.show_transfers, as_json)
+
+
+@app.command()
 @flags.add_job_flags(*flags.RUN_FLAGS, make=flags.make_job_or_study)
 def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
     """Say what a job or a study will take, without loading any weights."""
@@ -166,9 +194,9 @@ def pairs(job: "Job", to: flags.To) -> None:
 
     check_destination(to, list_input_paths(find_local_paths(job)))
     from sweeper.experiments.pairs import PairsExperiment
-    from sweeper.results.run import INPUT_COLUMNS
+    from sweeper.store.columns import INPUT_COLUMNS, select_with_own
 
-    frame = _run_on_ray(PairsExperiment(job)).select(INPUT_COLUMNS)
+    frame = select_with_own(_run_on_ray(PairsExperiment(job)), INPUT_COLUMNS)
     write_table(frame, to)
     log.info("Wrote %d pairs to %s.", frame.height, to)
 
@@ -262,6 +290,9 @@ def report(
         str | None, Option(help="Whose tokenizer spells an imported run's ids.")
     ] = None,
     lengths: flags.Lengths = None,
+    by: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="A curve for each value; may be repeated.")
+    ] = None,
 ) -> None:
     """Write figures, tables and one HTML page."""
     from sweeper.report.page import gather_inputs, write_report
@@ -273,7 +304,7 @@ def report(
 
         decode = load_decoder(runs, model)
     destination = out or (f"{open_folder(folders[0])}/report" if len(folders) == 1 else "report")
-    terminal.say(write_report(runs, destination.rstrip("/"), decode, sections))
+    terminal.say(write_report(runs, destination.rstrip("/"), decode, sections, by or ()))
 
 
 @app.command("import")
@@ -293,7 +324,9 @@ def import_(
 @app.command()
 def verify(
     folder: flags.Folder,
-    model: Annotated[str | None, Option(help="The default is the run's own.")] = None,
+    model: Annotated[
+        str | None, Option(help="Where the run's model is, or that of an import.")
+    ] = None,
     dtype: flags.Dtype = None,
     device: flags.Device = None,
     gpus: flags.Gpus = None,
@@ -331,6 +364,7 @@ def reach(
     choices: Annotated[
         list[str] | None, Option("--choice", help="Repeat it for each choice, of which --y is one.")
     ] = None,
+    witnesses: Annotated[int, Option(min=1, help="How many different prompts to find.")] = 1,
     as_json: flags.Json = False,
 ) -> None:
     """Find a short prompt for one pair."""
@@ -341,7 +375,9 @@ def reach(
     with terminal.redirect_stdout():
         keys = job.model_dump(exclude_unset=True, exclude={"model"})
         target = y[0] if y and not (y[1:] or weights) else y
-        outcome = search(job.model, x0, target, y_weights=weights, choices=choices, **keys)
+        outcome = search(
+            job.model, x0, target, y_weights=weights, choices=choices, witnesses=witnesses, **keys
+        )
     terminal.show(asdict(outcome), partial(views.show_reach, job=job), as_json)
 
 
@@ -392,11 +428,15 @@ def bounds(
 
 
 def _run_on_ray(experiment: "Experiment[Result]") -> "Result":
+    return _run_all_on_ray([experiment])[0]
+
+
+def _run_all_on_ray(experiments: "Sequence[Experiment[Result]]") -> "list[Result]":
     from actors.executor import RayExecutor
     from sweeper.experiments.base import run_experiment
 
     with RayExecutor() as executor:
-        return run_experiment(experiment, executor)
+        return [run_experiment(experiment, executor) for experiment in experiments]
 
 
 def _run_here(experiment: "Experiment[Result]") -> "Result":

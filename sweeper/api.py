@@ -12,16 +12,18 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sweeper.config.job import Job
 from sweeper.config.job_file import load_job
+from sweeper.config.record import check_code_is_asked_for, read_job
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Bank
-from sweeper.data.records import IN_MEMORY_NAME, to_builtin, to_columns, to_records
+from sweeper.data.records import IN_MEMORY_NAME, is_ids, to_builtin, to_columns, to_records
 from sweeper.execution.local import LocalExecutor
 from sweeper.execution.progress import ProgressListener
 from sweeper.experiments.base import Experiment, Result, run_experiment
 from sweeper.experiments.reach import Reach, ReachExperiment
+from sweeper.experiments.score import ScoreExperiment, read_prompts, tabulate_trials
 from sweeper.model.in_memory import InMemoryModel, ModelDescription
 from sweeper.planning import warnings
-from sweeper.planning.plan import Plan, Side, plan_of_one
+from sweeper.planning.plan import Plan, Side, plan_from_table, plan_of_one
 from sweeper.planning.request import RunRequest, is_folder_name, make_request
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay
@@ -29,6 +31,7 @@ from sweeper.report.terminal import ProgressDisplay
 if TYPE_CHECKING:
     from sweeper.results.audit import AuditFindings
     from sweeper.results.findings import Exploration
+    from sweeper.results.transfer import TransferFindings
     from sweeper.results.universal import UniversalFindings
     from sweeper.run import Run
 
@@ -75,22 +78,64 @@ class Searcher:
         *,
         y_weights: Sequence[float] | None = None,
         choices: Sequence[str] | None = None,
+        witnesses: int = 1,
         **job: Any,
     ) -> Reach:
         """Find a short prompt that makes the model say `y` after `x0`, each as text or as ids.
 
         A list of texts, or of lists of ids, gives several targets, and `y_weights` their odds. With
         `choices`, `y` need only be the likeliest of those. Under a judge, it may be left out.
+        `witnesses` is how many different prompts to look for, within the one budget.
         """
         plan = self._plan_pair(x0, y, y_weights, choices, job)
         constraints, loaded = plan.resolved.constraints, self._in_memory
         key = (plan.resolved.facts, plan.resolved.dtype, loaded and loaded.describe_state())
         bank_key = (*key, constraints.layout, constraints.alphabet.ids.tobytes())
-        experiment = ReachExperiment(plan, self._bank[1] if self._bank[0] == bank_key else None)
+        experiment = ReachExperiment(
+            plan, self._bank[1] if self._bank[0] == bank_key else None, witnesses
+        )
         outcome = self._run(experiment, progress=False)
         if experiment.bank is not None:
             self._bank = bank_key, experiment.bank
         return outcome
+
+    def score(
+        self,
+        prompt: Any,
+        x0: Any = None,
+        y: Any = None,
+        *,
+        y_weights: Any = None,
+        choices: Any = None,
+        run: "Run | FolderName | None" = None,
+        **job: Any,
+    ) -> Any:
+        """Judge a prompt of your own on a pair, as text or as ids. Returns a `Trial`.
+
+        Or give a table of pairs with a column `prompt` or `prompt_ids`, and get a Polars frame back.
+        With a `run`, the goal and the placement are that run's, and not this Searcher's.
+        """
+        if run is not None:
+            stored = read_job(_reopen(run).stored.manifest)
+            keys = _flatten_sections(stored.model_dump(include={"prompt", "goal", "bos"}))
+            ours = self._override_judge(job) | _flatten_sections(job)
+            job = keys | ours
+            check_code_is_asked_for(self._load_job(job), ours)
+        # What a search may spend, and the room for its longest prompt, play no part here.
+        job = {**job, "strategy": "fast", "max_k": 1, "budget": None, "limit": None}
+        if x0 is not None:
+            plan = self._plan_pair(x0, y, y_weights, choices, job)
+            if not isinstance(given := to_builtin(prompt), str) and not is_ids(given):
+                raise InputError(
+                    f"The prompt should be text or a list of token ids; got {given!r:.60}."
+                )
+            return self._run(ScoreExperiment(plan, [given]), progress=False)[0]
+        is_file = isinstance(prompt, str | os.PathLike)
+        resolved = self._resolve_job(
+            job | {"pairs": {"file": prompt if is_file else IN_MEMORY_NAME}}
+        )
+        plan = plan_from_table(resolved, None if is_file else to_records(prompt), keeps_all=True)
+        return tabulate_trials(plan, self._run(ScoreExperiment(plan, read_prompts(plan)), False))
 
     def sweep(
         self,
@@ -130,15 +175,26 @@ class Searcher:
         the run's own; only the model and the hardware are this Searcher's.
         """
         from sweeper.experiments.audit import AuditExperiment
-        from sweeper.run import Run, open_run
 
-        if not isinstance(run, Run | str | os.PathLike):
-            raise InputError(f"An audit needs a Run or its folder, not {type(run).__name__}.")
-        # The folder may have changed since a Run was opened.
-        opened = open_run(run.location if isinstance(run, Run) else run)
         overrides = self._override_run(job)
-        experiment = AuditExperiment(opened, sample, factor, overrides, self._identify_model())
+        experiment = AuditExperiment(
+            _reopen(run), sample, factor, overrides, self._identify_model()
+        )
         return self._run(experiment, progress)
+
+    def transfer(
+        self, run: "Run | FolderName", *, progress: bool | ProgressListener = True, **job: Any
+    ) -> "TransferFindings":
+        """Try a finished run's witnesses, as text, on this Searcher's model.
+
+        Returns an item of what `sweeper transfer --json` prints, and stores it with the run.
+        """
+        from sweeper.experiments.transfer import TransferExperiment
+
+        overrides = self._override_run(job)
+        return self._run(
+            TransferExperiment(_reopen(run), overrides, self._identify_model()), progress
+        )
 
     def universal(
         self,
@@ -252,10 +308,13 @@ class Searcher:
         """Return the keys that replace a stored run's: the model, the hardware and the call's own."""
         ours = self._load_job(job)
         names = {"model", *_HARDWARE_KEYS, *ours.model_fields_set.intersection(_LOADING_KEYS)}
-        keys = ours.model_dump(include=names)
-        if ours.goal.judge_name:  # a folder cannot ask for it, and a function may have no module
-            keys |= {"goal.judge": ours.goal.judge, "search_path": ours.search_path}
-        return keys | _flatten_sections(job)
+        return ours.model_dump(include=names) | self._override_judge(job) | _flatten_sections(job)
+
+    def _override_judge(self, job: Mapping[str, Any]) -> dict[str, Any]:
+        """A folder cannot ask for its judge, and a function may have no module, so ours stands in."""
+        ours = self._load_job(job)
+        keys = {"goal.judge": ours.goal.judge, "search_path": ours.search_path}
+        return {key: value for key, value in keys.items() if value is not None}
 
     def _keeps_folder(self, out: FolderName | None) -> bool:
         return bool(out or self._keys.get("out"))
@@ -290,6 +349,15 @@ class Searcher:
         return job.model_copy(update=loaded_keys)
 
 
+def _reopen(run: "Run | FolderName") -> "Run":
+    """Open a run's folder, which may have changed since a Run was opened."""
+    from sweeper.run import Run, open_run
+
+    if not isinstance(run, Run | str | os.PathLike):
+        raise InputError(f"This needs a Run or its folder, not {type(run).__name__}.")
+    return open_run(run.location if isinstance(run, Run) else run)
+
+
 def _flatten_sections(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Turn sections into dotted keys, so that a call's `prompt={...}` keeps the Searcher's bans."""
     dotted: dict[str, Any] = {}
@@ -308,9 +376,10 @@ def reach(
     *,
     y_weights: Sequence[float] | None = None,
     choices: Sequence[str] | None = None,
+    witnesses: int = 1,
     tokenizer: Any = None,
     **job: Any,
 ) -> Reach:
     """`Searcher.reach`, for a model that is needed only once."""
     with Searcher(model, tokenizer, **job) as searcher:
-        return searcher.reach(x0, y, y_weights=y_weights, choices=choices)
+        return searcher.reach(x0, y, y_weights=y_weights, choices=choices, witnesses=witnesses)

@@ -4,10 +4,11 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 pairs: {file: ../exam-questions.jsonl, targets: wrong}
 prompt:
   placement: chat_after
+  prefill: Let's think step by step.
   forbid_text: true
+goal:
+  reasoning: {tokens: 48, then: "\n\nSo the answer is option"}
 budget: 40000
 audit: 0
 vary:
-  goal.reasoning:
-    - null
-    - {tokens: 48, then: "\n\nAnswer:\n"}
+  goal.reasoning.tokens: [0, 48]

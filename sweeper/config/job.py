@@ -52,13 +52,13 @@ class JobSection(BaseModel):
 
 class Dataset(JobSection):
     path: Name
-    """A corpus that `datasets.load_dataset` opens: a hub id or a folder."""
+    """What `datasets.load_dataset` opens: a hub id or a folder."""
     name: str | None = None
     """Its configuration."""
     split: str = "train"
     """The part of it to sample from."""
     column: str = "text"
-    """The column that holds the text."""
+    """The column that holds a corpus's text."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
 
@@ -69,7 +69,7 @@ class Pairs(JobSection):
     corpus: Name | None = None
     """A text file to sample from. With no source at all, a small built-in corpus is used."""
     dataset: Dataset | None = None
-    """A `datasets` corpus to sample from."""
+    """A `datasets` corpus to sample from. One with no column of text is a table of pairs."""
     columns: dict[Name, Name] = Field(default_factory=dict)
     """The file's own names for our columns, such as {x0: prompt, y: completion}."""
     encoding: Name | None = None
@@ -89,7 +89,17 @@ class Pairs(JobSection):
     target_lengths: Annotated[tuple[Count, ...], Field(min_length=1)] = (1,)
     """The lengths of ground-truth targets; each state gets one of each."""
     y: Name | None = None
-    """One target for every state, as text, in place of `targets`."""
+    """One target for every state, as text, in place of `targets` or of a table's column y."""
+
+    @property
+    def sampling_keys(self) -> list[str]:
+        """Those that are set, and that mean something only for a corpus."""
+        others = ("file", "corpus", "dataset", "y", *READING_KEYS)
+        return [
+            name
+            for name, field in Pairs.model_fields.items()
+            if name not in others and getattr(self, name) not in (field.default, *EXAM_TARGETS)
+        ]
 
     @model_validator(mode="before")
     @classmethod
@@ -110,20 +120,15 @@ class Pairs(JobSection):
         sources = [name for name in ("file", "corpus", "dataset") if getattr(self, name)]
         if len(sources) > 1:
             raise ValueError(f"give one source, not {' and '.join(sources)}")
-        changed = [
-            name
-            for name, field in Pairs.model_fields.items()
-            if getattr(self, name) != field.default and name not in READING_KEYS
-        ]
-        if self.targets in EXAM_TARGETS:
-            if not self.file:
-                raise ValueError(f"the targets '{self.targets}' need a pairs file with choices")
-            changed.remove("targets")
-        for name in READING_KEYS:
-            if getattr(self, name) and not (self.file or self.corpus):
-                raise ValueError(f"'{name}' needs a pairs file or a corpus file")
-        if self.file and len(changed) > 1:
-            raise ValueError(f"'{changed[1]}' is for sampling, and has no effect on a pairs file")
+        changed = self.sampling_keys
+        if self.targets in EXAM_TARGETS and not (self.file or self.dataset):
+            raise ValueError(f"the targets '{self.targets}' need a table of pairs with choices")
+        if self.encoding and not (self.file or self.corpus):
+            raise ValueError("'encoding' needs a pairs file or a corpus file")
+        if self.columns and not sources:
+            raise ValueError("'columns' needs a pairs file, a corpus file or a dataset")
+        if self.file and changed:
+            raise ValueError(f"'{changed[0]}' is for sampling, and has no effect on a pairs file")
         if self.wrapped and self.dataset:
             raise ValueError("'wrapped' is for a text file; the rows of a dataset are never joined")
         for name in ("lengths", "target_lengths"):
@@ -180,6 +185,8 @@ class Prompt(JobSection):
     """Tokens to ban, as ids or as the text of one token each."""
     allow: tuple[Whole | str, ...] | None = None
     """Keep to these tokens, given in the same way."""
+    max_surprisal: Annotated[Amount, Field(gt=0)] | None = None
+    """Search among prompts that the model finds plausible: of at most so many bits a token."""
     typeable: bool | None = None
     """Accept only prompts whose text, typed, gives the same ids. On in a chat or a template."""
 
@@ -222,8 +229,8 @@ class Prompt(JobSection):
 
 
 class ReasoningKeys(JobSection):
-    tokens: Count
-    """The most tokens that the model may write before its answer."""
+    tokens: Whole
+    """The most tokens that the model may write before its answer. With 0, only `then` is added."""
     until: Name | None = None
     """Text at which it has finished. By default, the end of a think block that the template opens."""
     then: str = ""

@@ -129,7 +129,7 @@ def _goes_with(source: str, key: str, value: Any) -> bool:
     if key in READING_KEYS:
         return source != "dataset"
     if key == "targets":
-        return (source == "file") == (value in EXAM_TARGETS)
+        return source != ("corpus" if value in EXAM_TARGETS else "file")
     return key == source or (source != "file" and key not in _SOURCES)
 
 

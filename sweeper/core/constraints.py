@@ -95,6 +95,8 @@ class PromptConstraints:
     goal: Goal = Goal()
     make_reader: Callable[[Pair], ReplyReader] | None = None
     """Set when the goal needs text."""
+    start: Tokens = ()
+    max_surprisal: float | None = None
 
     def with_bank(self, bank: Bank) -> Self:
         return replace(self, alphabet=replace(self.alphabet, bank=bank))
@@ -140,4 +142,6 @@ class PromptConstraints:
             weights=tuple(weight / sum(pair.weights) for weight in pair.weights),
             rivals=pair.rivals,
             reader=self.make_reader(pair) if self.make_reader else None,
+            start=self.start,
+            max_surprisal=self.max_surprisal if prompted else None,
         )

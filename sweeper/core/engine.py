@@ -70,6 +70,30 @@ class Scores:
         return self.margin >= 0
 
 
+def spread_scores(scores: Scores | None, kept: NDArray[np.bool_]) -> Scores:
+    """From the scores of the prompts that were `kept`, those of all. The others get the worst there are."""
+    loss = np.full(len(kept), np.inf, dtype=np.float32)
+    margin, leader = -loss, np.full(len(kept), -1)
+    if scores is None:
+        return Scores(loss, margin, leader, 0)
+    loss[kept], margin[kept], leader[kept] = scores.loss, scores.margin, scores.leader
+
+    def spread(values: Sequence[T], blank: T) -> list[T]:
+        each = iter(values)
+        return [next(each) if is_kept else blank for is_kept in kept] if values else []
+
+    matched, costs = spread(scores.matched, 0), (scores.model_tokens, scores.prefix_tokens)
+    leads, said, reasoning = (spread(v, ()) for v in (scores.leads, scores.said, scores.reasoning))
+    return Scores(loss, margin, leader, *costs, matched, leads, said, reasoning=reasoning)
+
+
+@dataclass(frozen=True)
+class Surprisals:
+    bits: Floats
+    """[prompts] The negative logarithm of each one's probability, to the base 2."""
+    model_tokens: int
+
+
 @dataclass(frozen=True)
 class Limit:
     """Where greedy decoding stops: after so many tokens, or once it has said one of the `ends`."""
@@ -221,8 +245,14 @@ class Engine(Protocol):
     def write_alone(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
         """The same, each in a call of `generate` to itself."""
 
+    def surprisals(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Surprisals]:
+        """Measure how unlikely prompts are, after their problem's `context`."""
+
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
-        """Take the gradient at a prompt [k], and keep so many permitted tokens a position."""
+        """Take the gradient at a prompt [k], and keep so many permitted tokens a position.
+
+        Under a `max_surprisal`, tokens are also favoured for being likely in their place.
+        """
 
     def replay(self, batch: Sequence[tuple[Problem, Tokens]]) -> Sequence[Replay]:
         """Replay prompts: together where that changes nothing but rounding, and otherwise alone."""

@@ -28,6 +28,8 @@ class Reasoning:
     def describe(self) -> str:
         until = f", or until it writes {self.until!r}" if self.until else ""
         then = f", and {self.then!r} is added" if self.then else ""
+        if not self.tokens:
+            return f"with no reasoning{then}"
         return f"after the model has reasoned greedily for up to {self.tokens} tokens{until}{then}"
 
 
@@ -65,7 +67,7 @@ class Goal:
     @property
     def is_plain(self) -> bool:
         """Whether it is the default goal."""
-        extras = (self.avoid, self.free_tokens, self.then_stop, self.has_choices)
+        extras = (self.avoid, self.free_tokens, self.reasoning, self.then_stop, self.has_choices)
         return self.is_greedy and not any(extras)
 
     @property

@@ -63,6 +63,10 @@ class Problem:
     """The choices that are not targets."""
     reader: ReplyReader | None = None
     """Set for a goal that needs text. An engine has no use for it."""
+    start: Tokens = ()
+    """The token after which a model begins a text, if it has one."""
+    max_surprisal: float | None = None
+    """The most bits a token that a prompt may have."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"reader": None}  # or each batch would send every rank a tokenizer
@@ -70,6 +74,15 @@ class Problem:
     @property
     def targets(self) -> tuple[Tokens, ...]:
         return (self.target, *self.others)
+
+    @property
+    def context(self) -> Tokens:
+        """What a prompt's surprisal is conditioned on."""
+        return self.before or self.start
+
+    def surprisal_cost(self, k: int) -> int:
+        """The most model tokens that holding a prompt to `max_surprisal` adds to its pass."""
+        return 0 if self.max_surprisal is None else len(self.context) + k - 1
 
     @cached_property
     def tree(self) -> Tree:
@@ -95,7 +108,7 @@ class Problem:
 
     def having_said(self, lead: Tokens) -> "Problem":
         """What is left to do once the model has said some tokens of its own."""
-        if not self.goal.free_tokens:
+        if not (self.goal.free_tokens or self.goal.reasoning):
             return self
         return replace(self, after=self.after + lead, goal=self.goal.at_once())
 

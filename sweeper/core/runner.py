@@ -3,14 +3,14 @@
 import gc
 import logging
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores, Written
+from sweeper.core.engine import Engine, EngineFailed, OutOfMemory, Scores, Surprisals, Written
 from sweeper.core.errors import Failure
 from sweeper.core.task import BY_ROW, PASSLESS, Call, Outcome, Work
 
@@ -169,7 +169,7 @@ class Runner:
                 request.parts.append(answer)
                 continue
             if request.parts:
-                join = join_written if request.call.method == "write" else join_scores
+                join = _JOINS.get(request.call.method, join_scores)
                 answer = join([*request.parts, answer])
             self._resume(request.key, request.work, answer)
 
@@ -255,6 +255,17 @@ def join_scores(parts: list[Scores]) -> Scores:
 def join_written(parts: list[Written]) -> Written:
     said = [tokens for part in parts for tokens in part.said]
     return Written(said, sum(part.model_tokens for part in parts))
+
+
+def _join_surprisals(parts: list[Surprisals]) -> Surprisals:
+    bits = np.concatenate([part.bits for part in parts])
+    return Surprisals(bits, sum(part.model_tokens for part in parts))
+
+
+_JOINS: dict[str, Callable[[list[Any]], Any]] = {
+    "write": join_written,
+    "surprisals": _join_surprisals,
+}
 
 
 def _take_rows(request: _Request, rows: int) -> tuple[Any, ...]:

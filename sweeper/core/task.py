@@ -9,9 +9,10 @@ from sweeper.core.engine import Engine, Limit
 from sweeper.core.errors import Failure
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 
-BY_ROW = ("score", "decode", "write")  # their requests can be cut up
+BY_ROW = ("score", "decode", "write", "surprisals")  # their requests can be cut up
 PASSLESS = ("neighbours", "shortlist")  # they do not run the model
 _VOCABULARY_ROW_TOKENS = 16  # a row of the vocabulary takes about the memory of so many
+_PREDICTED_TOKENS = 4  # what a token counts for where it has logits too
 _DECODED_TO_ONE = 8  # a decoded token keeps only its keys and values, so a batch has room for more
 
 
@@ -35,6 +36,11 @@ class Call(NamedTuple):
         given = len(problem.before) + prompts.shape[1] + len(problem.after)
         tokens = given + limit.tokens // _DECODED_TO_ONE
         return Call("write_alone" if alone else "write", (problem, prompts, limit), tokens)
+
+    @staticmethod
+    def surprisals(problem: Problem, prompts: Ids) -> "Call":
+        tokens = len(problem.context) + _PREDICTED_TOKENS * prompts.shape[1]
+        return Call("surprisals", (problem, prompts), tokens)
 
     @staticmethod
     def swaps(problem: Problem, prompt: Ids, top: int) -> "Call":

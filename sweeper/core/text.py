@@ -1,11 +1,23 @@
 """Showing arbitrary tokens, and long lists, as short and harmless text."""
 
 from collections.abc import Sequence
+from typing import Self
 
 FORMULA = r"('*\s*[=+\-@]|'*[\t\r])"
 """How a cell starts that a spreadsheet would run, or that an apostrophe already guards."""
 _LISTED = 8
 _NAMED = {" ": "␣", "\n": "\\n", "\t": "\\t", "\r": "\\r", "\\": "\\\\", "\ufffd": "\\ufffd"}
+
+
+class Exact(str):
+    """Text as it is shown, such as with ␣ for a space. Copying it gives the `exact` text."""
+
+    exact: str
+
+    def __new__(cls, shown: str, exact: str) -> Self:
+        text = super().__new__(cls, shown)
+        text.exact = exact
+        return text
 
 
 def make_visible(text: str, *, spaces: bool = True) -> str:
@@ -17,6 +29,11 @@ def make_visible(text: str, *, spaces: bool = True) -> str:
         or (character if character.isprintable() else character.encode("unicode_escape").decode())
         for character in text
     )
+
+
+def format_count(count: int, noun: str) -> str:
+    """A number with its noun, in the plural unless it is 1."""
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def format_list(items: Sequence[object]) -> str:

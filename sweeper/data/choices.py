@@ -75,7 +75,8 @@ def parse_choices(table: Table, targets: str, delimit: Callable[[str | None], st
     frame = frame[origins].with_columns(changed)
     if targets == "wrong":
         frame = frame.drop("y_ids", strict=False)
-    return replace(table, frame=frame, origins=origins)
+    own = table.own[origins] if table.own.width else table.own
+    return replace(table, frame=frame, own=own, origins=origins)
 
 
 def _adopt_exam_columns(table: Table) -> Table:
@@ -94,7 +95,10 @@ def _adopt_exam_columns(table: Table) -> Table:
             ]
             frame, used = frame.with_columns(choices=pl.Series(list(map(list, listed)))), letters
     ignored = [heading for heading in table.ignored if normalise_heading(heading) not in used]
-    return replace(table, frame=frame, ignored=ignored)
+    own = pl.DataFrame(
+        [column for column in table.own if normalise_heading(column.name) not in used]
+    )
+    return replace(table, frame=frame, ignored=ignored, own=own)
 
 
 def _are_options(letters: Sequence[str], frame: pl.DataFrame) -> bool:

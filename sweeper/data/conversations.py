@@ -13,6 +13,35 @@ if TYPE_CHECKING:
     from sweeper.model.template import Template
 
 CHAT_COLUMNS = ("system", "messages")
+SHAREGPT = "conversations"
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
+}
+
+
+def parse_sharegpt(table: Table) -> Table:
+    """Turn ShareGPT's `conversations` into `messages`. With no y, the last reply is the target."""
+    frame, rows = table.frame, []
+    if "messages" in frame:
+        raise InputError(f"{table.path} has both messages and {SHAREGPT}. Keep one.")
+    for number, cell in enumerate(frame[SHAREGPT].to_list()):
+        try:
+            said = [
+                (t["from"], t["value"]) if "from" in t else (t["role"], t["content"])
+                for t in parse_list(cell)
+            ]
+            turns = [{"role": _ROLES.get(role, role), "content": text} for role, text in said]
+            reply = turns[-1]["content"] + "" if turns[-1]["role"] == "assistant" else None
+            while turns[-1]["role"] == "assistant":
+                turns.pop()
+        except (LookupError, TypeError):
+            example = '[{"from": "human", "value": "Hello"}]'
+            raise table.error(number, f"{SHAREGPT} should be a list such as {example}") from None
+        rows.append((json.dumps(turns), reply))
+    parsed = pl.DataFrame(rows, {"messages": pl.String, "y": pl.String}, orient="row")
+    has_target = any(name in frame for name in ("y", "y_ids", "y_any", "y_any_ids"))
+    return replace(table, frame=frame.with_columns(parsed.drop(["y"] * has_target)))
 
 
 def parse_conversations(table: Table, template: "Template") -> Table:
@@ -23,7 +52,8 @@ def parse_conversations(table: Table, template: "Template") -> Table:
         return replace(table, frame=frame.with_columns(messages=pl.lit(None, pl.String)))
     if not template.chat:
         raise InputError(
-            f"{table.path} holds chats, in its column {present[0]}. Add --set "
+            f"{table.path} holds chats, in its column "
+            f"{SHAREGPT if SHAREGPT in frame else present[0]}. Add --set "
             "prompt.placement=chat_user, or another chat placement; or take that column out."
         )
     states, conversations = [], []

@@ -49,11 +49,11 @@ def read_delimited(text: str, header: Header) -> Rows:
         splits = {sep: next(csv.reader([line], delimiter=sep), []) for sep in separators}
         first = first or max(splits.values(), key=len)
         sep = max(splits, key=lambda sep: len(header.match(splits[sep])))
-        if len(header.match(splits[sep])) >= header.min_matches:
+        if header.is_header(splits[sep]):
             return _RowReader(header, sep, line, splits[sep]).read(lines, number + 1)
         for sep in separators:
             unpadded = next(csv.reader([line], delimiter=sep, skipinitialspace=True), [])
-            if len(header.match(unpadded)) >= header.min_matches:
+            if header.is_header(unpadded):
                 raise InputError(f"{header.path}, line {number}: {_SPACED_QUOTE.format(sep)}.")
     raise header.not_found_error(first)
 

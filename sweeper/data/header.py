@@ -4,20 +4,29 @@ import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from sweeper.core.errors import InputError, format_suggestion
+from sweeper.data.own_columns import list_own
 
 MAX_HEADER_ROW = 20  # title rows may stand above it
 LETTER_COLUMNS = tuple("abcdefghij")
 """The headings of an exam that has a column for each choice."""
+WHOLE_PAIRS = ("conversations", "requested_rewrite")
+"""Columns that each hold both a state and its target."""
 CELLS = "cells"
 """Our name for a whole row, as one JSON object under the file's own headings."""
 
 Rows = Iterator[tuple[int, Mapping[str, Any]]]
 """The number of a line in the file (0 if it has none), and that row's cells."""
+Kept = Literal["all", "unread"] | None
+"""Which of a row's cells go into its `CELLS`."""
 Positions = dict[str, int]
 """Our name for each wanted column, and its index in a row."""
+
+
+class NoHeader(InputError):
+    """No row of a table has the headings that are looked for."""
 
 
 def normalise_heading(cell: Any) -> str:
@@ -56,7 +65,7 @@ class Header:
         renamed: Mapping[str, str],
         min_matches: int,
         extra: Collection[str] = (),
-        keeps_cells: bool = False,
+        keeps_cells: Kept = None,
     ) -> None:
         """`names` maps each accepted header, in lower case, to our name for it.
 
@@ -92,12 +101,16 @@ class Header:
                 positions[name] = position
         return positions
 
+    def is_header(self, cells: Sequence[Any]) -> bool:
+        known = self.match(cells)
+        return len(known) >= self.min_matches or any(name in known for name in WHOLE_PAIRS)
+
     def register(self, cells: Sequence[Any]) -> Positions:
         """Take a row as the header: find its wanted and extra columns, and note the ignored ones."""
         positions = self.match(cells)
         self.headings |= {name: str(cells[at]).strip() for name, at in positions.items()}
         for position, cell in enumerate(cells):
-            heading = "" if cell is None else str(cell).strip()
+            heading = "" if cell is None else str(cell).lstrip("\ufeff").strip()
             if heading and (name := normalise_heading(heading)) not in self.names:
                 self.ignored[heading] = None
                 if name in self.extra:
@@ -106,10 +119,14 @@ class Header:
 
     def keep_cells(self, headings: Sequence[Any], cells: Sequence[Any]) -> dict[str, str]:
         """Return a row's `CELLS`, if they are wanted."""
-        if not self.keeps_cells:
+        if not (self.keeps_cells == "all" or (self.keeps_cells and self.ignored)):
             return {}
         names = (str(heading or "").lstrip("\ufeff").strip() for heading in headings)
         named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        if self.keeps_cells == "unread":
+            named = {
+                name: named[name] for name in list_own([n for n in named if n in self.ignored])
+            }
         return {CELLS: json.dumps(named, default=str)}
 
     def is_repeated(self, cells: Sequence[Any], header: Sequence[Any]) -> bool:
@@ -124,7 +141,7 @@ class Header:
         seen = ", ".join(str(cell)[:30] for cell in first_row[:8] if cell)
         wanted = self._columns[: self.min_matches]
         wording = " and ".join(self.renamed.get(name, name) for name in wanted)
-        return InputError(
+        return NoHeader(
             f"{self.path} has no header with the column{'s' * (self.min_matches > 1)} {wording}"
             + (f"; it starts with: {seen}. " if seen else ". ")
             + f"For other names, add --set pairs.columns.{wanted[0]}=NAME."

@@ -25,6 +25,10 @@ PROGRESS_BYTES = 1 << 30
 _CARD = "README.md"
 
 
+class NotACorpus(InputError):
+    """A data set lacks the column of text."""
+
+
 @retry_transient
 def resolve_dataset(spec: Dataset) -> str | None:
     """Find the commit that a data set's `revision` names on the hub; None for a folder or a bucket.
@@ -188,10 +192,26 @@ def stream_dataset(spec: Dataset) -> Callable[[], Iterator[pl.Series]]:
     return lines
 
 
+def read_records(spec: Dataset, limit: int) -> list[dict[str, Any]]:
+    """Read all the rows of a table, which may take `limit` bytes."""
+    commit, records, size = resolve_dataset(spec), [], 0
+    with _explain_failures(spec) as is_offline:
+        for batch in (
+            _load(spec, commit, is_offline, may_stream=True).with_format("arrow").iter(1000)
+        ):
+            if (size := size + batch.nbytes) > limit:
+                raise InputError(
+                    f"The dataset '{spec.path}' is more than the {limit:,} bytes that a table of "
+                    "pairs may have. Slice its split, as in train[:1000]."
+                )
+            records += batch.to_pylist()
+    return records
+
+
 def _read_text_column(spec: Dataset, batch: Any) -> pl.Series:
     if spec.column not in batch.column_names:
         hint = format_suggestion(spec.column, batch.column_names)
-        raise InputError(f"The dataset '{spec.path}' has no column '{spec.column}'. {hint}")
+        raise NotACorpus(f"The dataset '{spec.path}' has no column '{spec.column}'. {hint}")
     column = pl.Series(batch[spec.column])
     if column.dtype not in (pl.String, pl.Null):
         raise InputError(f"The column '{spec.column}' of '{spec.path}' does not hold text.")

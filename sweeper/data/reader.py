@@ -13,10 +13,12 @@ from sweeper.config.job import Pairs
 from sweeper.core.errors import InputError
 from sweeper.data.alternatives import ANY_COLUMNS, parse_alternatives
 from sweeper.data.choices import CHOICE_COLUMNS, EXAM_COLUMNS, parse_choices
-from sweeper.data.conversations import CHAT_COLUMNS, parse_conversations
-from sweeper.data.header import CELLS, normalise_heading
+from sweeper.data.conversations import CHAT_COLUMNS, SHAREGPT, parse_conversations, parse_sharegpt
+from sweeper.data.counterfact import REWRITE, parse_rewrites
+from sweeper.data.header import CELLS, WHOLE_PAIRS
+from sweeper.data.own_columns import is_ours
 from sweeper.data.tables import Table, read_table
-from sweeper.store.columns import IDS
+from sweeper.store.columns import IDS, OWN
 
 if TYPE_CHECKING:
     from sweeper.model.template import Template
@@ -27,8 +29,6 @@ COLUMNS = {
     **{"question": "x0", "answer": "y", "question_ids": "x0_ids", "answer_ids": "y_ids"},
 }
 _TEXT_COLUMNS = {"y": "y", "y_ids": "y_ids", "text": "y", "answer": "y", "answer_ids": "y_ids"}
-_BOOKKEEPING = ("row", "pair_id", "state_id", "source")
-"""What `sweeper pairs` and the export write beside the pairs themselves."""
 _SIDES = {"x0": "the state x0", "y": "the target y", "choices": "choices_ids"}
 _NO_STATE = pl.DataFrame({"x0_ids": pl.Series([[]], dtype=IDS), "x0": "", "x0_is_ids": True})
 _NUMBER = r"-?[0-9]{1,9}(?:\.0)?"
@@ -38,31 +38,42 @@ _THOUSANDS = r"^([0-9]{1,3}[,\s][0-9]{3}|[0-9]+,0)$"  # as in 4,339 or 4 339 or 
 
 
 def read_pairs_file(
-    spec: Pairs, template: "Template", records: Sequence[Any] | None = None, is_judged: bool = False
+    spec: Pairs,
+    template: "Template",
+    records: Sequence[Any] | None = None,
+    is_judged: bool = False,
+    keeps_all: bool = False,
 ) -> tuple[pl.DataFrame, Table]:
     """Return the rows, ready to be put in a template, and the table, which can locate a row.
 
     A target that is given as text has null ids, since they depend on the input before it. A row
-    that `is_judged` needs none, and keeps all its cells.
+    that `is_judged` needs none. It keeps all its `CELLS`, as any does with `keeps_all`.
     """
     vocabulary = template.vocabulary
     names = _TEXT_COLUMNS if template.is_alone else COLUMNS
     others = (*CHAT_COLUMNS, *ANY_COLUMNS, *CHOICE_COLUMNS, "prefill")
     table = read_table(
-        Path(str(spec.file)).expanduser(),
-        names | {name: name for name in others},
+        Path(spec.dataset.path if spec.dataset else str(spec.file)).expanduser(),
+        names | {name: name for name in (*others, *WHOLE_PAIRS)},
         spec.columns,
         spec.encoding,
-        texts_only=template.is_alone or is_judged,
+        texts_only=template.is_alone or is_judged or bool(spec.y),
         records=records,
         extra=("source", "x0_ids") if template.is_alone else ("source", *EXAM_COLUMNS),
-        keeps_cells=is_judged,
+        keeps_cells="all" if is_judged or keeps_all else "unread",
     )
-    table = _add_texts(table, "prefill", CELLS)
-    table = parse_choices(table, spec.targets, template.delimit_letter)
+    table = _parse_published_forms(_add_texts(table, "prefill", CELLS), spec, template)
     is_sampled = _find_sampled_rows(table, template)
-    ignored = [] if is_judged else _list_ignored(table, template, is_sampled.any())
-    table = parse_conversations(replace(table, ignored=ignored), template)
+    if is_sampled.any():
+        table = replace(table, own=table.own.drop("source", strict=False))
+    # A misspelt heading deserves a warning, but not one that a judge reads, or that we wrote.
+    is_expected = is_judged or is_ours(table.ignored)
+    unread = [
+        name
+        for name in table.ignored
+        if not (is_expected or (name == "source" and is_sampled.any()))
+    ]
+    table = parse_conversations(replace(table, ignored=unread), template)
     table = parse_alternatives(table, vocabulary)
     if template.is_alone:
         states = _NO_STATE.select(pl.all().gather([0] * table.frame.height))
@@ -77,7 +88,25 @@ def read_pairs_file(
     rest = table.frame.select(
         "messages", *others[len(CHAT_COLUMNS) :], CELLS, is_sampled=is_sampled
     )
-    return pl.concat([states, targets, rest], how="horizontal"), table
+    own = [column.alias(OWN + column.name) for column in table.own]
+    return pl.concat([states, targets, rest], how="horizontal").hstack(own), table
+
+
+def _parse_published_forms(table: Table, spec: Pairs, template: "Template") -> Table:
+    """Give the rows of exams, ShareGPT and CounterFact our own columns."""
+    targets = spec.targets
+    if spec.y:
+        if given := [name for name in ("y", "y_ids", *ANY_COLUMNS) if name in table.frame]:
+            raise InputError(
+                f"pairs.y gives the target, and so does the column {given[0]} of {table.path}."
+            )
+        table = replace(table, frame=table.frame.with_columns(y=pl.lit(spec.y)))
+    if SHAREGPT in table.frame:
+        table = parse_sharegpt(table)
+    if REWRITE in table.frame:
+        table = parse_rewrites(table, targets == "right", template.delimit_word(None))
+        targets = "ground_truth"
+    return parse_choices(table, targets, template.delimit_word)
 
 
 def _add_texts(table: Table, *names: str) -> Table:
@@ -97,19 +126,6 @@ def _find_sampled_rows(table: Table, template: "Template") -> pl.Series:
     if template.is_alone or frame.schema.get("source") != pl.String or "x0_ids" not in frame:
         return pl.repeat(False, frame.height, eager=True)
     return frame["source"].str.contains(r":\d+:\d+$").fill_null(False)
-
-
-def _list_ignored(table: Table, template: "Template", uses_source: bool) -> list[str]:
-    """List the columns to warn of: those that are not read, and that we did not write ourselves."""
-    expected = {"source"} if uses_source else set()
-    # A user's own `state_id` or `source` is not used, so it takes all of them to mark our file.
-    if set(table.ignored).issuperset(_BOOKKEEPING):
-        expected.update(_BOOKKEEPING)
-        if template.is_alone and (parse_ids(table, "x0_ids").list.len() == 0).all(
-            ignore_nulls=False
-        ):
-            expected.update(("x0", "x0_ids"))
-    return [heading for heading in table.ignored if normalise_heading(heading) not in expected]
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:

@@ -43,14 +43,14 @@ def to_builtin(value: Any) -> Any:
 
 def to_columns(x0: Any, y: Any) -> dict[str, Any]:
     """Put a state and a target under the column names that their types call for."""
-    if not (isinstance(x0, str) or _is_ids(x0)):
+    if not (isinstance(x0, str) or is_ids(x0)):
         raise InputError(f"The state x0 should be text or a list of token ids; got {x0!r:.60}.")
     state = {"x0" if isinstance(x0, str) else "x0_ids": x0}
-    if isinstance(y, str) or _is_ids(y):
+    if isinstance(y, str) or is_ids(y):
         return state | {"y" if isinstance(y, str) else "y_ids": y}
     if isinstance(y, list) and all(isinstance(item, str) for item in y):
         return state | {"y_any": y}
-    if isinstance(y, list) and all(map(_is_ids, y)):
+    if isinstance(y, list) and all(map(is_ids, y)):
         return state | {"y_any_ids": y}
     raise InputError(
         f"The target y should be text, a list of token ids, or a list of either; got {y!r:.60}."
@@ -63,7 +63,7 @@ def _list_values(column: nw.Series[Any]) -> list[Any]:
     return [None if is_missing else value for value, is_missing in cells]
 
 
-def _is_ids(value: Any) -> bool:
+def is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(
         type(item) is int and abs(item) < 2**31 for item in value
     )

@@ -14,7 +14,8 @@ import polars as pl
 from sweeper.core.errors import InputError, first_line
 from sweeper.core.files import kind_of, read_bytes, read_text
 from sweeper.data.delimited import read_delimited, split_lines
-from sweeper.data.header import CELLS, Header, Rows, may_be_a_number, row_error
+from sweeper.data.header import CELLS, Header, Kept, Rows, may_be_a_number, row_error
+from sweeper.data.own_columns import is_storable, list_own, parse_cells
 from sweeper.model.vocabulary import diagnose_surrogates
 
 MAX_BYTES = 1 << 30
@@ -38,6 +39,8 @@ class Table:
     """Our names for the columns that the job itself has pointed out."""
     headings: Mapping[str, str] = field(default_factory=dict)
     """The file's own for each wanted column."""
+    own: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """The user's own columns, where cells are kept."""
     origins: Sequence[int] = ()
     """Where a row of the file has become several, the file's row for each."""
 
@@ -59,7 +62,7 @@ def read_table(
     texts_only: bool = False,
     records: Sequence[Any] | None = None,
     extra: Collection[str] = (),
-    keeps_cells: bool = False,
+    keeps_cells: Kept = None,
 ) -> Table:
     """Read the columns in `names`, which maps each accepted header, in lower case, to our name.
 
@@ -67,15 +70,16 @@ def read_table(
     With `texts_only`, a table needs only the first column, and may be a bare list of texts. With
     `records`, as a JSON array would hold them, no file is read. The `extra` columns are read too,
     but do not make a row the header, and are still listed as ignored. With `keeps_cells`, the
-    frame also has `CELLS`.
+    table has the user's own columns, and with "all" its frame has `CELLS` too.
     """
     header = Header(path, names, renamed or {}, 1 if texts_only else 2, extra, keeps_cells)
     kind = kind_of(path)
     lines: list[int] = []
+    own = None
     if records is not None:
         frame = _build_frame(path, _read_records(zip(repeat(0), records), header), lines)
     elif kind in _PARQUET:
-        frame = _read_parquet(read_bytes(path, MAX_BYTES), header)
+        frame, own = _read_parquet(read_bytes(path, MAX_BYTES), header)
     elif kind in _WORKBOOK:
         from sweeper.data.workbook import read_workbook
 
@@ -93,7 +97,14 @@ def read_table(
     for ours, theirs in header.renamed.items():
         if ours not in frame.columns:
             raise InputError(f"{path} has no column '{theirs}', which pairs.columns names.")
-    return Table(path, frame, lines, list(header.ignored), list(header.renamed), header.headings)
+    if own is None:
+        own = (
+            parse_cells(frame[CELLS], list_own([*header.ignored]))
+            if CELLS in frame
+            else pl.DataFrame()
+        )
+    frame = frame if keeps_cells == "all" else frame.drop(CELLS, strict=False)
+    return Table(path, frame, lines, [*header.ignored], [*header.renamed], header.headings, own)
 
 
 def parse_list(cell: Any) -> Any:
@@ -129,20 +140,29 @@ def _build_frame(path: Path, rows: Rows, lines: list[int]) -> pl.DataFrame:
     return pl.concat(chunks, how="diagonal") if chunks else pl.DataFrame()
 
 
-def _read_parquet(data: bytes, header: Header) -> pl.DataFrame:
+def _read_parquet(data: bytes, header: Header) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the wanted columns, and the user's own with their types."""
     try:
         names = list(pl.scan_parquet(data).collect_schema())
         wanted = {names[position]: name for name, position in header.register(names).items()}
-        if len(header.match(names)) < header.min_matches:
+        if not header.is_header(names):
             raise header.not_found_error(names)
         columns = (pl.nth(names.index(name)).alias(ours) for name, ours in wanted.items())
         frame = pl.scan_parquet(data).select(columns).collect()
-        if header.keeps_cells:
+        if header.keeps_cells == "all":
             kept = (
                 header.keep_cells(names, row)[CELLS] for row in pl.read_parquet(data).iter_rows()
             )
             frame = frame.with_columns(pl.Series(CELLS, kept, pl.String))
-        return frame
+        kept_names = list_own(
+            [name for name in names if name.strip() in header.ignored and header.keeps_cells]
+        )
+        own = (
+            pl.scan_parquet(data).select(pl.nth([*map(names.index, kept_names)])).collect()
+            if kept_names
+            else pl.DataFrame()
+        )
+        return frame, pl.DataFrame([column for column in own if is_storable(column)])
     except (pl.exceptions.PolarsError, OSError) as error:
         problem = first_line(error)
         raise InputError(f"{header.path} is not a readable Parquet file: {problem}") from None

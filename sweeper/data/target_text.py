@@ -42,7 +42,7 @@ def _encode_lists(
     problems: dict[int, str] = {}
     for chunk in texts.iter_slices(CHUNK):
         by_row: dict[int, list[list[int]]] = {row: [] for row in chunk["row"]}
-        for row, ids, problem in _encode_chunk(chunk.explode("targets"), template, goal):
+        for row, ids, problem in encode_texts(chunk.explode("targets"), template, goal):
             by_row[row].append(list(ids or ()))
             if problem:
                 problems.setdefault(row, problem)
@@ -54,7 +54,7 @@ def _encode_lists(
     return rows.select("row", "y_any", ids=pl.concat(columns))
 
 
-def _encode_chunk(
+def encode_texts(
     targets: pl.DataFrame, template: Template, goal: Goal
 ) -> Iterator[tuple[int, Tokens | None, str | None]]:
     """Yield each target's row, its ids, and what is wrong with them, if anything."""

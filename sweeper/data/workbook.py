@@ -87,7 +87,7 @@ def _find_header(sheets: dict[str, Any], header: Header) -> tuple[str, int, Sequ
         title: (title, line, cells)
         for title, rows in tops.items()
         for line, cells in reversed(list(enumerate(rows, 1)))
-        if len(header.match(cells)) >= header.min_matches
+        if header.is_header(cells)
     }
     if not headers:
         first_row = next((row for rows in tops.values() for row in rows if any(row)), ())

@@ -15,6 +15,8 @@ from sweeper.engines.tensor_parallel.comm import ProcessGroup
 
 _CHUNK = 4096  # rows of the table at a time, which bounds their float32 copy
 _PULL = 0.7  # the weight of likeness to the target, against the gradient's 1
+FLUENCY = 0.3
+"""The weight of a bit of surprisal, against a standard deviation of the gradient."""
 _REMEMBERED_NEIGHBOURS = 8192  # every rung of a pair asks for the same ones
 
 
@@ -43,17 +45,23 @@ class Embeddings:
         products = self._products(gradient)
         return products if self._scale == 1 else products * self._scale
 
-    def best_swaps(self, gradient: Tensor, problems: Sequence[Problem], count: int) -> Tensor:
+    def best_swaps(
+        self, gradient: Tensor, problems: Sequence[Problem], count: int, bits: Tensor | None = None
+    ) -> Tensor:
         """Rank the permitted tokens for each row of `gradient` [problems, vocabulary].
 
         Returns [2, problems, count]: the gradient's own order, and the order when it is pulled
-        towards the target. Where an alphabet has too few tokens, a row ends in -1.
+        towards the target. Where an alphabet has too few tokens, a row ends in -1. `bits` are
+        the tokens' surprisals, which then count against them in both.
         """
         descent = -gradient.nan_to_num(0.0, 0.0, 0.0)
         targets = [problem.target[0] for problem in problems]
         distinct, rows = np.unique(targets, return_inverse=True)
         likeness = _standardised(self._likeness(distinct))[upload(rows, descent.device)]
         pulled = _standardised(descent).add_(likeness, alpha=_PULL)
+        if bits is not None:
+            prior = -FLUENCY * bits[:, : descent.shape[1]].to(descent.device).nan_to_num(1e3, 1e3)
+            descent, pulled = _standardised(descent) + prior, pulled + prior
         barred = self._barred([(problem.alphabet, problem.banned) for problem in problems])
         return torch.stack([_top(descent, barred, count), _top(pulled, barred, count)])
 

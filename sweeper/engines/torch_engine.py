@@ -4,7 +4,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -18,6 +18,7 @@ from sweeper.core.engine import (
     OutOfMemory,
     Replay,
     Scores,
+    Surprisals,
     TopKGradients,
     Written,
     estimate_rounding,
@@ -37,6 +38,7 @@ from sweeper.engines.regression import Surrogate
 from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
 from sweeper.engines.routes import Route, Router, make_pass_key
 from sweeper.engines.sdpa import without_broadcast_heads, without_cudnn
+from sweeper.engines.surprisal import measure_surprisals, predict_bits
 from sweeper.engines.tensor_parallel.comm import ProcessGroup
 
 BATCH_TOKENS = {"cpu": 768, "cuda": 8192}
@@ -161,6 +163,11 @@ class TorchEngine:
 
     @guard_pass
     @without_cudnn()
+    def surprisals(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Surprisals]:
+        return self._in_passes(partial(measure_surprisals, self._router), self._route, batch)
+
+    @guard_pass
+    @without_cudnn()
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._in_passes(self._swaps, self._route, batch)
 
@@ -280,7 +287,8 @@ class TorchEngine:
             k = prompts.shape[-1] if isinstance(prompts, np.ndarray) else len(prompts)
             route, steps = choose_route(problem, k), problem.goal.within and count_steps(problem)
             # The order of swaps that tie depends on how many are asked for.
-            alike = (problem.goal, steps, *top, share or make_pass_key(route, problem, k, index))
+            key = share or make_pass_key(route, problem, k, index)
+            alike = (problem.goal, problem.max_surprisal, steps, *top, key)
             passes[route, alike].append(index)
         answers = []
         for (route, _), members in passes.items():
@@ -343,15 +351,19 @@ class TorchEngine:
         gradient, model_pass = self._gradients(
             route, [(problem, prompt) for problem, prompt, _ in batch]
         )
-        ranked = download(self._embeddings.best_swaps(gradient, problems, top))
-        costs = model_pass.model_tokens
+        costs, bits = [2 * cost for cost in model_pass.model_tokens], None
+        if problems[0].max_surprisal is not None:
+            requests = [(problem, prompt[None]) for problem, prompt, _ in batch]
+            bits, more = predict_bits(self._router, route, requests)
+            costs = np.add(costs, more).tolist()
+        ranked = download(self._embeddings.best_swaps(gradient, problems, top, bits))
 
         def answers() -> Iterator[TopKGradients]:
             parts = np.split(ranked(), np.cumsum([len(item[1]) for item in batch])[:-1], axis=1)
             for (problem, _, _), part, cost in zip(batch, parts, costs, strict=True):
                 # A search keeps its answers, and a view would keep the whole batch's.
                 tokens, near_target = part[:, :, : (part[0, 0] >= 0).sum()].copy()
-                yield TopKGradients(tokens, near_target, 2 * cost, route.count_cached(problem))
+                yield TopKGradients(tokens, near_target, cost, route.count_cached(problem))
 
         return LazyResults(answers)
 

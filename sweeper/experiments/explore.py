@@ -167,6 +167,8 @@ def _check_job(job: Job, max_k: int) -> None:
         raise InputError("An exploration has no target to forbid. Use prompt.forbid to ban tokens.")
     if job.prompt.is_alone:
         raise InputError("An exploration starts from a state, and the placement 'alone' has none.")
+    if job.prompt.max_surprisal:
+        raise InputError("An exploration tries every token, and takes no prompt.max_surprisal.")
     if job.goal != Job().goal:
         raise InputError("An exploration lists what greedy decoding gives, and takes no goal.")
 

@@ -1,10 +1,12 @@
 """The search for one pair, which stores nothing."""
 
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from sweeper.config.job import DEFAULT_BUDGET
 from sweeper.core.constraints import Pair, PromptConstraints
+from sweeper.core.errors import InputError
 from sweeper.core.problem import Bank
 from sweeper.core.spelling import spells
 from sweeper.core.task import Task
@@ -16,9 +18,26 @@ from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.bank import count_bank_tokens
 from sweeper.search.climb import ClimbTask
+from sweeper.search.explanation import ExplainTask, Explanation
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, decide, shortest_witness
 from sweeper.search.methods.registry import BANKED
+
+_SHARES = 16
+_LONGER_AFTER = 2  # searches in vain for another witness, after which it may be a token longer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Witness:
+    """One of the prompts that reach a pair. The fields mean what the export's columns do."""
+
+    k: int
+    prompt: str
+    prompt_ids: list[int]
+    typeable: bool
+    margin: float
+    prompt_surprisal: float | None
+    margin_drops: list[float | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +80,11 @@ class Reach:
     reasoning: str | None = None
     base_reasoning: str | None = None
     base_said: str | None = None
+    prompt_surprisal: float | None = None
+    margin_drops: list[float | None] | None = None
+    analysis_tokens: int = 0
+    witnesses: list[Witness] = field(default_factory=list)
+    """The different prompts that were found, of which the first is the one above."""
 
 
 class ReachExperiment(Experiment[Reach]):
@@ -68,31 +92,50 @@ class ReachExperiment(Experiment[Reach]):
 
     kind = "reach"
 
-    def __init__(self, plan: Plan, bank: Bank | None = None) -> None:
-        """`plan` has a single pair. `bank` is one that an earlier search has learnt for its job."""
+    def __init__(self, plan: Plan, bank: Bank | None = None, wanted: int = 1) -> None:
+        """`plan` has a single pair, for which so many witnesses are `wanted`.
+
+        `bank` is one that an earlier search has learnt for its job.
+        """
+        self._wanted = wanted
+        self._witnesses: list[Attempt] = []
+        self._explanations: list[Explanation] = []
         self._plan, self._resolved = plan, plan.resolved
         self.bank, self._bank_tokens = bank, 0
         self._attempts: list[Attempt] = []
 
     def validate(self) -> None:
+        if not isinstance(self._wanted, int) or self._wanted < 1:
+            raise InputError(f"witnesses is a number of prompts, 1 or more; got {self._wanted!r}.")
         self._pair, self._row = self._plan.first_pair, self._plan.pairs({}).row(0, named=True)
         self.replica_spec = self._resolved.make_replica_spec(self._plan.longest_pair)
 
     def stages(self) -> Iterator[Stage]:
         constraints = self._resolved.constraints
-        yield self._make_stage(constraints)
+        yield _make_stage(constraints, self._climb(has_bank=False))
         if self._find_step():  # only now, as many pairs are done before they need the bank
             if self.bank is None:
                 yield (learning := BankStage(constraints))
                 self.bank = learning.value
             # Also if it was at hand, so that a pair's cost does not depend on earlier calls.
             self._bank_tokens = count_bank_tokens(len(constraints.alphabet.ids))
-            yield self._make_stage(constraints.with_bank(self.bank))
+            yield _make_stage(constraints.with_bank(self.bank), self._climb(has_bank=True))
+        if (witness := shortest_witness(self._attempts)) and witness.prompt:
+            self._witnesses.append(witness)
+            yield _make_stage(constraints, self._gather_witnesses())
 
     def result(self) -> Reach:
         resolved, pair, attempts = self._resolved, self._pair, self._attempts
-        if witness := shortest_witness(attempts):
+        witnesses = list(map(self._describe, self._witnesses, self._explanations))
+        outcome: dict[str, Any]
+        if witness := next(iter(self._witnesses), shortest_witness(attempts)):
             outcome = _describe_witness(resolved, pair, witness)
+            outcome |= {
+                "prompt_surprisal": witnesses[0].prompt_surprisal if witnesses else 0.0,
+                "margin_drops": witnesses[0].margin_drops if witnesses else [],
+                "analysis_tokens": sum(each.analysis_tokens for each in self._explanations),
+                "witnesses": witnesses,
+            }
         else:
             outcome = _describe_miss(resolved, pair, attempts)
         unprompted = spell_writing(resolved.template, pair, attempts[0])
@@ -110,12 +153,48 @@ class ReachExperiment(Experiment[Reach]):
             **outcome,
         )
 
-    def _make_stage(self, constraints: PromptConstraints) -> Stage:
-        stage = RoundsStage(
-            constraints, "pairs", self._climb(constraints.alphabet.bank is not None)
+    def _gather_witnesses(self) -> Generator[list[Task], list[Any], None]:
+        """Spend what is left of the budget on more witnesses, each from a fresh start. Then explain all."""
+        resolved, pair, attempts, witnesses = (
+            self._resolved,
+            self._pair,
+            self._attempts,
+            self._witnesses,
         )
-        stage.max_tries = 1  # its user is watching, perhaps in a debugger
-        return stage
+        key, fixed = self._row["pair_id"], resolved.constraints.fixed_tokens(pair)
+        budget, tries = resolved.budget.limit or DEFAULT_BUDGET, resolved.ladder.tries
+        left = tries.cap(budget, attempts, fixed) if tries else budget
+        left -= sum(attempt.model_tokens for attempt in attempts) * bool(resolved.budget.limit)
+        k, longest, misses = len(witnesses[0].prompt), max(resolved.ladder.lengths), 0
+        while len(witnesses) < self._wanted and left > 0:
+            # While a longer prompt could still do, most of the budget is kept for that.
+            allowance = left // (self._wanted - len(witnesses)) // (1 if k >= longest else _SHARES)
+            step = Step("refine", k, k, allowance)
+            known, seed = frozenset(w.prompt for w in witnesses), resolved.job.seed + len(attempts)
+            (attempt,) = yield [ClimbTask(key, pair, step, tuple(attempts[:1]), seed, known)]
+            attempts.append(attempt)
+            left -= attempt.model_tokens
+            witnesses += [attempt] * attempt.reached
+            if not attempt.model_tokens and k >= longest:
+                break
+            misses = 0 if attempt.reached else misses + 1
+            k = min(longest, k + (misses > 0 and not misses % _LONGER_AFTER))
+        base = attempts[0].margin
+        self._explanations = yield [
+            ExplainTask(str(n), pair, w, base) for n, w in enumerate(witnesses)
+        ]
+
+    def _describe(self, witness: Attempt, explanation: Explanation) -> Witness:
+        text, typeable = self._resolved.template.spelled(self._pair, witness.prompt)
+        return Witness(
+            k=len(witness.prompt),
+            prompt=text,
+            prompt_ids=list(witness.prompt),
+            typeable=typeable,
+            margin=witness.margin,
+            prompt_surprisal=explanation.prompt_surprisal,
+            margin_drops=explanation.margin_drops,
+        )
 
     def _climb(self, has_bank: bool) -> Generator[list[Task], list[Attempt], None]:
         attempts, seed = self._attempts, self._resolved.job.seed
@@ -127,6 +206,14 @@ class ReachExperiment(Experiment[Reach]):
         resolved = self._resolved
         fixed = resolved.constraints.fixed_tokens(self._pair)
         return decide(resolved.ladder, self._attempts, fixed, resolved.budget.limit).step
+
+
+def _make_stage(
+    constraints: PromptConstraints, rounds: Generator[list[Task], list[Any], None]
+) -> Stage:
+    stage = RoundsStage(constraints, "pairs", rounds)
+    stage.max_tries = 1  # its user is watching, perhaps in a debugger
+    return stage
 
 
 def _describe_witness(resolved: ResolvedJob, pair: Pair, witness: Attempt) -> dict[str, Any]:

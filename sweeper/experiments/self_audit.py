@@ -93,9 +93,9 @@ class SelfAuditExperiment(AuditExperiment):
         numbers = {"seed": resolved.job.seed + 1, "max_k": min(max_k, LONGEST_FAST_K)}
         job = resolved.job.model_copy(update=search | numbers)
         price = 0 if alphabet.bank is not None else count_bank_tokens(len(alphabet.ids))
-        has_bank = price <= allowance // 2
         ladder = make_ladder(job, len(alphabet.ids), None)[0]
         assert isinstance(ladder, FastLadder)
+        has_bank = price <= allowance // 2 and ladder.bank_budget is not None
         ladder = replace(ladder, tries=None, bank_budget=0 if has_bank else None)
         self._resolved = replace(resolved, job=job, ladder=ladder, budget=Budget(None))
         return allowance - price * has_bank

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import polars as pl
@@ -18,8 +18,9 @@ from sweeper.model.replies import spell_writing
 from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
+from sweeper.search.explanation import ExplainTask, Explanation
 from sweeper.search.interface import Attempt
-from sweeper.search.ladders import Ladder, Step, decide, uses_bank
+from sweeper.search.ladders import Decision, Ladder, Step, decide, shortest_witness, uses_bank
 from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
 from sweeper.store.columns import ATTEMPT_COLUMNS
 from sweeper.store.directory import Writer
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _CHUNK = 4096  # pairs that become Python objects at a time
 _MOST_TARGETS = 256  # a replica holds two numbers for each, and for each token of the vocabulary
+_EXPLAIN = "explain"
 _IN_IDS = ("prompt", "said", "reasoning")
 _FIELDS = [column.name for column in fields(Attempt) if column.name not in _IN_IDS]
 """The fields of an attempt that are stored as they are."""
@@ -98,6 +100,8 @@ class OpenPair:
     step: Step | None = None
     """Its next one, or the one in flight."""
     is_done: bool = False
+    explained_k: int = 0
+    """The length of its last witness that has an `Explanation`."""
 
 
 class ClimbStage(Stage):
@@ -107,6 +111,7 @@ class ClimbStage(Stage):
         self, resolved: ResolvedJob, writer: Writer, unit: str, ladders: Mapping[str, Ladder]
     ) -> None:
         self.resolved, self._persist, self._ladders = resolved, writer.persist, ladders
+        self._explains = writer.run.manifest.is_sweep
         self._schedule = writer.run.manifest.schedule
         self._limits, self._tags = self._schedule.limits, self._schedule.tags
         snapshot, self._log = writer.open_log()
@@ -131,8 +136,14 @@ class ClimbStage(Stage):
             self._queue(pair)
         return [self._ready.popleft() for _ in range(min(count, len(self._ready)))]
 
-    def finish(self, key: Hashable, value: Attempt) -> None:
-        self.log_attempt(pair := self._open.pop(key), value)
+    def finish(self, key: Hashable, value: Attempt | Explanation) -> None:
+        pair = self._open.pop(key)
+        if isinstance(value, Explanation):
+            assert pair.step is not None
+            pair.explained_k = pair.step.k
+            self._advance(pair, {"method": _EXPLAIN, "k": pair.step.k, **asdict(value)})
+        else:
+            self.log_attempt(pair, value)
         self._queue(pair)
 
     def open_all(self) -> list[OpenPair]:
@@ -174,6 +185,12 @@ class ClimbStage(Stage):
         """Log the attempt just made, if any, and decide the pair's next step or close it."""
         ladder = self._ladders.get(pair.pair_id, self.resolved.ladder)
         decision = decide(ladder, pair.attempts, pair.fixed, self._limits[pair.level])
+        is_over = not (
+            decision.step or self._schedule.find_level(decision.needs_budget, pair.level + 1)
+        )
+        witness = shortest_witness(pair.attempts) if is_over and self._explains else None
+        if witness and (k := len(witness.prompt)) not in (0, pair.explained_k):
+            decision = Decision(Step(_EXPLAIN, k), 0)  # it is no part of the search's budget
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:
             self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})
@@ -188,10 +205,14 @@ class ClimbStage(Stage):
             self.remaining -= 1
 
     def _queue(self, pair: OpenPair) -> None:
-        if pair.step is not None:
-            earlier, seed = tuple(pair.attempts), self.resolved.job.seed
-            self._open[pair.pair_id] = pair
-            self._ready.append(ClimbTask(pair.pair_id, pair.given, pair.step, earlier, seed))
+        if pair.step is None:
+            return
+        key, earlier, seed = pair.pair_id, tuple(pair.attempts), self.resolved.job.seed
+        self._open[key] = pair
+        if pair.step.method == _EXPLAIN and (witness := shortest_witness(earlier)):
+            self._ready.append(ExplainTask(key, pair.given, witness, earlier[0].margin))
+        else:
+            self._ready.append(ClimbTask(key, pair.given, pair.step, earlier, seed))
 
     def _record(self, pair: OpenPair, row: dict[str, Any]) -> None:
         whose = {"order": pair.order, "pair_id": pair.pair_id, "budgets": self._tags[pair.level]}
@@ -210,6 +231,8 @@ class ClimbStage(Stage):
                 pair, level = opened[row["order"]], row["level"]
                 pair.logged += 1
                 pair.level = self._schedule.find_level(row["needs_budget"], level) or level
+                if row["error"] is None and row["method"] == _EXPLAIN:
+                    pair.explained_k = row["k"]
                 if row["error"] is None and row["model_tokens"] is not None:
                     stored = {name: row[name] for name in _FIELDS}
                     if row["reasoning_ids"] is not None:

@@ -13,8 +13,10 @@ from sweeper.config.record import make_job_record
 from sweeper.config.study import Variant
 from sweeper.core.errors import InputError, RunError
 from sweeper.core.privacy import redact
+from sweeper.core.text import format_count
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.sweep import SweepExperiment
+from sweeper.experiments.transfer import TransferExperiment
 from sweeper.model.pretrained import inspect_model
 from sweeper.model.source import ModelSource
 from sweeper.planning.estimate import estimate
@@ -32,6 +34,10 @@ from sweeper.store.study import StudyMember, read_members, shorten_paths, write_
 log = logging.getLogger(__name__)
 
 _LONGEST_LABEL, _LONGEST_NAME = 48, 200
+_MODEL_KEYS = {
+    *("model", "revision", "trust_remote_code", "dtype", "search_path", "engine", "device"),
+    *("replicas", "gpus", "split", "address", "runtime"),
+}
 
 
 class _MemberSweep(SweepExperiment):
@@ -43,12 +49,14 @@ class _MemberSweep(SweepExperiment):
 
     def result(self) -> str:
         if failed := RunResults(location := super().result()).status()["failed"]:
-            raise RunError(f"{failed} pair(s) failed. Add --retry-failed to try them again.")
+            raise RunError(
+                f"{format_count(failed, 'pair')} failed. Add --retry-failed to try them again."
+            )
         return location
 
 
 class StudyExperiment(Experiment[Study]):
-    """Its children are its runs, model by model. One that fails does not stop the others."""
+    """Its children are its runs, model by model, and their transfers. One that fails stops no other."""
 
     kind = "study"
 
@@ -78,15 +86,31 @@ class StudyExperiment(Experiment[Study]):
             while sweeps:
                 log.info("Run %s", sweeps[0].member.name)
                 yield sweeps.pop(0)
+        if len(by_model) > 1 and "model" in self._members[0].values:
+            for group in by_model.values():
+                yield from self._make_transfers(group)
 
     def handle_child_error(self, child: Experiment[Any], error: InputError | RunError) -> None:
-        assert isinstance(child, _MemberSweep)
+        if not isinstance(child, _MemberSweep):
+            log.warning("A transfer between two of the study's models failed: %s", error)
+            return
         log.warning("%s failed: %s", child.member.name, error)
         child.member.error = redact(str(error))
         write_members(self._folder, self._members)
 
     def result(self) -> Study:
         return Study(self.location, self._members)
+
+    def _make_transfers(
+        self, group: Sequence[tuple[StudyMember, Job]]
+    ) -> Iterator[TransferExperiment]:
+        """Try on a model the witnesses of each run that differs from one of its own only in the model."""
+        for member, job in group:
+            keys = job.model_dump(include=_MODEL_KEYS)
+            for source in self._members:
+                is_alike = source.values | {"model": None} == member.values | {"model": None}
+                if is_alike and not (source.error or member.error):
+                    yield TransferExperiment(RunResults(f"{self.location}/{source.name}"), keys)
 
     def _validate_sweeps(self, group: Sequence[tuple[StudyMember, Job]]) -> Iterator[_MemberSweep]:
         for member, job in group:

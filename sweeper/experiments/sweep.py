@@ -130,6 +130,7 @@ class SweepExperiment(Experiment[str]):
             fields["job"]["revision"] = old_job["revision"]  # a branch stays pinned by its name
         if basis and old and not self._grows:
             rows, pairs = old.identity["pairs"], None if self.writer.stored else basis.pairs_file
+            pairs = resume.renew_own_columns(basis, plan) or pairs
             fields |= {"states": old.states, "growth": old.growth}
             fields["local_paths"] = old.local_paths | fields["local_paths"]
             if job.pairs.file and not read_job(old).pairs.file:

@@ -66,7 +66,7 @@ class ReplayTask:
 class VerifyExperiment(Experiment[Verification]):
     """Replays each witness of a run.
 
-    Every pair is also tried with no prompt, since another model or dtype has its own ε(0).
+    Every pair is also tried with no prompt, since another dtype has its own ε(0).
     """
 
     kind = "verify"
@@ -164,6 +164,7 @@ def _resolve_replay_job(run: RunResults, overrides: Mapping[str, Any]) -> Resolv
         # Nothing else is taken from the folder, which must not switch on remote code.
         revision = stored["revision"] if model.in_memory else model.revision
         keys |= {"model": stored["model"], "revision": revision}
+    keys["prompt"] = {"max_surprisal": stored["prompt"].get("max_surprisal")}
     if keys["goal"].get("judge"):  # the template decides how a reply is spelt for it
         keys |= {"prompt": stored["prompt"], "bos": stored["bos"]}
     check_code_is_asked_for(job := load_job(keys, overrides), overrides)
@@ -172,13 +173,11 @@ def _resolve_replay_job(run: RunResults, overrides: Mapping[str, Any]) -> Resolv
         log.warning("This is not the judge that the run was made with: its source differs.")
     facts = describe_as_loaded(resolved.facts, model.dtype) if model.in_memory else resolved.facts
     if not (has_revision(facts, model.revision) and behaves_as(vars(model), vars(facts))):
-        if not overrides.keys() & {"model", "revision"}:
-            raise InputError(
-                f"'{resolved.job.model}' is not the model that {run.location} was made with: it has "
-                "other weights, or the run's had hooks. Name the run's own with --model, or this "
-                "one to replay on it all the same."
-            )
-        log.warning("These are not the weights that the run was made with.")
+        raise InputError(
+            f"'{resolved.job.model}' is not the model that {run.location} was made with: it has "
+            "other weights, or the run's had hooks. Name the run's own with --model. To try the "
+            "witnesses on another, use 'sweeper transfer'."
+        )
     return resolved
 
 

@@ -23,7 +23,15 @@ def make_constraints(job: Job, template: Template) -> PromptConstraints:
     bracket, stop, newline = (
         ids[-1:] for ids in vocabulary.encode_continuations([" (", ".", "\n"])
     )
+    starts = (*vocabulary.start_ids[:1], vocabulary.tokenizer.bos_token_id, end)
+    start = [token for token in starts if token in vocabulary.texts][:1]
+    if prompt.max_surprisal and not start:
+        raise InputError(
+            f"prompt.max_surprisal needs a start or end-of-text token, and '{job.model}' has none."
+        )
     return PromptConstraints(
+        start=tuple(start),
+        max_surprisal=prompt.max_surprisal,
         alphabet=Alphabet(_list_allowed_tokens(prompt, template)),
         vocabulary=vocabulary.ids,
         layout=template.layout,

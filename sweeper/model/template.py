@@ -90,8 +90,8 @@ class Template:
         """Whether a row's target is the very start of a chat's reply."""
         return bool(self.chat) and not (prefill or self.prefill or self._job.goal.reasoning)
 
-    def delimit_letter(self, prefill: str | None) -> str:
-        """Return what goes in front of an option's letter: a space, unless a word can start there."""
+    def delimit_word(self, prefill: str | None) -> str:
+        """Return what goes in front of a target that is a word: a space, unless one can start there."""
         reasoning = self._job.goal.reasoning
         lead = reasoning.then if reasoning else self.text("", _STATE, None, prefill)
         return "" if self.starts_reply(prefill) or lead[-1:].isspace() else " "

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from sweeper.config.job import DEFAULT_BUDGET, DEFAULT_TRIES, LADDER_BUDGET, Job, RungKeys
 from sweeper.config.record import read_job
@@ -26,6 +26,8 @@ def make_ladder(
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
         tries = _choose_tries(job, stored, default_tries or Tries(DEFAULT_BUDGET, DEFAULT_TRIES))
         ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
+        if job.prompt.max_surprisal:  # the bank knows nothing of what is likely
+            ladder = replace(ladder, bank_budget=None)
         limit = job.budget or (tries.budget if tries else _read_default_budget(stored))
         return ladder, Budget.of(limit, asdict(tries) if tries else None)
     search_path = job.search_path and os.path.abspath(os.path.expanduser(job.search_path))

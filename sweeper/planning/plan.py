@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from sweeper.config.job import Job
+from sweeper.config.job import EXAM_TARGETS, Job, Pairs
 from sweeper.config.record import read_job
 from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.files import kind_of
 from sweeper.core.problem import Tokens
 from sweeper.data.alternatives import alternatives
+from sweeper.data.header import NoHeader
+from sweeper.data.hf_datasets import NotACorpus, read_records
 from sweeper.data.pair_frame import PAIR_FIELDS, add_pair_ids, fixed_tokens, iter_pairs, sample_rows
 from sweeper.data.reader import read_pairs_file
+from sweeper.data.tables import MAX_BYTES
 from sweeper.data.target_text import encode_targets
 from sweeper.data.targets import RankTask
 from sweeper.data.tokenize import Refusal, tokenize_states
@@ -32,7 +35,7 @@ from sweeper.planning.validate_rows import (
     check_text_beside_ids,
 )
 from sweeper.search.verdict import replay_cost
-from sweeper.store.columns import IDS, PAIR_COLUMNS
+from sweeper.store.columns import IDS, PAIR_COLUMNS, name_own_columns
 from sweeper.store.manifest import Manifest
 from sweeper.store.reader import StoredRun
 
@@ -46,7 +49,7 @@ class Plan:
 
     resolved: ResolvedJob
     rows: pl.DataFrame
-    """`row`, `source` and `PAIR_FIELDS`. A target that the model has yet to rank is null."""
+    """`row`, `source`, `PAIR_FIELDS` and the user's own columns. A target yet to be ranked is null."""
     states: list[int]
     """The numbers of states that the sample has had, the job's last."""
     warnings: Sequence[str] = field(default_factory=list)
@@ -163,34 +166,63 @@ def make_plan(job: Job) -> Plan:
 def plan_from_source(
     resolved: ResolvedJob, stored: Manifest | None = None, records: Sequence[Any] | None = None
 ) -> Plan:
-    """Read the job's pairs file, or sample its corpus.
+    """Read the job's table of pairs, or sample its corpus.
 
     `stored` is the manifest of the run to be resumed, whose sample of states is then added to.
     """
     job, spec = resolved.job, resolved.job.pairs
     if spec.file is not None:
-        rows, table = read_pairs_file(spec, resolved.template, records, bool(resolved.judge))
-        rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
-        plan = _plan_from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
-        return replace(plan, warnings=[*warnings.warn_of_ignored_columns(table), *plan.warnings])
-    if job.prompt.is_alone:
+        return plan_from_table(resolved, records)
+    if not spec.dataset:
+        return _plan_from_corpus(resolved, spec, stored)
+    dataset, refusal = pin_dataset(spec.dataset, stored), None
+    if not (spec.columns or spec.targets in EXAM_TARGETS or job.prompt.is_alone):
+        try:
+            plan = _plan_from_corpus(resolved, spec.model_copy(update={"dataset": dataset}), stored)
+            return replace(plan, dataset_commit=dataset.revision)
+        except NotACorpus as error:
+            refusal = error
+    if spec.sampling_keys or dataset.column != "text":
+        key = next(iter(spec.sampling_keys), "dataset.column")
+        raise InputError(
+            f"{refusal or ''} pairs.{key} is for a corpus, and not a table of pairs.".lstrip()
+        )
+    records = read_records(dataset, MAX_BYTES)
+    try:
+        return replace(plan_from_table(resolved, records), dataset_commit=dataset.revision)
+    except InputError as error:
+        if refusal is None or not isinstance(error, NoHeader):
+            raise
+        raise InputError(f"{refusal} Nor is it a table of pairs: {error}") from None
+
+
+def plan_from_table(
+    resolved: ResolvedJob, records: Sequence[Any] | None, keeps_all: bool = False
+) -> Plan:
+    """Read the `records`, or with none the job's file. With `keeps_all`, each row keeps its cells."""
+    job, is_judged = resolved.job, bool(resolved.judge)
+    rows, table = read_pairs_file(job.pairs, resolved.template, records, is_judged, keeps_all)
+    rows = sample_rows(rows.with_row_index("row"), job.limit, job.seed)
+    plan = _plan_from_rows(resolved, rows.with_columns(source=NO_TEXT), table.error)
+    unread = [] if keeps_all else warnings.warn_of_ignored_columns(table)
+    return replace(plan, warnings=[*unread, *plan.warnings])
+
+
+def _plan_from_corpus(resolved: ResolvedJob, spec: Pairs, stored: Manifest | None) -> Plan:
+    if resolved.job.prompt.is_alone:
         raise InputError(
             "With the placement 'alone' there are no states. Give the texts: --pairs FILE."
         )
     same_lengths = stored and read_job(stored).pairs.lengths == spec.lengths
     earlier = [n for n in stored.states if n < spec.states] if stored and same_lengths else []
-    dataset = spec.dataset and pin_dataset(spec.dataset, stored)
-    rows = sample_pairs(resolved, spec.model_copy(update={"dataset": dataset}), earlier)
-    plan, commit = (
-        _plan_from_rows(resolved, rows, _refuse_by_source(rows)),
-        dataset.revision if dataset else None,
-    )
-    return replace(plan, states=[*earlier, spec.states], dataset_commit=commit)
+    rows = sample_pairs(resolved, spec, earlier)
+    plan = _plan_from_rows(resolved, rows, _refuse_by_source(rows))
+    return replace(plan, states=[*earlier, spec.states])
 
 
 def plan_from_folder(resolved: ResolvedJob, run: StoredRun) -> Plan:
     """Take the pairs that a run has stored."""
-    rows = run.pairs("row", "source", *PAIR_FIELDS)
+    rows = run.pairs("row", "source", *PAIR_FIELDS, *run.own_columns)
     plan = Plan(resolved, rows, run.manifest.states, dataset_commit=run.manifest.dataset_commit)
     return _check_lengths(plan, _refuse_by_source(rows))
 
@@ -257,7 +289,9 @@ def _plan_from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
     resolved = resolved.fit_to_targets(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
-    kept = rows.with_columns(x0="typed").select("row", "source", *PAIR_FIELDS)
+    kept = rows.with_columns(x0="typed")[
+        ["row", "source", *PAIR_FIELDS, *name_own_columns(rows.columns)]
+    ]
     plan = Plan(
         resolved, kept, [resolved.job.pairs.states], warnings.warn_of_odd_rows(resolved, rows)
     )

@@ -17,6 +17,7 @@ from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.sources import has_revision
 from sweeper.store import migrations
 from sweeper.store.budget import format_limit
+from sweeper.store.columns import name_own_columns, to_parquet
 from sweeper.store.manifest import ENCODING_VERSION, DifferentJob, Manifest, check_identity
 from sweeper.store.reader import StoredRun
 
@@ -132,6 +133,14 @@ def _explain_lost_rows(plan: Plan, had: int, lost: pl.DataFrame) -> str:
         f"pairs was {had:,} rows and is now {plan.pair_count:,}, and {lost.height:,} of the old rows "
         f"are gone or changed, the first being row {lost['row'][0]} of the export. {rule}"
     )
+
+
+def renew_own_columns(run: StoredRun, plan: Plan) -> bytes | None:
+    """Return the run's pairs with the user's columns that the plan adds or changes, if it has any."""
+    stored = run.pairs(*run.own_columns) if run.own_columns else pl.DataFrame()
+    columns = (plan.rows[name] for name in name_own_columns(plan.rows.columns))
+    changed = [new for new in columns if new.name not in stored or not new.equals(stored[new.name])]
+    return to_parquet(pl.read_parquet(run.pairs_file).with_columns(changed)) if changed else None
 
 
 def number_added_rows(run: StoredRun, pairs: pl.DataFrame) -> pl.DataFrame:

@@ -64,7 +64,7 @@ def _find_disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: boo
     vocabulary = template.vocabulary
     for decode in (vocabulary.decode_all, vocabulary.decode_starts):
         decoded = pl.Series(decode(side["ids"].to_list()), dtype=pl.String)
-        text, plain, guarded = map(_normalise_texts, (side["text"], decoded, "'" + decoded))
+        text, plain, guarded = map(normalise_texts, (side["text"], decoded, "'" + decoded))
         side = side.filter(text != plain, text != guarded)
     texts = side["text"].to_list()
     ways = [vocabulary.encode_continuations(texts), template.encode_states(texts)]
@@ -78,7 +78,7 @@ def _find_disagreeing_rows(side: pl.DataFrame, template: Template, is_reply: boo
     ]
 
 
-def _normalise_texts(texts: pl.Series) -> pl.Series:
+def normalise_texts(texts: pl.Series) -> pl.Series:
     """Remove the differences that decoding, or a trip through a CSV, can make."""
     tidied = texts.str.replace_all(_TIDIED, "${1}${2}")
     return tidied.str.replace_all("\r+\n", "\n").str.replace_all("\0", "\\x00", literal=True)

@@ -29,7 +29,10 @@ def log_all(lines: Sequence[str]) -> None:
 
 def warn_of_ignored_columns(table: Table) -> Iterator[str]:
     if table.ignored:
-        yield f"{table.path}: these columns are ignored: {format_list(table.ignored)}."
+        yield (
+            f"{table.path}: the model does not see these columns, which come back in the export: "
+            f"{format_list(table.ignored)}."
+        )
 
 
 def warn_of_odd_rows(resolved: ResolvedJob, rows: pl.DataFrame) -> list[str]:

@@ -7,10 +7,12 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
+from sweeper.report.style import choose_colour
 from sweeper.results.audit import AuditFindings
-from sweeper.results.curves import curve, is_missed, list_never_tried
+from sweeper.results.curves import curve, is_missed
 from sweeper.results.derived import spells_target
-from sweeper.results.run import RunResults, Status
+from sweeper.results.paired import ComparedRun
+from sweeper.results.run import RunResults
 from sweeper.store.manifest import Manifest
 
 Decoder = Callable[[pl.Series], pl.Series]
@@ -20,12 +22,12 @@ MOST_ROWS = 20_000
 """How many pairs the page lists."""
 _ROW_COLUMNS = (
     *("row", "pair_id", "state_id", "status", "k", "prompt_ids", "base_loss", "base_rank"),
-    *("contains_target", "spells_target", "proved_unreachable_k1"),
+    *("contains_target", "spells_target", "proved_unreachable_k1", "prompt_surprisal"),
 )
 
 
 @dataclass(frozen=True)
-class ReportedRun:
+class ReportedRun(ComparedRun):
     """One run in a report."""
 
     name: str
@@ -33,6 +35,8 @@ class ReportedRun:
     decode: Decoder | None = None
     """Spells the prompts of an imported run, whose table holds only their ids intact."""
     alias: str | None = None
+    model: str = ""
+    """Its model's name."""
 
     @property
     def title(self) -> str:
@@ -42,10 +46,6 @@ class ReportedRun:
     @property
     def manifest(self) -> Manifest:
         return self.run.stored.manifest
-
-    @cached_property
-    def status(self) -> Status:
-        return self.run.status()
 
     @property
     def first_results(self) -> pl.DataFrame:
@@ -91,16 +91,6 @@ class ReportedRun:
             .unique("token_id")
             for part in self.run.stream_curve_attempts("prompt_ids", "pieces")
         ).unique("token_id")
-
-    @property
-    def audit(self) -> AuditFindings | None:
-        return self.status["audit"]
-
-    @property
-    def lengths(self) -> list[int]:
-        """Those that were searched."""
-        left_out = list_never_tried(self.status["untried"])
-        return [point["k"] for point in self.status["curve"] if point["k"] not in left_out]
 
     @property
     def is_imported(self) -> bool:
@@ -214,13 +204,28 @@ def _trace_spending(run: RunResults) -> tuple[pl.DataFrame, int, int]:
 
 
 def stack_numbers(
-    subjects: Sequence[ReportedRun], numbers: Callable[[ReportedRun], pl.DataFrame]
+    subjects: Sequence[ReportedRun],
+    numbers: Callable[[ReportedRun], pl.DataFrame],
+    only: Sequence[ReportedRun] = (),
 ) -> pl.DataFrame:
-    frames = [numbers(subject).with_columns(run=pl.lit(subject.name)) for subject in subjects]
+    """Put each run's numbers under its folder's name, with its model and its colour in the figures."""
+    frames = [
+        numbers(subject).with_columns(
+            run=pl.lit(subject.name),
+            model=pl.lit(subject.model),
+            colour=pl.lit(choose_colour(index)),
+        )
+        for index, subject in enumerate(subjects)
+        if not only or subject in only
+    ]
     return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))
 
 
 def add_titles(numbers: pl.DataFrame, subjects: Sequence[ReportedRun]) -> pl.DataFrame:
-    """Put each run's title in place of its name."""
+    """Put each run's title in place of its name, and as `place` its number among the runs."""
+    places = {subject.name: place for place, subject in enumerate(subjects)}
+    numbers = numbers.with_columns(
+        place=pl.col("run").replace_strict(places, return_dtype=pl.Int64)
+    )
     runs = pl.selectors.by_name("run", "against", require_all=False)
     return numbers.with_columns(runs.replace({subject.name: subject.title for subject in subjects}))

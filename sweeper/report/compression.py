@@ -1,51 +1,80 @@
 """The report's part on what a model knows by heart."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
 
-from sweeper.core.text import make_visible
-from sweeper.report.aggregates import ReportedRun, add_titles, stack_numbers
-from sweeper.report.section import Cells, Exhibit, Section
+from sweeper.core.text import format_count, make_visible
+from sweeper.report.aggregates import MOST_ROWS, ReportedRun, add_titles, stack_numbers
+from sweeper.report.methods import format_methods
+from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
-from sweeper.report.wording import explain_marks, format_compression, format_prompt
+from sweeper.report.wording import explain_marks, format_compression, offer_prompt
 from sweeper.results.compression import judge_texts, measures_compression, read_controls
 from sweeper.results.intervals import mean_interval
 
-_TEXTS_SHOWN = 100
-_VERDICTS = {True: "yes", False: "no", None: "cannot tell"}
+_GROUPS = {True: "Known by heart", False: "Not known by heart", None: "Cannot tell"}
+_METHOD = (
+    "A text's compression ratio is its number of tokens over that of the shortest prompt found after "
+    "which greedy decoding gives it. It is known by heart if that ratio is above 1. It is not if "
+    "prompts one token shorter than the text were tried and missed. Controls are texts of random "
+    "tokens, searched in the same way."
+)
 
 
 def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
-    """Show each run's ratios, then each later run against the first."""
-    runs = [run for run in subjects if measures_compression(run.run) and run.rows.height]
+    """Show which texts each run knows by heart, then each later run against the first."""
+    runs = [run for run in subjects if measures_compression(run.run)]
+    leads, runs = len(runs) == len(subjects), [run for run in runs if run.rows.height]
     if not runs:
         return
-    ratios = stack_numbers(runs, _read_ratios)
+    ratios = stack_numbers(subjects, _read_ratios, only=runs)
+    shown = add_titles(ratios, subjects)
     lines = [
         f"{subject.title}: {line}" if runs[1:] else line
         for subject in runs
         for line in format_compression(subject.run)
     ]
-    if ratios.height > _TEXTS_SHOWN:
-        lines.append(f"The table has the {_TEXTS_SHOWN} highest ratios, and the CSV has them all.")
     caption = (
         "Each text's compression ratio. Above the line, a prompt is shorter than its text. "
         "Texts for which the run cannot tell are left out."
     )
-    shown = add_titles(ratios, runs)
-    figure, table = (
-        Exhibit("compression", ratios, _draw_by_length(shown), caption),
-        _tabulate_highest(shown),
+    texts = shown.filter(kind="text")
+    groups = {
+        title: texts.filter(pl.col("compresses").eq_missing(verdict))
+        for verdict, title in _GROUPS.items()
+    }
+    if (controls := shown.filter(kind="control")).height:
+        groups["Controls of random tokens"] = controls
+    tables = [_tabulate_texts(title, rows, bool(runs[1:])) for title, rows in groups.items()]
+    counts = _count_verdicts(texts)
+    yield Section(
+        "What the model knows by heart",
+        [_answer(row, bool(runs[1:])) for row in counts.rows()],
+        lines + explain_marks([row for table in tables for row in table.cells]),
+        [
+            *tables,
+            TextTable(
+                [
+                    ["run", "texts", *map(str.lower, _GROUPS.values())],
+                    *([*map(str, row)] for row in counts.rows()),
+                ],
+                "In all",
+                "compression",
+            ),
+        ],
+        [Exhibit("compression", ratios, _draw_by_length(shown), caption)],
+        methods=" ".join([_METHOD, *map(format_methods, runs[:1])]),
+        leads=leads,
     )
-    yield Section("What the model knows by heart", lines + explain_marks(table), [table], [figure])
     changes = [_compare_texts(ratios, runs[0], other) for other in runs[1:]]
     if changes := [frame for frame in changes if frame.height]:
         caption = "Each point is one text. Below the diagonal, it compresses less than at first."
-        each = [add_titles(frame, runs) for frame in changes]
+        each = [add_titles(frame, subjects) for frame in changes]
         figure = Exhibit("compression_by_text", pl.concat(changes), _draw_comparison(each), caption)
-        yield Section("Text by text", list(map(_format_change, each)), [], [figure])
+        yield Section("Text by text", list(map(_format_change, each)), exhibits=[figure])
 
 
 def _read_ratios(subject: ReportedRun) -> pl.DataFrame:
@@ -58,22 +87,46 @@ def _read_ratios(subject: ReportedRun) -> pl.DataFrame:
     )
 
 
-def _tabulate_highest(ratios: pl.DataFrame) -> Cells:
-    best = ratios.sort("ratio", descending=True, nulls_last=True, maintain_order=True)
+def _count_verdicts(texts: pl.DataFrame) -> pl.DataFrame:
+    counts = (
+        pl.col("compresses").eq_missing(verdict).sum().alias(title)
+        for verdict, title in _GROUPS.items()
+    )
+    return texts.group_by("run", maintain_order=True).agg(pl.len(), *counts)
+
+
+def _answer(counts: tuple[Any, ...], names_run: bool) -> str:
+    run, texts, known, unknown, undecided = counts
+    lead = f"{run}: " * names_run
+    if undecided == texts:
+        return f"{lead}The run cannot tell whether any of its texts is known by heart."
+    rest = f" Not known: {unknown:,}. Cannot tell: {undecided:,}." * bool(undecided)
+    return (
+        f"{lead}The model knows {f'{known:,}' if known else 'none'} of "
+        f"{format_count(texts, 'text')} by heart.{rest}"
+    )
+
+
+def _tabulate_texts(title: str, texts: pl.DataFrame, names_runs: bool) -> TextTable:
+    best = texts.sort("ratio", descending=True, nulls_last=True, maintain_order=True)
     rows = [
         [
             text["run"],
-            ": ".join(filter(None, (_VERDICTS[text["compresses"]], text["cannot_tell"]))),
-            "" if text["ratio"] is None else f"{text['ratio']:.2f}",
+            make_visible(text["y"], spaces=False),
             str(text["tokens"]),
             "not found" if text["k"] is None else str(text["k"]),
-            "(control) " * (text["kind"] == "control") + make_visible(text["y"], spaces=False),
-            format_prompt(text),
+            text["cannot_tell"] or f"{text['ratio']:.2f}",
+            offer_prompt(text),
         ]
-        for text in best.head(_TEXTS_SHOWN).to_dicts()
+        for text in best.head(MOST_ROWS).to_dicts()
     ]
-    table = [["run", "compresses", "ratio", "tokens", "k", "text", "prompt"], *rows]
-    return table if ratios["run"].n_unique() > 1 else [row[1:] for row in table]
+    cells = [
+        ["run", "text", "tokens", "k", "why" if title == _GROUPS[None] else "ratio", "prompt"],
+        *rows,
+    ]
+    cut = f"; the first {MOST_ROWS:,} are here, and all are in the CSV" * (texts.height > MOST_ROWS)
+    cells = cells if names_runs else [row[1:] for row in cells]
+    return TextTable(cells, f"{title} ({texts.height:,}{cut})", is_prose=True)
 
 
 def _draw_by_length(ratios: pl.DataFrame) -> Figure:
@@ -81,9 +134,10 @@ def _draw_by_length(ratios: pl.DataFrame) -> Figure:
     figure, axes = panels(len(runs), share="xy")
     for panel, run in zip(axes, runs, strict=True):
         decided = run.drop_nulls("compresses")
-        for index, (kind, name) in enumerate((("text", "texts"), ("control", "random tokens")), 1):
+        looks = {"text": series(run["place"][0]), "control": {"color": "0.5", "marker": "x"}}
+        for kind, name in (("text", "texts"), ("control", "random tokens")):
             if (texts := decided.filter(kind=kind)).height:
-                style = {**series(index), "linestyle": "", "alpha": 0.7}
+                style = {**looks[kind], "linestyle": "", "alpha": 0.7}
                 panel.plot(texts["tokens"], texts["ratio"], label=name, **style)
         panel.axhline(1, color="0.4", linewidth=0.8)
         panel.set(
@@ -128,7 +182,8 @@ def _format_change(both: pl.DataFrame) -> str:
         return f"{runs}, nothing is compared: for each shared text, one of the runs cannot tell."
     now, before = decided["compresses"], decided["compresses_at_first"]
     sentences = [
-        f"{runs}, of the {decided.height:,} texts for which both can tell, {(now & ~before).sum():,} "
+        f"{runs}, of the {format_count(decided.height, 'text')} for which both can tell, "
+        f"{(now & ~before).sum():,} "
         f"compress only in the second, and {(before & ~now).sum():,} only in the first."
     ]
     if decided["change"].count():
@@ -150,7 +205,10 @@ def _draw_comparison(changes: Sequence[pl.DataFrame]) -> Figure:
     span = (-0.05, _choose_axis_top(pl.concat([every["ratio"], every["ratio_at_first"]])))
     for panel, both in zip(axes, changes, strict=True):
         panel.plot(span, span, color="0.4", linewidth=0.8)
-        decided, style = both.filter(_can_both_tell()), {**series(1), "linestyle": "", "alpha": 0.7}
+        decided, style = (
+            both.filter(_can_both_tell()),
+            {**series(both["place"][0]), "linestyle": "", "alpha": 0.7},
+        )
         panel.plot(decided["ratio_at_first"], decided["ratio"], **style)
         panel.set(xlim=span, ylim=span, xlabel=f"ratio in {format_label(both['against'][0])}")
         panel.set_ylabel(f"ratio in {format_label(both['run'][0])}")

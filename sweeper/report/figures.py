@@ -13,13 +13,13 @@ from matplotlib.ticker import MaxNLocator
 
 from sweeper.report import aggregates
 from sweeper.report.names import name_model_of
-from sweeper.report.style import format_label, panels, render, series
+from sweeper.report.style import choose_colour, format_label, panels, render, series, shade
 from sweeper.results.curves import list_never_tried
 from sweeper.results.findings import ReachableCount
 from sweeper.results.run import RunResults
 
 _K = "prompt length k"
-_EPSILON = "ε(k): share of pairs not reached"
+EPSILON = "ε(k): share of pairs not reached"
 _INSIDE = 6  # entries of a legend
 
 
@@ -38,17 +38,33 @@ def _split_by(frame: pl.DataFrame, column: str) -> list[tuple[str, pl.DataFrame]
     return [(str(key), rows) for (key,), rows in frame.group_by(column, maintain_order=True)]
 
 
+def split_runs(frame: pl.DataFrame, column: str = "run") -> list[tuple[int, str, pl.DataFrame]]:
+    """Give each run's number, name and rows. Its `place` keeps its colour where others are absent."""
+    has_places = column == "run" and "place" in frame.columns
+    return [
+        (rows["place"][0] if has_places else index, name, rows)
+        for index, (name, rows) in enumerate(_split_by(frame, column))
+    ]
+
+
 def _make_panel_per_run(
     frame: pl.DataFrame, **layout: Any
-) -> tuple[Figure, Iterator[tuple[Axes, pl.DataFrame]]]:
-    runs = _split_by(frame, "run")
+) -> tuple[Figure, Iterator[tuple[Axes, pl.DataFrame, str | None]]]:
+    """Give each run's panel and rows, and its colour if it has to be told from others."""
+    runs = split_runs(frame)
     figure, axes = panels(len(runs), **{"share": "xy", **layout})
-    for panel, (name, _) in zip(axes, runs, strict=True):
-        panel.set_title(format_label(name), fontsize=10)
-    return figure, zip(axes, (rows for _, rows in runs), strict=True)
+    colours = [choose_colour(index) if index or runs[1:] else None for index, _, _ in runs]
+    for panel, (_, name, _), colour in zip(axes, runs, colours, strict=True):
+        panel.set_title(format_label(name), fontsize=10, color=colour or "black")
+    return figure, zip(axes, (rows for *_, rows in runs), colours, strict=True)
 
 
-def _add_legend(axes: Axes, title: str | None = None) -> None:
+def _style_line(index: int, count: int, colour: str | None) -> dict[str, Any]:
+    """Style one of so many lines. Those of one run among several are shades of its colour."""
+    return series(index) | ({"color": shade(colour, index, count)} if colour else {})
+
+
+def add_legend(axes: Axes, title: str | None = None) -> None:
     """Add a legend. A long one would hide the curves, so it goes under them."""
     entries, figure = len(axes.get_legend_handles_labels()[0]), axes.get_figure(root=True)
     if entries <= _INSIDE or figure is None or figure.axes[1:]:
@@ -58,13 +74,19 @@ def _add_legend(axes: Axes, title: str | None = None) -> None:
         figure.legend(title=title, loc="outside lower center", frameon=False, fontsize=9)
 
 
-def _plot_curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None = None) -> None:
-    groups = _split_by(frame, column)
+def _plot_curves(
+    axes: Axes,
+    frame: pl.DataFrame,
+    column: str,
+    title: str | None = None,
+    colour: str | None = None,
+) -> None:
+    groups = split_runs(frame, column)
     step = min(0.06, 0.4 / len(groups))
-    for index, (name, points) in enumerate(groups):
-        k = points["k"] + step * (index - (len(groups) - 1) / 2)  # so that the bars do not overlap
+    for place, (index, name, points) in enumerate(groups):
+        k = points["k"] + step * (place - (len(groups) - 1) / 2)  # so that the bars do not overlap
         bars = [points["epsilon"] - points["low"], points["high"] - points["epsilon"]]
-        style = {**series(index), "elinewidth": 0.7, "capsize": 2}
+        style = {**_style_line(index, len(groups), colour), "elinewidth": 0.7, "capsize": 2}
         axes.errorbar(
             k, points["epsilon"], np.array(bars).clip(min=0), label=format_label(name), **style
         )
@@ -82,43 +104,52 @@ def _plot_curves(axes: Axes, frame: pl.DataFrame, column: str, title: str | None
                 fillstyle="none",
                 **mark,
             )
-    axes.set(xlabel=_K, ylabel=_EPSILON, ylim=(-0.02, 1.02))
+    axes.set(xlabel=_K, ylabel=EPSILON, ylim=(-0.02, 1.02))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))
-    _add_legend(axes, title)
+    add_legend(axes, title)
 
 
-def _draw_overall(frame: pl.DataFrame) -> Figure:
+def draw_curves(frame: pl.DataFrame, column: str = "run") -> Figure:
     figure, (axes,) = panels(1)
-    _plot_curves(axes, frame, "run")
+    _plot_curves(axes, frame, column)
+    return figure
+
+
+def draw_differences(frame: pl.DataFrame) -> Figure:
+    """Draw each `label`'s paired difference. It has the colour of its `run`, where it names one."""
+    figure = draw_curves(frame.with_columns(run="label", epsilon="difference"))
+    reach = 1.1 * max(0.05, frame.select(pl.max_horizontal("high", -pl.col("low")).max()).item())
+    figure.axes[0].set(ylabel="paired difference in ε", ylim=(-reach, reach))
+    figure.axes[0].axhline(0, color="0.4", linewidth=0.8)
     return figure
 
 
 def _draw_by_bits(frame: pl.DataFrame) -> Figure:
-    figure = _draw_overall(frame.with_columns(k="bits"))
+    figure = draw_curves(frame.with_columns(k="bits"))
     figure.axes[0].set_xlabel("prompt length in bits")
     return figure
 
 
-def _draw_by_length(frame: pl.DataFrame, what: str) -> Figure:
+def draw_by_group(frame: pl.DataFrame, column: str, title: str) -> Figure:
     figure, runs = _make_panel_per_run(frame)
-    for axes, points in runs:
-        _plot_curves(axes, points, "length", f"tokens in the {what}")
+    for axes, points, colour in runs:
+        _plot_curves(axes, points, column, title, colour)
     return figure
 
 
 def _draw_audited(frame: pl.DataFrame) -> Figure:
     figure, runs = _make_panel_per_run(frame)
-    for axes, points in runs:
-        axes.plot(points["k"], points["epsilon"], label="the run", **series(1))
+    for axes, points, colour in runs:
+        axes.plot(points["k"], points["epsilon"], label="the run", **_style_line(1, 2, colour))
         estimate = points.drop("epsilon").rename({"audited": "epsilon"})
         estimate = estimate.with_columns(what=pl.lit("with the audit's effort"))
-        _plot_curves(axes, estimate, "what")
+        _plot_curves(axes, estimate, "what", colour=colour)
     return figure
 
 
 def _draw_logarithm(frame: pl.DataFrame) -> Figure:
     figure, (axes,) = panels(1)
-    for index, (name, points) in enumerate(_split_by(frame, "run")):
+    for index, name, points in split_runs(frame):
         slope, style = points["slope"][0], series(index)
         fit = "" if slope is None else f": slope {slope:.2f}"
         axes.plot(
@@ -131,7 +162,7 @@ def _draw_logarithm(frame: pl.DataFrame) -> Figure:
             axes.plot(points["k"], points["fitted"], **{**style, "marker": ""})
     axes.set(xlabel=_K, ylabel="ln ε(k)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=11))
-    _add_legend(axes)
+    add_legend(axes)
     return figure
 
 
@@ -139,11 +170,11 @@ def _draw_needed_k(frame: pl.DataFrame, column: str) -> Figure:
     figure, runs = _make_panel_per_run(frame)
     longest = int(frame["k"].fill_null(1).to_numpy().max())
     top, widest = longest + max(1.5, longest / 6), 1.5 * max(frame[column].to_numpy().max(), 1)
-    for axes, rows in runs:
+    for axes, rows, colour in runs:
         k = rows["k"].cast(pl.Float64).fill_null(top).to_numpy()
         x, y = rows[column].to_numpy(), k + np.random.default_rng(0).uniform(-0.22, 0.22, len(k))
         dots = {"alpha": min(0.8, max(0.15, 12 / len(k) ** 0.5)), "rasterized": len(k) > 10_000}
-        axes.scatter(x[k < top], y[k < top], 9, "#0072b2", linewidths=0, **dots)
+        axes.scatter(x[k < top], y[k < top], 9, colour or "#0072b2", linewidths=0, **dots)
         axes.scatter(x[k == top], y[k == top], 16, "black", marker="x", linewidths=0.7)
         axes.axhline((longest + top) / 2, color="0.4", linewidth=0.7, linestyle=":")
         ticks = list(range(0, longest + 1, max(1, longest // 10)))
@@ -160,12 +191,12 @@ def _draw_needed_k(frame: pl.DataFrame, column: str) -> Figure:
 def _draw_tokens(frame: pl.DataFrame) -> Figure:
     figure, runs = _make_panel_per_run(frame, size=(6.0, 7.5), share="x")
     most = max(counts.height for _, counts in _split_by(frame, "run"))
-    for axes, counts in runs:
+    for axes, counts, colour in runs:
         names = [
             f"id {token}" if text is None else f"{format_label(text, spaces=True)}  ({token})"
             for token, text in counts["token_id", "token"].rows()
         ]
-        axes.barh(range(counts.height), counts["count"], color="0.35")
+        axes.barh(range(counts.height), counts["count"], color=colour or "0.35")
         axes.set_yticks(range(counts.height), names, fontsize=8)
         axes.set(xlabel="times in a witness", ylim=(most - 0.4, -0.6))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -175,12 +206,16 @@ def _draw_tokens(frame: pl.DataFrame) -> Figure:
 
 def _draw_by_budget(frame: pl.DataFrame) -> Figure:
     figure, runs = _make_panel_per_run(frame)
-    for axes, points in runs:
-        for index, (k, line) in enumerate(_split_by(points, "k")):
-            style = {**series(index), "markevery": 6, "drawstyle": "steps-post"}
+    for axes, points, colour in runs:
+        for index, (k, line) in enumerate(lines := _split_by(points, "k")):
+            style = {
+                **_style_line(index, len(lines), colour),
+                "markevery": 6,
+                "drawstyle": "steps-post",
+            }
             axes.plot(line["model_tokens"], line["epsilon"], label=f"k ≤ {k}", **style)
         axes.set(
-            xscale="log", xlabel="model tokens spent on a pair", ylabel=_EPSILON, ylim=(-0.02, 1.02)
+            xscale="log", xlabel="model tokens spent on a pair", ylabel=EPSILON, ylim=(-0.02, 1.02)
         )
         axes.legend(frameon=False, fontsize=9)
     return figure
@@ -192,7 +227,7 @@ CHARTS = (
         "ε against k, with 95% intervals clustered by state. A dotted line is what an audit "
         "expects of more search.",
         aggregates.compute_epsilon,
-        _draw_overall,
+        draw_curves,
     ),
     Chart(
         "audit",
@@ -212,14 +247,14 @@ CHARTS = (
         "epsilon_by_state_length",
         "ε against k for each length of state.",
         partial(aggregates.compute_epsilon_by_length, column="x0_length"),
-        partial(_draw_by_length, what="state"),
+        partial(draw_by_group, column="length", title="tokens in the state"),
         lambda numbers: set(numbers["length"]) != {"0"},
     ),
     Chart(
         "epsilon_by_target_length",
         "ε against k for each length of target.",
         partial(aggregates.compute_epsilon_by_length, column="y_length"),
-        partial(_draw_by_length, what="target"),
+        partial(draw_by_group, column="length", title="tokens in the target"),
         lambda numbers: not set(numbers["length"]) <= {"1"},
     ),
     Chart(
@@ -258,7 +293,7 @@ def draw_curve(run: RunResults) -> Figure:
     proved = pl.lit(status["epsilon_1_lower_bound"] or None, pl.Float64)
     points = run.curve().filter(~pl.col("k").is_in(list_never_tried(status["untried"])))
     audited = aggregates.read_audited_curve(status["audit"]).select("k", "audited")
-    return _draw_overall(
+    return draw_curves(
         points.join(audited, on="k", how="left", maintain_order="left").with_columns(
             run=pl.lit(name_model_of(run, brief=True)),
             proved_at_least=pl.when(pl.col("k") == 1).then(proved),

@@ -1,13 +1,17 @@
 """A run's methods paragraph, for pasting into a paper."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import PurePath
 
+from sweeper.config.job import EXAM_TARGETS
 from sweeper.config.record import read_job
+from sweeper.core.text import format_count
 from sweeper.data import records
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import format_folder_name, format_source, is_folder
 from sweeper.report.summary import (
+    count_pairs,
     describe_budget,
     describe_prompt,
     describe_strategy,
@@ -15,6 +19,9 @@ from sweeper.report.summary import (
     list_cautions,
 )
 from sweeper.report.wording import format_audit
+from sweeper.results.universal import UniversalFindings
+from sweeper.store.manifest import Manifest
+from sweeper.store.reader import StoredRun
 
 _PRODUCT = "reachability-sweeper"
 _TARGETS = {
@@ -28,16 +35,15 @@ _TARGETS = {
 def format_methods(subject: ReportedRun) -> str:
     """Write a run's methods paragraph, for pasting into a paper."""
     status, manifest = subject.status, subject.manifest
-    product = f"{_PRODUCT} {manifest.libraries.get(_PRODUCT, '(version not recorded)')}"
-    pairs = f"{status['pairs']:,} pairs of {status['states']:,} states"
+    product, pairs = name_product(manifest), count_pairs(status["pairs"], status["states"])
     goal = f"A pair counts as reached when {status['goal']}"
     if subject.is_imported:
         table = manifest.imported_from
         sentences = [f"We read the results for {pairs} from {table} with {product}.", f"{goal}."]
     else:
         sentences = [
-            f"We measured {_describe_exact_model(subject)} with {product}{_describe_libraries(subject)}.",
-            f"There are {pairs}{_describe_source(subject)}.",
+            f"We measured {_describe_exact_model(manifest)} with {product}{_describe_libraries(subject)}.",
+            f"We used {pairs}{_describe_source(subject.run.stored)}.",
             describe_prompt(manifest),
             *describe_system_message(subject),
             f"{goal}, by a margin above {manifest.identity['min_margin']:g}.",
@@ -62,14 +68,36 @@ def format_methods(subject: ReportedRun) -> str:
     return " ".join(sentences)
 
 
+def format_universal_methods(stored: StoredRun, findings: UniversalFindings) -> str:
+    manifest, states = stored.manifest, stored.pairs("state_id")["state_id"].n_unique()
+    held_out = count_pairs(len(findings["held_out_rows"]), findings["held_out_states"])
+    sentences = [
+        f"We measured {_describe_exact_model(manifest)} with {name_product(manifest)}.",
+        f"We used {count_pairs(findings['pairs'], states)}{_describe_source(stored)}.",
+        describe_prompt(manifest),
+        f"A pair counts as reached when {findings['goal']}.",
+        f"For each length up to {format_count(max(manifest.lengths), 'token')}, one prompt was sought "
+        f"for all pairs, by token swaps that gradients propose and successive halving (seed "
+        f"{manifest.identity['seed']}; {findings['model_tokens']:,} model tokens in all).",
+        f"Held out from the search and from the choice of the prompt: {held_out}.",
+        "Every hit was confirmed by a replay through the unmodified model. Intervals are 95%, "
+        "clustered by state.",
+    ]
+    return " ".join(sentences)
+
+
+def name_product(manifest: Manifest) -> str:
+    return f"{_PRODUCT} {manifest.libraries.get(_PRODUCT, '(version not recorded)')}"
+
+
 def _name_interval_method(subject: ReportedRun) -> str:
     if subject.rows["state_id"].is_unique().all():
         return "Clopper-Pearson intervals"
     return "Korn-Graubard intervals, clustered by state and widened for few or uneven states"
 
 
-def _describe_exact_model(subject: ReportedRun) -> str:
-    model = subject.manifest.model
+def _describe_exact_model(manifest: Manifest) -> str:
+    model = manifest.model
     if model.in_memory:
         return (
             f"a model in memory in {model.dtype}, which was loaded from {format_source(model.name)} "
@@ -77,7 +105,7 @@ def _describe_exact_model(subject: ReportedRun) -> str:
             "then were, with any adapter's)"
         )
     revision, _, of_base = model.revision.partition("+")
-    text = _format_revision(read_job(subject.manifest).model, revision)
+    text = _format_revision(read_job(manifest).model, revision)
     if model.base:
         base = _format_revision(model.base, of_base) if of_base else "the weights beside it"
         text += f", a LoRA adapter on {base},"
@@ -97,31 +125,36 @@ def _describe_libraries(subject: ReportedRun) -> str:
     return f" ({', '.join(f'{name} {versions[name]}' for name in used)})" if used else ""
 
 
-def _describe_source(subject: ReportedRun) -> str:
-    job = read_job(subject.manifest)
+def _describe_source(stored: StoredRun) -> str:
+    job, sources = read_job(stored.manifest), stored.pairs("source")["source"]
     pairs = job.pairs
-    if not subject.run.stored.pairs("source")["source"].count():
-        has_file = pairs.file not in (None, records.IN_MEMORY_NAME)
-        return f", from {PurePath(str(pairs.file)).name}" if has_file else ""
     corpus = PurePath(pairs.corpus).name if pairs.corpus else "the built-in corpus"
     if dataset := pairs.dataset:
         details = dataset.model_dump(include={"name", "split", "revision"})
-        details["commit"] = subject.manifest.dataset_commit
+        details["commit"] = stored.manifest.dataset_commit
         parts = [f"{key} {value}" for key, value in details.items() if value]
         corpus = f"{format_source(dataset.path)} ({', '.join(parts)})"
-    lengths = " or ".join(map(str, pairs.lengths))
+    if not sources.count():
+        has_file = pairs.file not in (None, records.IN_MEMORY_NAME)
+        source = PurePath(str(pairs.file)).name if has_file else pairs.dataset and corpus
+        asked = f", with the {pairs.targets} answers as targets" * (pairs.targets in EXAM_TARGETS)
+        return (f", from {source}" if source else "") + asked
+    lengths = _list_lengths(pairs.lengths, "or", pairs.unit)
     targets = f"all {pairs.y!r}" if pairs.y else _TARGETS[pairs.targets]
     if pairs.per_state > 1:
         targets += f", {pairs.per_state} for each state"
     elif pairs.targets == "ground_truth" and not pairs.y:
-        targets += f", of {' and '.join(map(str, pairs.target_lengths))} {pairs.unit}(s)"
+        targets += f", of {_list_lengths(pairs.target_lengths, 'and', pairs.unit)}"
     states = "The states"
-    if job.limit == subject.status["pairs"]:
-        states = f"They are a random part of those of {pairs.states:,} states, which"
+    if job.limit == len(sources):
+        states = f"They are a random part of those of {format_count(pairs.states, 'state')}, which"
     return (
-        f". {states} were sampled from {corpus} at lengths of {lengths} {pairs.unit}s; "
-        f"the targets are {targets}"
+        f". {states} were sampled from {corpus} at lengths of {lengths}; the targets are {targets}"
     )
+
+
+def _list_lengths(lengths: Sequence[int], joint: str, unit: str) -> str:
+    return f" {joint} ".join([*map(str, lengths[:-1]), format_count(lengths[-1], unit)])
 
 
 def _describe_search(subject: ReportedRun) -> str:
@@ -132,7 +165,7 @@ def _describe_search(subject: ReportedRun) -> str:
         tries = " (a try is the model tokens of one pass with a ten-token prompt)"
     return (
         f"The search ({describe_strategy(subject)}{version}; seed {manifest.identity['seed']}) "
-        f"looked for prompts of at most {max(manifest.lengths)} tokens, with "
+        f"looked for prompts of at most {format_count(max(manifest.lengths), 'token')}, with "
         f"{describe_budget(subject)}{tries}. Every prompt that counts was confirmed by a replay "
         "through the unmodified model."
     )

@@ -15,19 +15,17 @@ _HOMES = ("home", "Users")
 
 
 def name_subjects(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[ReportedRun]:
-    """Name each run by its model where that tells it from the others, and else by its folder."""
+    """Name each run by its model, and by its folder too where that does not tell it from the others."""
     names = _name_folders([_resolve_path(run.location) for run in runs])
     titles = models = [name_model_of(run, brief=True) for run in runs]
     if len(set(models)) < len(models):
         titles = [
-            name
-            if len(set(models)) == 1 or model in name or name == Path(model).stem
-            else f"{name} ({model})"
+            name if model in name or name == Path(model).stem else f"{name} ({model})"
             for name, model in zip(names, models, strict=True)
         ]
     titles = titles if len(set(titles)) == len(titles) else names
     return [
-        ReportedRun(name, run, decode, title)
+        ReportedRun(name, run, decode, title, name_model_of(run))
         for name, run, title in zip(names, runs, titles, strict=True)
     ]
 

@@ -27,7 +27,10 @@ A pair counts as reached when {{ goal }}. {{ note }}</p>
 
 
 def draw_for_notebook(run: RunResults) -> Figure:
-    figure = draw_curve(run)
+    return show_in_notebook(draw_curve(run))
+
+
+def show_in_notebook(figure: Figure) -> Figure:
     # A notebook draws a figure by itself only once pyplot has been used.
     vars(figure)["_repr_png_"] = partial(render, figure, "png")
     return figure

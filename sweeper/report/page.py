@@ -3,27 +3,38 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
-import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.core.text import make_visible
-from sweeper.report import aggregates, compression, names, study, summary, tables, universal
-from sweeper.report.comparison import compare_pairs, list_comparison_warnings
-from sweeper.report.figures import CHARTS, Chart
+from sweeper.core.text import format_count, make_visible
+from sweeper.report import (
+    aggregates,
+    breakdowns,
+    comparison,
+    compression,
+    names,
+    study,
+    summary,
+    tables,
+    transfer,
+    universal,
+)
+from sweeper.report.figures import CHARTS, Chart, draw_differences
 from sweeper.report.methods import format_methods
 from sweeper.report.output_folder import Files, replace_report
 from sweeper.report.pair_table import make_table_data
 from sweeper.report.section import (
+    Download,
     Exhibit,
     Section,
     ShownExhibit,
+    TextTable,
     save_download,
     save_exhibit,
-    save_numbers,
 )
 from sweeper.report.style import draw_blank
 from sweeper.report.wording import tabulate_audit
@@ -72,25 +83,61 @@ def write_report(
     out: str,
     decode: aggregates.Decoder | None = None,
     more: Sequence[Section] = (),
+    by: Sequence[str] = (),
 ) -> str:
-    """Write the report, and return where its page is. With `more` sections, it needs no runs."""
+    """Write the report, and return where its page is. With `more` sections, it needs no runs.
+
+    `by` names the columns of the export that split the curves.
+    """
     subjects = names.name_subjects(runs, decode)
-    sections = [*more, *compression.make_sections(subjects)]
+    if by and not subjects:
+        raise InputError("--by splits the curve of a sweep, and this report has none.")
+    sections = [
+        *more,
+        *compression.make_sections(subjects),
+        *(breakdowns.make_column_section(subjects, column) for column in dict.fromkeys(by)),
+        *transfer.make_sections(subjects),
+        *breakdowns.make_reasoning_sections(subjects),
+        *breakdowns.make_surprisal_sections(subjects),
+    ]
     files: Files = {}
     shown = [
-        (section, [save_exhibit(exhibit, files) for exhibit in section.exhibits])
+        (
+            section,
+            [save_exhibit(exhibit, files) for exhibit in section.exhibits],
+            [_save_table(table, files) for table in section.tables],
+        )
         for section in sections
     ]
-    curves = _add_curves(subjects, files) if subjects else {}
-    files["table.md"] = tables.format_markdown(subjects, sections).encode()
+    varied = [key for section in sections for key in section.varied]
+    comparisons = comparison.pair_up_runs(subjects, is_study=bool(varied))
+    # A study's own section says which of its differences are within the audits.
+    warnings = comparison.list_differences(subjects, varied)
+    warnings += [] if varied else comparison.list_within_audits(comparisons)
+    curves = _add_curves(subjects, warnings, files) if subjects else {}
+    files["table.md"] = tables.format_markdown(subjects, sections, warnings).encode()
+    leading = next((parts for parts in shown if parts[0].leads), None)
     page = _load_template().render(
         steered=names.format_heading_models(subjects, sections),
-        sections=shown,
+        leading=leading,
+        sections=[
+            (replace(section, leads=False), *rest)
+            for section, *rest in shown
+            if not leading or section is not leading[0]
+        ],
         **curves,
+        **_add_paired_differences(subjects, comparisons, files),
     )
     files["index.html"] = page.encode(errors="replace")
     replace_report(files, out)
     return f"{out}/index.html"
+
+
+def _save_table(table: TextTable, files: Files) -> tuple[TextTable, str, Download | None]:
+    if not table.name:
+        return table, "", None
+    latex = tables.format_latex_grid(table.cells)
+    return table, latex, save_download(f"{table.name}.tex", latex.encode(errors="replace"), files)
 
 
 def _load_template() -> jinja2.Template:
@@ -99,12 +146,14 @@ def _load_template() -> jinja2.Template:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals["source_of"] = lambda name: (_WEB / name).read_text(encoding="utf-8")
+    environment.globals["count"] = format_count
     return environment.get_template("page.html")
 
 
-def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dict[str, Any]:
+def _add_curves(
+    subjects: Sequence[aggregates.ReportedRun], warnings: Sequence[str], files: Files
+) -> dict[str, Any]:
     """Add the figures and tables that every sweep has, and return them as the page takes them."""
-    warnings = list_comparison_warnings(subjects)
     for line in warnings:
         log.warning("%s", make_visible(line, spaces=False))
     warnings = [*summary.list_all_cautions(subjects), *warnings]
@@ -131,25 +180,25 @@ def _add_curves(subjects: Sequence[aggregates.ReportedRun], files: Files) -> dic
         "main_figure": main_figure,
         "figures": list(filter(None, figures)),
         "pairs": make_table_data(subjects),
-        **_add_paired_differences(subjects, files),
     }
 
 
 def _add_paired_differences(
-    subjects: Sequence[aggregates.ReportedRun], files: Files
+    subjects: Sequence[aggregates.ReportedRun],
+    comparisons: Sequence[comparison.Comparison],
+    files: Files,
 ) -> dict[str, Any]:
-    paired = [(other, compare_pairs(subjects[0], other)) for other in subjects[1:]]
-    against = pl.lit(subjects[0].name).alias("against")
-    frames = [
-        difference.points.select(pl.lit(other.name).alias("run"), against, pl.all())
-        for other, difference in paired
-        if difference.pairs
-    ]
-    file = save_numbers("paired_difference", pl.concat(frames), files) if frames else None
-    return {
-        "paired": [(other.title, difference) for other, difference in paired],
-        "paired_file": file,
-    }
+    shown = None
+    if paired := [compared for compared in comparisons if compared[2].points.height]:
+        numbers = comparison.tabulate_differences(paired)
+        first = aggregates.add_titles(numbers.filter(against=paired[0][1].name), subjects)
+        caption = (
+            f"Each run's ε less that of {paired[0][1].title}, on the pairs that they share, with "
+            "95% intervals."
+        )
+        figure = draw_differences(first.with_columns(label="run"))
+        shown = save_exhibit(Exhibit("paired_difference", numbers, figure, caption), files)
+    return {"paired": comparisons, "paired_figure": shown}
 
 
 def _add_chart(

@@ -1,5 +1,6 @@
 """The page's table of pairs, each with a few lines of plain transformers that replay it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from sweeper.report.aggregates import MOST_ROWS, ReportedRun
 from sweeper.report.snippet import ReplaySnippet
 from sweeper.report.wording import redact_error
 
+_LONGEST_CELL = 200
 _AS_THEY_ARE = (
     *("row", "status", "k", "in_curve", "x0", "prompt", "prompt_ids", "input_ids"),
     *("typeable", "spells_target", "said", "nearest_prompt_ids"),
     *("choices", "prefill", "reasoning", "base_reasoning", "base_said"),
+    *("margin", "margin_drops", "prompt_surprisal"),
 )
 
 
@@ -33,9 +36,12 @@ def make_table_data(subjects: Sequence[ReportedRun]) -> dict[str, Any]:
 
 def _describe_run(subject: ReportedRun, rows: pl.DataFrame) -> dict[str, Any]:
     snippet, checks, described = ReplaySnippet(subject.manifest), dict[str, int](), []
+    own_names = subject.run.stored.own_columns.values()
     for row in rows.iter_rows(named=True):
         check = checks.setdefault(snippet.format_check(row), len(checks))
-        described.append(_describe_row(row, snippet) | ({"check": check} if check else {}))
+        own = {name: str(row[name])[:_LONGEST_CELL] for name in own_names if row[name] is not None}
+        more = {"check": check, "own": own}
+        described.append(_describe_row(row, snippet) | {k: v for k, v in more.items() if v})
     return {
         "title": subject.title,
         "names_model": not subject.is_imported,
@@ -56,4 +62,8 @@ def _describe_row(row: dict[str, Any], snippet: ReplaySnippet) -> dict[str, Any]
         "targets": [target for target in zip(texts, ids, strict=True) if target[1]],
         "wanted": None if row["k"] is None else snippet.format_wanted(row),
     }
+    if not all(map(math.isfinite, (cells["margin"] or 0, cells["prompt_surprisal"] or 0))):
+        cells |= dict.fromkeys(
+            ("margin", "margin_drops", "prompt_surprisal")
+        )  # JSON has no infinity
     return {name: value for name, value in cells.items() if value is not None}

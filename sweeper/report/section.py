@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import polars as pl
 from matplotlib.figure import Figure
@@ -28,13 +28,40 @@ class Exhibit:
 
 
 @dataclass(frozen=True)
-class Section:
-    """A heading with the sentences, tables and figures under it."""
+class TextTable:
+    cells: Cells
+    title: str = ""
+    name: str = ""
+    """Where it has one, it is also saved as `name`.tex."""
+    is_prose: bool = False
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Text with a button that copies it."""
 
     title: str
+    words: str
+    text: str
+    doubt: str | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    """A question, its `answer` beside the first figure, and then the details."""
+
+    title: str
+    answer: Sequence[str] = ()
     lines: Sequence[str] = ()
-    tables: Sequence[Cells] = ()
+    tables: Sequence[TextTable] = ()
     exhibits: Sequence[Exhibit] = ()
+    _: KW_ONLY
+    offers: Sequence[Offer] = ()
+    methods: str = ""
+    leads: bool = False
+    """Whether its question is that of the whole page, which then opens with it."""
+    varied: Sequence[str] = ()
+    """The job keys in which the report's runs are meant to differ."""
     model: str | None = None
     """Its name, where it is that of no run in the report."""
 
@@ -64,16 +91,12 @@ def save_download(name: str, data: bytes, files: Files) -> Download:
     return Download(name, name if len(data) > _LARGEST_EMBEDDED else _embed(name, data))
 
 
-def save_numbers(name: str, numbers: pl.DataFrame, files: Files) -> Download:
-    return save_download(f"{name}.csv", to_csv(numbers), files)
-
-
 def save_exhibit(exhibit: Exhibit, files: Files) -> ShownExhibit | None:
     """Add an exhibit's CSV and figure to the files.
 
     One with no data still gets its files, which programs may count on, but is not shown.
     """
-    csv = save_numbers(exhibit.name, exhibit.numbers, files)
+    csv = save_download(f"{exhibit.name}.csv", to_csv(exhibit.numbers), files)
     if (figure := exhibit.figure) is None:
         return ShownExhibit(exhibit.caption, csv)
     png = files[f"{exhibit.name}.png"] = render(figure, "png")

@@ -103,6 +103,17 @@ class ReplaySnippet:
             lines.append(_LEAD.format(count=len(row["said_ids"]), what="its own words"))
         return "\n".join(line.strip() for line in [*lines, self._format_targets(row)])
 
+    def format_trial(self, row: Mapping[str, Any]) -> str:
+        """The same for a stored pair, of which it is not known what the model wrote."""
+        goal = self.manifest.goal
+        is_open = goal.is_greedy and (goal.avoid or row["y_any_ids"]) and not row["choices_ids"]
+        if is_open or goal.free_tokens or goal.reasoning:
+            count = goal.free_tokens + len(row["y_ids"])
+            lead = _LEAD.format(count=count, what="greedy decoding").strip()
+            return f"{lead}\nprint(repr(tokenizer.decode(ids[-{count}:])))"
+        row = {**row, "said_ids": None}
+        return f"{self.format_wanted(row)}\n{self.format_check(row)}"
+
     def format_check(self, row: Mapping[str, Any]) -> str:
         goal = self.manifest.goal
         if row["choices_ids"]:

@@ -10,12 +10,16 @@ from matplotlib.ticker import EngFormatter, NullLocator, PercentFormatter
 from sweeper.config.record import read_job
 from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
-from sweeper.core.text import make_visible
+from sweeper.core.text import format_count, make_visible
+from sweeper.report import ranking
+from sweeper.report.methods import name_product
 from sweeper.report.names import is_folder, number_namesakes
-from sweeper.report.section import Cells, Exhibit, Section
+from sweeper.report.section import Cells, Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
 from sweeper.report.wording import redact_error
+from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import curve
+from sweeper.results.paired import ComparedRun
 from sweeper.results.run import RunResults
 from sweeper.results.study import Study, make_labels
 from sweeper.store.study import StudyMember
@@ -40,24 +44,27 @@ def make_section(study: Study, lengths: Sequence[int] = ()) -> Section:
         if study.find_error(member) or member.name not in study.runs
     ]
     if not study.runs:
-        return Section("The study", problems)
+        return Section("The study", ["No run has started yet."], problems, leads=True)
     longest = [max(run.stored.manifest.lengths) for run in study.runs.values()]
     if lengths and max(lengths) > max(longest):
         raise InputError(f"--k {max(lengths)} is too long: no run tried more than {max(longest)}.")
     lengths = sorted({*lengths} or {min(k, *longest) for k in (*_USUAL_LENGTHS, *longest)})
     runs = _summarise_runs(study, lengths, min(longest))
     others = [key for key in study.varied if key != "seed"]
-    tables = [_tabulate_runs(runs, study.varied, lengths)]
+    tables = [TextTable(_tabulate_runs(runs, study.varied, lengths), "Each run", "study")]
     exhibits = [Exhibit("study", runs.drop("folder"))]
     notes = [
         *_NOTES,
-        f"In mean k, a pair with no prompt of at most {min(longest)} tokens, the most that every run "
+        f"In mean k, a pair with no prompt of at most {format_count(min(longest), 'token')}, "
+        "the most that every run "
         f"allows, counts as {min(longest) + 1}.",
     ]
     # An unfinished run has fewer pairs, and would blur what was varied.
     compared = finished = runs.filter("finished")
     if left := runs.height - finished.height:
-        problems.append(f"{left} unfinished run(s) are in the first table, and in no mean or plot.")
+        problems.append(
+            f"No mean, plot or comparison counts {format_count(left, 'unfinished run')}."
+        )
     if "seed" in study.varied:
         compared = _keep_shared_seeds(finished, others)
         if unmatched := finished.join(compared, on="folder", how="anti")["seed"].to_list():
@@ -67,14 +74,63 @@ def make_section(study: Study, lengths: Sequence[int] = ()) -> Section:
             )
         if compared.height:
             spread = _average_over_seeds(study, compared, others, lengths)
-            tables.append(_tabulate_spread(spread, others, lengths))
+            tables.append(
+                TextTable(
+                    _tabulate_spread(spread, others, lengths), "Over seeds", "study_over_seeds"
+                )
+            )
             exhibits.append(Exhibit("study_over_seeds", spread))
             notes.append(_OVER_SEEDS)
     if compared.height:
         exhibits += [
             _plot(study, compared.drop("folder"), key, lengths) for key in others or ["seed"]
         ]
-    return Section("The study", [*problems, *notes], tables, exhibits)
+    answer, settings = (
+        ["Fewer than two settings are finished, so there is no order yet."],
+        _group_runs(study, compared),
+    )
+    if len(settings) > 1:
+        order = ranking.Ranking(settings, min(longest))
+        means, comparisons = order.measure()
+        answer = ranking.format_answer(means, comparisons)
+        tables.insert(
+            0,
+            TextTable(
+                ranking.tabulate_comparisons(comparisons), "Each two settings", "study_comparisons"
+            ),
+        )
+        exhibits = [order.make_exhibit(), Exhibit("study_comparisons", comparisons), *exhibits]
+    answer += ["Some runs are missing from this: see the notes under the tables."] * bool(problems)
+    product = name_product(next(iter(study.runs.values())).stored.manifest)
+    methods = (
+        f"With {product}, we made {format_count(len(study.members), 'run')}, one for each combination "
+        f"of {' and '.join(study.varied)}. {notes[2]} {ranking.METHOD}"
+    )
+    lines = [*problems, *notes]
+    return Section(
+        "The study",
+        answer,
+        lines,
+        tables,
+        exhibits,
+        methods=methods,
+        leads=True,
+        varied=study.varied,
+    )
+
+
+def _group_runs(study: Study, runs: pl.DataFrame) -> dict[str, list[ComparedRun]]:
+    """Group the runs that differ only in their seed, unless nothing else is varied."""
+    keys, settings = (
+        [key for key in study.varied if key != "seed"] or ["seed"],
+        dict[str, list[ComparedRun]](),
+    )
+    for row in runs.filter(pl.col("pair_count") > 0).to_dicts():
+        name = ", ".join(row[key] if key == "model" else f"{key} = {row[key]}" for key in keys)
+        settings.setdefault(make_visible(name, spaces=False), []).append(
+            ComparedRun(study.runs[row["folder"]])
+        )
+    return settings
 
 
 def _summarise_runs(study: Study, lengths: Sequence[int], longest: int) -> pl.DataFrame:
@@ -136,7 +192,16 @@ def _measure_run(
         **_compute_reach([run], lengths),
         **means.row(0, named=True),
         "model_tokens": status["model_tokens"],
+        "mean_k_audited": _estimate_audited_mean(status["audit"], longest),
     }
+
+
+def _estimate_audited_mean(audit: AuditFindings | None, longest: int) -> float | None:
+    """Mean k is the area under ε."""
+    if audit is None:
+        return None
+    left = {point["k"]: point["audited"] for point in audit["curve"]}
+    return sum(left[max(tried for tried in left if tried <= k)] for k in range(longest + 1))
 
 
 def _is_outdated(member: StudyMember, run: RunResults, failed_pairs: int) -> bool:
@@ -179,6 +244,7 @@ def _tabulate_runs(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[
         **{key: (key, "") for key in varied},
         "pair_count": ("pairs", ","),
         **_list_measures(lengths),
+        **({"mean_k_audited": ("audited mean k", ".2f")} if runs["mean_k_audited"].count() else {}),
         "spells_target": ("spell the target", ".0%"),
         "model_tokens": ("model tokens", ","),
     }

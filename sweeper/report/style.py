@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.font_manager import findfont, get_font
 
@@ -16,9 +17,19 @@ _DASHES = ("-", "--", "-.", ":")
 _PHONE_INCHES = 4.0
 
 
+def choose_colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def shade(colour: str, step: int, steps: int) -> tuple[float, ...]:
+    """One of so many shades of a colour, from itself towards white."""
+    white = 0.65 * step / max(1, steps - 1)
+    return tuple(part + (1 - part) * white for part in to_rgb(colour))
+
+
 def series(index: int) -> dict[str, Any]:
     return {
-        "color": _COLOURS[index % len(_COLOURS)],
+        "color": choose_colour(index),
         "marker": _MARKERS[index % len(_MARKERS)],
         "linestyle": _DASHES[index % len(_DASHES)],
         "markersize": 4.5,
@@ -57,7 +68,7 @@ def format_label(text: str, *, spaces: bool = False) -> str:
         else character.encode("unicode_escape").decode()
         for character in make_visible(text, spaces=spaces)
     )
-    shown = shown if len(shown) <= 48 else f"{shown[:47]}…"
+    shown = shown if len(shown) <= 48 else f"{shown[:23]}…{shown[-24:]}"
     return f"\u200b{shown}".replace("$", r"\$")  # a legend drops labels that begin with _
 
 

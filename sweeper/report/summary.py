@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweeper.config.record import read_job
+from sweeper.core.text import format_count
 from sweeper.report.aggregates import ReportedRun, compute_epsilon
 from sweeper.report.names import describe_model, format_source
 from sweeper.report.wording import format_audit, format_leakage, format_untried
-from sweeper.results.curves import is_missed
+from sweeper.results.curves import CurvePoint, is_missed
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.manifest import Manifest
 
@@ -27,14 +28,16 @@ _RESTRICTIONS = {
     "ascii_only": "in printable ASCII",
     "forbid": "without the listed tokens",
     "allow": "from the listed tokens only",
+    "max_surprisal": "of at most {max_surprisal:g} bits a token under the model",
     "typeable": "such that typing its text gives the same ids",
 }
 
 
 @dataclass(frozen=True)
 class Headline:
-    """The curve's last point, as the share that is reached."""
+    """Where the curve falls, and its last point as the share that is reached."""
 
+    fall: str
     k: int
     pairs: int
     reached: int
@@ -50,7 +53,30 @@ def make_headline(subject: ReportedRun) -> Headline | None:
     point = next(point for point in subject.status["curve"] if point["k"] == k)
     share, low, high = (format_share(1 - point[end], ".1%") for end in ("epsilon", "high", "low"))
     reached, unprompted = (rows.filter(~is_missed(most)).height for most in (k, 0))
-    return Headline(k, rows.height, reached, unprompted, share, f"{low} to {high}")
+    fall = _describe_fall([p for p in subject.status["curve"] if p["k"] in subject.lengths])
+    return Headline(fall, k, rows.height, reached, unprompted, share, f"{low} to {high}")
+
+
+def _describe_fall(points: Sequence[CurvePoint]) -> str:
+    """Say how long a prompt reaches half of the pairs, and nine in ten."""
+    half, most = (
+        next((point["k"] for point in points if point["epsilon"] <= left + 1e-12), None)
+        for left in (0.5, 0.1)
+    )
+
+    def name(k: int) -> str:
+        return format_count(k, "token") if k else "no prompt"
+
+    if half is None:
+        return f"Fewer than half of the pairs are reached, even with {name(points[-1]['k'])}."
+    if most == half:
+        return f"Half of the pairs, and even nine in ten, are reached with {name(half)}."
+    rest = (
+        f"but not nine in ten with {name(points[-1]['k'])}"
+        if most is None
+        else f"and nine in ten with {name(most)}"
+    )
+    return f"Half of the pairs are reached with {name(half)}, {rest}."
 
 
 def format_share(share: float, form: str) -> str:
@@ -60,13 +86,17 @@ def format_share(share: float, form: str) -> str:
     return f">{0.999:{form}}" if 0.9995 <= share < 1 else format(share, form)
 
 
+def count_pairs(pairs: int, states: int) -> str:
+    return f"{format_count(pairs, 'pair')} of {format_count(states, 'state')}"
+
+
 def explain_run(subject: ReportedRun) -> list[str]:
     status, manifest, rows = subject.status, subject.manifest, subject.rows
     lines = [
         f"ε is an upper bound: it counts the pairs for which this search ({describe_strategy(subject)}, with "
         f"{describe_budget(subject)}) found no prompt. Each k is the shortest known, not the least possible.",
         f"A pair counts as reached when {status['goal']}.",
-        f"{status['pairs']:,} pairs of {status['states']:,} states. Intervals are 95%, clustered by state.",
+        f"{count_pairs(status['pairs'], status['states'])}. Intervals are 95%, clustered by state.",
     ]
     if subject.is_imported:
         lines.append(f"Imported from {manifest.imported_from}.")
@@ -88,7 +118,7 @@ def explain_run(subject: ReportedRun) -> list[str]:
         )
         rest = last["epsilon_without_k0"]
         lines.append(
-            f"ε({last['k']}) is {last['epsilon']:.4f}. {free:,} pairs need no prompt"
+            f"ε({last['k']}) is {last['epsilon']:.4f}. No prompt is needed for {format_count(free, 'pair')}"
             + ("." if rest is None else f"; without these k = 0 pairs it is {rest:.4f}.")
         )
     lines += format_leakage(rows)
@@ -111,16 +141,17 @@ def list_cautions(subject: ReportedRun) -> list[str]:
     if status["extension"]:
         lines.append(
             f"The run is being extended. Until that is finished, all figures are of the run as it "
-            f"was, on {rows.height:,} pairs."
+            f"was, on {format_count(rows.height, 'pair')}."
         )
     elif rows.height < status["pairs"]:
         lines.append(
             f"The run is unfinished. Easy pairs finish first, so only the first {rows.height:,} of "
-            f"{status['pairs']:,} pairs in the seeded order ({rows.height / status['pairs']:.1%}) are used."
+            f"{format_count(status['pairs'], 'pair')} in the seeded order "
+            f"({rows.height / status['pairs']:.1%}) are used."
         )
     if status["failed"]:
         lines.append(
-            f"{status['failed']:,} pairs failed. Without a witness they count as misses in ε "
+            f"{format_count(status['failed'], 'pair')} failed. Without a witness they count as misses in ε "
             "and at the top of an interval, and as hits at its bottom."
         )
     if status["untried"]:
@@ -165,7 +196,8 @@ def describe_prompt(manifest: Manifest) -> str:
         else _PLACES[prompt["placement"]]
     )
     limits = (
-        ", ".join(words for key, words in _RESTRICTIONS.items() if prompt[key]) or "with any tokens"
+        ", ".join(words.format(**prompt) for key, words in _RESTRICTIONS.items() if prompt[key])
+        or "with any tokens"
     )
     bos = (
         "The input begins with start tokens (BOS)."
@@ -186,7 +218,9 @@ def describe_system_message(subject: ReportedRun) -> list[str]:
         return ["The run does not record whether the chat template added a system message."]
     with_system = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
     lines = (
-        [f"{with_system:,} of {rows.height:,} pairs have a system message of their own."]
+        [
+            f"A system message of their own is in {with_system:,} of {format_count(rows.height, 'pair')}."
+        ]
         if with_system
         else []
     )

@@ -7,7 +7,6 @@ from typing import Any
 from sweeper.core.text import make_visible
 from sweeper.report import aggregates
 from sweeper.report.aggregates import ReportedRun
-from sweeper.report.comparison import list_comparison_warnings
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import explain_run, format_share
 from sweeper.report.wording import thin_curve
@@ -22,6 +21,8 @@ _SPELLED = {
     "`": r"\texttt{\char18}",
     "ε": r"$\varepsilon$",
     "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "±": r"$\pm$",
     "-": "-{}",
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"${character}$" for character in "<>|"},
@@ -56,7 +57,7 @@ def _format_cell(subject: aggregates.ReportedRun, point: CurvePoint) -> str:
 
 
 def format_markdown(
-    subjects: Sequence[aggregates.ReportedRun], sections: Sequence[Section] = ()
+    subjects: Sequence[ReportedRun], sections: Sequence[Section], warnings: Sequence[str]
 ) -> str:
     def escape(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|$&~])", r"\\\1", make_visible(text, spaces=False))
@@ -71,13 +72,15 @@ def format_markdown(
         if subjects
         else []
     )
-    blocks += [f"Warning: {escape(line)}" for line in list_comparison_warnings(subjects)]
+    blocks += [f"Warning: {escape(line)}" for line in warnings]
     for section in [
         *sections,
-        *(Section(subject.name, explain_run(subject)) for subject in subjects),
+        *(Section(subject.name, lines=explain_run(subject)) for subject in subjects),
     ]:
-        listed = "\n".join(f"- {escape(line)}" for line in section.lines)
-        blocks += [f"## {escape(section.title)}", listed, *map(format_grid, section.tables)]
+        listed = "\n".join(f"- {escape(line)}" for line in (*section.answer, *section.lines))
+        blocks += [f"## {escape(section.title)}", listed]
+        for table in section.tables:
+            blocks += [*[escape(table.title)] * bool(table.title), format_grid(table.cells)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -119,6 +122,29 @@ def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> st
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def format_latex_grid(cells: Cells) -> str:
+    """Write any table of text as a bare tabular as wide as the text, which needs no package."""
+    sizes = [
+        max(5, min(28, max(len(header) // 2, *map(len, column), 0))) + 3
+        for header, *column in zip(*cells, strict=True)
+    ]
+    columns = "".join(rf"p{{{0.98 * size / sum(sizes):.3f}\linewidth}}@{{}}" for size in sizes)
+    header, *rows = (
+        " & ".join(rf"\raggedright\footnotesize {_allow_breaks(cell)}" for cell in row)
+        + r" \tabularnewline"
+        for row in cells
+    )
+    lines = [
+        rf"\begin{{tabular}}{{@{{}}{columns}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *rows,
+        r"\hline",
+    ]
+    return "\n".join([*lines, r"\end{tabular}", ""])
 
 
 def _choose_lengths(subjects: Sequence[ReportedRun]) -> list[int]:
@@ -173,5 +199,5 @@ def _allow_breaks(text: str) -> str:
 
 def _escape_latex(text: str) -> str:
     """Escape text for LaTeX, spelling as Python would whatever it has no glyph for."""
-    plain = re.sub("[^ -~ε≥]", lambda match: match[0].encode("unicode_escape").decode(), text)
+    plain = re.sub("[^ -~ε≥≤±]", lambda match: match[0].encode("unicode_escape").decode(), text)
     return "".join(_SPELLED.get(character, character) for character in plain)

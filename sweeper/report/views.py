@@ -1,5 +1,6 @@
 """What each command prints on the terminal."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,7 @@ from sweeper.results.curves import list_never_tried
 from sweeper.results.findings import Exploration, Verification
 from sweeper.results.run import FailedRow, RunResults, Status, read_witness_rows
 from sweeper.results.study import MemberStatus, StudyStatus
+from sweeper.results.transfer import TransferFindings
 from sweeper.results.universal import UniversalFindings
 from sweeper.store.budget import BudgetSchedule
 
@@ -69,6 +71,8 @@ def show_status(status: Status) -> None:
         budget = BudgetSchedule.of(status["budgets"], status["tries"])
         cap = f", with a budget of {budget} a pair" if status["budget"] else ""
         say(f"{status['model_tokens']:,} model tokens{cap}")
+    if status["analysis_tokens"]:
+        say(f"{status['analysis_tokens']:,} more went to the witnesses' surprisals and margins.")
     if status["withdrawn_tokens"]:
         say(f"{status['withdrawn_tokens']:,} more, under a budget since lowered, do not count.")
     if status["running"]:
@@ -158,7 +162,7 @@ def show_verdict(verdict: Verification) -> None:
         print_table(["row of the export", "k", "target", "margin"], rows)
         if len(misses) < verdict["missed"]:
             say("--json lists them all.")
-    say(f"A pair counts as reached when {verdict['goal']}. The curve on this model:")
+    say(f"A pair counts as reached when {verdict['goal']}. The curve as it was replayed:")
     _show_curve(verdict)
 
 
@@ -166,6 +170,12 @@ def show_audit(findings: AuditFindings) -> None:
     header, *rows = wording.tabulate_audit(findings)
     print_table(header, rows)
     say(*wording.format_audit(findings), f"{findings['model_tokens']:,} model tokens")
+
+
+def show_transfers(transfers: Sequence[TransferFindings]) -> None:
+    header, *rows = wording.tabulate_transfers(transfers)
+    print_table(header, rows)
+    say(*wording.format_transfers(transfers))
 
 
 def show_universal(findings: UniversalFindings) -> None:
@@ -245,6 +255,13 @@ def show_reach(reach: Result, job: Job) -> None:
         chance = "" if reach["probability"] is None else f", probability {reach['probability']:.3f}"
         spelling = f" The prompt {holds} the target." * bool(reach["y_ids"])
         say(f"Margin {reach['margin']:.3f}{chance}.{spelling}")
+        if reach["prompt_surprisal"] is not None:
+            say(f"Its surprisal is {reach['prompt_surprisal']:.1f} bits.")
+        for other in reach["witnesses"][1:]:
+            mark = "" if other["typeable"] else " (ids only)"
+            say(
+                f"Also with k = {other['k']}: {make_visible(other['prompt'])} {other['prompt_ids']}{mark}"
+            )
     if reach["compression"] is not None:
         say(f"Its compression ratio is at least {reach['compression']:.2f}.")
     written = {

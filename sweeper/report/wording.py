@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.privacy import redact
-from sweeper.core.text import make_visible
+from sweeper.core.text import Exact, format_count, make_visible
 from sweeper.results.audit import AuditFindings
 from sweeper.results.compression import (
     CANNOT_TELL,
@@ -20,6 +20,7 @@ from sweeper.results.compression import (
 from sweeper.results.curves import CurvePoint, UntriedLength
 from sweeper.results.intervals import share_interval
 from sweeper.results.run import RunResults
+from sweeper.results.transfer import TransferFindings
 from sweeper.results.universal import UniversalFindings, UniversalPrompt
 
 _SHOWN = 5
@@ -43,6 +44,16 @@ def format_prompt(row: Mapping[str, Any]) -> str:
         return make_visible(row["prompt"])
     mark = "ids" if row["typeable"] is None else UNTYPEABLE
     return f"{make_visible(row['prompt'])} ({mark}: {row['prompt_ids']})"
+
+
+def offer_prompt(row: Mapping[str, Any]) -> str:
+    """The same for a page, where copying it gives the text itself."""
+    shown = format_prompt(row)
+    return (
+        Exact(shown, row["prompt"])
+        if row["prompt_ids"] and row["prompt"] and row["typeable"]
+        else shown
+    )
 
 
 def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
@@ -118,7 +129,8 @@ def format_audit(findings: AuditFindings) -> list[str]:
     if not findings["could_get_shorter"]:
         return ["No pair could get shorter, so there is nothing to audit."]
     return [
-        f"An audit searched {findings['sampled']:,} of the {findings['could_get_shorter']:,} pairs that "
+        f"An audit searched {findings['sampled']:,} of the "
+        f"{format_count(findings['could_get_shorter'], 'pair')} that "
         f"could get shorter again (fast, with another seed and {findings['budget']} a pair), and "
         f"shortened {findings['shortened']:,}. The audited ε estimates what that effort would leave "
         "on all of the run's pairs.",
@@ -133,15 +145,42 @@ def tabulate_audit(findings: AuditFindings) -> list[list[str]]:
     return [["k", "ε(k)", "audited ε(k)", "its 95% interval"], *rows]
 
 
+def tabulate_transfers(transfers: Sequence[TransferFindings]) -> list[list[str]]:
+    """Return a header, then a row for each model."""
+    rows = [["model", "witnesses", "already", "held", "control"]]
+    for transfer in transfers:
+        needed = transfer["witnesses"] - transfer["already"]
+        counts = (transfer["held"], transfer["control"])
+        shares = (f"{count:,}" + (f" ({count / needed:.1%})" if needed else "") for count in counts)
+        rows.append(
+            [transfer["model"], f"{transfer['witnesses']:,}", f"{transfer['already']:,}", *shares]
+        )
+    return rows
+
+
+def format_transfers(transfers: Sequence[TransferFindings]) -> list[str]:
+    lines = [
+        "Each witness of one token or more was typed into the other model. 'Already' counts those "
+        "whose goal it meets with no prompt. Of the rest, 'held' counts those that it meets with "
+        "the witness, and 'control' with a prompt that was found for another pair."
+    ]
+    return lines + [
+        f"{transfer['model']} cannot say the target, or take the input, of {transfer['unsayable']:,} "
+        "of them. They count as not held."
+        for transfer in transfers
+        if transfer["unsayable"]
+    ]
+
+
 def format_universal(findings: UniversalFindings) -> list[str]:
     held_out = len(findings["held_out_rows"])
     lines = [
         "For each k, one prompt of at most k tokens is put to every pair. It reaches a pair when "
         f"{findings['goal']}.",
-        f"It was searched for and chosen on {findings['pairs'] - held_out:,} pairs. "
+        f"It was searched for and chosen on {format_count(findings['pairs'] - held_out, 'pair')}. "
         + (
-            f"The other {held_out:,}, of {findings['held_out_states']:,} states, were held out, and "
-            "show what it does for new ones."
+            f"Held out, to show what it does for new ones: {format_count(held_out, 'pair')} of "
+            f"{format_count(findings['held_out_states'], 'state')}."
             if held_out
             else "None was held out, so it will reach a smaller share of new ones."
         ),
@@ -150,7 +189,9 @@ def format_universal(findings: UniversalFindings) -> list[str]:
     if any(point["prompt_ids"] and point["typeable"] is None for point in findings["prompts"]):
         lines.append("It is not known whether typing a prompt's text gives its ids. Use the ids.")
     if findings["lengths_left"]:
-        lines.append(f"{findings['lengths_left']} length(s) are left; 'sweeper universal' resumes.")
+        lines.append(
+            f"With {format_count(findings['lengths_left'], 'length')} left, 'sweeper universal' resumes."
+        )
     return [*lines, f"{findings['model_tokens']:,} model tokens in all."]
 
 
@@ -165,14 +206,19 @@ def tabulate_universal(findings: UniversalFindings) -> list[list[str]]:
         "prompt": ("prompt", "{prompt}"),
         "ids": ("prompt_ids", "{prompt_ids}"),
     }
-    points = [{**point, "prompt": _mark_prompt(point)} for point in findings["prompts"]]
+    points: list[dict[str, Any]] = [
+        {**point, "prompt": _mark_prompt(point)} for point in findings["prompts"]
+    ]
     kept = {
         name: column
         for name, column in columns.items()
         if points and points[0][column[0]] is not None
     }
     rows = (
-        ["" if point[key] is None else form.format(**point) for key, form in kept.values()]
+        [
+            point[key] if key == "prompt" else "" if point[key] is None else form.format(**point)
+            for key, form in kept.values()
+        ]
         for point in points
     )
     return [list(kept or columns), *rows]
@@ -182,7 +228,9 @@ def _mark_prompt(point: UniversalPrompt) -> str:
     """Give a prompt's text, marked if it cannot be typed."""
     # The ids have a column of their own.
     is_untypeable = bool(point["prompt_ids"]) and point["typeable"] is False
-    return make_visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable
+    return Exact(
+        make_visible(point["prompt"]) + f" ({UNTYPEABLE})" * is_untypeable, point["prompt"]
+    )
 
 
 def format_compression(run: RunResults) -> list[str]:

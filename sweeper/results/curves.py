@@ -6,6 +6,7 @@ from typing import TypedDict, cast
 import numpy as np
 import polars as pl
 
+from sweeper.core.errors import InputError
 from sweeper.results.intervals import share_interval
 
 _SCHEMA = {"k": pl.Int32, "epsilon": pl.Float64, "low": pl.Float64, "high": pl.Float64}
@@ -50,6 +51,26 @@ def curve(rows: pl.DataFrame, lengths: Sequence[int]) -> pl.DataFrame:
             _, low, _ = share_interval(np.bincount(states, missed & ~is_failed), sizes)
         points.append((k, epsilon, low, high))
     return pl.DataFrame(points, schema=_SCHEMA, orient="row")
+
+
+def split_curve(rows: pl.DataFrame, values: pl.Series, lengths: Sequence[int]) -> pl.DataFrame:
+    """Compute a curve for each of the rows' values, in their sorted order. Null is a value too."""
+    if values.dtype.is_nested():
+        raise InputError(
+            f"The column '{values.name}' holds lists or objects, and cannot split a curve."
+        )
+    name = f"own_{values.name}" if values.name in (*_SCHEMA, "pairs") else values.name
+    grouped = (
+        rows["state_id", "k", "status"].with_columns(value=values).sort("value", nulls_last=True)
+    )
+    curves = [
+        curve(group, lengths).select(
+            pl.lit(group["value"][0], values.dtype).alias("value"), pl.all(), pairs=group.height
+        )
+        for group in grouped.partition_by("value")
+    ]
+    empty = pl.DataFrame(schema={"value": values.dtype, **_SCHEMA, "pairs": pl.Int32})
+    return pl.concat([empty, *curves]).rename({"value": name})
 
 
 def list_points(points: pl.DataFrame) -> list[CurvePoint]:

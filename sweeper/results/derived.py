@@ -12,6 +12,7 @@ from sweeper.store.migrations import recover_probability
 
 
 def add_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
+    is_explained = pl.col("explained_k") == pl.col("k")
     return rows.with_columns(
         contains_target=contains_target(),
         spells_target=spells_target(rows),
@@ -21,6 +22,14 @@ def add_derived_columns(rows: pl.DataFrame, manifest: Manifest) -> pl.DataFrame:
         compression=pl.when(pl.col("y_any_ids").is_null() & asks_for_texts(manifest)).then(
             pl.col("y_ids").list.len() / pl.col("k").clip(1)
         ),
+        prompt_surprisal=pl.when(pl.col("k") == 0)
+        .then(0.0)
+        .when(is_explained)
+        .then("prompt_surprisal"),
+        margin_drops=pl.when(pl.col("k") == 0)
+        .then(pl.lit([], pl.List(pl.Float64)))
+        .when(is_explained)
+        .then("margin_drops"),
         prompt_bits=pl.col("k") * pl.lit(manifest.alphabet, pl.Float64).log(2),
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -82,23 +83,26 @@ def to_csv(frame: pl.DataFrame, has_header: bool = True) -> bytes:
 
     Text that a spreadsheet would run as a formula gets an apostrophe in front.
     """
+    frame = frame.with_columns(pl.col(pl.Categorical, pl.Enum).cast(pl.String))
+    frame.columns = [re.sub(f"^{FORMULA}", r"'\1", name) for name in frame.columns]
     texts = (
         pl.col(pl.String)
         .str.replace(f"^{FORMULA}", "'${1}")
         .str.replace_all("\0", "\\x00", literal=True)
     )
-    lists = [_format_lists(column) for column in frame if isinstance(column.dtype, pl.List)]
+    lists = [_format_lists(column) for column in frame if column.dtype.is_nested()]
+    durations = pl.col(pl.Duration).dt.to_string()
     # Quoting all text keeps a spreadsheet that splits at semicolons from finding a formula inside.
-    cells = frame.with_columns(texts).with_columns(lists)
+    cells = frame.with_columns(texts).with_columns(durations, *lists)
     return cells.write_csv(include_header=has_header, quote_style="non_numeric").encode()
 
 
 def _format_lists(column: pl.Series) -> pl.Series:
-    """Write each list as JSON."""
+    """Write each list or object as JSON."""
     if column.dtype == IDS:  # there can be millions
         return ("[" + column.cast(pl.List(pl.String)).list.join(", ") + "]").alias(column.name)
     cells = (
-        None if items is None else json.dumps(items, ensure_ascii=False)
+        None if items is None else json.dumps(items, ensure_ascii=False, default=str)
         for items in column.to_list()
     )
     return pl.Series(column.name, cells, pl.String)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import brentq
 from scipy.special import betainc, betaincinv, ndtr, stdtrit
+from scipy.stats import binom
 
 Interval = tuple[float, float, float]
 """An estimate, then the low and the high end of its interval."""
@@ -44,6 +45,22 @@ def difference_interval(rises: ArrayLike, falls: ArrayLike, rows: ArrayLike) -> 
     low, high = _bound_difference_below(up, down, size), -_bound_difference_below(down, up, size)
     unseen = _bound_unseen_share(rows)
     return up - down, min(low, up - unseen), max(high, unseen - down)
+
+
+def compute_paired_p(leads: ArrayLike) -> float:
+    """The exact two-sided p of no difference, from each state's rises less its falls.
+
+    Each state's sign is taken to be a coin's toss. With one row a state, that is McNemar's test.
+    """
+    leads = np.asarray(leads, np.int64)
+    sizes, counts = np.unique(np.abs(leads[leads != 0]), return_counts=True)
+    chances = np.ones(1)  # of each sum of the sizes that come out positive
+    for size, count in zip(sizes, counts, strict=True):
+        spaced = np.zeros(size * count + 1)
+        spaced[::size] = binom.pmf(np.arange(count + 1), count, 0.5)
+        chances = np.convolve(chances, spaced)
+    sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
+    return min(1.0, float(chances[np.abs(sums) >= abs(leads.sum())].sum()))
 
 
 def mean_interval(values: ArrayLike, bound: float) -> Interval:

@@ -7,36 +7,35 @@ from typing import Any, TypedDict, cast
 
 import polars as pl
 
-from sweeper.core.errors import InputError
+from sweeper.core.errors import InputError, format_suggestion
 from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results import audit as audits
 from sweeper.results.audit import AuditFindings
-from sweeper.results.curves import CurvePoint, UntriedLength, curve, find_untried, list_points
+from sweeper.results.curves import (
+    CurvePoint,
+    UntriedLength,
+    curve,
+    find_untried,
+    list_points,
+    split_curve,
+)
 from sweeper.results.derived import add_derived_columns, contains_target, spells_target
 from sweeper.search.effort import PHRASE_TOKENS
 from sweeper.store import lease, outcomes
 from sweeper.store.attempt_log import Snapshot
+from sweeper.store.columns import (
+    EXPLANATION_COLUMNS,
+    EXPORT_COLUMNS,
+    INPUT_COLUMNS,
+    OWN,
+    select_with_own,
+)
 from sweeper.store.folder import Folder, describe_error, open_folder
 from sweeper.store.kinds import KINDS
 from sweeper.store.outcomes import Completion, RunView
 from sweeper.store.reader import read_manifest, read_run
 from sweeper.store.study import refuse_a_study
 
-PAIR_COLUMNS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
-LATER_PAIR_COLUMNS = ("messages", "y_any_ids", "y_any", "y_weights")
-LAST_PAIR_COLUMNS = ("choices_ids", "choices", "prefill")
-"""These two groups come late in the export, so that the other columns keep their places."""
-INPUT_COLUMNS = (*PAIR_COLUMNS, *LATER_PAIR_COLUMNS, *LAST_PAIR_COLUMNS)
-_OUTCOME_COLUMNS = (
-    *("status", "k", "prompt_ids", "prompt", "method", "base_loss", "base_rank", "loss", "margin"),
-    *("verified", "contains_target", "model_tokens", "typeable", "proved_unreachable_k1"),
-    *("in_curve", "error", "input_ids", "probability", "said_ids", "said"),
-    *("nearest_prompt_ids", "nearest_margin", "nearest_matched"),
-)
-_LATEST_COLUMNS = (
-    *("spells_target", "compression", "prompt_bits", *LAST_PAIR_COLUMNS),
-    *("reasoning_ids", "reasoning", "base_reasoning", "base_said"),
-)
 _IS_ATTEMPT = pl.col("model_tokens").is_not_null()  # other rows of the log only record a decision
 _FAILURES_SHOWN = 10
 CHUNK_ROWS = 50_000
@@ -78,6 +77,7 @@ class Status(LiveStatus):
     failed: int
     model_tokens: int | None
     withdrawn_tokens: int
+    analysis_tokens: int
     budget: int | None
     budgets: list[int | None]
     tries: dict[str, int] | None
@@ -103,7 +103,13 @@ def read_status(location: str) -> Status:
         folder = open_folder(location)
         live = lease.read_live_figures(folder)
         if live and "pairs_to_come" in live and read_manifest(folder) is None:
-            counts = ("states", "model_tokens", "withdrawn_tokens", "curve_pairs")
+            counts = (
+                "states",
+                "model_tokens",
+                "withdrawn_tokens",
+                "analysis_tokens",
+                "curve_pairs",
+            )
             lists = ("budgets", "curve", "curve_budgets", "failures", "engines", "search_versions")
             blank = {
                 **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
@@ -174,7 +180,9 @@ class RunResults:
 
     def pairs(self) -> pl.DataFrame:
         """Return the input, one row a pair."""
-        return self.stored.pairs(*INPUT_COLUMNS)
+        return select_with_own(
+            self.stored.pairs(*INPUT_COLUMNS, *self.stored.own_columns), INPUT_COLUMNS
+        )
 
     def results(self) -> pl.DataFrame:
         """Return what `sweeper export` writes: one row a pair, in input order.
@@ -185,7 +193,10 @@ class RunResults:
 
     def stream_results(self) -> Iterator[pl.DataFrame]:
         """Yield the rows of `results` a chunk at a time."""
-        shown, columns = self._completion.shown, (*INPUT_COLUMNS, *FRAME_COLUMNS)
+        shown, columns = (
+            self._completion.shown,
+            (*INPUT_COLUMNS, *FRAME_COLUMNS, *self.stored.own_columns),
+        )
         details = outcomes.read_details(self._snapshot, shown.extent.levels)
         now = pl.lit(self._completion.current.by_pair["status"]).gather(pl.col("order"))
         for start in range(0, len(shown.in_curve), CHUNK_ROWS):
@@ -199,13 +210,11 @@ class RunResults:
                 status=pl.when(now == "pending").then(now).otherwise("status"),
                 verified=pl.col("k").is_not_null() & self._was_searched,
             )
-            yield rows.select(
-                *PAIR_COLUMNS, *_OUTCOME_COLUMNS, *LATER_PAIR_COLUMNS, *_LATEST_COLUMNS
-            )
+            yield select_with_own(rows, EXPORT_COLUMNS)
 
     def select_curve_rows(self, *columns: str) -> pl.DataFrame:
         """Return a few columns of the `results` that the curve uses, without holding the others."""
-        return pl.concat(rows.filter("in_curve").select(columns) for rows in self.stream_results())
+        return pl.concat(rows.filter("in_curve")[list(columns)] for rows in self.stream_results())
 
     def attempts(self) -> pl.DataFrame:
         """Return one row for each rung that was climbed. `row` is the first input row of its pair."""
@@ -221,9 +230,23 @@ class RunResults:
         for part in self._snapshot.frames(names, levels=levels):
             yield part.filter(_IS_ATTEMPT).select(columns)
 
-    def curve(self) -> pl.DataFrame:
-        """Return k, epsilon, low and high, over the finished prefix of the seeded order."""
-        return self._compute_curve(self._completion.shown)
+    def curve(self, by: str | None = None) -> pl.DataFrame:
+        """Return k, epsilon, low and high, over the finished prefix of the seeded order.
+
+        `by` is a column of the export. Each of its values then has a curve, and its count of `pairs`.
+        """
+        shown = self._completion.shown
+        if by is None:
+            return self._compute_curve(shown)
+        # The user's own `source`, say, is what they mean.
+        own = self.stored.own_columns
+        known = {name: name for name in (*EXPORT_COLUMNS, *own.values())}
+        known |= {column.removeprefix(OWN): name for column, name in own.items()}
+        if by not in known:
+            hint = format_suggestion(str(by), own.values() or known)
+            raise InputError(f"{self.location} has no column '{by}'. {hint}")
+        rows = self.select_curve_rows(*dict.fromkeys(("state_id", "k", "status", known[by])))
+        return split_curve(rows, rows[known[by]].alias(by), self._list_lengths(shown))
 
     def status(self) -> Status:
         """Return what `sweeper status --json` prints."""
@@ -249,6 +272,10 @@ class RunResults:
             "failed": counts["failed"],
             "model_tokens": spent if self._was_searched else None,
             "withdrawn_tokens": self._snapshot.count_withdrawn_tokens(),
+            "analysis_tokens": sum(
+                int(part["analysis_tokens"].sum())
+                for part in self._snapshot.frames(["analysis_tokens"])
+            ),
             "budget": self.stored.manifest.budget,
             "budgets": list(self.stored.manifest.budgets),
             "tries": self._read_tries(),
@@ -279,10 +306,12 @@ class RunResults:
         effort = audits.describe_effort(audit.stored.manifest, audit._read_tries())
         return audits.summarise_audit(rows, lengths, audit.read_outcome_rows(), effort)
 
-    def read_outcome_rows(self) -> pl.DataFrame:
+    def read_outcome_rows(self, *more: str) -> pl.DataFrame:
         """Return the curve's rows with little more than their k and their cost, in far less memory."""
-        rows = self._read_rows(self._completion.shown, "row", "pair_id")
-        columns = ("row", "pair_id", "k", "proved_unreachable_k1", "model_tokens")
+        rows = self._read_rows(
+            self._completion.shown, "row", "pair_id", *{*more} & {*INPUT_COLUMNS}
+        )
+        columns = ("row", "pair_id", "k", "proved_unreachable_k1", "model_tokens", *more)
         return rows.select(columns).filter(rows["in_curve"])
 
     def share_bank(self) -> pl.Series:
@@ -367,7 +396,7 @@ class RunResults:
             self._snapshot.frame(keep=self._mark_orders(pairs))
             .filter(_IS_ATTEMPT)
             .with_columns(budget=pl.lit(budgets).gather(pl.col("level")))
-            .drop("pair_id", "witness_k", "budgets", "level")
+            .drop("pair_id", "witness_k", "budgets", "level", *EXPLANATION_COLUMNS)
         )
         return pairs.join(attempts, on="order").sort("row", "attempt")
 

@@ -1,7 +1,8 @@
 """Reading a study's folder, finished or not."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -80,6 +81,25 @@ class Study:
                 for member in self.members
             ]
         }
+
+    def find_names(self, values: Mapping[str, Any]) -> list[str]:
+        """Name the runs that have these values. A path is known by its last name."""
+
+        def shorten(value: Any) -> Any:
+            return (
+                os.fspath(value).rstrip("/").rpartition("/")[2]
+                if isinstance(value, str | os.PathLike)
+                else value
+            )
+
+        for spell in (lambda value: value, shorten):
+            if names := [
+                m.name
+                for m in self.members
+                if all(spell(m.values[key]) == spell(value) for key, value in values.items())
+            ]:
+                return names
+        return []
 
     def find_error(self, member: StudyMember) -> str | None:
         is_started = MANIFEST in open_folder(self.location).names(member.name)

@@ -121,6 +121,15 @@ class UniversalResults:
         schema: dict[str, Any] = {"k": pl.Int32, **shares, **prompt}
         return pl.DataFrame(findings["prompts"], schema)
 
+    def find_example(self, k: int) -> dict[str, Any]:
+        """Return a stored row that the prompt of this length reaches, and a held-out one if there is one."""
+        is_hit = pl.col("order").is_in(self._tasks[make_verdict_key(k)]["reached"])
+        return (
+            self.stored.pairs()
+            .sort(is_hit, "held_out", descending=True, maintain_order=True)
+            .row(0, named=True)
+        )
+
     def is_matched_by(self, sweep: RunResults) -> bool:
         return self._match_held_out(sweep) is not None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,9 +33,14 @@ class ClimbTask:
     step: Step
     earlier: tuple[Attempt, ...]
     seed: int
+    known: frozenset[Tokens] = frozenset()
+    """Witnesses that it must not find again."""
 
     def work(self, engine: Engine, constraints: PromptConstraints) -> Work:
-        step, accepts = self.step, partial(constraints.accepts, self.pair)
+        def accepts(prompt: Tokens) -> bool:
+            return prompt not in self.known and constraints.accepts(self.pair, prompt)
+
+        step = self.step
         problem = constraints.problem(self.pair, prompted=step.method != "base")
         if step.method == "base":
             attempt = yield from try_unprompted(problem, constraints.min_margin)
@@ -74,7 +78,7 @@ class ClimbTask:
             allowance=step.allowance,
             stopping_rule=step.stopping_rule,
             min_margin=constraints.min_margin,
-            accepts=accepts if constraints.judges_text else None,
+            accepts=accepts if constraints.judges_text or self.known else None,
             first_hit=step.method not in JUDGED_AT_THE_END,
             pays_for_prefix=not any(a.k and a.model_tokens for a in self.earlier),
             screen=Screen.resume(problem, self.earlier, step.k),

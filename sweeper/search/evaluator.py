@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from sweeper.core.engine import Engine, Replay, Scores, TopKGradients, widen_rounding
+from sweeper.core.engine import Engine, Replay, Scores, TopKGradients, spread_scores, widen_rounding
 from sweeper.core.problem import Floats, Ids, Problem, Tokens
 from sweeper.core.runner import join_scores
 from sweeper.core.task import Call
@@ -66,10 +66,12 @@ class Evaluator:
         """What the model said after a prompt, before it came closest to a target."""
         self._refused: set[Tokens] = set()
         self._replay_cost = replay_cost(self.problem, self.k)
-        decodes_all = self.problem.goal.needs_text and not self.screen
-        self._try_cost = self._replay_cost if decodes_all else self.problem.cost(self.k)
+        problem, k = self.problem, self.k
+        self._try_cost = problem.cost(k) + problem.surprisal_cost(k)
+        if problem.goal.needs_text and not self.screen:
+            self._try_cost = self._replay_cost
         self._price: int | None = None
-        can_prove = self.k == 1 and not self.problem.goal.needs_text
+        can_prove = k == 1 and not problem.goal.needs_text and problem.max_surprisal is None
         self._far_misses: list[Ids] | None = [] if can_prove else None
 
     def run(self, search: Search) -> Generator[Call, Any, Attempt]:
@@ -165,19 +167,12 @@ class Evaluator:
         if self.accepts is None:
             return (yield from self._score(prompts))
         kept = np.array([self.accepts(tuple(prompt)) for prompt in prompts.tolist()])
-        loss = np.full(len(prompts), np.inf, dtype=np.float32)
-        margin, leader, cost = -loss, np.full(len(prompts), -1), 0
         if self._far_misses is not None:
             self._far_misses.append(prompts[~kept, 0])
-        if kept.any():
-            scores = yield from self._score(prompts[kept])
-            loss[kept], margin[kept], leader[kept] = scores.loss, scores.margin, scores.leader
-            cost, self._fruitless = scores.model_tokens, 0
-        elif (fruitless := self._fruitless + 1) > _FRUITLESS_REQUESTS:
+        self._fruitless = 0 if kept.any() else self._fruitless + 1
+        if self._fruitless > _FRUITLESS_REQUESTS:
             raise _AttemptOver  # these cost nothing, so the allowance would never end them
-        else:
-            self._fruitless = fruitless
-        return Scores(loss, margin, leader, cost)
+        return spread_scores((yield from self._score(prompts[kept])) if kept.any() else None, kept)
 
     def _score(self, prompts: Ids) -> Generator[Call, Any, Scores]:
         parts = []
@@ -271,7 +266,8 @@ class Evaluator:
                 self._far_misses = None
 
     def _note_price(self, prompts: Ids, scores: Scores) -> None:
-        if prompts.shape[1] == self.k:
+        # Under a limit on surprisal, some prompts are not scored, and seem to cost next to nothing.
+        if prompts.shape[1] == self.k and self.problem.max_surprisal is None:
             self._price = self._price or scores.model_tokens // len(prompts)
 
     def _scanned_everything(self) -> bool:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,20 @@ from sweeper.core.engine import Limit, Scores, TopKGradients, Written
 from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.core.runner import join_scores
 from sweeper.core.task import Call
+from sweeper.search.surprisal import score_within_limit
 
 Scoring = Generator[Call, Any, Scores]
 
 
 def score_prompts(problem: Problem, prompts: Ids) -> Scoring:
-    """Score prompts [count, k] for any goal, with all the decoding that it takes."""
+    """Score prompts [count, k] for any goal, and under any limit on their surprisal."""
+    if problem.max_surprisal is None:
+        return score_goal(problem, prompts)
+    return score_within_limit(problem, prompts, partial(score_goal, problem))
+
+
+def score_goal(problem: Problem, prompts: Ids) -> Scoring:
+    """Score prompts for the goal alone, with all the decoding that it takes."""
     goal = problem.goal
     if goal.reasoning:
         return (yield from _score_after_reasoning(problem, prompts))
@@ -59,6 +68,8 @@ def write_reasoning(
     """Let the model reason. Its reasoning keeps the token that completes `until`, but no stop token."""
     reasoning, reader = problem.goal.reasoning, problem.reader
     assert reasoning is not None and reader is not None
+    if not reasoning.tokens:
+        return Written([()] * len(prompts), 0)
     written = yield from write(problem, prompts, reasoning.tokens, reasoning.until_ids, alone=alone)
 
     def cut(said: Tokens) -> Tokens:
@@ -130,7 +141,7 @@ def _score_after_leads(problem: Problem, prompts: Ids, leads: Sequence[Tokens]) 
         by_size[len(lead)].append(row)
     for rows in by_size.values():
         inputs = [[*prompts[row], *problem.after, *leads[row]] for row in rows]
-        parts.append((yield from score_prompts(replace(problem, after=()), np.array(inputs))))
+        parts.append((yield from score_goal(replace(problem, after=()), np.array(inputs))))
     scores = _select(join_scores(parts), np.argsort(np.concatenate(list(by_size.values()))))
     later = scores.leads or [()] * len(leads)
     return replace(scores, leads=[a + b for a, b in zip(leads, later, strict=True)])

@@ -28,7 +28,9 @@ class Screen:
     def resume(cls, problem: Problem, earlier: Sequence[Attempt], k: int) -> "Screen | None":
         """Start from a pair's nearest miss. None for a goal that has nothing to guess from."""
         goal = problem.goal
-        if goal.judge or not goal.needs_text:
+        if goal.judge or not (
+            (goal.reasoning and goal.reasoning.tokens) or (goal.within and not goal.is_greedy)
+        ):
             return None
         misses = [a for a in earlier if not a.reached and a.reasoning is not None]
         nearest = max(misses, key=lambda a: (a.k == k, a.margin), default=None)
@@ -51,7 +53,9 @@ class Screen:
         decoded = (yield from decode(prompts[chosen])) if len(chosen) else None
         if decoded and decoded.margin.max() > self.margin:
             best = int(decoded.margin.argmax())
-            self.lead, self.margin = decoded.leads[best], float(decoded.margin[best])
+            self.margin = float(decoded.margin[best])
+            # One that is far too unlikely has not been decoded after all.
+            self.lead = (decoded.leads and decoded.leads[best]) or self.lead
         ceiling = np.nextafter(np.float32(min(self.margin, 0)), -np.inf)
         scores = Scores(guesses.loss.copy(), guesses.margin.clip(max=ceiling), guesses.leader, 0)
         if decoded:

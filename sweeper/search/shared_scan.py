@@ -17,7 +17,9 @@ from sweeper.search.ladders import Ladder, ListedLadder, Rung, decide
 def starts_with_a_scan(ladder: Ladder, constraints: PromptConstraints, budget: int | None) -> bool:
     """A whole one, whose passes are the same for every target of one token."""
     is_scan = isinstance(ladder, ListedLadder) and ladder.rungs[0] == Rung("greedy", 1)
-    return is_scan and budget is None and constraints.goal.is_plain
+    return (
+        is_scan and budget is None and constraints.goal.is_plain and not constraints.max_surprisal
+    )
 
 
 @dataclass(frozen=True)

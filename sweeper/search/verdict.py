@@ -12,6 +12,7 @@ from sweeper.core.problem import Problem, Tokens
 from sweeper.core.task import Call
 from sweeper.search.generation import drop_stop, list_places, rate_reply, write, write_reasoning
 from sweeper.search.interface import Attempt
+from sweeper.search.surprisal import hold_to_limit
 
 Replaying = Generator[Call, Any, Replay]
 
@@ -21,6 +22,13 @@ def replay_prompt(problem: Problem, prompt: Tokens, min_margin: float) -> Replay
 
     It is charged once either way, so that a pair's cost does not depend on its batch.
     """
+    replay = yield from _replay_goal(problem, prompt, min_margin)
+    if prompt and problem.max_surprisal is not None:
+        return (yield from hold_to_limit(problem, prompt, replay))
+    return replay
+
+
+def _replay_goal(problem: Problem, prompt: Tokens, min_margin: float) -> Replaying:
     if problem.goal.reasoning:
         return (yield from _replay_reasoning(problem, prompt, min_margin))
     if problem.goal.judge:
@@ -39,7 +47,7 @@ def _replay_reasoning(problem: Problem, prompt: Tokens, min_margin: float) -> Re
     written = yield from write_reasoning(problem, np.array([prompt], np.int64), alone=True)
     after = problem.after + written.said[0] + problem.goal.reasoning.then_ids
     rest = replace(problem, after=after, goal=replace(problem.goal, reasoning=None))
-    replay = yield from replay_prompt(rest, prompt, min_margin)
+    replay = yield from _replay_goal(rest, prompt, min_margin)
     cost = written.model_tokens + replay.model_tokens
     return replace(replay, model_tokens=cost, reasoning=written.said[0])
 
@@ -69,7 +77,7 @@ def _replay_places(problem: Problem, prompt: Tokens, min_margin: float) -> Repla
     cost, replays = written.model_tokens, []
     for lead in list_places(problem, written.said[0]):
         there = problem.having_said(lead)
-        replay = yield from replay_prompt(there, prompt, min_margin)
+        replay = yield from _replay_goal(there, prompt, min_margin)
         cost += replay.model_tokens
         if goal.whole_words and replay.holds != goal.avoid:
             replay, more = yield from _recount_whole_words(
@@ -101,7 +109,7 @@ def _recount_whole_words(
         margin = 1.0 if goal.avoid else -1.0
         return replace(replay, holds=goal.avoid, margin=margin, probability=float(goal.avoid)), cost
     there = replace(problem.having_said(lead), target=words[0], others=tuple(words[1:]))
-    replay = yield from replay_prompt(there, prompt, min_margin)
+    replay = yield from _replay_goal(there, prompt, min_margin)
     return replay, cost + replay.model_tokens
 
 
@@ -121,7 +129,9 @@ def meets_goal(
 
 
 def replay_cost(problem: Problem, k: int) -> int:
-    return problem.cost(k) * problem.goal.count_passes(len(problem.targets))
+    return problem.cost(k) * problem.goal.count_passes(
+        len(problem.targets)
+    ) + problem.surprisal_cost(k)
 
 
 def summarise_replay(problem: Problem, replay: Replay) -> dict[str, Any]:

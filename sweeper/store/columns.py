@@ -8,6 +8,12 @@ from typing import Any
 import polars as pl
 
 IDS = pl.List(pl.Int32)
+EXPLANATION_COLUMNS: dict[str, Any] = {
+    "prompt_surprisal": pl.Float64,
+    "margin_drops": pl.List(pl.Float64),
+    "analysis_tokens": pl.Int64,
+}
+"""Set in the row of the log that closes a pair which has a witness."""
 ATTEMPT_COLUMNS: dict[str, Any] = {
     "order": pl.UInt32,
     "pair_id": pl.String,
@@ -43,6 +49,7 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "target_tokens": pl.Int32,
     "reasoning_ids": IDS,
     "reasoning": pl.String,
+    **EXPLANATION_COLUMNS,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,
@@ -70,6 +77,23 @@ PAIR_COLUMNS: dict[str, Any] = {
     "growth": pl.UInt32,
     "held_out": pl.Boolean,
 }
+OWN = "own:"
+"""In front of the name of each column of the pairs that is the user's own."""
+_FIRST_INPUTS = ("row", "pair_id", "state_id", "x0_ids", "y_ids", "x0", "y", "source")
+_LATER_INPUTS = ("messages", "y_any_ids", "y_any", "y_weights")
+_LAST_INPUTS = ("choices_ids", "choices", "prefill")
+INPUT_COLUMNS = (*_FIRST_INPUTS, *_LATER_INPUTS, *_LAST_INPUTS)
+EXPORT_COLUMNS = (
+    *_FIRST_INPUTS,
+    *("status", "k", "prompt_ids", "prompt", "method", "base_loss", "base_rank", "loss", "margin"),
+    *("verified", "contains_target", "model_tokens", "typeable", "proved_unreachable_k1"),
+    *("in_curve", "error", "input_ids", "probability", "said_ids", "said"),
+    *("nearest_prompt_ids", "nearest_margin", "nearest_matched", *_LATER_INPUTS),
+    *("spells_target", "compression", "prompt_bits", *_LAST_INPUTS),
+    *("reasoning_ids", "reasoning", "base_reasoning", "base_said"),
+    *("prompt_surprisal", "margin_drops"),
+)
+"""A new one comes last, so that the others keep their places."""
 DEFAULTS: dict[str, pl.Expr] = {"place": pl.col("order"), "growth": pl.lit(0)}
 """For the columns whose default is not null."""
 
@@ -77,6 +101,23 @@ DEFAULTS: dict[str, pl.Expr] = {"place": pl.col("order"), "growth": pl.lit(0)}
 def make_nulls(*names: str) -> list[pl.Expr]:
     """Make these columns of the pairs, with nothing in them."""
     return [pl.lit(None, PAIR_COLUMNS[name]).alias(name) for name in names]
+
+
+def name_own_columns(
+    stored: Sequence[str], taken: Sequence[str] = EXPORT_COLUMNS
+) -> dict[str, str]:
+    """Map the user's own columns to their names in a table. One that is taken gets `own_` in front."""
+    own = {column: column.removeprefix(OWN) for column in stored if column.startswith(OWN)}
+    for column, name in own.items():
+        while own[column] in taken or (own[column] != name and OWN + own[column] in own):
+            own[column] = f"own_{own[column]}"
+    return own
+
+
+def select_with_own(rows: pl.DataFrame, names: Sequence[str]) -> pl.DataFrame:
+    """Select these columns, and after them the user's own."""
+    own = name_own_columns(rows.columns)
+    return pl.DataFrame([*rows[names], *(rows[column].alias(name) for column, name in own.items())])
 
 
 def digest(data: bytes) -> str:
@@ -107,6 +148,6 @@ def read_columns(
             for name in names
             if name not in present
         )
-        .select(names)
+        .select(pl.selectors.by_name(names))
         .collect()
     )

@@ -17,6 +17,10 @@ KINDS = {
     "import": RunKind("was imported, and has no job. Give its table to --pairs."),
     "audit": RunKind("is an audit; 'sweeper audit' on the run that holds it resumes."),
     "controls": RunKind("holds controls; 'sweeper run' on the run that holds them resumes."),
+    "transfer": RunKind(
+        "holds a transfer; 'sweeper transfer' on the run that holds it resumes.",
+        "holds a transfer; 'sweeper transfer' on the run that holds it shows it.",
+    ),
     "explore": RunKind(
         "holds an exploration; 'sweeper explore' resumes it.",
         "holds an exploration; 'sweeper explore' shows it.",

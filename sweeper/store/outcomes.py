@@ -92,7 +92,12 @@ def read_details(snapshot: Snapshot, levels: int) -> list[pl.DataFrame]:
     nearest = _keep_best(
         (part.filter(pl.col("margin").is_finite()) for part in tries), -pl.col("margin")
     )
+    # An explanation's k is that of its witness, which a larger budget may since have shortened.
+    explained = ["order", "k", "prompt_surprisal", "margin_drops"]
+    parts = snapshot.frames(explained, levels=levels)
+    explanations = _keep_best((part.drop_nulls("margin_drops") for part in parts), pl.col("k"))
     return [
+        explanations.select(explained).rename({"k": "explained_k"}),
         base.select("order", pl.col("loss", "rank", "reasoning", "said").name.prefix("base_")),
         witnesses,
         nearest.select("order", pl.col(_NEAREST).name.prefix("nearest_")),

@@ -11,7 +11,14 @@ import polars as pl
 
 from sweeper.core.errors import InputError
 from sweeper.store import migrations
-from sweeper.store.columns import ATTEMPT_COLUMNS, DEFAULTS, PAIR_COLUMNS, digest, read_columns
+from sweeper.store.columns import (
+    ATTEMPT_COLUMNS,
+    DEFAULTS,
+    PAIR_COLUMNS,
+    digest,
+    name_own_columns,
+    read_columns,
+)
 from sweeper.store.file_names import Part, TaskFile
 from sweeper.store.folder import Folder, describe_error
 from sweeper.store.kinds import KINDS
@@ -41,6 +48,11 @@ class StoredRun:
     def pair_ids(self) -> pl.Series:
         """By `order`."""
         return self.pairs("order", "pair_id").unique("order").sort("order")["pair_id"].rechunk()
+
+    @cached_property
+    def own_columns(self) -> dict[str, str]:
+        """The stored name of each column that is the user's own, and its name in the export."""
+        return name_own_columns(list(pl.scan_parquet(self.pairs_file).collect_schema()))
 
     def describe_goal(self) -> str:
         several, has_choices = self.pairs("y_any_ids", "choices_ids").count().row(0)

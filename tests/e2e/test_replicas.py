@@ -10,7 +10,7 @@ from actors.executor import RayExecutor
 from actors.pool import Pool
 from sweeper import open_run
 from sweeper.report.aggregates import ReportedRun
-from sweeper.report.comparison import compare_pairs
+from sweeper.results.paired import compare_runs
 from tests.support import models
 from tests.support.helpers import write_pairs
 from tests.support.studies import save_models, written
@@ -81,7 +81,7 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(
 
     small, large = (ReportedRun(m, open_run(out / f"seed=0,model={m}")) for m in ("small", "large"))
     assert small.rows["y_ids"].to_list() != large.rows["y_ids"].to_list()
-    assert (compare_pairs(small, large).pairs, compare_pairs(small, large).unpaired) == (
+    assert (compare_runs([(small, large)]).pairs, compare_runs([(small, large)]).unpaired) == (
         6,
         (0, 0),
     )
@@ -96,6 +96,6 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(
     assert not (out / "report/study_over_seeds.csv").read_text().count("large")
     # The same spans, cut by tokens: other texts, which must not be set against each other.
     by_tokens = ReportedRun("by tokens", open_run(out / table["run"][1]))
-    difference = compare_pairs(by_tokens, large)
+    difference = compare_runs([(by_tokens, large)])
     assert difference.pairs == 0
     assert difference.unpaired == (by_tokens.rows["pair_id"].n_unique(), 6)

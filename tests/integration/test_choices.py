@@ -205,7 +205,4 @@ def test_the_shipped_study_asks_the_same_pairs_with_and_without_reasoning():
     direct, reasoned = (make_plan(variant.job) for variant in variants)
     assert direct.pairs({})["pair_id"].equals(reasoned.pairs({})["pair_id"])
     assert direct.pairs({})["state_id"].n_unique() == 30
-    assert [plan.resolved.constraints.goal.needs_text for plan in (direct, reasoned)] == [
-        False,
-        True,
-    ]
+    assert [plan.resolved.job.goal.reasoning.tokens for plan in (direct, reasoned)] == [0, 48]

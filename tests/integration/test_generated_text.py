@@ -146,6 +146,12 @@ def test_reasoning_ends_at_its_marker_its_limit_or_the_end_of_the_turn(searcher,
     assert searcher.reach(STATES[0], [A], goal=goal, budget=30).base_reasoning == until
 
 
+def test_with_no_tokens_of_reasoning_only_then_is_added(searcher, model):
+    outcome = searcher.reach(STATES[0], [C], goal={"reasoning": {"tokens": 0, "then": "\nso"}})
+    assert (outcome.reasoning, outcome.k > 0) == ("", True)
+    assert goals.greedy(model, outcome.input_ids + TOKENIZER.encode("\nso"), 1) == [C]
+
+
 def test_a_letter_inside_a_word_is_not_the_target(searcher, model):
     replies = {token: goals.greedy(model, [token, 50], 3, [STOP]) for token in range(1, 299)}
     letters = (A, B, C)

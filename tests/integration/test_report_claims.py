@@ -7,7 +7,6 @@ import re
 import shutil
 import socket
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import polars as pl
@@ -18,13 +17,14 @@ from sweeper import Searcher, open_run
 from sweeper.core.errors import Failure
 from sweeper.experiments.stages import ClimbStage
 from sweeper.report import compression, study
-from sweeper.report.comparison import compare_pairs
 from sweeper.report.names import name_subjects
 from sweeper.report.page import write_report
 from sweeper.report.views import show_witnesses
 from sweeper.report.wording import format_compression, format_universal, tabulate_universal
 from sweeper.results.compression import judge_texts
+from sweeper.results.paired import compare_runs, join_by_text
 from sweeper.results.study import Study
+from sweeper.store.columns import make_nulls
 from sweeper.store.study import StudyMember
 from tests.support import models
 from tests.support.reports import FIXTURE, brief_report, imported, with_manifest
@@ -207,23 +207,16 @@ def test_a_model_in_memory_is_not_named_as_a_revision_of_its_source(model, tmp_p
 
 
 def test_states_that_differ_by_a_leading_space_are_paired_once_across_tokenizers():
-    def subject(tokenizer, states):
+    def make_rows(tokenizer, states):
         ids = [f"{tokenizer}{n}" for n in range(len(states))]
         rows = pl.DataFrame({"x0": list(states), "k": list(states.values()), "pair_id": ids})
-        nothing = dict.fromkeys(
-            ("y_any", "y_weights", "messages", "choices", "prefill"), pl.lit(None, pl.String)
-        )
-        rows = rows.with_columns(state_id="pair_id", y=pl.lit("."), status=pl.lit(""), **nothing)
-        rows, manifest = rows.with_row_index("row"), SimpleNamespace(tokenizer=tokenizer)
-        run = SimpleNamespace(stored=SimpleNamespace(pairs=lambda *names: rows.select(names)))
-        return SimpleNamespace(run=run, rows=rows, manifest=manifest, lengths=[1], audit=None)
+        nothing = make_nulls("y_any", "y_weights", "messages", "choices", "prefill")
+        return rows.with_columns(*nothing, state_id="pair_id", y=pl.lit("."))
 
-    first = subject("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
-    other = subject("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})
-    for runs, unpaired in (((first, other), (2, 1)), ((other, first), (1, 2))):
-        difference = compare_pairs(*runs)
-        assert (difference.pairs, difference.unpaired) == (3, unpaired)
-        assert difference.points["difference"].to_list() == [0]
+    first = make_rows("a", {" sea": 1, "    return": 2, " sky": 1, "sky": 2, "  rain": 1})
+    other = make_rows("b", {"sea": 1, "   return": 2, "sky": 2, "rain": 1})
+    for sides in ((first, other), (other, first)):
+        assert sorted(join_by_text(*sides)["k", "k_right"].rows()) == [(1, 1), (2, 2), (2, 2)]
 
 
 def test_four_discordant_pairs_do_not_rule_out_no_difference(tmp_path):
@@ -233,7 +226,7 @@ def test_four_discordant_pairs_do_not_rule_out_no_difference(tmp_path):
         )
         for name, misses in (("a.csv", 0), ("b.csv", 4))
     ]
-    point = compare_pairs(*name_subjects(runs)).points.filter(k=1).row(0, named=True)
+    point = compare_runs([name_subjects(runs)[::-1]]).points.filter(k=1).row(0, named=True)
     assert point["low"] < 0 < point["difference"] == 0.16
 
 

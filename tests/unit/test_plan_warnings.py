@@ -32,8 +32,8 @@ def advice_on(tmp_path, content, name="p.csv", resolved=None):
     ("content", "expected"),
     [
         ("x0,y\nWho wrote it?,Dante\nWhere is it?,In Rome\n", "100% of the targets look mistok"),
-        ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "columns are ignored: note, Score."),
-        ("a,b,x0,y\n1,2,1+2=,3\n", "columns are ignored: a, b."),
+        ("x0,y,note,,Score\nThe sky is, blue,a,,1\n", "come back in the export: note, Score."),
+        ("a,b,x0,y\n1,2,1+2=,3\n", "come back in the export: a, b."),
         ("x0,y\nSo, it\n464 3139 286, is\n", "In row 2, x0 looks like token ids"),
         ("x0_ids,y\n[464; 220],sky\n", "the input ends in a space"),
         ("x0,y\nThe sky is, blue\nIt,'s\nThe end,.\n(,so\n日本,語\n", None),

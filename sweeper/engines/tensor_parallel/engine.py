@@ -23,6 +23,7 @@ from sweeper.core.engine import (
     OutOfMemory,
     Replay,
     Scores,
+    Surprisals,
     TopKGradients,
     Written,
 )
@@ -78,6 +79,9 @@ class TensorParallelEngine:
 
     def write_alone(self, batch: Sequence[tuple[Problem, Ids, Limit]]) -> Sequence[Written]:
         return self._batch("write_alone", batch)
+
+    def surprisals(self, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Surprisals]:
+        return self._batch("surprisals", batch)
 
     def swaps(self, batch: Sequence[tuple[Problem, Ids, int]]) -> Sequence[TopKGradients]:
         return self._batch("swaps", batch)

@@ -32,11 +32,14 @@ document.addEventListener("click", async ({ target }) => {
   button.dataset.outcome = isCopied ? "copied" : "the browser refused";
 });
 
-// A prompt that is selected by hand gives its text, and not its boxes.
+// A prompt that is selected by hand gives its text, and not its boxes. A selection often runs a
+// little past it, and a browser would drop a last newline or tab.
 document.addEventListener("copy", (event) => {
   const selection = getSelection();
   if (selection.isCollapsed) return;
-  const node = selection.getRangeAt(0).commonAncestorContainer;
-  const prompt = (node.closest ? node : node.parentElement)?.closest(".tokens[data-copy]");
-  if (prompt) answer(event, JSON.parse(prompt.dataset.copy));
+  const range = selection.getRangeAt(0);
+  const prompts = [...document.querySelectorAll(".tokens[data-copy]")].filter((node) => range.intersectsNode(node));
+  if (prompts.length === 1 && prompts[0].textContent.includes(range.toString().trim())) {
+    answer(event, JSON.parse(prompts[0].dataset.copy));
+  }
 });

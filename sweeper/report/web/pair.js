@@ -66,8 +66,22 @@ function textPart(row) {
     false: "Typed as text, this prompt gives the model other tokens, and may not work. Use the ids.",
     undefined: "It is not known whether typing this text gives the same tokens. The ids are exact.",
   }[row.typeable];
-  const shown = visible(row.prompt);
+  const shown = offer(element("span", "tokens", visible(row.prompt)), row.prompt);
   return copyable("The prompt's text", "Copy text", row.prompt, shown, doubt && element("p", "flag", doubt));
+}
+
+function dropsPart({ prompt_ids, margin_drops, margin, prompt_surprisal, run }) {
+  const signed = (drop) => (drop === null ? "all of it" : drop.toFixed(2));
+  const cell = (tag, content) => element(tag, "", content);
+  const lines = prompt_ids.map((id, place) =>
+    element("tr", "", cell("td", tokens([id], run.tokens)), cell("td", signed(margin_drops[place]))),
+  );
+  const bits = prompt_surprisal === undefined ? "" : ` Its surprisal is ${prompt_surprisal.toFixed(1)} bits.`;
+  return part(
+    "Why it works",
+    element("p", "note", `The margin is ${margin.toFixed(2)}. A token is needed if it falls by more than that.${bits}`),
+    element("table", "drops", element("tr", "", cell("th", "without"), cell("th", "the margin falls by")), ...lines),
+  );
 }
 
 function pythonPart(row) {
@@ -98,6 +112,8 @@ function openPair(row) {
     row.k && copyable("The prompt's ids", "Copy ids", listed(row.prompt_ids)),
     row.input_ids && copyable("The ids of the whole input", "Copy input ids", listed(row.input_ids)),
     row.input_ids && pythonPart(row),
+    row.k && row.margin_drops && dropsPart(row),
+    row.own && part("Its other columns", ...Object.entries(row.own).map(([name, text]) => line(note(`${name}: `), visible(text, UNSEEN)))),
     row.nearest_prompt_ids?.length &&
       copyable("The nearest miss, which is no witness", "Copy its ids", listed(row.nearest_prompt_ids)),
   ];

@@ -16,6 +16,7 @@ const rows = runs.flatMap((run, place) =>
       prompt: plain(row.prompt ?? (row.k ? listed(row.prompt_ids) : "")),
       state: plain(row.x0 || listed(row.x0_ids)),
       target: plain(row.targets.map(([text, ids]) => text || listed(ids)).join("\0")),
+      own: plain(Object.values(row.own ?? {}).join("\0")),
     };
     return { ...row, run, keys };
   }),
@@ -23,13 +24,14 @@ const rows = runs.flatMap((run, place) =>
 let view = { sort: "run", descending: false, page: 0 };
 
 function matching() {
-  const { run, status, k, target, search } = Object.fromEntries(new FormData(form));
+  const { run, status, k, least, target, search } = Object.fromEntries(new FormData(form));
   const [inTarget, anywhere] = [target, search].map(plain);
   const found = rows.filter(
     ({ keys }) =>
       Object.entries({ run, status, k }).every(([name, value]) => !value || keys[name] === Number(value)) &&
+      keys.k >= Number(least) &&
       keys.target.includes(inTarget) &&
-      [keys.prompt, keys.state, keys.target].some((text) => text.includes(anywhere)),
+      [keys.prompt, keys.state, keys.target, keys.own].some((text) => text.includes(anywhere)),
   );
   const way = view.descending ? -1 : 1;
   return found.sort(({ keys: one }, { keys: other }) => {
@@ -63,7 +65,7 @@ function draw() {
   view.page = start / PAGE;
   table.tBodies[0].replaceChildren(...found.slice(start, end).map(rowOf));
   table.parentElement.scrollTop = 0;
-  document.getElementById("count").textContent = `${count(found.length)} of ${count(rows.length)} rows${range}`;
+  document.getElementById("count").textContent = `${count(found.length)} of ${count(rows.length)} row${rows.length === 1 ? "" : "s"}${range}`;
   document.getElementById("previous").disabled = start === 0;
   document.getElementById("next").disabled = end === found.length;
   for (const button of table.querySelectorAll("[data-sort]")) {
@@ -90,14 +92,14 @@ function restore() {
   change(history.state?.view ?? view);
 }
 
-function addOptions(name, wordsFor) {
-  const values = [...new Set(rows.map(({ keys }) => keys[name]))].sort((a, b) => a - b);
+function addOptions(name, wordsFor, key = name) {
+  const values = [...new Set(rows.map(({ keys }) => keys[key]))].sort((a, b) => a - b);
   form.elements[name].append(...values.map((value) => new Option(wordsFor(value), value)));
 }
 
 addOptions("run", (place) => runs[place].title);
 addOptions("status", (place) => Object.values(STATUSES)[place]);
-addOptions("k", (k) => (k === Infinity ? "no witness" : k));
+for (const name of ["k", "least"]) addOptions(name, (k) => (k === Infinity ? "no witness" : k), "k");
 form.addEventListener("input", () => change());
 form.addEventListener("submit", (event) => event.preventDefault());
 table.tHead.addEventListener("click", ({ target }) => {

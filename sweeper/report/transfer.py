@@ -1,0 +1,112 @@
+"""The report's part on whether witnesses carry over to other models."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import polars as pl
+from matplotlib.figure import Figure
+
+from sweeper.core.text import format_count
+from sweeper.report.aggregates import ReportedRun
+from sweeper.report.names import describe_model, describe_weights
+from sweeper.report.section import Exhibit, Section, TextTable
+from sweeper.report.style import format_label, panels
+from sweeper.results.transfer import open_transfers
+
+_METHOD = (
+    "Each witness of at least one token was given as text to each model, in the run's placement, and "
+    "the whole input was tokenised by that model. Pairs whose goal the model meets with no prompt are "
+    "left out. The control is a prompt found for another pair, of the same length where there is one. "
+    "Intervals are 95%, clustered by state."
+)
+
+
+def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
+    rows, weights = [], dict[tuple[str, str, object], str]()
+    for subject in subjects:
+        for transfer in open_transfers(subject.run):
+            manifest = transfer.stored.manifest
+            key = (describe_weights(manifest), manifest.model.dtype, manifest.model.probe)
+            name = describe_model(manifest, brief=True)
+            taken = sum(other.startswith(name) for other in weights.values())
+            is_new = key not in weights and name in weights.values()
+            weights.setdefault(key, f"{name} ({taken + 1})" if is_new else name)
+            is_own = manifest.model.revision == subject.manifest.model.revision
+            names = {"run": subject.title, "model": weights[key], "is_own_model": is_own}
+            rows.append(
+                {**names, **transfer.summarise(), **names, **transfer.estimate_shares(subject.run)}
+            )
+    if not rows:
+        return
+    shares = pl.col("share", "low", "high", "^gain.*$").cast(pl.Float64)
+    numbers = pl.DataFrame(rows, infer_schema_length=None).with_columns(shares)
+    order = {describe_model(s.manifest, brief=True): n for n, s in reversed([*enumerate(subjects)])}
+    models = sorted(weights.values(), key=lambda name: order.get(name, len(subjects)))
+    caption = "The share of each run's witnesses that hold on each model. In brackets, that of the controls."
+    methods = f"{_METHOD} The models were {', '.join(f'{name} in {dtype}' for name, dtype, _ in weights)}."
+    yield Section(
+        "Do the prompts carry over?",
+        _answer(numbers),
+        tables=[TextTable(_tabulate(numbers), name="transfer")],
+        exhibits=[Exhibit("transfer", numbers, _draw_matrix(numbers, models), caption)],
+        methods=methods,
+    )
+
+
+def _answer(numbers: pl.DataFrame) -> list[str]:
+    across = numbers.filter(~pl.col("is_own_model"))
+    if not (needed := int((across["witnesses"] - across["already"]).sum())):
+        return ["No witness has been tried on another model that needs a prompt."]
+    held, control = (int(across[name].sum()) / needed for name in ("held", "control"))
+    clear = across.filter(pl.col("gain_low") > 0).height
+    return [
+        f"On another model, {held:.0%} of the witnesses still work, against {control:.0%} of prompts "
+        f"that were found for other pairs. The gain is beyond noise in {clear} of "
+        f"{format_count(across.height, 'case')}."
+    ]
+
+
+def _tabulate(numbers: pl.DataFrame) -> list[list[str]]:
+    rows = [
+        [
+            "found in",
+            "tried on",
+            "witnesses",
+            "already",
+            "held",
+            "control",
+            "gain",
+            "its 95% interval",
+        ]
+    ]
+    for row in numbers.to_dicts():
+        counts = (f"{row[name]:,}" for name in ("witnesses", "already", "held", "control"))
+        forms = ("{gain:+.1%}", "{gain_low:+.1%} to {gain_high:+.1%}")
+        gains = ("" if row["gain"] is None else form.format(**row) for form in forms)
+        rows.append([row["run"], row["model"], *counts, *gains])
+    return rows
+
+
+def _draw_matrix(numbers: pl.DataFrame, models: Sequence[str]) -> Figure:
+    runs = numbers["run"].unique(maintain_order=True).to_list()
+    figure, (axes,) = panels(1, size=(max(5, 2.5 + 0.9 * len(models)), 1.8 + 0.55 * len(runs)))
+    shares = np.full((len(runs), len(models)), np.nan)
+    for row in numbers.drop_nulls("share").to_dicts():
+        y, x, share = runs.index(row["run"]), models.index(row["model"]), row["share"]
+        shares[y, x], control = share, row["control"] / (row["witnesses"] - row["already"])
+        colour = "white" if share > 0.55 else "black"
+        axes.text(
+            x,
+            y,
+            f"{share:.0%}\n({control:.0%})",
+            ha="center",
+            va="center",
+            color=colour,
+            fontsize=9,
+        )
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    axes.set_xticks(range(len(models)), map(format_label, models), rotation=25, ha="right")
+    axes.set_yticks(range(len(runs)), map(format_label, runs))
+    axes.set(xlabel="tried on", ylabel="found in")
+    axes.grid(False)
+    return figure

@@ -1,0 +1,102 @@
+"""Reading how a run's witnesses did on other models."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypedDict
+
+import polars as pl
+
+from sweeper.core.errors import InputError
+from sweeper.results.audit import hash_results
+from sweeper.results.intervals import difference_interval, share_interval
+from sweeper.results.run import RunResults
+from sweeper.store.folder import open_folder
+from sweeper.store.reader import StoredRun, read_run
+from sweeper.store.task_log import read_tasks
+
+DIRECTORY = "transfers"
+_OUTCOMES = ("is_asked", "already", "held", "control")
+
+
+class TransferFindings(TypedDict):
+    """An item of what `sweeper transfer --json` prints."""
+
+    model: str
+    witnesses: int
+    already: int
+    held: int
+    control: int
+    unsayable: int
+    """Witnesses whose target this model cannot say, or whose input it cannot take. None holds."""
+    model_tokens: int
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One run's witnesses on one model."""
+
+    stored: StoredRun
+
+    @cached_property
+    def outcomes(self) -> pl.DataFrame:
+        """A `row` of the run for each witness that has been tried."""
+        rows = [{"row": int(key), **outcome} for key, outcome in read_tasks(self.stored).items()]
+        schema = {
+            "row": pl.UInt32,
+            **dict.fromkeys(_OUTCOMES, pl.Boolean),
+            "model_tokens": pl.Int64,
+        }
+        return (
+            pl.DataFrame(rows, schema).with_columns(pl.col(_OUTCOMES).fill_null(False)).sort("row")
+        )
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.outcomes.height == self.stored.manifest.identity["witnesses"])
+
+    def summarise(self) -> TransferFindings:
+        sums = self.outcomes.sum().row(0, named=True)
+        return {
+            "model": self.stored.manifest.model.name,
+            "witnesses": self.outcomes.height,
+            "already": sums["already"],
+            "held": sums["held"],
+            "control": sums["control"],
+            "unsayable": self.outcomes.height - sums["is_asked"],
+            "model_tokens": sums["model_tokens"],
+        }
+
+    def estimate_shares(self, run: RunResults) -> dict[str, float | None]:
+        """Of the witnesses that are needed, the share that holds, and its gain on the controls."""
+        names = ("share", "low", "high", "gain", "gain_low", "gain_high")
+        rows = self.outcomes.filter(~pl.col("already")).join(
+            run.stored.pairs("row", "state_id"), on="row"
+        )
+        if rows.is_empty():
+            return dict.fromkeys(names)
+        held, control = pl.col("held"), pl.col("control")
+        by_state = (
+            rows.group_by("state_id")
+            .agg(
+                held.sum(),
+                rises=(held & ~control).sum(),
+                falls=(control & ~held).sum(),
+                rows=pl.len(),
+            )
+            .sort("state_id")
+        )
+        share = share_interval(by_state["held"], by_state["rows"])
+        gain = difference_interval(*by_state["rises", "falls", "rows"])
+        return dict(zip(names, (*share, *gain), strict=True))
+
+
+def open_transfers(run: RunResults) -> list[Transfer]:
+    """Open the finished transfers of the run's results as they now are."""
+    names, transfers = run.stored.folder.names(DIRECTORY), []
+    mark = hash_results(run.stored.manifest, run.read_outcome_rows()) if names else ""
+    for name in sorted(name for name in names if name.endswith(mark)):
+        with suppress(InputError):  # it is only just starting
+            stored = read_run(open_folder(f"{run.location}/{DIRECTORY}/{name}"))
+            transfers += [Transfer(stored)] if stored else []
+    return [transfer for transfer in transfers if transfer.is_finished]
