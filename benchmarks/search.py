@@ -27,6 +27,9 @@ from benchmarks.common import (
 )
 from benchmarks.rivals import LENGTHS, TROPT_METHODS, count_algorithm_1_tokens, run_tropt
 from sweeper import Run, Searcher, open_run
+from sweeper.engines import embeddings
+from sweeper.engines.patching import patch_attributes
+from sweeper.search import surprisal
 
 GOALS: dict[str, dict[str, Any]] = {
     "greedy": {},
@@ -108,6 +111,49 @@ def compare_goals(
             run = searcher.sweep(pairs, goal=GOALS[name], budget=budget, out=folder / name)
             results = read_results(run)
             print_row(name, *format_reach(results["k"]), f"{fmean(results['model_tokens']):,.0f}")
+
+
+def compare_natural(
+    *,
+    table: Path,
+    rows: int,
+    seed: int,
+    model: str,
+    bits: float,
+    budget: int | None,
+    keep: Path | None,
+) -> None:
+    """Search among plausible prompts, and compare with filtering the default search's candidates.
+
+    Filtering's budget is raised until it has spent at least as much.
+    """
+    pairs, limits = (
+        encode_pairs(model, sample_published(table, rows, seed)),
+        {"max_surprisal": bits},
+    )
+    print_header(*_REACH_TITLES, "tokens a pair")
+    with (
+        open_work_folder(keep) as folder,
+        Searcher(model, bos=False, audit=0, prompt=limits) as searcher,
+    ):
+
+        def measure(name: str, cap: int | None) -> float:
+            results = read_results(run := searcher.sweep(pairs, budget=cap, out=folder / name))
+            check_witnesses(model, run.manifest["model"]["dtype"], results)
+            tokens = fmean(results["model_tokens"])
+            print_row(name, *format_reach(results["k"]), f"{tokens:,.0f}")
+            return tokens
+
+        spent = measure("natural", budget)
+        unguided = [
+            (embeddings, "FLUENCY", 0),
+            (surprisal, "HOPELESS_BITS", 0),
+            (surprisal, "LOGITS_A_BIT", 0),
+        ]
+        with patch_attributes(unguided):
+            cap = round(1.5 * spent)
+            while measure("filtered", cap) < spent:
+                cap = cap * 3 // 2
 
 
 def check_audit(
@@ -218,6 +264,12 @@ def main() -> None:
     goals.add_argument("--goals", nargs="+", choices=GOALS, default=list(GOALS))
     goals.add_argument("--budget", type=int)
     goals.add_argument("--keep", type=Path, help="where the runs stay, and resume from")
+
+    natural = commands.add("natural", compare_natural)
+    add_table_options(natural, rows=100)
+    natural.add_argument("--bits", type=float, default=10, help="the most a token")
+    natural.add_argument("--budget", type=int)
+    natural.add_argument("--keep", type=Path, help="where the runs stay")
 
     add_table_options(audit := commands.add("audit", check_audit), rows=150)
     audit.add_argument("--budget", type=int, default=2000)
