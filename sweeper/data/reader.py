@@ -66,13 +66,7 @@ def read_pairs_file(
     is_sampled = _find_sampled_rows(table, template)
     if is_sampled.any():
         table = replace(table, own=table.own.drop("source", strict=False))
-    # A misspelt heading deserves a warning, but not one that a judge reads, or that we wrote.
-    is_expected = is_judged or is_ours(table.ignored)
-    unread = [
-        name
-        for name in table.ignored
-        if not (is_expected or (name == "source" and is_sampled.any()))
-    ]
+    unread = [] if is_judged else _list_unread(table, template, is_sampled.any())
     table = parse_conversations(replace(table, ignored=unread), template)
     table = parse_alternatives(table, vocabulary)
     if template.is_alone:
@@ -126,6 +120,14 @@ def _find_sampled_rows(table: Table, template: "Template") -> pl.Series:
     if template.is_alone or frame.schema.get("source") != pl.String or "x0_ids" not in frame:
         return pl.repeat(False, frame.height, eager=True)
     return frame["source"].str.contains(r":\d+:\d+$").fill_null(False)
+
+
+def _list_unread(table: Table, template: "Template", uses_source: bool) -> list[str]:
+    """List the columns to warn of, as one may be misspelt. A file that we wrote has had its warning."""
+    if not is_ours(table.ignored):
+        return [name for name in table.ignored if not (name == "source" and uses_source)]
+    has_states = template.is_alone and (parse_ids(table, "x0_ids").list.len() != 0).any()
+    return [name for name in table.ignored if has_states and name in ("x0", "x0_ids")]
 
 
 def refuse_first(table: Table, wrong: pl.Series, problem: Callable[[int], str]) -> None:

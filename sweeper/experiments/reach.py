@@ -19,6 +19,7 @@ from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.bank import count_bank_tokens
 from sweeper.search.climb import ClimbTask
 from sweeper.search.explanation import ExplainTask, Explanation
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, decide, shortest_witness
 from sweeper.search.methods.registry import BANKED
@@ -179,10 +180,12 @@ class ReachExperiment(Experiment[Reach]):
                 break
             misses = 0 if attempt.reached else misses + 1
             k = min(longest, k + (misses > 0 and not misses % _LONGER_AFTER))
-        base = attempts[0].margin
-        self._explanations = yield [
-            ExplainTask(str(n), pair, w, base) for n, w in enumerate(witnesses)
+        base, shortens = attempts[0].margin, isinstance(resolved.ladder, FastLadder)
+        tasks: list[Task] = [
+            ExplainTask(str(n), pair, w, base, shortens and not n) for n, w in enumerate(witnesses)
         ]
+        self._explanations = yield tasks
+        witnesses[:] = [explanation.witness for explanation in self._explanations]
 
     def _describe(self, witness: Attempt, explanation: Explanation) -> Witness:
         text, typeable = self._resolved.template.spelled(self._pair, witness.prompt)

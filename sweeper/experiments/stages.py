@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import polars as pl
@@ -19,10 +19,11 @@ from sweeper.planning.plan import Plan
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.search.climb import SEARCH_VERSION, ClimbTask
 from sweeper.search.explanation import ExplainTask, Explanation
+from sweeper.search.fast_ladder import FastLadder
 from sweeper.search.interface import Attempt
-from sweeper.search.ladders import Decision, Ladder, Step, decide, shortest_witness, uses_bank
+from sweeper.search.ladders import Ladder, Step, decide, shortest_witness, uses_bank
 from sweeper.search.shared_scan import SharedScanTask, starts_with_a_scan
-from sweeper.store.columns import ATTEMPT_COLUMNS
+from sweeper.store.columns import ATTEMPT_COLUMNS, EXPLANATION_COLUMNS
 from sweeper.store.directory import Writer
 from sweeper.store.manifest import add_todays_versions
 from sweeper.store.outcomes import read_outcomes
@@ -124,7 +125,16 @@ class ClimbStage(Stage):
         super().__init__(resolved.constraints, unit, len(to_do), max_open)
         self.remaining = int(to_do.sum())
         attempts = snapshot.frame(
-            ["order", "prompt_ids", "reasoning_ids", "needs_budget", "error", *_FIELDS], to_do
+            [
+                "order",
+                "prompt_ids",
+                "reasoning_ids",
+                "needs_budget",
+                "awaits_explanation",
+                "error",
+                *_FIELDS,
+            ],
+            to_do,
         )
         self._unopened = self._restore_pairs(_read_in_seeded_order(writer.run, to_do), attempts)
 
@@ -139,9 +149,13 @@ class ClimbStage(Stage):
     def finish(self, key: Hashable, value: Attempt | Explanation) -> None:
         pair = self._open.pop(key)
         if isinstance(value, Explanation):
-            assert pair.step is not None
-            pair.explained_k = pair.step.k
-            self._advance(pair, {"method": _EXPLAIN, "k": pair.step.k, **asdict(value)})
+            if value.witness.prompt not in (
+                attempt.prompt for attempt in pair.attempts if attempt.reached
+            ):
+                self.log_attempt(pair, value.witness)
+            pair.explained_k = len(value.witness.prompt)
+            row = {name: getattr(value, name) for name in EXPLANATION_COLUMNS}
+            self._advance(pair, {"method": _EXPLAIN, "k": pair.explained_k, **row})
         else:
             self.log_attempt(pair, value)
         self._queue(pair)
@@ -185,15 +199,16 @@ class ClimbStage(Stage):
         """Log the attempt just made, if any, and decide the pair's next step or close it."""
         ladder = self._ladders.get(pair.pair_id, self.resolved.ladder)
         decision = decide(ladder, pair.attempts, pair.fixed, self._limits[pair.level])
-        is_over = not (
-            decision.step or self._schedule.find_level(decision.needs_budget, pair.level + 1)
-        )
-        witness = shortest_witness(pair.attempts) if is_over and self._explains else None
-        if witness and (k := len(witness.prompt)) not in (0, pair.explained_k):
-            decision = Decision(Step(_EXPLAIN, k), 0)  # it is no part of the search's budget
+        # Under each budget in turn, so that it does not matter when a budget was raised.
+        witness = shortest_witness(pair.attempts) if self._explains and not decision.step else None
+        awaits = witness is not None and len(witness.prompt) not in (0, pair.explained_k)
         # With neither an attempt nor a step, the log says "pending" by another ladder's decision.
         if attempt is not None or decision.step is None:
-            self._record(pair, {**(attempt or {}), "needs_budget": decision.needs_budget})
+            progress = {"needs_budget": decision.needs_budget, "awaits_explanation": awaits or None}
+            self._record(pair, {**(attempt or {}), **progress})
+        if witness and awaits:  # it is no part of the search, or of its budget
+            pair.step = Step(_EXPLAIN, len(witness.prompt))
+            return
         pair.step = decision.step
         if decision.step is not None:
             return
@@ -210,7 +225,15 @@ class ClimbStage(Stage):
         key, earlier, seed = pair.pair_id, tuple(pair.attempts), self.resolved.job.seed
         self._open[key] = pair
         if pair.step.method == _EXPLAIN and (witness := shortest_witness(earlier)):
-            self._ready.append(ExplainTask(key, pair.given, witness, earlier[0].margin))
+            self._ready.append(
+                ExplainTask(
+                    key,
+                    pair.given,
+                    witness,
+                    earlier[0].margin,
+                    isinstance(self.resolved.ladder, FastLadder),
+                )
+            )
         else:
             self._ready.append(ClimbTask(key, pair.given, pair.step, earlier, seed))
 
@@ -230,7 +253,8 @@ class ClimbStage(Stage):
             for row in logged.iter_rows(named=True):
                 pair, level = opened[row["order"]], row["level"]
                 pair.logged += 1
-                pair.level = self._schedule.find_level(row["needs_budget"], level) or level
+                next_level = self._schedule.find_level(row["needs_budget"], level)
+                pair.level = level if row["awaits_explanation"] else next_level or level
                 if row["error"] is None and row["method"] == _EXPLAIN:
                     pair.explained_k = row["k"]
                 if row["error"] is None and row["model_tokens"] is not None:

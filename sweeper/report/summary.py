@@ -218,9 +218,7 @@ def describe_system_message(subject: ReportedRun) -> list[str]:
         return ["The run does not record whether the chat template added a system message."]
     with_system = int((rows["messages"].str.json_path_match("$[0].role") == "system").sum())
     lines = (
-        [
-            f"A system message of their own is in {with_system:,} of {format_count(rows.height, 'pair')}."
-        ]
+        [f"Pairs with a system message of their own: {with_system:,} of {rows.height:,}."]
         if with_system
         else []
     )

@@ -260,12 +260,13 @@ def _format_verdicts(texts: pl.DataFrame, noun: str) -> str:
         counts = ((reason, (texts["cannot_tell"] == reason).sum()) for reason in CANNOT_TELL)
         reasons = "; ".join(f"for {count:,}, {reason}" for reason, count in counts if count)
         if undecided == texts.height:
-            return (
-                f"The run cannot tell whether any of the {undecided:,} {noun} compress: {reasons}."
-            )
+            return f"The run cannot tell whether any of its {noun} compress: {reasons}."
         rest = f" For the other {undecided:,} the run cannot tell: {reasons}."
     else:
         rest = ""
+    if texts.height == 1:
+        verdict = "compresses" if verdicts[0] else "does not compress at this budget"
+        return f"The one {noun.replace('s', '', 1)} {verdict}."
     return (
         f"{verdicts.sum():,} of {texts.height:,} {noun} compress, having a prompt shorter than "
         f"themselves, and {(~verdicts).sum():,} do not at this budget.{rest}"
@@ -289,7 +290,7 @@ def _format_mean(texts: pl.DataFrame, noun: str) -> list[str]:
         return []
     scope, of_all = f"the {noun}", ""
     if decided.height < texts.height:
-        scope = f"only the {decided.height:,} {noun} for which the run can tell"
+        scope = f"only the {format_count(decided.height, noun[:-1])} for which the run can tell"
         of_all = (
             f" Over all {texts.height:,}, it is at least {texts['ratio'].sum() / texts.height:.2f}."
         )

@@ -396,9 +396,18 @@ class RunResults:
             self._snapshot.frame(keep=self._mark_orders(pairs))
             .filter(_IS_ATTEMPT)
             .with_columns(budget=pl.lit(budgets).gather(pl.col("level")))
-            .drop("pair_id", "witness_k", "budgets", "level", *EXPLANATION_COLUMNS)
+            .drop(
+                "pair_id",
+                "witness_k",
+                "budgets",
+                "level",
+                "awaits_explanation",
+                *EXPLANATION_COLUMNS,
+            )
         )
-        return pairs.join(attempts, on="order").sort("row", "attempt")
+        # Rows of the log that are no attempt have taken numbers too.
+        number = pl.int_range(pl.len(), dtype=pl.UInt32).over("order")
+        return pairs.join(attempts, on="order").sort("row", "attempt").with_columns(attempt=number)
 
     def _mark_orders(self, rows: pl.DataFrame) -> pl.Series:
         """Return for each `order` of the run whether these rows have it."""

@@ -13,7 +13,7 @@ EXPLANATION_COLUMNS: dict[str, Any] = {
     "margin_drops": pl.List(pl.Float64),
     "analysis_tokens": pl.Int64,
 }
-"""Set in the row of the log that closes a pair which has a witness."""
+"""A witness is explained in a row of its own, and its pair is pending until then."""
 ATTEMPT_COLUMNS: dict[str, Any] = {
     "order": pl.UInt32,
     "pair_id": pl.String,
@@ -50,6 +50,7 @@ ATTEMPT_COLUMNS: dict[str, Any] = {
     "reasoning_ids": IDS,
     "reasoning": pl.String,
     **EXPLANATION_COLUMNS,
+    "awaits_explanation": pl.Boolean,
 }
 PAIR_COLUMNS: dict[str, Any] = {
     "row": pl.UInt32,

@@ -10,13 +10,14 @@ from sweeper.store.attempt_log import Snapshot
 from sweeper.store.manifest import Extent, Manifest
 
 STATUSES = ("reached", "not_reached", "pending", "failed")
+_LATEST = ("needs_budget", "error", "awaits_explanation")
 _NEAREST = ("prompt_ids", "margin", "matched")
 
 
 def read_outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame:
     """Read by `order` the status, k, model_tokens, error and proof, under the first `levels` budgets."""
     budget, searches = snapshot.run.manifest.budgets[:levels][-1], len(snapshot.run.pair_ids)
-    columns = ["order", "k", "witness_k", "model_tokens", "exhausted", "needs_budget", "error"]
+    columns = ["order", "k", "witness_k", "model_tokens", "exhausted", *_LATEST]
     none_at = {f"none_at_{k}": pl.col("exhausted") & (pl.col("k") == k) for k in (0, 1)}
     tried = _aggregate_by_pair(
         pl.concat(
@@ -26,6 +27,7 @@ def read_outcomes(snapshot: Snapshot, levels: int | None = None) -> pl.DataFrame
     )
     needs = pl.col("needs_budget")
     has_more = needs.is_not_null() if budget is None else needs <= budget
+    has_more |= pl.col("awaits_explanation")
     status = (
         pl.when(pl.col("error").is_not_null())
         .then(pl.lit("failed"))
@@ -63,7 +65,7 @@ def _aggregate_by_pair(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.group_by("order").agg(
         pl.col("k").min(),
         pl.col("model_tokens").sum(),
-        pl.col("needs_budget", "error").last(),
+        pl.col(_LATEST).last(),
         pl.col("none_at_0", "none_at_1").any(),
     )
 

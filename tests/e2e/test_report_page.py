@@ -273,9 +273,11 @@ def test_misses_failures_and_unfinished_pairs_are_listed_and_warned_of(browser, 
     with opened(browser, file) as page:
         counted = [counted_run.results().filter("in_curve")["k"] for counted_run in runs]
         shares = [f"{k.count() / len(k):.1%}" for k in counted]
-        assert page.locator(".reach strong").all_inner_texts() == shares
+        assert [
+            note.split()[0] for note in page.locator(".reach .note").all_inner_texts()
+        ] == shares
         warnings = page.inner_text("#warnings")
-        for phrase in ("4 pairs failed", "is unfinished", "in min_margin: 0.0001 against 0.5"):
+        for phrase in ("4 pairs failed", "is unfinished", "against 0.5 (in broken"):
             assert phrase in warnings
         assert "in prompt.allow" in warnings
         for place, status in enumerate(("not_reached", "failed", "pending", "not_reached")):

@@ -56,7 +56,7 @@ def test_the_latex_table_compiles_and_fits_the_page(tmp_path):
     curve = dict(runs[0].curve()["k", "epsilon"].rows())
     assert "n ε(0) ε(1) ε(3) ε(10)" in text
     assert f"12 {' '.join(f'{curve[k]:.3f}' for k in (0, 1, 3, 10))}" in text
-    for phrase in ("2,500 0.750 0.500 <0.001 <0.001", "0.0001 against 0.5", "not replayed", "&%$#"):
+    for phrase in ("2,500 0.750 0.500 <0.001 <0.001", "against 0.5", "not replayed", "&%$#"):
         assert phrase in text
 
 

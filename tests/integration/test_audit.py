@@ -92,7 +92,10 @@ def test_an_audit_leaves_the_run_as_it_was_and_shows_in_its_report(run, audited,
     write_report([open_run(out)], str(report := tmp_path / "report"))
     assert "searched 10 of the" in (page := (report / "index.html").read_text())
     assert "still a search, not a proof" in page
-    assert pl.read_csv(report / "audit.csv").drop("run").to_dicts() == findings["curve"]
+    assert (
+        pl.read_csv(report / "audit.csv").drop("run", "model", "colour").to_dicts()
+        == findings["curve"]
+    )
 
     write_report([run(out, budget=5000)], str(report))
     assert "An audit" not in (report / "index.html").read_text()

@@ -76,7 +76,7 @@ def test_each_row_is_searched_in_its_own_conversation(run, cli, model, tmp_path,
     assert cli("verify", out).out.startswith("0 of")
     cli("report", out)
     page = (out / "report" / "index.html").read_text()
-    assert "2 of 4 pairs have a system message of their own" in page
+    assert "with a system message of their own: 2 of 4" in page
     in_play = "For the other 2, the template adds its default system message: “Be kind.”"
     assert (in_play if placement == "chat_after" else "No default system message") in page
     with pytest.raises(InputError, match=r"prompt\.chat_options was"):

@@ -61,6 +61,7 @@ def test_each_witness_has_its_surprisal_and_what_each_token_does(searcher, model
         )
         rest = [before + prompt[:n] + prompt[n + 1 :] + after for n in range(len(prompt))]
         drops = [row["margin"] - measure_margin(model, ids, target) for ids in rest]
+        assert min(drops) > row["margin"] - 1e-3  # or a shorter witness would be known
         assert row["margin_drops"] == pytest.approx(drops, abs=1e-3)
     assert run.results().filter(pl.col("k").is_null())["prompt_surprisal"].count() == 0
     assert run.status()["analysis_tokens"] > witnesses["k"].sum()
@@ -70,10 +71,17 @@ def test_each_witness_has_its_surprisal_and_what_each_token_does(searcher, model
 def test_a_stopped_run_and_a_raised_budget_leave_no_witness_unexplained(folder, tmp_path):
     job = {"model": folder, "pairs": {"states": 6, "lengths": [3]}, "max_k": 4, "audit": 0}
     with sweeping() as run:
-        run(job, tmp_path / "run", budget=1500)
-        for stop_after in (2, 1, 1):
-            run(job, tmp_path / "run", budget=9000, stop_after=stop_after)
-        results = run(job, tmp_path / "run", budget=9000).results().drop_nulls("k")
+        # So many results are its attempts and all but one of its explanations.
+        whole = run(job, tmp_path / "whole", budget=3000)
+        steps = (
+            whole.attempts().filter(pl.col("model_tokens") > 0).height
+            + (whole.results().unique("pair_id")["k"] > 0).sum()
+            - 1
+        )
+        assert run(job, tmp_path / "run", budget=3000, stop_after=steps).status()["pending"] == 1
+        assert run(tmp_path / "run").results().equals(whole.results())
+        results = run(job, tmp_path / "run", budget=30_000).results().drop_nulls("k")
+    assert results["k"].sum() != whole.results()["k"].sum()
     assert results["k"].max() > 0
     assert results["margin_drops"].list.len().cast(pl.Int32).equals(results["k"], check_names=False)
 

@@ -110,7 +110,7 @@ def test_a_run_says_why_it_cannot_tell(searcher, tmp_path, keys, reason):
         run = searcher.sweep(UNSAID[1:], out=tmp_path, **keys, **ALONE)
     (verdict,) = format_compression(run)[:1]
     assert verdict.startswith(
-        f"The run cannot tell whether any of the 1 texts compress: for 1, {reason}"
+        f"The run cannot tell whether any of its texts compress: for 1, {reason}"
     )
     assert "mean" not in " ".join(format_compression(run))
 
@@ -121,7 +121,7 @@ def test_runs_are_compared_on_the_texts_for_which_both_can_tell(thorough, short,
     assert ratios["compresses", "ratio", "cannot_tell"].row(2) == (None, None, "max_k is too small")
     assert pl.read_csv(tmp_path / "compression_by_text.csv")["change"].to_list() == [0, 0, None]
     page = (tmp_path / "index.html").read_text()
-    assert "<td>cannot tell: max_k is too small</td>" in page
+    assert "<td>max_k is too small</td>" in page
     assert "of the 2 texts for which both can tell" in page
     assert "(95% interval +0.00 to +0.00)" not in page
 
@@ -130,7 +130,7 @@ def test_ratios_of_two_tokenizers_are_not_subtracted(thorough, short):
     _, by_text = compression.make_sections(
         name_subjects([thorough, with_manifest(short, tokenizer="another")])
     )
-    assert "mean ratio" not in by_text.lines[0]
+    assert "mean ratio" not in by_text.answer[0]
     assert by_text.exhibits[0].numbers["change"].count() == 0
 
 
@@ -143,11 +143,21 @@ def study_of(folder, results, longest=lambda model: 10):
         if ks is not None:
             rows = [("", [seed, n], "", [1], k and [2] * k) for n, k in enumerate(ks)]
             table, lengths = imported(folder / f"{name}.csv", rows), range(longest(model) + 1)
-            runs[name] = run = with_manifest(table, job=job, lengths=list(lengths))
-            run.status = lambda: {"pending": 0, "failed": 0, "model_tokens": 1}
+            runs[name] = run = with_manifest(
+                table,
+                job=job,
+                lengths=list(lengths),
+                identity=table.manifest["identity"] | {"seed": seed},
+            )
+            status = run.status() | {"model_tokens": 1}
+            run.status = lambda status=status: status
     made = Study(str(folder), members)
     vars(made)["runs"] = runs
     return made
+
+
+def numbers_of(section, name):
+    return next(exhibit.numbers for exhibit in section.exhibits if exhibit.name == name)
 
 
 HARD, EASY = [1] * 2 + [None] * 8, [1] * 9 + [None]
@@ -158,13 +168,13 @@ def test_means_over_seeds_are_over_the_same_pairs(tmp_path, fault):
     results = {("a", 0): HARD, ("a", 1): EASY, ("b", 0): HARD, ("b", 1): EASY}
     made = study_of(tmp_path, results | ({("b", 1): None} if fault == "missing" else {}))
     if fault == "unfinished":
-        made.runs["b1"].status = lambda: {"pending": 5, "failed": 0, "model_tokens": 1}
+        made.runs["b1"].status()["pending"] = 5
     elif fault == "refused":
         made.members[-1].error = "It holds a different job."
     elif fault == "not yet grown":
         made.members[-1].job = {"pairs": {"states": 20}, "limit": None}
     section = study.make_section(made, [1])
-    _, spread, plot = (exhibit.numbers for exhibit in section.exhibits)
+    spread, plot = (numbers_of(section, name) for name in ("study_over_seeds", "study_by_model"))
     assert spread["model", "seeds"].rows() == [("a", 1), ("b", 1)]
     assert spread["reach_1"].to_list() == plot["reach_1"].to_list() == pytest.approx([0.2, 0.2])
     assert "leave out seed 1" in " ".join(section.lines)
@@ -172,22 +182,57 @@ def test_means_over_seeds_are_over_the_same_pairs(tmp_path, fault):
 
 def test_seeds_that_agree_are_not_taken_for_certainty(tmp_path):
     results = {("a", 0): EASY, ("a", 1): EASY, ("b", 0): HARD, ("b", 1): EASY}
-    _, agreeing, differing = study.make_section(study_of(tmp_path, results), [1]).tables[1]
+    _, agreeing, differing = study.make_section(study_of(tmp_path, results), [1]).tables[-1].cells
     assert agreeing[2:4] == ["90.0% (68.3% to 98.8%)", "2.00"]
     assert differing[2].startswith("55.0% ± 49.5% (")
+
+
+@pytest.mark.parametrize(
+    ("slack", "is_beyond", "phrase"),
+    [
+        (None, None, "with no audit"),
+        (0.1, True, "and beyond the audits"),
+        (0.9, False, "within what the audits"),
+    ],
+)
+def test_a_study_says_which_gaps_are_beyond_noise_and_the_audits(
+    tmp_path, slack, is_beyond, phrase
+):
+    nearly = [1] * 8 + [None] * 2
+    ks = {"hard": HARD, "easy": EASY, "nearly": nearly}
+    made = study_of(tmp_path, {(name, seed): ks[name] for name in ks for seed in (0, 1)})
+    for run in made.runs.values() if slack else ():
+        points = [
+            p | {"audited": p["epsilon"], "low": p["epsilon"] - slack}
+            for p in run.status()["curve"]
+        ]
+        run.status()["audit"] = {"curve": points}
+    section = study.make_section(made)
+    assert "easy (2.00), nearly (3.00), hard (9.00)" in section.answer[0]
+    assert phrase in section.answer[1]
+    assert numbers_of(section, "study_comparisons")[
+        "easier", "harder", "beyond_noise", "beyond_audits"
+    ].rows() == [
+        ("easy", "nearly", False, False),
+        ("easy", "hard", True, is_beyond),
+        ("nearly", "hard", True, is_beyond),
+    ]
+    assert numbers_of(section, "study_comparisons")["p_corrected"].to_list() == pytest.approx(
+        [0.5, 3 / 2**13, 2 / 2**11]
+    )
 
 
 def test_a_smaller_max_k_does_not_lower_mean_k(tmp_path):
     results = {("a", 0): [1, None, None], ("b", 0): [1, 8, None]}
     made = study_of(tmp_path, results, {"a": 2, "b": 10}.get)
-    assert study.make_section(made).exhibits[0].numbers["mean_k"].to_list() == [7 / 3] * 2
+    assert numbers_of(study.make_section(made), "study")["mean_k"].to_list() == [7 / 3] * 2
 
 
 def test_models_in_folders_of_one_name_are_not_averaged(tmp_path):
     made = study_of(tmp_path, {("a", 0): HARD, ("b", 0): EASY})
     for member in made.members:
         member.values["model"] = "./final"
-    spread = study.make_section(made, [1]).exhibits[1].numbers
+    spread = numbers_of(study.make_section(made, [1]), "study_over_seeds")
     assert spread["model", "seeds"].rows() == [("final (1)", 1), ("final (2)", 1)]
 
 

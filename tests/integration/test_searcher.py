@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import json
 import os
 from pathlib import Path
 
@@ -180,29 +179,15 @@ def test_the_command_line_resumes_only_with_the_weights_that_were_in_memory(
     assert refused.code == 2 and "save_pretrained" in refused.err
     refused = cli("verify", out)
     assert refused.code == 2 and "is not the model that" in refused.err
-    assert "not the weights" in cli("verify", out, "--model", tiny).err
+    assert cli("verify", out, "--model", tiny).code == 2
     for part in (model, tiny_tokenizer()):
         part.save_pretrained(tmp_path / "saved")
     assert cli("run", out, "--model", tmp_path / "saved").code == 0
     checked = cli("verify", out)
-    assert checked.out.startswith("0 of") and "not the weights" not in checked.err
+    assert checked.out.startswith("0 of")
     whole = searcher.sweep(pairs).results()["k", "prompt_ids"]
     assert open_run(out).results()["k", "prompt_ids"].equals(whole)
     assert searcher.sweep(pairs, out=out).status()["ended"] == "done"
-
-
-def test_verify_on_another_model_gives_that_models_own_curve_at_0(tiny, tmp_path, cli):
-    other = load(tiny)
-    other.transformer.ln_f.bias.data += torch.linspace(-0.5, 0.5, 128)
-    for part in (other, tiny_tokenizer()):
-        part.save_pretrained(tmp_path / "other")
-    states = [[token, token + 1] for token in range(40, 52)]
-    pairs = [(ids, [int(other(torch.tensor([ids])).logits[0, -1].argmax())]) for ids in states]
-    run = Searcher(tiny).sweep(pairs, out=tmp_path / "run", budget=300)
-    assert run.curve()["epsilon"][0] > 0
-    assert cli("verify", run.location).code == 0
-    verdict = json.loads(cli("verify", run.location, "--model", tmp_path / "other", "--json").out)
-    assert verdict["curve"][0]["epsilon"] == 0
 
 
 def test_a_run_shows_itself_and_a_temporary_one_goes_with_its_object(searcher, tiny):

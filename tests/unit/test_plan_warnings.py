@@ -116,6 +116,6 @@ def test_plan_gives_the_advice_and_keeps_escape_codes_in_names_as_text(cli, tiny
     model = shutil.copytree(tiny, tmp_path / "red\x1b[31m")
     (tmp_path / "p.csv").write_text("x0,y,blue\x1b[34m\nthe, sea,1\n")
     done = cli("plan", "--model", model, "--pairs", tmp_path / "p.csv")
-    assert (done.code, done.err.count("ignored: blue\\x1b[34m")) == (0, 1)
+    assert (done.code, done.err.count("export: blue\\x1b[34m")) == (0, 1)
     assert "red\\x1b[31m" in done.out
     assert "\x1b" not in done.out + done.err

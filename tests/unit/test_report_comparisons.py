@@ -51,7 +51,7 @@ def test_weights_are_compared_and_not_their_names_or_the_age_of_a_folder(tmp_pat
         "differ in model"
         in list_differences(subjects := name_subjects([open_run(FIXTURE), other]))[0]
     )
-    assert [subject.title for subject in subjects] == ["format-1", "b"]
+    assert [subject.title for subject in subjects] == ["format-1 (gpt2)", "b (gpt2)"]
 
 
 def test_rounding_hides_no_exception():
