@@ -218,9 +218,7 @@ def make_reasoning_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section
         ]
         yield Section(
             "How the prompts change the reasoning" + f": {subject.title}" * bool(subjects[1:]),
-            [
-                f"The reasoning is another under {changed:,} of {format_count(rows.height, 'witness')}."
-            ],
+            [f"The reasoning changes under {changed:,} of {format_count(rows.height, 'witness')}."],
             ["Here are the first few. Each pair in the table of pairs has its own, side by side."],
             [
                 TextTable(

@@ -21,8 +21,8 @@ METHOD = (
     "Settings are ordered by mean k. Each two are compared on the pairs that they share, pooled "
     "over seeds, by an exact test that flips the sign of each state's difference in k. A difference "
     "is beyond noise if its p is below 0.05 after Holm's correction for the number of comparisons. "
-    "It is also beyond the audits if, at some k, the gap in ε is wider than the most that the "
-    "harder setting's audits, with 95% confidence, expect more search to close."
+    "It is also beyond the audits if, at some k, the gap in ε has an interval above 0 and is wider "
+    "than the most that the harder setting's audits, with 95% confidence, expect more search to close."
 )
 
 
@@ -72,7 +72,7 @@ class Ranking:
         couples = couple_by_seed(self.settings[harder], self.settings[easier])
         if not couples or not (difference := compare_runs(couples)).pairs:
             return easier, harder, 0, None, None, None
-        gaps = difference.points.filter(pl.col("difference") > 0)
+        gaps = difference.points.filter(pl.col("low") > 0)
         is_beyond = (gaps["difference"] > gaps["search_may_miss"] + 1e-12).any(ignore_nulls=False)
         return easier, harder, difference.pairs, *difference.compare_mean_k(self.longest), is_beyond
 
