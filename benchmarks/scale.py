@@ -34,6 +34,14 @@ _BUDGET = 40_000  # the stand-in then takes about ten attempts for a pair
 _PAIRS_A_PART = 40_000  # about the largest part that merging makes
 _SOAK_PAIRS = 100_000
 _SOAK_SAMPLES = 6
+# In KiB. getrusage would give the parent's peak, if that is the higher.
+_PRINT_PEAK = """
+from {start} as run
+try:
+    run()
+finally:
+    print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
+"""
 
 
 def measure_memory(*, pairs: int, keep: Path | None) -> None:
@@ -92,13 +100,17 @@ def copy_attempts(out: Path, left_untried: int) -> int:
 
 
 def _measure_command(name: str, *arguments: object) -> None:
-    script = "from benchmarks.scale import run_and_print_peak; run_and_print_peak()"
+    # Importing this module loads torch and Ray, which a command that only reads a run never does.
+    start = (
+        "benchmarks.scale import run_stand_in" if arguments[0] == "run" else "jobs.cli import main"
+    )
+    script = _PRINT_PEAK.format(start=start)
     printed = subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)])
-    print_row(name, f"{int(printed.split()[-1]) / 1e9:.2f}")
+    print_row(name, f"{int(printed.split()[-1]) * 1024 / 1e9:.2f}")
 
 
-def run_and_print_peak() -> None:
-    """Run `sweeper` with this process's arguments, and print its peak memory in bytes."""
+def run_stand_in() -> None:
+    """Run `sweeper` with this process's arguments, on a stand-in that stops early."""
     executor = StoppingExecutor()
     # No option of the command gives it a stand-in, and all of the command is to be measured.
     vars(actors.executor)["RayExecutor"] = lambda: executor
@@ -107,8 +119,6 @@ def run_and_print_peak() -> None:
     except SystemExit as ending:
         if ending.code and not executor.stop.is_set():
             raise
-    # getrusage would give the parent's peak, if that is the higher.
-    print(int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024)
 
 
 class StoppingExecutor(RayExecutor):
