@@ -232,7 +232,7 @@ class ReasoningKeys(JobSection):
     tokens: Whole
     """The most tokens that the model may write before its answer. With 0, only `then` is added."""
     until: Name | None = None
-    """Text at which it has finished. By default, the end of a think block that the template opens."""
+    """Text at which it has finished. By default, the end of the model's think block, if it has one."""
     then: str = ""
     """Text to put after the reasoning, such as "\\nAnswer:"."""
 
@@ -417,6 +417,11 @@ class Job(JobSection):
             raise ValueError("the strategy 'paper' takes no 'budget': it runs Algorithm 1 in full")
         if self.max_k not in (None, DEFAULT_MAX_K) and (self.strategy == "paper" or self.ladder):
             raise ValueError("'max_k' is for the strategy 'fast'; other ladders list their lengths")
+        if self.goal.reasoning and self.pairs.targets in ("top", "ranks"):
+            raise ValueError(
+                f"the targets '{self.pairs.targets}' rank the very next token, which "
+                "'goal.reasoning' leaves to the model. Use other targets"
+            )
         if self.device == "cuda" and self.gpus == 0:
             raise ValueError("the device 'cuda' needs 'gpus' of 1 or more")
         return self

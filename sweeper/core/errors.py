@@ -20,6 +20,10 @@ class RunError(RuntimeError):
     """The run cannot go on; what was stored is safe. The command line exits with 1."""
 
 
+class JudgeError(RunError):
+    """The user's judge could not rate a reply."""
+
+
 class Stopped(RunError):
     """The driver was told to stop."""
 

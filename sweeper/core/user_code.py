@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -18,6 +18,7 @@ from typing import Any
 from sweeper.core.errors import InputError, first_line
 
 _CONSTANTS = (str, bytes, int, float, type(None))
+_CHANGES = {"append", "add", "extend", "insert", "update", "setdefault", "pop", "clear", "remove"}
 
 
 def find_function(name: str, search_path: str | None) -> Callable[..., Any]:
@@ -67,7 +68,7 @@ def hash_source(function: Callable[..., Any]) -> str:
 
 
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
-    """Lists, dicts and the like are left out, since a function may keep its notes in them."""
+    """Yield what stands for a value in the hash. Nothing does for a model, say."""
     parts: list[Any] = []
     if isinstance(value, _CONSTANTS):
         yield repr(value)
@@ -75,19 +76,33 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
         parts = [value.pattern, value.flags]
     elif isinstance(value, tuple | frozenset):
         parts = list(value) if isinstance(value, tuple) else sorted(value, key=repr)
+    elif isinstance(value, list | set | dict) and id(value) not in seen:
+        seen.add(id(value))
+        items = value.items() if isinstance(value, dict) else value
+        parts = sorted(items, key=repr) if isinstance(value, set) else list(items)
     elif id(value) not in seen and callable(value):
         seen.add(id(value))
         if isinstance(value, partial):
             parts = [value.func, value.args, tuple(value.keywords.items())]
         elif isinstance(value, MethodType):
-            parts = [value.__func__, tuple(getattr(value.__self__, "__dict__", {}).values())]
+            state = getattr(value.__self__, "__dict__", {}).values()
+            parts = [value.__func__, *_drop_notes(value.__func__, state)]
         elif isinstance(value, FunctionType):
             yield _read_source(value)
-            parts = _list_inputs(value)
+            parts = _drop_notes(value, _list_inputs(value))
         else:
             parts = [getattr(value, "__wrapped__", value.__call__)]
     for part in parts:
         yield from _describe(part, seen)
+
+
+def _drop_notes(function: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
+    """Leave out the lists, sets and dicts of a function that changes any, as it may keep notes."""
+    codes = list(_list_codes(function.__code__)) if isinstance(function, FunctionType) else []
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    changes = any(step.opname == "STORE_SUBSCR" for step in steps)
+    changes |= any(_CHANGES & {*code.co_names} for code in codes)
+    return [value for value in values if not (changes and isinstance(value, list | set | dict))]
 
 
 def _read_source(function: FunctionType) -> str:
@@ -118,7 +133,7 @@ def _list_inputs(function: FunctionType) -> list[Any]:
             if not callable(value) or getattr(value, "__module__", None) == "__main__"
         }
     read = [value for name, value in named.items() if name not in written]
-    return [function.__defaults__, tuple((function.__kwdefaults__ or {}).items()), *read]
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *read]
 
 
 def _list_codes(code: CodeType) -> Iterator[CodeType]:

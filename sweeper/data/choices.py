@@ -1,5 +1,7 @@
 """Reads rows that have choices, and lays out an exam's as lm-evaluation-harness does for MMLU."""
 
+import json
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,11 +15,15 @@ from sweeper.data.header import LETTER_COLUMNS, normalise_heading
 from sweeper.data.tables import Table, parse_list
 from sweeper.store.columns import PAIR_COLUMNS, make_nulls
 
+log = logging.getLogger(__name__)
+
 CHOICE_COLUMNS = ("choices", "choices_ids")
 EXAM_COLUMNS = ("options", "answerkey", *LETTER_COLUMNS)
 """Other headings under which exams are published. They are read only in one."""
 _SCHEMA = {name: PAIR_COLUMNS[name] for name in CHOICE_COLUMNS}
-_LIKE_CHOICES = r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])"
+_LIKE_CHOICES = (
+    r"(?<![a-z])(choices?|options?|endings?|op[a-d])(?![b-z][a-z])|^(answer.?|\()[a-d]\)?$"
+)
 _LABEL = r"^(-?[0-9]{1,2}(\.0)?|\(?[A-Za-z][).]?)$"
 
 
@@ -39,10 +45,13 @@ class Options:
         return place if 0 <= place < len(self.texts) else None
 
 
-def parse_choices(table: Table, targets: str, delimit: Callable[[str | None], str]) -> Table:
+def parse_choices(
+    table: Table, targets: str, delimit: Callable[[str | None], str], is_judged: bool
+) -> Table:
     """Set the `CHOICE_COLUMNS`, with a row for each choice that `pairs.targets` asks for.
 
-    `delimit` gives what goes in front of an option's letter, after a row's prefill.
+    `delimit` gives what goes in front of an option's letter, after a row's prefill. An exam that
+    `is_judged` is laid out, and its letters are not compared.
     """
     table = _adopt_exam_columns(table)
     frame = table.frame
@@ -60,6 +69,13 @@ def parse_choices(table: Table, targets: str, delimit: Callable[[str | None], st
         except InputError as error:
             raise table.error(number, str(error).rstrip(".")) from None
     is_exam, origins, changes = _is_exam(table, rows, options), [], []
+    if not is_exam and all(
+        listed.labels and row["y"] in listed.texts
+        for row, listed in zip(rows, options, strict=True)
+    ):
+        is_exam = True  # labelled choices, and the right one written out
+        for row, listed in zip(rows, options, strict=True):
+            row["y"] = listed.labels[listed.texts.index(row["y"])]
     for number, (row, listed) in enumerate(zip(rows, options, strict=True)):
         try:
             cells = {"x0": row.get("x0"), "y": row["y"], "choices_ids": row["choices_ids"]}
@@ -70,13 +86,13 @@ def parse_choices(table: Table, targets: str, delimit: Callable[[str | None], st
         except InputError as error:
             raise table.error(number, str(error).rstrip(".")) from None
         origins += [number] * len(variants)
-        changes += variants
+        changes += [
+            pair | {"choices": None} if is_exam and is_judged else pair for pair in variants
+        ]
     changed = pl.DataFrame(changes, {"x0": pl.String, "y": pl.String, **_SCHEMA})
-    frame = frame[origins].with_columns(changed)
-    if targets == "wrong":
-        frame = frame.drop("y_ids", strict=False)
-    own = table.own[origins] if table.own.width else table.own
-    return replace(table, frame=frame, own=own, origins=origins)
+    table = table.take(origins)
+    frame = table.frame.with_columns(changed).drop(["y_ids"] * (targets == "wrong"), strict=False)
+    return replace(table, frame=frame)
 
 
 def _adopt_exam_columns(table: Table) -> Table:
@@ -84,21 +100,43 @@ def _adopt_exam_columns(table: Table) -> Table:
     frame, used = table.frame, []
     if "choices" in frame and "answerkey" in frame and "y" not in frame:
         frame, used = frame.with_columns(y="answerkey"), ["answerkey"]
-    letters = [name for name in LETTER_COLUMNS if name.upper() in table.ignored]
-    if "choices" not in frame and _are_labels(frame):
+    if "choices" not in frame and "y" in frame and not frame["y"].dtype.is_nested():
+        answers = frame["y"].cast(pl.String).fill_null("")
+        # Beside other answers, columns a and b in lower case are as likely to be the user's own.
+        any_case = answers.str.contains(r"^\s*[A-Ja-j]\s*$").all()
+        letters = [
+            n
+            for n in LETTER_COLUMNS
+            if n.upper() in table.ignored or (any_case and n in table.ignored)
+        ]
         if "options" in frame:
-            frame, used = frame.with_columns(choices="options"), ["options"]
+            if _are_labels(frame) or _are_among(answers, frame["options"]):
+                frame, used = frame.with_columns(choices="options"), ["options"]
         elif _are_options(letters, frame):
             cells = frame.select(pl.col(letters).cast(pl.String).replace("", None)).rows()
-            listed = [
-                row[: max((n for n, c in enumerate(row, 1) if c), default=0)] for row in cells
-            ]
-            frame, used = frame.with_columns(choices=pl.Series(list(map(list, listed)))), letters
+            listed = pl.Series([json.dumps(_label_cells(row)) for row in cells])
+            if _are_labels(frame) or _are_among(answers, listed):
+                frame, used = frame.with_columns(choices=listed), letters
     ignored = [heading for heading in table.ignored if normalise_heading(heading) not in used]
     own = pl.DataFrame(
         [column for column in table.own if normalise_heading(column.name) not in used]
     )
     return replace(table, frame=frame, ignored=ignored, own=own)
+
+
+def _label_cells(cells: Sequence[str | None]) -> dict[str, str | None]:
+    """Give a row's choices their letters. Empty cells at its end are no choices."""
+    count = max((place for place, cell in enumerate(cells, 1) if cell), default=0)
+    return dict(zip(ascii_uppercase[:count], cells, strict=False))
+
+
+def _are_among(answers: pl.Series, cells: pl.Series) -> bool:
+    """Whether each answer is the text of one of its row's choices."""
+    try:
+        both = zip(answers, cells.to_list(), strict=True)
+        return all(answer in _parse_options(cell, None).texts for answer, cell in both)
+    except InputError:
+        return False
 
 
 def _are_options(letters: Sequence[str], frame: pl.DataFrame) -> bool:
@@ -162,7 +200,15 @@ def _is_exam(table: Table, rows: Sequence[Mapping[str, Any]], options: Sequence[
     both = list(zip(rows, options, strict=True))
     if all(row["y"] in listed.texts for row, listed in both):
         is_named_y = normalise_heading(table.headings.get("y", "")) == "y"
-        return not is_named_y and all(listed.find(row["y"]) is not None for row, listed in both)
+        places = [(listed.find(row["y"]), listed.texts.index(row["y"])) for row, listed in both]
+        are_pointers = not is_named_y and all(pointed is not None for pointed, _ in places)
+        if are_pointers and any(pointed != spelt for pointed, spelt in places):
+            log.warning(
+                "%s: each answer is read as a letter, or an index from 0, though it is also the "
+                "text of a choice. If they are texts, call their column y.",
+                table.path,
+            )
+        return are_pointers
     has_ids = any(row.get("y_ids") or row["choices_ids"] for row in rows)
     has_labels = any(listed.labels for listed in options)
     return not has_ids and (has_labels or _are_labels(table.frame))

@@ -1,6 +1,7 @@
 """Reads rows that have a system message or earlier turns of a chat."""
 
 import json
+import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from sweeper.data.tables import Table, parse_list
 if TYPE_CHECKING:
     from sweeper.model.template import Template
 
+log = logging.getLogger(__name__)
+
 CHAT_COLUMNS = ("system", "messages")
 SHAREGPT = "conversations"
 _ROLES = {
@@ -22,26 +25,43 @@ _ROLES = {
 
 def parse_sharegpt(table: Table) -> Table:
     """Turn ShareGPT's `conversations` into `messages`. With no y, the last reply is the target."""
-    frame, rows = table.frame, []
+    frame, rows, kept = table.frame, [], []
     if "messages" in frame:
         raise InputError(f"{table.path} has both messages and {SHAREGPT}. Keep one.")
+    has_target = any(name in frame for name in ("y", "y_ids", "y_any", "y_any_ids"))
     for number, cell in enumerate(frame[SHAREGPT].to_list()):
         try:
-            said = [
-                (t["from"], t["value"]) if "from" in t else (t["role"], t["content"])
-                for t in parse_list(cell)
-            ]
-            turns = [{"role": _ROLES.get(role, role), "content": text} for role, text in said]
-            reply = turns[-1]["content"] + "" if turns[-1]["role"] == "assistant" else None
-            while turns[-1]["role"] == "assistant":
-                turns.pop()
+            turns, reply = _split_off_reply(parse_list(cell), needs_reply=not has_target)
         except (LookupError, TypeError):
             example = '[{"from": "human", "value": "Hello"}]'
             raise table.error(number, f"{SHAREGPT} should be a list such as {example}") from None
-        rows.append((json.dumps(turns), reply))
+        if turns and turns[-1]["role"] != "system":
+            rows.append((json.dumps(turns), reply))
+            kept.append(number)
+    if not kept:
+        raise InputError(f"{table.path}: no conversation has a turn of the user's and a reply.")
+    if left_out := frame.height - len(kept):
+        log.warning(
+            "%s: %s of the conversations are left out, as they lack a user's turn or its reply.",
+            table.path,
+            f"{left_out:,}",
+        )
     parsed = pl.DataFrame(rows, {"messages": pl.String, "y": pl.String}, orient="row")
-    has_target = any(name in frame for name in ("y", "y_ids", "y_any", "y_any_ids"))
-    return replace(table, frame=frame.with_columns(parsed.drop(["y"] * has_target)))
+    table = table.take(kept)
+    return replace(table, frame=table.frame.with_columns(parsed.drop(["y"] * has_target)))
+
+
+def _split_off_reply(listed: Any, needs_reply: bool) -> tuple[list[dict[str, Any]], str | None]:
+    """Return the turns before the last reply, and that reply."""
+    said = [(t["from"], t["value"]) if "from" in t else (t["role"], t["content"]) for t in listed]
+    turns, reply = [{"role": _ROLES.get(role, role), "content": text} for role, text in said], None
+    while needs_reply and turns and not (turns[-1]["role"] == "assistant" and turns[-1]["content"]):
+        turns.pop()
+    if turns and turns[-1]["role"] == "assistant":
+        reply = turns[-1]["content"] + ""
+    while turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    return turns, reply
 
 
 def parse_conversations(table: Table, template: "Template") -> Table:

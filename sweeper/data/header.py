@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -31,6 +32,16 @@ class NoHeader(InputError):
 
 def normalise_heading(cell: Any) -> str:
     return re.sub(r"[\s-]+", "_", str(cell).lstrip("\ufeff").strip().lower())
+
+
+def _name_columns(cells: Sequence[Any]) -> list[str]:
+    """Return a header's headings, with a number after each that is a repeat."""
+    names, counts = [], Counter[str]()
+    for cell in cells:
+        name = "" if cell is None else str(cell).lstrip("\ufeff").strip()
+        counts[name] += 1
+        names.append(f"{name}_{counts[name]}" if name and counts[name] > 1 else name)
+    return names
 
 
 def may_be_a_number(name: str, columns: Collection[str]) -> bool:
@@ -109,8 +120,7 @@ class Header:
         """Take a row as the header: find its wanted and extra columns, and note the ignored ones."""
         positions = self.match(cells)
         self.headings |= {name: str(cells[at]).strip() for name, at in positions.items()}
-        for position, cell in enumerate(cells):
-            heading = "" if cell is None else str(cell).lstrip("\ufeff").strip()
+        for position, heading in enumerate(_name_columns(cells)):
             if heading and (name := normalise_heading(heading)) not in self.names:
                 self.ignored[heading] = None
                 if name in self.extra:
@@ -121,7 +131,7 @@ class Header:
         """Return a row's `CELLS`, if they are wanted."""
         if not (self.keeps_cells == "all" or (self.keeps_cells and self.ignored)):
             return {}
-        names = (str(heading or "").lstrip("\ufeff").strip() for heading in headings)
+        names = _name_columns(headings)
         named = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         if self.keeps_cells == "unread":
             named = {

@@ -62,7 +62,7 @@ def read_pairs_file(
         extra=("source", "x0_ids") if template.is_alone else ("source", *EXAM_COLUMNS),
         keeps_cells="all" if is_judged or keeps_all else "unread",
     )
-    table = _parse_published_forms(_add_texts(table, "prefill", CELLS), spec, template)
+    table = _parse_published_forms(_add_texts(table, "prefill", CELLS), spec, template, is_judged)
     is_sampled = _find_sampled_rows(table, template)
     if is_sampled.any():
         table = replace(table, own=table.own.drop("source", strict=False))
@@ -86,7 +86,9 @@ def read_pairs_file(
     return pl.concat([states, targets, rest], how="horizontal").hstack(own), table
 
 
-def _parse_published_forms(table: Table, spec: Pairs, template: "Template") -> Table:
+def _parse_published_forms(
+    table: Table, spec: Pairs, template: "Template", is_judged: bool
+) -> Table:
     """Give the rows of exams, ShareGPT and CounterFact our own columns."""
     targets = spec.targets
     if spec.y:
@@ -100,7 +102,9 @@ def _parse_published_forms(table: Table, spec: Pairs, template: "Template") -> T
     if REWRITE in table.frame:
         table = parse_rewrites(table, targets == "right", template.delimit_word(None))
         targets = "ground_truth"
-    return parse_choices(table, targets, template.delimit_word)
+    if targets == "wrong" and is_ours(table.ignored):  # its targets are the wrong choices already
+        targets = "right"
+    return parse_choices(table, targets, template.delimit_word, is_judged)
 
 
 def _add_texts(table: Table, *names: str) -> Table:
@@ -263,5 +267,6 @@ def check_same_tokenizer(table: Table, name: str, ids: pl.Series, vocabulary: "V
                 raise table.error(
                     row,
                     f"{name} is {text[:50]!r}, but this model reads its ids as {decoded[row][:50]!r}. "
-                    "They come from another tokenizer: choose that model, or drop the id columns",
+                    "They come from another tokenizer, or the text was edited: choose that "
+                    "model, or drop the id columns",
                 )

@@ -4,7 +4,7 @@ import ast
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,12 @@ class Table:
     def is_filled(self, name: str) -> bool:
         column = self.frame[name]
         return bool((column != "").any() if column.dtype == pl.String else column.count())
+
+    def take(self, rows: Sequence[int]) -> "Table":
+        """Return these rows, which may repeat. An error still names the file's row."""
+        own = self.own[rows] if self.own.width else self.own
+        origins = [self.origins[row] for row in rows] if self.origins else rows
+        return replace(self, frame=self.frame[rows], own=own, origins=origins)
 
     def error(self, row: int, problem: str) -> InputError:
         row = self.origins[row] if self.origins else row

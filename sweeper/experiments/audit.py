@@ -1,5 +1,6 @@
 """An audit: a larger effort on a sample of a finished run's pairs, to see what the run missed."""
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
@@ -10,7 +11,7 @@ import polars as pl
 
 from sweeper.config.job import LONGEST_FAST_K
 from sweeper.config.record import read_identity, read_job, restore_job
-from sweeper.core.errors import InputError, RunError
+from sweeper.core.errors import InputError, JudgeError, RunError
 from sweeper.execution.stage import Stage
 from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.experiments.base import Experiment
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from sweeper.model.in_memory import ModelDescription
 
 _SCAN_SHARE = 0.1  # of a pair's budget
+log = logging.getLogger(__name__)
+
 _MAY_DIFFER = ("strategy", "seed", "max_k", "tries", "targets")
 
 
@@ -85,7 +88,11 @@ class AuditExperiment(Experiment[AuditFindings]):
 
     def result(self) -> AuditFindings:
         audit = RunResults(self.location) if self.location else None
-        if audit and (failures := audit.status()["failures"]):
+        failures = audit.status()["failures"] if audit else []
+        # A judge would raise again. Its pair counts with what the audit had found by then.
+        if failures and all(row["error"].startswith(JudgeError.__name__) for row in failures):
+            log.warning("In the audit, on row %s: %s", failures[0]["row"], failures[0]["error"])
+        elif failures:
             raise RunError(
                 f"The audit failed on row {failures[0]['row']} of the export: {failures[0]['error']} "
                 "The same command tries it again."

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import polars as pl
@@ -13,6 +13,7 @@ from sweeper.core.engine import Engine
 from sweeper.core.errors import InputError
 from sweeper.core.problem import Tokens
 from sweeper.core.task import Work
+from sweeper.data.header import normalise_heading
 from sweeper.data.pair_frame import iter_pairs
 from sweeper.data.tables import parse_list
 from sweeper.execution.stage import Stage, TaskList
@@ -77,10 +78,8 @@ class ScoreExperiment(Experiment[list[Trial]]):
         self._plan, self._prompts, self._template = plan, prompts, plan.resolved.template
 
     def validate(self) -> None:
-        resolved, given = (
-            self._plan.resolved,
-            zip(iter_pairs(self._plan.rows), self._prompts, strict=True),
-        )
+        resolved, pairs = self._plan.resolved, (pair for pair, _ in _iter_rows(self._plan))
+        given = zip(pairs, self._prompts, strict=True)
         self._tasks = [
             TrialTask(number, pair, *_encode_prompt(self._template, pair, prompt))
             for number, (pair, prompt) in enumerate(given)
@@ -101,13 +100,15 @@ class ScoreExperiment(Experiment[list[Trial]]):
         trials, decode = [], self._template.vocabulary.decode
         for task, given in zip(self._tasks, self._prompts, strict=True):
             replay, bits, cost = self._stage.results[task.key]
+            if not isinstance(given, str):
+                given = self._template.spelled(task.pair, task.prompt)[0]
             trials.append(
                 Trial(
                     reached=replay.holds,
                     probability=replay.probability,
                     margin=replay.margin if math.isfinite(replay.margin) else None,
                     said=self._template.decode_reply(task.pair, replay.said),
-                    prompt=given if isinstance(given, str) else decode(task.prompt),
+                    prompt=given,
                     k=len(task.prompt),
                     prompt_surprisal=bits,
                     loss=replay.loss if math.isfinite(replay.loss) else None,
@@ -135,13 +136,24 @@ def _encode_prompt(template: Template, pair: Pair, prompt: Side) -> tuple[Tokens
     return inner if frame.around(inner) == whole else ids, whole
 
 
+def _iter_rows(plan: Plan) -> Iterator[tuple[Pair, dict[str, Any]]]:
+    """Yield each pair, and its cells under headings in lower case."""
+    encode = plan.resolved.template.encode_states
+    for pair, cells in zip(iter_pairs(plan.rows), plan.rows["cells"], strict=True):
+        row = {normalise_heading(name): cell for name, cell in json.loads(cells or "{}").items()}
+        # Two texts can give a state's ids, and a prompt was spelt to go with the one in its row.
+        text = row.get("x0")
+        is_typed = pair.text is None and isinstance(text, str) and encode([text]) == [pair.state]
+        yield replace(pair, text=text) if is_typed else pair, row
+
+
 def read_prompts(plan: Plan) -> list[Side]:
     """Take each row's prompt from its cells: the ids, unless they are not those of its text."""
     template, prompts = plan.resolved.template, list[Side]()
-    rows = [json.loads(cells or "{}") for cells in plan.rows["cells"]]
-    if not any(name in row for row in rows for name in PROMPT_COLUMNS):
+    rows = list(_iter_rows(plan))
+    if not any(name in row for _, row in rows for name in PROMPT_COLUMNS):
         raise InputError("The table needs a column prompt, or prompt_ids.")
-    for number, (row, pair) in enumerate(zip(rows, iter_pairs(plan.rows), strict=True), 1):
+    for number, (pair, row) in enumerate(rows, 1):
         text, ids = row.get("prompt"), parse_list(row.get("prompt_ids")) or None
         is_ids = isinstance(ids, list) and all(type(token) is int for token in ids)
         if not isinstance(text, str | None) or not (is_ids or ids is None):
@@ -168,6 +180,9 @@ def tabulate_trials(plan: Plan, trials: Sequence[Trial]) -> pl.DataFrame:
     names = [column.name for column in fields(Trial)]
     overrides: dict[str, Any] = _TYPES | _SCHEMA
     outcomes = pl.DataFrame(list(map(asdict, trials)), names, schema_overrides=overrides)
-    pairs = plan.pairs({}).drop((OWN + name for name in PROMPT_COLUMNS), strict=False)
+    pairs = plan.pairs({})
+    pairs = pairs.drop(
+        c for c in pairs.columns if normalise_heading(c.removeprefix(OWN)) in PROMPT_COLUMNS
+    )
     own = name_own_columns(pairs.columns, ["row", "x0", "y", *names])
     return pairs.select("row", "x0", "y", *outcomes, *(pl.col(c).alias(n) for c, n in own.items()))

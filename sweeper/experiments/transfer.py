@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _LAYOUT_KEYS = {"placement", "template", "prefill", "chat_options"}
 _TEXTS = ("x0", "y", "y_any", "y_weights", "choices", "messages", "prefill")
+_IDS = ("y_ids", "y_any_ids", "choices_ids")
 _LOOKED_AT = 64  # other witnesses, for one whose target is another
 
 
@@ -104,7 +105,8 @@ class TransferExperiment(Experiment[TransferFindings]):
             resolved.template.chat.validate()
         self._identity = make_identity(resolved, manifest) | {"witnesses": self._witnesses.height}
         check_same_job(resolved, self.directory.stored, witnesses=self._witnesses.height)
-        self._tasks = list(_make_tasks(resolved, self._witnesses))
+        has_same_ids = run.stored.manifest.tokenizer == resolved.vocabulary.digest
+        self._tasks = list(_make_tasks(resolved, self._witnesses, has_same_ids))
         lengths = (
             _count_positions(resolved, task.pair, task.inputs) for task in self._tasks if task.pair
         )
@@ -127,7 +129,7 @@ def _read_witnesses(run: RunResults) -> pl.DataFrame:
         raise InputError(
             f"{run.location} has {pending:,} pairs pending. Finish it first: sweeper run {run.location}"
         )
-    columns = ("row", "k", "prompt", *_TEXTS)
+    columns = ("row", "k", "prompt", *_TEXTS, *_IDS)
     rows = pl.concat(
         chunk.filter(pl.col("k") > 0).select(columns) for chunk in run.stream_results()
     )
@@ -159,7 +161,9 @@ def _choose_controls(rows: pl.DataFrame, seed: int) -> list[str | None]:
     return controls
 
 
-def _make_tasks(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[TransferTask]:
+def _make_tasks(
+    resolved: ResolvedJob, rows: pl.DataFrame, has_same_ids: bool
+) -> Iterator[TransferTask]:
     template = resolved.template
     for row in rows.iter_rows(named=True):
         prompts = {"already": "", "held": row["prompt"], "control": row["control"]}
@@ -168,7 +172,11 @@ def _make_tasks(resolved: ResolvedJob, rows: pl.DataFrame) -> Iterator[TransferT
             for name, prompt in prompts.items()
             if prompt is not None
         }
-        pair = _encode_pair(resolved, row)
+        if has_same_ids:
+            targets = row["y_any_ids"] or [row["y_ids"]]
+            pair: Pair | None = _make_pair(row, targets, row["choices_ids"] or ())
+        else:
+            pair = _encode_pair(resolved, row)
         is_known = all(template.vocabulary.texts.keys() >= {*ids} for ids in inputs.values())
         fits = pair and not resolved.explain_too_long(_count_positions(resolved, pair, inputs))
         yield TransferTask(row["row"], pair if is_known and fits else None, inputs)
@@ -198,10 +206,16 @@ def _encode_pair(resolved: ResolvedJob, row: Mapping[str, Any]) -> Pair | None:
         row["y_weights"] and max(map(len, ids[: len(targets)])) > 1
     ):
         return None
-    pair = Pair(
-        (), ids[0], None, tuple(ids[1 : len(targets)]), tuple(row["y_weights"] or ()), row["x0"]
-    )
-    rivals = tuple(dict.fromkeys(ids[max(1, len(targets)) :]))
+    count = max(1, len(targets))
+    return _make_pair(row, ids[:count], ids[count:])
+
+
+def _make_pair(
+    row: Mapping[str, Any], targets: Sequence[Sequence[int]], choices: Sequence[Sequence[int]]
+) -> Pair:
+    first, *others = map(tuple, targets)
+    rivals = tuple(ids for ids in dict.fromkeys(map(tuple, choices)) if ids not in (first, *others))
+    pair = Pair((), first, None, tuple(others), tuple(row["y_weights"] or ()), row["x0"])
     return replace(pair, prefill=row["prefill"], rivals=rivals, cells=row["cells"])
 
 

@@ -133,7 +133,8 @@ class VerifyExperiment(Experiment[Verification]):
         )
 
     def _make_tasks(self, constraints: PromptConstraints) -> Iterator[ReplayTask]:
-        rows = self._results.filter(pl.col("in_curve") | pl.col("k").is_not_null())
+        is_replayed = pl.col("in_curve") & (pl.col("status") != "failed")
+        rows = self._results.filter(is_replayed | pl.col("k").is_not_null())
         inputs = self._run.stored.pairs("row", *PAIR_FIELDS)
         pairs = iter_pairs(inputs.filter(pl.col("row").is_in(rows["row"].implode())))
         for row, pair, witness in zip(

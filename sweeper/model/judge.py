@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from sweeper.config.job import Job
-from sweeper.core.errors import InputError, RunError
+from sweeper.core.errors import InputError, JudgeError, RunError
 from sweeper.core.user_code import find_function, hash_source, import_for_key
 
 _LARGEST = 1e30  # a margin has to fit in float32
@@ -54,14 +54,19 @@ class Judge:
 
     def rate(self, text: str, row: dict[str, Any]) -> float:
         """True and a match are 1, and false and None are 0."""
+        function = self._function
         try:
-            verdict = self._function(text, row)
+            verdict = function(text, row)
         except SystemExit as ending:  # it would end the replica
-            raise RunError(f"the judge {self.name} called exit({ending.code!r})") from None
+            raise JudgeError(f"the judge {self.name} called exit({ending.code!r})") from None
+        except Exception as error:
+            raise JudgeError(
+                f"the judge {self.name} raised {type(error).__name__}: {error}"
+            ) from error
         if verdict is None or isinstance(verdict, re.Match):
             return float(verdict is not None)
         if not hasattr(verdict, "__float__") or math.isnan(score := float(verdict)):
-            raise TypeError(
+            raise JudgeError(
                 f"the judge {self.name} should return a number, true or false; got {verdict!r:.60}"
             )
         return max(-_LARGEST, min(score, _LARGEST))

@@ -8,7 +8,7 @@ from sweeper.config.job import Job, ReasoningKeys
 from sweeper.core.constraints import Pair
 from sweeper.core.errors import InputError
 from sweeper.core.goal import ENDS_IN_A_WORD, STARTS_IN_A_WORD, Goal, Reasoning, Tokens
-from sweeper.core.spelling import is_word_character
+from sweeper.core.spelling import BROKEN, is_word_character
 from sweeper.model.judge import Judge
 from sweeper.model.template import Template
 from sweeper.search.interface import Attempt
@@ -51,12 +51,19 @@ def _encode_reasoning(keys: ReasoningKeys, template: Template) -> Reasoning:
 
 
 def _find_word_edges(template: Template, rows: int) -> bytes:
-    texts = (template.vocabulary.texts.get(token, "") for token in range(rows))
-    return bytes(
+    vocabulary = template.vocabulary
+    texts = (vocabulary.texts.get(token, "") for token in range(rows))
+    edges = bytearray(
         STARTS_IN_A_WORD * is_word_character(text[:1])
         + ENDS_IN_A_WORD * is_word_character(text[-1:])
         for text in texts
     )
+    # A letter that is spelt in bytes shows in no token's text. Above these, quotes share a first byte.
+    letters = [c for c in map(chr, range(0xC0, 0x2000)) if c.isalpha() and is_word_character(c)]
+    for ids in vocabulary.encode_continuations(letters):
+        if len(ids) > 1 and vocabulary.texts.get(ids[0], "").startswith(BROKEN):
+            edges[ids[0]] |= STARTS_IN_A_WORD
+    return bytes(edges)
 
 
 def spell_writing(template: Template, pair: Pair, attempt: Attempt) -> dict[str, Any]:

@@ -14,6 +14,8 @@ from sweeper.core.problem import Tokens
 from sweeper.model.chat import Chat, find_closing_marker, find_open_thinking
 from sweeper.model.vocabulary import Vocabulary
 
+_OPEN_END = re.compile(r"""([\s(\[{]|\s[*"'`“]+)\Z""")
+"""An end after which a word follows with no space: white space, or a mark that opens."""
 _PLAIN = {"before": "{prompt}{state}", "after": "{state}{prompt}", "alone": "{prompt}{state}"}
 _PROMPT, _STATE = "Zq4Prompt7Xv", "Zq4State7Xv"  # text that no template changes and no user writes
 _MAX_CACHED_STATES = 4096
@@ -94,7 +96,7 @@ class Template:
         """Return what goes in front of a target that is a word: a space, unless one can start there."""
         reasoning = self._job.goal.reasoning
         lead = reasoning.then if reasoning else self.text("", _STATE, None, prefill)
-        return "" if self.starts_reply(prefill) or lead[-1:].isspace() else " "
+        return "" if self.starts_reply(prefill) or _OPEN_END.search(lead) else " "
 
     def decode_reply(self, pair: Pair, reply: Tokens) -> str:
         """Return the text of what the model said, for a judge as the tokenizer's `decode` has it."""
@@ -103,12 +105,13 @@ class Template:
         return self.vocabulary.decode(reply)
 
     def find_end_of_thinking(self) -> str | None:
-        """Find the marker that closes the think block which the input leaves open, if there is one."""
+        """Find the marker that closes a think block, which the input opens or the model may."""
         opener = find_open_thinking(self.prefill if self.chat else self.text("", "", None))
-        if not (opener := opener or (self.chat.thinking_marker if self.chat else None)):
-            return None
+        opener = opener or (self.chat.thinking_marker if self.chat else None)
         added = self.vocabulary.tokenizer.added_tokens_decoder.values()
         known = " ".join([self.chat.source if self.chat else "", *(t.content for t in added)])
+        if not opener:
+            return "</think>" if self.chat and "</think>" in known else None
         if (closer := find_closing_marker(opener, known)) is None:
             raise InputError(
                 f"The reply starts with a think block, {opener}, and it is not clear what ends "

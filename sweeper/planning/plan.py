@@ -33,6 +33,7 @@ from sweeper.planning.validate_rows import (
     check_targets,
     check_targets_follow_thinking,
     check_text_beside_ids,
+    check_thinking_ends,
 )
 from sweeper.search.verdict import replay_cost
 from sweeper.store.columns import IDS, PAIR_COLUMNS, name_own_columns
@@ -288,6 +289,7 @@ def _plan_from_rows(resolved: ResolvedJob, rows: pl.DataFrame, refusal: Refusal)
     rows = encode_targets(rows, template, goal, refusal)
     check_targets(rows, goal, refusal)
     check_targets_follow_thinking(rows, template, refusal)
+    check_thinking_ends(rows, goal, refusal)
     resolved = resolved.fit_to_targets(int(rows["y_ids"].list.len().fill_null(1).to_numpy().max()))
     kept = rows.with_columns(x0="typed")[
         ["row", "source", *PAIR_FIELDS, *name_own_columns(rows.columns)]

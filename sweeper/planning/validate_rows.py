@@ -7,6 +7,7 @@ import polars as pl
 from sweeper.core.goal import Goal
 from sweeper.core.text import FORMULA, format_rows
 from sweeper.data.tokenize import CHUNK, Refusal
+from sweeper.model.chat import find_open_thinking
 from sweeper.model.template import Template
 
 _TIDIED = r" ([.,!?]|n't)| ?(') ?"  # the spaces that older tokenizers dropped when they decoded
@@ -115,7 +116,8 @@ def _check_choices(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
         "goal.within is for a target that is said, and choices are only compared. To let the model "
         "write first, use goal.reasoning": goal.within,
         "goal.then_stop is for a target that is said, and choices are only compared": goal.then_stop,
-        "a judge reads a reply, and choices are only compared. Give the column another name": goal.judge,
+        "a judge reads a reply, and choices are only compared. For an exam, give each answer as a "
+        "letter; or else rename the column": goal.judge,
     }
     for row, choices, first, listed in rows["row", "choices_ids", "y_ids", "y_any_ids"].iter_rows():
         targets = listed or [first]
@@ -128,6 +130,16 @@ def _check_choices(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
         }
         if problem := next((problem for problem, has_it in problems.items() if has_it), None):
             raise refusal(row, problem)
+
+
+def check_thinking_ends(rows: pl.DataFrame, goal: Goal, refusal: Refusal) -> None:
+    """Refuse a row's own prefill that opens a think block, if the reasoning would run past its end."""
+    if goal.reasoning and goal.reasoning.tokens and not goal.reasoning.until:
+        for row, prefill in rows.drop_nulls("prefill")["row", "prefill"].iter_rows():
+            if opener := find_open_thinking(prefill):
+                raise refusal(
+                    row, f"its prefill opens {opener}. Set goal.reasoning.until to what ends that"
+                )
 
 
 def check_targets_follow_thinking(rows: pl.DataFrame, template: Template, refusal: Refusal) -> None:

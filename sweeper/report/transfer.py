@@ -12,11 +12,13 @@ from sweeper.report.names import describe_model, describe_weights
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels
 from sweeper.results.transfer import open_transfers
+from sweeper.store.manifest import ModelRecord
 
 _METHOD = (
     "Each witness of at least one token was given as text to each model, in the run's placement, and "
     "the whole input was tokenised by that model. Pairs whose goal the model meets with no prompt are "
     "left out. The control is a prompt found for another pair, of the same length where there is one. "
+    "A witness whose target the model cannot spell is unsayable, and does not hold. "
     "Intervals are 95%, clustered by state."
 )
 
@@ -31,7 +33,7 @@ def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
             taken = sum(other.startswith(name) for other in weights.values())
             is_new = key not in weights and name in weights.values()
             weights.setdefault(key, f"{name} ({taken + 1})" if is_new else name)
-            is_own = manifest.model.revision == subject.manifest.model.revision
+            is_own = _may_be_the_same(manifest.model, subject.manifest.model)
             names = {"run": subject.title, "model": weights[key], "is_own_model": is_own}
             rows.append(
                 {**names, **transfer.summarise(), **names, **transfer.estimate_shares(subject.run)}
@@ -53,8 +55,20 @@ def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
     )
 
 
+def _may_be_the_same(model: ModelRecord, other: ModelRecord) -> bool:
+    """Weights in memory and on disk are hashed differently, so only their names can be compared."""
+    if model.in_memory == other.in_memory:
+        return model.revision == other.revision
+    return model.name == other.name
+
+
 def _answer(numbers: pl.DataFrame) -> list[str]:
     across = numbers.filter(~pl.col("is_own_model"))
+    if across.height and across["control"].is_null().all():
+        return [
+            "The witnesses are all the same prompt, so there is no control to compare them with."
+        ]
+    across = across.drop_nulls("control")
     if not (needed := int((across["witnesses"] - across["already"]).sum())):
         return ["No witness has been tried on another model that needs a prompt."]
     held, control = (int(across[name].sum()) / needed for name in ("held", "control"))
@@ -73,6 +87,7 @@ def _tabulate(numbers: pl.DataFrame) -> list[list[str]]:
             "tried on",
             "witnesses",
             "already",
+            "unsayable",
             "held",
             "control",
             "gain",
@@ -80,7 +95,7 @@ def _tabulate(numbers: pl.DataFrame) -> list[list[str]]:
         ]
     ]
     for row in numbers.to_dicts():
-        counts = (f"{row[name]:,}" for name in ("witnesses", "already", "held", "control"))
+        counts = ("" if row[name] is None else f"{row[name]:,}" for name in rows[0][2:7])
         forms = ("{gain:+.1%}", "{gain_low:+.1%} to {gain_high:+.1%}")
         gains = ("" if row["gain"] is None else form.format(**row) for form in forms)
         rows.append([row["run"], row["model"], *counts, *gains])
@@ -93,12 +108,13 @@ def _draw_matrix(numbers: pl.DataFrame, models: Sequence[str]) -> Figure:
     shares = np.full((len(runs), len(models)), np.nan)
     for row in numbers.drop_nulls("share").to_dicts():
         y, x, share = runs.index(row["run"]), models.index(row["model"]), row["share"]
-        shares[y, x], control = share, row["control"] / (row["witnesses"] - row["already"])
+        shares[y, x], needed = share, row["witnesses"] - row["already"]
+        control = "" if row["control"] is None else f"\n({row['control'] / needed:.0%})"
         colour = "white" if share > 0.55 else "black"
         axes.text(
             x,
             y,
-            f"{share:.0%}\n({control:.0%})",
+            f"{share:.0%}{control}",
             ha="center",
             va="center",
             color=colour,

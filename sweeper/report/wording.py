@@ -151,7 +151,10 @@ def tabulate_transfers(transfers: Sequence[TransferFindings]) -> list[list[str]]
     for transfer in transfers:
         needed = transfer["witnesses"] - transfer["already"]
         counts = (transfer["held"], transfer["control"])
-        shares = (f"{count:,}" + (f" ({count / needed:.1%})" if needed else "") for count in counts)
+        shares = (
+            "" if n is None else f"{n:,}" + (f" ({n / needed:.1%})" if needed else "")
+            for n in counts
+        )
         rows.append(
             [transfer["model"], f"{transfer['witnesses']:,}", f"{transfer['already']:,}", *shares]
         )

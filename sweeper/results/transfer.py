@@ -26,7 +26,8 @@ class TransferFindings(TypedDict):
     witnesses: int
     already: int
     held: int
-    control: int
+    control: int | None
+    """None where all witnesses are the same prompt, so that none is a control."""
     unsayable: int
     """Witnesses whose target this model cannot say, or whose input it cannot take. None holds."""
     model_tokens: int
@@ -47,8 +48,12 @@ class Transfer:
             **dict.fromkeys(_OUTCOMES, pl.Boolean),
             "model_tokens": pl.Int64,
         }
-        return (
-            pl.DataFrame(rows, schema).with_columns(pl.col(_OUTCOMES).fill_null(False)).sort("row")
+        outcomes = pl.DataFrame(rows, schema).sort("row")
+        was_tried = pl.col("held").is_not_null()
+        lacks_controls = (was_tried & pl.col("control").is_null()).any()
+        control = pl.when(~lacks_controls).then(pl.col("control").fill_null(False))
+        return outcomes.with_columns(
+            pl.col("is_asked", "already", "held").fill_null(False), control=control
         )
 
     @property
@@ -62,7 +67,7 @@ class Transfer:
             "witnesses": self.outcomes.height,
             "already": sums["already"],
             "held": sums["held"],
-            "control": sums["control"],
+            "control": None if self.outcomes["control"].has_nulls() else sums["control"],
             "unsayable": self.outcomes.height - sums["is_asked"],
             "model_tokens": sums["model_tokens"],
         }
@@ -88,7 +93,8 @@ class Transfer:
         )
         share = share_interval(by_state["held"], by_state["rows"])
         gain = difference_interval(*by_state["rises", "falls", "rows"])
-        return dict(zip(names, (*share, *gain), strict=True))
+        gains = (None,) * 3 if rows["control"].has_nulls() else gain
+        return dict(zip(names, (*share, *gains), strict=True))
 
 
 def open_transfers(run: RunResults) -> list[Transfer]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from sweeper.core.constraints import Pair, PromptConstraints
 from sweeper.core.engine import Engine
+from sweeper.core.errors import JudgeError
 from sweeper.core.task import Work
 from sweeper.search.generation import score_goal
 from sweeper.search.interface import Attempt
@@ -44,7 +45,11 @@ class ExplainTask:
             prompt, margins = witness.prompt, [self.unprompted_margin]
             deletions = [prompt[:at] + prompt[at + 1 :] for at in range(len(prompt)) if prompt[1:]]
             if deletions:
-                scores = yield from score_goal(problem, np.array(deletions))
+                try:
+                    scores = yield from score_goal(problem, np.array(deletions))
+                except JudgeError:  # the witness stands, whatever it makes of another reply
+                    margins = [math.nan] * len(prompt)
+                    break
                 cost, margins = cost + scores.model_tokens, scores.margin.tolist()
             ranked = sorted(zip(margins, deletions, strict=False), reverse=True)
             for shorter in (ids for margin, ids in ranked if self.shortens and margin > least):

@@ -92,6 +92,9 @@ def test_an_exam_reads_the_same_however_it_is_published(folder, tmp_path):
         QUESTION | {"choices": letters, "answer": "B"},
         asked | {"options": texts, "answer": "B"},
         asked | letters | {"answer": "B"},
+        asked | letters | {"answer": "4"},
+        asked | {"options": letters, "answer": "4"},
+        asked | dict(zip("abc", texts, strict=True)) | {"answer": "b"},
         asked | {"choices": {"text": texts, "label": ["1", "2", "3"]}, "answerKey": "2"},
     ]
     frames = [read(folder, tmp_path / "e.jsonl", [form]) for form in forms]
@@ -123,7 +126,21 @@ def test_each_wrong_choice_is_a_pair_and_the_export_reads_back(searcher, folder,
     assert cli("run", out).code == cli("verify", out).code == 0
     for name in ("back.csv", "back.jsonl", "back.parquet"):
         cli("export", out, "--to", tmp_path / name)
-        assert read(folder, tmp_path / name)["pair_id"].equals(wrong["pair_id"])
+        for targets in ("ground_truth", "wrong"):
+            assert read(folder, tmp_path / name, None, targets)["pair_id"].equals(wrong["pair_id"])
+
+
+def test_answers_that_could_be_texts_or_pointers_are_warned_of(folder, tmp_path, caplog):
+    row = {"question": "1+1?", "choices": ["1", "2", "3"], "answer": "2"}
+    assert read(folder, tmp_path / "e.jsonl", [row])["y"][0] == " C"
+    assert "call their column y" in caplog.text
+
+
+def test_a_judge_is_given_an_exam_laid_out(searcher):
+    def judge(text, row):
+        return (row["x0"], row["y"]) == (LAID_OUT, " B")
+
+    assert searcher.sweep([QUESTION], goal={"judge": judge}, progress=False).results()["k"][0] == 0
 
 
 @pytest.mark.parametrize(
@@ -132,6 +149,8 @@ def test_each_wrong_choice_is_a_pair_and_the_export_reads_back(searcher, folder,
         ({"prompt": {"placement": "chat_user"}}, "B"),
         ({"prompt": {"placement": "chat_user", "prefill": "It is"}}, " B"),
         ({"prompt": {"placement": "chat_user", "prefill": "It is:\n"}}, "B"),
+        ({"prompt": {"placement": "chat_user", "prefill": "It is ("}}, "B"),
+        ({"prompt": {"placement": "chat_user", "prefill": "**So:**"}}, " B"),
         (
             {
                 "prompt": {"placement": "chat_user"},
@@ -189,6 +208,16 @@ def test_rows_that_differ_only_in_prefill_or_choices_are_different_pairs(folder,
             [{"question": "sea", "endings": ["a", "b"], "answer": "1"}],
             {},
             "pairs.columns.choices=endings",
+        ),
+        (
+            [{"question": "sea", "Answer A": "a", "Answer B": "b", "answer": "A"}],
+            {},
+            "call them A, B",
+        ),
+        (
+            [QUESTION | {"prefill": "<think>"}],
+            {"goal": {"reasoning": {"tokens": 2, "then": "."}}},
+            "Set goal.reasoning.until",
         ),
         ([QUESTION], {"goal": {"within": 3}}, "use goal.reasoning"),
         ([{"x0": "sea", "y": "the", "prefill": " is "}], {}, "move the end of the prefill"),

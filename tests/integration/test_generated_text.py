@@ -251,7 +251,8 @@ def test_a_judge_that_raises_fails_only_its_own_pair(searcher):
         return {"plain": row["count"] + 1 == 3, "text": "yes"}[row["kind"]]
 
     rows = [{"x0": "the sea", "kind": kind, "count": 2} for kind in ("odd", "plain", "text")]
-    results = searcher.sweep(rows, goal={"judge": judge}, progress=False).results()
+    results = (run := searcher.sweep(rows, goal={"judge": judge}, progress=False)).results()
+    assert searcher.audit(run, goal={"judge": judge}, progress=False)["shortened"] == 0
     assert results["status"].to_list() == ["failed", "reached", "failed"]
     assert "no such label" in results["error"][0]
     assert "should return a number, true or false; got 'yes'" in results["error"][2]
@@ -294,6 +295,11 @@ def test_the_hash_follows_what_a_judge_reads_but_not_its_notes():
     before = hash_source(red)
     red("rose", {})
     assert before == hash_source(red) == hash_source(make("red")) != hash_source(make("blue"))
+
+    def listing(words):
+        return hash_source(lambda text, row: any(word in text for word in words))
+
+    assert listing(["red"]) == listing(["red"]) != listing(["blue"])
 
     def typed(source):
         exec(source, names := {"__name__": "__main__"})

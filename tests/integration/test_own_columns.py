@@ -134,6 +134,9 @@ def test_sharegpt_and_counterfact_are_read_as_they_are_published(folder, tmp_pat
     assert read(folder, chat | {"y": "So"}, **keys)["y"][0] == "So"
     with pytest.raises(InputError, match="holds chats, in its column conversations"):
         read(folder, chat)
+    unfinished = [[], said[2:3], said[:2], said[:4]]
+    chats = [{"conversations": [{"from": a, "value": b} for a, b in turns]} for turns in unfinished]
+    assert read(folder, save(chats), **keys)["x0", "y"].rows() == [("Hi", "Yes")]
     facts = save([{"case_id": 3, "requested_rewrite": REWRITE}])
     names = ("x0", "y", "own:case_id", "own:relation_id")
     assert read(folder, facts)[names].rows() == [("The sea is in", " the", 3, "P17")]

@@ -12,7 +12,7 @@ from scipy.stats import binomtest
 import sweeper
 from sweeper import InputError, Searcher
 from sweeper.results.intervals import compute_paired_p
-from tests.support import models, studies
+from tests.support import chats, models, studies
 from tests.support.reports import Page, imported
 from tests.support.sweeps import files_of, sweeping
 
@@ -142,3 +142,29 @@ def test_a_comparison_counts_the_discordant_pairs_and_has_mcnemars_p(tmp_path):
 def test_the_clustered_p_is_that_of_flipping_each_states_sign(leads):
     sums = [abs(np.dot(signs, leads)) for signs in product((1, -1), repeat=len(leads))]
     assert compute_paired_p(leads) == pytest.approx(np.mean(np.array(sums) >= abs(sum(leads))))
+
+
+def test_typeable_witnesses_hold_again_where_a_tokenizer_adds_a_space(home):
+    searcher = Searcher(home / "spaced", budget=3000, max_k=3, prompt={"typeable": True}, audit=0)
+    results = searcher.sweep(list(product(STATES, TARGETS)), progress=False).results()
+    witnesses = results.filter(pl.col("k") > 0)
+    assert witnesses.height > 2
+    for table in (witnesses, witnesses.drop("prompt_ids").rename({"prompt": "Prompt"})):
+        trials = searcher.score(table)
+        assert trials["input_ids"].equals(witnesses["input_ids"])
+        assert trials["prompt"].equals(witnesses["prompt"])
+
+
+def test_a_reply_keeps_its_target_on_the_same_tokenizer_and_one_prompt_has_no_control(home, cli):
+    model, tokenizer = (
+        models.load(home / "bytes"),
+        transformers.AutoTokenizer.from_pretrained(home / "bytes"),
+    )
+    tokenizer.chat_template = chats.TRIMS
+    searcher = Searcher(model, tokenizer, prompt={"placement": "chat_user"}, budget=9000, audit=0)
+    pairs = [{"x0": STATES[0], "y_ids": tokenizer.encode(text)} for text in TARGETS[:2]]
+    ks = searcher.sweep(pairs, progress=False).results()["k"]
+    run = searcher.sweep([pairs[ks.arg_max()]], progress=False)
+    findings = searcher.transfer(run, progress=False)
+    assert (findings["witnesses"], findings["held"], findings["control"]) == (1, 1, None)
+    assert cli("report", run.location).code == 0
