@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from sweeper.core.problem import Ids, Problem, Tokens
 from sweeper.search.generation import Scoring
 from sweeper.search.interface import Attempt
 
-DECODED_SHARE = 1 / 6
-"""Of a request's prompts, the most that are decoded."""
+DECODED_SHARE, LEAST_DECODED = 1 / 4, 4
+"""Of a request's prompts. None is passed over for a poor guess alone: it may change what is written."""
 
 
 @dataclass
@@ -46,19 +46,21 @@ class Screen:
         decode: Callable[[Ids], Scoring],
     ) -> Scoring:
         """No guess is left above a true margin, so that a search builds only on what is real."""
+        count = max(LEAST_DECODED, math.ceil(DECODED_SHARE * len(prompts)))
+        if count >= len(prompts):
+            return self._keep_best_lead((yield from decode(prompts)))
         guesses = yield from guess(self.problem.having_said(self.lead), prompts)
-        ranked = np.argsort(-guesses.margin, kind="stable")
-        chosen = ranked[: math.ceil(DECODED_SHARE * len(prompts))]
-        chosen = chosen[guesses.margin[chosen] > min(self.margin, 0)]
-        decoded = (yield from decode(prompts[chosen])) if len(chosen) else None
-        if decoded and decoded.margin.max() > self.margin:
+        chosen = np.argsort(-guesses.margin, kind="stable")[:count]
+        decoded = self._keep_best_lead((yield from decode(prompts[chosen])))
+        ceiling = np.nextafter(np.float32(min(self.margin, 0)), -np.inf)
+        loss, margin = guesses.loss.copy(), guesses.margin.clip(max=ceiling)
+        loss[chosen], margin[chosen] = decoded.loss, decoded.margin
+        return Scores(loss, margin, guesses.leader, guesses.model_tokens + decoded.model_tokens)
+
+    def _keep_best_lead(self, decoded: Scores) -> Scores:
+        if decoded.margin.max() > self.margin:
             best = int(decoded.margin.argmax())
             self.margin = float(decoded.margin[best])
             # One that is far too unlikely has not been decoded after all.
             self.lead = (decoded.leads and decoded.leads[best]) or self.lead
-        ceiling = np.nextafter(np.float32(min(self.margin, 0)), -np.inf)
-        scores = Scores(guesses.loss.copy(), guesses.margin.clip(max=ceiling), guesses.leader, 0)
-        if decoded:
-            scores.loss[chosen], scores.margin[chosen] = decoded.loss, decoded.margin
-        cost = guesses.model_tokens + (decoded.model_tokens if decoded else 0)
-        return replace(scores, model_tokens=cost)
+        return decoded

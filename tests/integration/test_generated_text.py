@@ -175,8 +175,9 @@ def test_only_the_best_candidates_are_decoded_and_all_that_is_decoded_is_charged
             outcome = searcher.reach(STATES[0], [200], goal=goal)
     scored, decoded = map(sum, zip(*fed, strict=True))
     assert outcome.k is None
-    assert 0 < decoded < scored / 3
-    assert outcome.model_tokens >= (scored + 2 * decoded) * len(STATES[0])
+    assert 0 < decoded < scored
+    assert all(chosen <= max(4, (asked + 3) // 4) for asked, chosen in fed)
+    assert outcome.model_tokens >= (scored + decoded) * len(STATES[0])
 
 
 def _note_written(notes, score, screen, prompts, guess, decode):
