@@ -69,7 +69,11 @@ def tabulate_examples(run: RunResults, witnesses: pl.DataFrame) -> list[list[str
     Empty if there is none.
     """
     examples = witnesses.filter(pl.col("k").is_first_distinct()).sort("k").head(_SHOWN)
-    examples = run.stored.pairs("row", "x0").join(examples, on="row").sort("k")
+    examples = (
+        run.stored.pairs("row", "x0", rows=pl.col("row").is_in(examples["row"].implode()))
+        .join(examples, on="row")
+        .sort("k")
+    )
     rows = [
         [
             str(row["k"]),

@@ -124,15 +124,24 @@ def read_status(location: str) -> Status:
 
 
 def read_witness_rows(run: "RunResults") -> pl.DataFrame:
-    """Read the curve's rows with k ≥ 1, in a few of the export's columns and far less memory."""
-    shown = run._completion.shown
-    columns = ["prompt_ids", "prompt", "said", "typeable"]
-    witnesses = outcomes.read_witnesses(run._snapshot, shown.extent.levels, columns)
-    rows = run._read_rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids")
-    rows = rows.filter("in_curve", pl.col("k") > 0).join(
-        witnesses, on="order", maintain_order="left"
-    )
-    return rows.with_columns(contains_target=contains_target(), spells_target=spells_target(rows))
+    """Read whether each of the curve's witnesses gives its target away, in far less memory.
+
+    Only the first of each length is sure to have its texts.
+    """
+    shown, texts, chunks = run._completion.shown, ["prompt_ids", "prompt", "said", "typeable"], []
+    witnesses = outcomes.read_witnesses(run._snapshot, shown.extent.levels, texts)
+    for start in range(0, len(shown.in_curve), CHUNK_ROWS):
+        span = slice(start, start + CHUNK_ROWS)
+        rows = run._read_rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids", span=span)
+        rows = rows.filter("in_curve", pl.col("k") > 0)
+        wanted = witnesses.filter(pl.col("order").is_in(rows["order"].implode()))
+        rows = rows.join(wanted, on="order", maintain_order="left")
+        leaks = rows.select(
+            "row", "k", contains_target=contains_target(), spells_target=spells_target(rows)
+        )
+        firsts = rows.filter(pl.col("k").is_first_distinct()).select("row", "y", *texts)
+        chunks.append(leaks.join(firsts, on="row", how="left", maintain_order="left"))
+    return pl.concat(chunks)
 
 
 def _summarise_live(live: dict[str, Any] | None) -> LiveStatus:
