@@ -231,7 +231,8 @@ class RunResults:
 
     def stream_attempts(self) -> Iterator[pl.DataFrame]:
         """Yield the rows of `attempts` a chunk at a time. Each chunk takes a pass over the log."""
-        return map(self._join_attempts, self._read_distinct_pairs().iter_slices(CHUNK_ROWS))
+        chunks = self._read_distinct_pairs().iter_slices(max(1, CHUNK_ROWS // 2))  # a pair has many
+        return map(self._join_attempts, chunks)
 
     def stream_curve_attempts(self, *columns: str) -> Iterator[pl.DataFrame]:
         """Yield columns of the log for the attempts under the curve's budgets, as they were made."""
