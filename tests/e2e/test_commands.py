@@ -53,11 +53,9 @@ def test_a_real_run_survives_kill_and_ctrl_c(tiny, tmp_path, family, ray_cli):
     assert "Traceback" not in logs
     attempts = open_run(out).attempts()
     assert kept < set(map(repr, attempts.rows()))
-    assert (
-        attempts.height
-        == pl.read_parquet(out / "attempts").height
-        == attempts["order", "attempt"].n_unique()
-    )
+    log = pl.read_parquet(out / "attempts")
+    assert log.height == log["order", "attempt"].n_unique()
+    assert attempts.height == log["model_tokens"].count()  # the other rows explain witnesses
     models.assert_witnesses_hold(models.tiny_model(), open_run(out).results().head(40))
     assert not any(secret.encode() in path.read_bytes() for path in out.rglob("*.*"))
     assert secret not in logs + done.stderr

@@ -51,7 +51,7 @@ def test_one_pool_serves_runs_with_other_rules(tiny, tmp_path, monkeypatch):
     models.assert_witnesses_hold(models.load(other), results)
 
 
-def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(
+def test_a_study_groups_its_work_by_model_outlives_a_failure_and_grows(
     tmp_path, ray_cli, cli, monkeypatch
 ):
     home = save_models(tmp_path)
@@ -59,7 +59,8 @@ def test_a_study_loads_each_model_once_outlives_a_failure_and_grows(
     monkeypatch.setattr(ray, "init", lambda **keys: starts.append(init(**keys)))
     out, vary = home / "out", {"seed": [0, 1], "model": ["small", "./gone", "large"]}
     done = ray_cli("study", written(home, vary), "--out", out)
-    assert (done.code, done.err.count("Engine:"), len(starts)) == (1, 2, 1)
+    # Each model is loaded once for its runs, and once for all the witnesses that are tried on it.
+    assert (done.code, done.err.count("Engine:"), len(starts)) == (1, 4, 1)
     assert "2 of 6 runs failed" in done.err
     table = pl.read_csv(out / "report/study.csv")
     assert table["model", "seed"].rows() == [(m, s) for s in (0, 1) for m in ("small", "large")]
