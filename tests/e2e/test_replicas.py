@@ -81,7 +81,7 @@ def test_a_study_groups_its_work_by_model_outlives_a_failure_and_grows(
         assert "holds a study" in cli(*command).err
 
     small, large = (ReportedRun(m, open_run(out / f"seed=0,model={m}")) for m in ("small", "large"))
-    assert small.rows["y_ids"].to_list() != large.rows["y_ids"].to_list()
+    assert small.run.results()["y_ids"].to_list() != large.run.results()["y_ids"].to_list()
     assert (compare_runs([(small, large)]).pairs, compare_runs([(small, large)]).unpaired) == (
         6,
         (0, 0),
