@@ -1,7 +1,7 @@
 """Reading a run folder, finished or not."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict, cast
 
@@ -130,12 +130,8 @@ def read_witness_rows(run: "RunResults") -> pl.DataFrame:
     """
     shown, texts, chunks = run._completion.shown, ["prompt_ids", "prompt", "said", "typeable"], []
     witnesses = outcomes.read_witnesses(run._snapshot, shown.extent.levels, texts)
-    for start in range(0, len(shown.in_curve), CHUNK_ROWS):
-        span = slice(start, start + CHUNK_ROWS)
-        rows = run._read_rows(shown, "row", "y", "y_ids", "y_any", "y_any_ids", span=span)
-        rows = rows.filter("in_curve", pl.col("k") > 0)
-        wanted = witnesses.filter(pl.col("order").is_in(rows["order"].implode()))
-        rows = rows.join(wanted, on="order", maintain_order="left")
+    for chunk in run._stream_rows(("row", "y", "y_ids", "y_any", "y_any_ids"), [witnesses]):
+        rows = chunk.filter("in_curve", pl.col("k") > 0)
         leaks = rows.select(
             "row", "k", contains_target=contains_target(), spells_target=spells_target(rows)
         )
@@ -202,20 +198,11 @@ class RunResults:
 
     def stream_results(self) -> Iterator[pl.DataFrame]:
         """Yield the rows of `results` a chunk at a time."""
-        shown, columns = (
-            self._completion.shown,
-            (*INPUT_COLUMNS, *FRAME_COLUMNS, *self.stored.own_columns),
-        )
-        details = outcomes.read_details(self._snapshot, shown.extent.levels)
+        columns = (*INPUT_COLUMNS, *FRAME_COLUMNS, *self.stored.own_columns)
+        details = outcomes.read_details(self._snapshot, self._completion.shown.extent.levels)
         now = pl.lit(self._completion.current.by_pair["status"]).gather(pl.col("order"))
-        for start in range(0, len(shown.in_curve), CHUNK_ROWS):
-            rows = self._read_rows(shown, *columns, span=slice(start, start + CHUNK_ROWS))
-            is_wanted = pl.col("order").is_in(rows["order"].implode())
-            for more in details:
-                rows = rows.join(
-                    more.filter(is_wanted), on="order", how="left", maintain_order="left"
-                )
-            rows = add_derived_columns(rows, self.stored.manifest).with_columns(
+        for chunk in self._stream_rows(columns, details):
+            rows = add_derived_columns(chunk, self.stored.manifest).with_columns(
                 status=pl.when(now == "pending").then(now).otherwise("status"),
                 verified=pl.col("k").is_not_null() & self._was_searched,
             )
@@ -395,6 +382,20 @@ class RunResults:
             in_curve=view.in_curve if span is None else view.in_curve[span],
             model_tokens=pl.when(self._was_searched).then(cost),
         )
+
+    def _stream_rows(
+        self, columns: Sequence[str], details: Sequence[pl.DataFrame]
+    ) -> Iterator[pl.DataFrame]:
+        """Yield the shown rows a chunk at a time, each with what the `details` hold for its `order`."""
+        shown = self._completion.shown
+        for start in range(0, len(shown.in_curve), CHUNK_ROWS):
+            rows = self._read_rows(shown, *columns, span=slice(start, start + CHUNK_ROWS))
+            is_wanted = pl.col("order").is_in(rows["order"].implode())
+            for more in details:
+                rows = rows.join(
+                    more.filter(is_wanted), on="order", how="left", maintain_order="left"
+                )
+            yield rows
 
     def _read_distinct_pairs(self) -> pl.DataFrame:
         pairs = self.stored.pairs("row", "pair_id", "order")

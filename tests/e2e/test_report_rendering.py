@@ -16,6 +16,7 @@ from tests.support.reports import (
     Page,
     altered,
     brief_report,
+    compile_latex,
     imported,
     write_published,
 )
@@ -36,20 +37,8 @@ def test_the_latex_table_compiles_and_fits_the_page(tmp_path):
     ]
     report = brief_report(runs, tmp_path / "report")
     body = r"\begin{table}\input{table.tex}\caption{Reach}\end{table}"
-    (report / "p.tex").write_text(
-        rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
-    )
+    assert "Overfull" not in compile_latex(report, body)
     options = {"cwd": report, "capture_output": True, "text": True, "errors": "replace"}
-    command = [
-        "pdflatex",
-        "-no-shell-escape",
-        "-halt-on-error",
-        "-interaction=nonstopmode",
-        "p.tex",
-    ]
-    done = subprocess.run(command, **options)
-    assert done.returncode == 0, done.stdout
-    assert "Overfull" not in done.stdout
     text = " ".join(
         subprocess.run(["pdftotext", "-layout", "p.pdf", "-"], **options).stdout.split()
     )

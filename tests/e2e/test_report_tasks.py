@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 
 import polars as pl
 import pytest
@@ -21,7 +20,7 @@ from tests.support.browser import (
     opened,
     pair_dialog,
 )
-from tests.support.reports import Page, brief_report
+from tests.support.reports import Page, brief_report, compile_latex
 
 TOKENIZER = models.tiny_tokenizer()
 A, B, C, NEWLINE, TAB = (TOKENIZER.encode(text)[0] for text in "abc\n\t")
@@ -63,24 +62,12 @@ def check_finish(browser, file, tmp_path):
         assert is_on_screen(page, ".answer") and is_on_screen(page, "img")
         assert {"PDF", "CSV"} <= set(page.locator("#answer a.button").all_inner_texts())
         assert len(copied(page, "Copy the paragraph")) > 300
-        (tmp_path / "p.tex").write_text(
-            r"\documentclass{article}\begin{document}"
-            + copied(page, "Copy LaTeX")
-            + r"\end{document}"
-        )
+        table = copied(page, "Copy LaTeX")
     with opened(browser, file, PHONE) as page:
         assert is_on_screen(page, ".answer")
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     if shutil.which("pdflatex"):
-        command = [
-            "pdflatex",
-            "-no-shell-escape",
-            "-halt-on-error",
-            "-interaction=nonstopmode",
-            "p.tex",
-        ]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout
+        compile_latex(tmp_path, table)
 
 
 def test_a_study_says_which_model_is_easier_to_steer(browser, home, cli, tmp_path):

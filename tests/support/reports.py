@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 from dataclasses import replace
 from html.parser import HTMLParser
 from unittest.mock import patch
@@ -71,3 +72,20 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         self.text += text
+
+
+def compile_latex(folder, body):
+    """Typeset an article as p.pdf, and return pdflatex's log."""
+    (folder / "p.tex").write_text(
+        rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}"
+    )
+    command = [
+        "pdflatex",
+        "-no-shell-escape",
+        "-halt-on-error",
+        "-interaction=nonstopmode",
+        "p.tex",
+    ]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    return done.stdout
