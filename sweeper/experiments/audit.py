@@ -11,7 +11,7 @@ import polars as pl
 
 from sweeper.config.job import LONGEST_FAST_K
 from sweeper.config.record import read_identity, read_job, restore_job
-from sweeper.core.errors import InputError, JudgeError, RunError
+from sweeper.core.errors import InputError, RunError
 from sweeper.execution.stage import Stage
 from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.experiments.base import Experiment
@@ -90,7 +90,7 @@ class AuditExperiment(Experiment[AuditFindings]):
         audit = RunResults(self.location) if self.location else None
         failures = audit.status()["failures"] if audit else []
         # A judge would raise again. Its pair counts with what the audit had found by then.
-        if failures and all(row["error"].startswith(JudgeError.__name__) for row in failures):
+        if audit and failures and audit.has_only_judge_failures():
             log.warning("In the audit, on row %s: %s", failures[0]["row"], failures[0]["error"])
         elif failures:
             raise RunError(

@@ -48,7 +48,7 @@ class Chat:
             "marker_ids": self.marker_ids,
         }
 
-    def text(self, prompt: str, state: str, messages: str | None) -> str:
+    def text(self, prompt: str, state: str, messages: str | None, is_prefilled: bool) -> str:
         """Render the model's input. `state` replaces the last turn of `messages`, which is JSON."""
         earlier = json.loads(messages)[:-1] if messages else []
         placement = self._job.prompt.placement
@@ -56,7 +56,17 @@ class Chat:
             system = earlier.pop(0)["content"] if has_system(earlier) else ""
             earlier.insert(0, _make_turn("system", prompt + system))
         last = {"chat_user": prompt + state, "chat_after": state + prompt}.get(placement, state)
-        return self._render([*earlier, _make_turn("user", last)]) + self.header
+        header = "" if self.awaited_header and not is_prefilled else self.header
+        return self._render([*earlier, _make_turn("user", last)]) + header
+
+    @cached_property
+    def awaited_header(self) -> str | None:
+        """The header, where the model is to reason first, and so must write it for itself."""
+        reasoning = self._job.goal.reasoning
+        is_free = (
+            reasoning and reasoning.tokens and not (reasoning.until or self._job.prompt.prefill)
+        )
+        return self.header if is_free and _MARKER.search(self.header) else None
 
     def reply(self, target: str) -> str:
         """Render a target as the template writes a reply: perhaps trimmed, or after a space."""

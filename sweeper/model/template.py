@@ -78,7 +78,7 @@ class Template:
         state, begun = state.removeprefix(self._spare_text), prefill or self.prefill
         if self.chat:
             space = self.chat.space_before_reply if begun[:1].strip() else ""
-            return self.chat.text(prompt, state, messages) + space + begun
+            return self.chat.text(prompt, state, messages, bool(begun)) + space + begun
         slots = {"{prompt}": prompt, "{state}": state}
         return re.sub(r"\{prompt\}|\{state\}", lambda slot: slots[slot[0]], self._form) + begun
 
@@ -110,6 +110,8 @@ class Template:
         opener = opener or (self.chat.thinking_marker if self.chat else None)
         added = self.vocabulary.tokenizer.added_tokens_decoder.values()
         known = " ".join([self.chat.source if self.chat else "", *(t.content for t in added)])
+        if self.chat and self.chat.awaited_header:
+            return self.chat.awaited_header
         if not opener:
             return "</think>" if self.chat and "</think>" in known else None
         if (closer := find_closing_marker(opener, known)) is None:

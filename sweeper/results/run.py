@@ -7,7 +7,7 @@ from typing import Any, TypedDict, cast
 
 import polars as pl
 
-from sweeper.core.errors import InputError, format_suggestion
+from sweeper.core.errors import InputError, JudgeError, format_suggestion
 from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results import audit as audits
 from sweeper.results.audit import AuditFindings
@@ -317,6 +317,11 @@ class RunResults:
         orders = pl.select(order=pl.int_range(len(self.stored.pair_ids)))
         return orders.with_columns(share=share.cast(pl.Int64))["share"]
 
+    def has_only_judge_failures(self) -> bool:
+        """Whether every pair that failed would fail again, because its judge raised."""
+        failed = self._completion.current.by_pair.filter(status="failed")
+        return bool(failed["error"].str.starts_with(JudgeError.__name__).all())
+
     def _summarise_largest_audit(self) -> AuditFindings | None:
         """Summarise the largest finished audit of these very results. One that was asked for goes first."""
         names, finished = self.stored.folder.names(audits.DIRECTORY), []
@@ -325,7 +330,8 @@ class RunResults:
             with suppress(InputError):  # it is only just starting
                 audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
                 by_pair = audit._completion.current.by_pair
-                if by_pair["status"].is_in(["reached", "not_reached"]).all():
+                is_over = by_pair["status"].is_in(["reached", "not_reached", "failed"]).all()
+                if is_over and audit.has_only_judge_failures():
                     record = audit.stored.manifest.audit
                     assert record is not None, "every audit records its factor"
                     size = record.factor * by_pair.height

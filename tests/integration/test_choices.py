@@ -91,6 +91,8 @@ def test_an_exam_reads_the_same_however_it_is_published(folder, tmp_path):
         QUESTION | {"choices": [1, 4, 0]},
         QUESTION | {"choices": letters, "answer": "B"},
         asked | {"options": texts, "answer": "B"},
+        asked | {"options": ["A)1", "B)4", "C)0"], "answer": "B"},
+        asked | {"options": ["(A) 1", "(B) 4", "(C) 0"], "answer": "B"},
         asked | letters | {"answer": "B"},
         asked | letters | {"answer": "4"},
         asked | {"options": letters, "answer": "4"},

@@ -267,6 +267,33 @@ def test_the_target_follows_the_header_of_every_reply():
     assert tokenizer.decode(target) == "Yes"
 
 
+@pytest.mark.parametrize(
+    ("reasoning", "prefill", "is_awaited"),
+    [
+        ({}, None, True),
+        ({}, "Well", False),
+        ({"tokens": 0}, None, False),
+        ({"until": "."}, None, False),
+    ],
+)
+def test_a_model_reasons_before_the_header_of_its_reply(reasoning, prefill, is_awaited):
+    tokenizer, header = tokenizer_kinds.shared("reply_header")[1], "<|channel|>final<|message|>"
+    keys = {"prompt": {"placement": "chat_user", "prefill": prefill}}
+    keys["goal"] = {"reasoning": {"tokens": 4} | reasoning}
+    ids, _ = ids_for("reply_header", "Is it wet?", "Yes", **keys)
+    assert (header not in tokenizer.decode(ids)) == is_awaited
+    ends = resolved_for("reply_header", **keys).constraints.goal.reasoning.until_ids
+    assert (tuple(tokenizer.encode(header, add_special_tokens=False)) in ends) == is_awaited
+
+
+def test_a_letter_that_is_spelt_in_bytes_runs_on_from_a_word():
+    resolved = resolved_for("byte_level", goal={"within": 2})
+    word, letter, quote = resolved.vocabulary.encode_continuations(["a", "é", "”"])
+    assert len(letter) > 1
+    assert resolved.constraints.goal.joins(word[-1], letter[0])
+    assert not resolved.constraints.goal.joins(word[-1], quote[0])
+
+
 @pytest.mark.parametrize("chat", [THINKS, THINKS_UNASKED], ids=["opened", "left to the model"])
 def test_a_think_block_is_refused_with_both_ways_out(chat):
     place = {"placement": "chat_user"}
