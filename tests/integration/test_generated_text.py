@@ -1,16 +1,19 @@
 """Reasoning, judges and whole words, each checked against plain transformers."""
 
 import json
+import os
 import re
 from functools import partial
 
+import polars as pl
 import pytest
 import torch
 
 from sweeper import InputError, Searcher, open_run, reach
+from sweeper.core.errors import JudgeError
 from sweeper.core.user_code import hash_source
 from sweeper.report.snippet import ReplaySnippet
-from sweeper.search import screening
+from sweeper.search import explanation, screening
 from tests.integration.engines import goals
 from tests.support import models
 from tests.support.sweeps import attempts_of, sweeping
@@ -257,6 +260,38 @@ def test_a_judge_that_raises_fails_only_its_own_pair(searcher):
     assert results["status"].to_list() == ["failed", "reached", "failed"]
     assert "no such label" in results["error"][0]
     assert "should return a number, true or false; got 'yes'" in results["error"][2]
+
+
+def test_an_audit_is_shown_though_the_judge_raised_in_it(searcher, monkeypatch):
+    goal = {"judge": lambda text, row: float(os.environ["VERDICT"]), "tokens": 2}
+    monkeypatch.setenv("VERDICT", "-1")
+    run = searcher.sweep([{"x0": "the sea"}], goal=goal, budget=300, progress=False)
+    monkeypatch.delenv("VERDICT")
+    findings = searcher.audit(run, goal=goal, progress=False)
+    assert run.status()["audit"] == findings
+
+
+def test_a_witness_stands_if_the_judge_raises_while_it_is_explained(searcher, monkeypatch):
+    def fail(*_):
+        raise JudgeError("no such label")
+
+    monkeypatch.setattr(explanation, "score_goal", fail)
+    goal = {"judge": lambda text, row: text.count("c") - 3.5, "tokens": 4}
+    run = searcher.sweep([(state, [C]) for state in STATES], goal=goal, progress=False)
+    assert not run.status()["failed"]
+    drops = run.results().filter(pl.col("k") > 1)["margin_drops"]
+    assert len(drops)
+    assert drops.explode().fill_nan(None).is_null().all()
+
+
+def test_verify_passes_over_pairs_whose_judge_raised(cli, small, tmp_path):
+    (tmp_path / "divides.py").write_text("def judge(text, row):\n    return 1 / int(row['n'])\n")
+    (tmp_path / "p.csv").write_text("x0,n\nthe sea,0\nthe sea,1\n")
+    job, out = tmp_path / "job.yaml", tmp_path / "run"
+    job.write_text(f"model: {small}\npairs: p.csv\nbudget: 600\ngoal: {{judge: 'divides:judge'}}")
+    cli("run", job, "--out", out)
+    assert open_run(out).results()["status"].to_list() == ["failed", "reached"]
+    assert cli("verify", out, "--set", f"search_path={tmp_path}").out.startswith("0 of 1")
 
 
 def test_a_stored_judge_is_imported_only_on_request_and_must_be_the_same(cli, small, tmp_path):
