@@ -37,6 +37,7 @@ from sweeper.store.task_log import TaskLog
 log = logging.getLogger(__name__)
 
 DEFAULT_HOLDOUT = 0.3
+_LAST_LENGTH_FACTOR = 4  # the others hand their prompts on, and so go on being searched
 _SHAPES_THE_INPUT = ("model", "bos", "prompt.placement", "prompt.template", "prompt.chat_options")
 _NO_STEP = (
     "At k = %d, only openings were tried: the budget of %s model tokens is for all pairs together, "
@@ -163,7 +164,8 @@ class UniversalSearch:
     def _search_length(self, k: int, shorter: Tokens) -> Rounds[Tokens]:
         first = yield from self._take_step(k, 0, lambda rng: self._search.opening(k, shorter, rng))
         price, spent, last = max(first["price"], k), first["model_tokens"], first
-        budget = self._budget or UNIVERSAL_TRIES * (price - k + USUAL_K)
+        tries = UNIVERSAL_TRIES * (_LAST_LENGTH_FACTOR if k == self._lengths[-1] else 1)
+        budget = self._budget or tries * (price - k + USUAL_K)
         for number in count(1):
             prompt = tuple(last["prompt_ids"])
             # A step that could score nothing must still bring the end nearer.

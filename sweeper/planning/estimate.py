@@ -39,15 +39,15 @@ def estimate(plan: Plan) -> dict[str, Any]:
     likely, most, basis = _estimate_tokens(plan)
     controls = 0.0
     if job.asks_for_texts and job.controls and not plan.rows["y_any_ids"].count():
-        controls = most * min(job.controls / plan.pair_count, 1)
-        basis += " Each control of random tokens uses all of its budget."
+        controls = min(job.controls / plan.pair_count, 1)
+        basis += " A control of random tokens counts as a text does."
     if uses_bank(resolved.ladder, resolved.budget.limit):
         bank = count_bank_tokens(len(resolved.constraints.alphabet.ids))
         likely, most = likely + bank, most + bank
         basis += f" The token bank takes {bank:,}."
     if job.audit:
         basis += f" The audit adds up to {job.audit:.0%}."
-    likely, most = (tokens * (1 + job.audit) + controls for tokens in (likely, most))
+    likely, most = (tokens * (1 + job.audit + controls) for tokens in (likely, most))
     hours = 2 * shape.layer_parameters / (CORE_FLOPS if on_cpu else GPU_FLOPS) / 3600
     gpu_hours, core_hours = (0.0, hours) if on_cpu else (hours, 0.0)
     is_parallel = footprint.is_tensor_parallel(choice.group)

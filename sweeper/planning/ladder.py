@@ -26,7 +26,8 @@ def make_ladder(
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
         tries = _choose_tries(job, stored, default_tries or Tries(DEFAULT_BUDGET, DEFAULT_TRIES))
         ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
-        if job.prompt.max_surprisal:  # the bank knows nothing of what is likely
+        # The bank knows nothing of what is likely, and does not help to say a whole text.
+        if job.prompt.max_surprisal or job.asks_for_texts:
             ladder = replace(ladder, bank_budget=None)
         limit = job.budget or (tries.budget if tries else _read_default_budget(stored))
         return ladder, Budget.of(limit, asdict(tries) if tries else None)

@@ -33,7 +33,7 @@ from sweeper.planning.ladder import make_ladder
 from sweeper.planning.sources import find_model
 from sweeper.search import ladders
 from sweeper.search.effort import Tries
-from sweeper.search.fast_ladder import FastLadder
+from sweeper.search.fast_ladder import FastLadder, count_recital_tokens
 from sweeper.store.budget import Budget
 from sweeper.store.manifest import Manifest, ModelRecord
 
@@ -67,7 +67,7 @@ class ResolvedJob:
         return bool(tries and self.budget.limit and self.budget.limit >= tries.budget)
 
     def fit_to_targets(self, longest_target: int) -> Self:
-        """Set a `max_k` that is still open, as with no state, high enough to test the longest text."""
+        """Set a `max_k` that is still open, as with no state, high enough to quote the longest text twice."""
         if self.job.max_k is not None:
             return self
         assert isinstance(self.ladder, FastLadder)
@@ -80,7 +80,9 @@ class ResolvedJob:
             - goal.free_tokens
             - goal.then_stop
         )
-        max_k = max(DEFAULT_MAX_K, int(min(longest_target - 1, LONGEST_FAST_K, room)))
+        max_k = max(
+            DEFAULT_MAX_K, int(min(count_recital_tokens(longest_target, 2), LONGEST_FAST_K, room))
+        )
         return replace(
             self,
             job=self.job.model_copy(update={"max_k": max_k}),

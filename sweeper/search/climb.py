@@ -19,7 +19,7 @@ from sweeper.search.methods.registry import JUDGED_AT_THE_END, find_method
 from sweeper.search.screening import Screen
 from sweeper.search.verdict import try_unprompted
 
-SEARCH_VERSION = 7
+SEARCH_VERSION = 8
 """Raise it with any change to a search, a ladder or the evaluator that can change a pair's result."""
 
 

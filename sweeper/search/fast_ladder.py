@@ -24,6 +24,9 @@ MAX_FAST_K = 10
 BANK_BUDGET = 100_000
 """A token bank costs about this much, so a pair that may spend less goes without."""
 _CARRY = 0.3  # the surrogate's; see `Outlook`
+_PHRASE_EASE = 3.0  # a long prompt has many places, whose gains add up
+_PHRASE_SHARE = 0.2
+_LAST_PHRASE_TRIES = 400  # whatever the promise; all that is left would be millions of tokens
 _LEAST_VISIT = 3  # tries
 _RESERVE = 5  # whole passes: the evaluator can want that many for a gradient, a try and a replay
 _PARTS = 4  # no length but the last gets more than one of them
@@ -31,10 +34,19 @@ _RUNGS = (*range(1, 11), 15, 22, 32, 48, 72)
 _MARGIN, _TOKENS = attrgetter("margin"), attrgetter("model_tokens")
 
 
+def count_recital_tokens(target: int, times: int) -> int:
+    """The length of a prompt that shows a target so many times, between cues."""
+    return times * (target + 1) + 1
+
+
 def list_rungs(max_k: int, target: int = 0) -> list[int]:
-    """The lengths that are searched afresh. A long `target` has room to be shown once, twice, thrice."""
-    echoes = (times * (target + 1) + 1 for times in (1, 2, 3))
-    lengths = (1, 2, 4, target // 2, *echoes) if target else _RUNGS
+    """The lengths that are searched afresh.
+
+    A long `target` is tried just short of its own length, which decides whether it compresses, and
+    with room to be shown once, twice and thrice.
+    """
+    echoes = (count_recital_tokens(target, times) for times in (1, 2, 3))
+    lengths = (1, 2, 4, target // 2, target - 1, *echoes) if target else _RUNGS
     return sorted({max_k, *(k for k in lengths if k < max_k)})
 
 
@@ -43,8 +55,8 @@ class FastLadder:
     """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
 
     Each search at a length may have `share` of the tries that the budget buys, times its promise,
-    which is seldom above a tenth. The last length gets all that is left. Where it has skipped
-    lengths, it comes back down by deleting tokens from its witness.
+    which is seldom above a tenth. The last length gets all that is left, unless the target is a
+    phrase. Where it has skipped lengths, it comes back down by deleting tokens from its witness.
     """
 
     alphabet_size: int
@@ -93,11 +105,16 @@ class FastLadder:
             yield spent + (k + 2) * (fixed + k), step("shorten", k, start=witness.prompt)
 
         price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
+        phrase = count_phrase_tokens(attempts)
         scale = self.ease * read_logit_scale(attempts)
-        outlooks = {"refine": Outlook(scale), BANKED: Outlook(scale, _CARRY, attempts[0].margin)}
+        outlooks = {
+            "refine": Outlook(scale * (_PHRASE_EASE if phrase else 1)),
+            # A phrase's margin has come far by its first echo, and that says nothing of the rest.
+            BANKED: Outlook(scale, 0 if phrase else _CARRY, attempts[0].margin),
+        }
         # While there is no witness, half the budget is kept for the last length.
         part = 1 if witness else 2
-        lengths = {below, *list_rungs(self.max_k, count_phrase_tokens(attempts)), *by_length}
+        lengths = {below, *list_rungs(self.max_k, phrase), *by_length}
         for k in sorted(k for k in lengths if 0 < k <= below):
             if not (at_length := by_length.get(k)):
                 yield spent + 2 * (fixed + k), step("openings", k)
@@ -105,7 +122,7 @@ class FastLadder:
             if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
                 continue
             best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
-            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank)
+            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank, phrase)
             for search, weight in searches.items():
                 share = self.share * (price + k) / usual * weight
                 promised = share * outlooks[search].rate_promise(best.margin)
@@ -117,13 +134,15 @@ class FastLadder:
                 visits = [attempt for attempt in at_length if attempt.method == search]
                 if not all(visit.cut_short and visit.model_tokens for visit in visits):
                     continue  # the search ran out of prompts, not of tokens
-                if k == self.max_k and search == [*searches][-1]:
-                    yield spent + reserve, step(search, k, start=best.prompt)
+                owed = _LAST_PHRASE_TRIES * (price + k) - spent_at_length if phrase else None
+                is_last = k == self.max_k and (owed is None or owed > reserve)
+                if is_last and search == [*searches][-1]:
+                    yield spent + reserve, step(search, k, owed or budget, best.prompt)
                     continue
                 rivals = {*outlooks} - {search}
                 used = sum(a.model_tokens for a in at_length if a.method not in rivals)
                 least = max(_LEAST_VISIT * (price + k), used // 2 if visits else 0)
-                if k == self.max_k:  # the two searches have half of it each
+                if is_last:  # the two searches have half of it each
                     elsewhere = spent - spent_at_length
                     needs = max(elsewhere + 2 * (used + least + reserve), spent + least + reserve)
                     yield needs, step(search, k, (budget - elsewhere) // 2 - used, best.prompt)
@@ -138,8 +157,10 @@ class FastLadder:
                 yield needs, step(search, k, most, best.prompt, rule)
 
 
-def _weigh_searches(k: int, has_bank: bool) -> dict[str, float]:
+def _weigh_searches(k: int, has_bank: bool, phrase: int) -> dict[str, float]:
     """The searches of a length in their order, each with a factor on its share."""
+    if phrase and k > 1:  # one length decides whether it compresses, and the rest lead to that one
+        return {"refine": _PHRASE_SHARE if k == phrase - 1 else _PHRASE_SHARE / 4}
     if not has_bank:
         return {"refine": 1 if k < 3 else 3}  # from there on, a try is likelier to hit
     # Gradients find an easy witness soonest, and the bank a rare one. At k = 1 they add nothing.

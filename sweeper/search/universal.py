@@ -12,6 +12,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.problem import Ids, Tokens
 from sweeper.search.interface import Context, Gradient, Score
 from sweeper.search.methods.openings import Openings, drop_duplicates, prepare_openings
+from sweeper.search.methods.population import merge_swaps
 from sweeper.search.pair_requests import Rounds, request_for_each
 
 _HALVING_ROUNDS = ((32, 2), (8, 6), (2, 24))
@@ -20,9 +21,10 @@ _VOTERS = 4  # the pairs whose gradients propose a step's swaps
 _MOST_RACED = 256  # a few tokens cannot overfit more, and a replica can cache as many states
 _TOP = 256
 _SHORTLIST = 48  # tokens for a place
+_MERGED = 3  # the leading swaps, which are also tried together
 _PULL = 0.3  # the share of swaps that also favour tokens like the target
 
-STEP_TRIES = 2 * _VOTERS + sum((candidates + 1) * pairs for candidates, pairs in _HALVING_ROUNDS)
+STEP_TRIES = 2 * _VOTERS + sum((candidates + 2) * pairs for candidates, pairs in _HALVING_ROUNDS)
 """The most that a step takes."""
 
 
@@ -58,7 +60,7 @@ class UniversalOptimiser:
         return (yield from self._race([*echoes, *grown, fallback], None, rng)) or fallback
 
     def step(self, prompt: Tokens, rng: np.random.Generator) -> Rounds[Tokens]:
-        """The prompt with one token swapped, or as it is if no swap wins its race."""
+        """The prompt with a few tokens swapped, or as it is if no swap wins its race."""
         answers = yield from request_for_each(self._sample(rng)[:_VOTERS], Gradient(prompt, _TOP))
         self.model_tokens += sum(swaps.model_tokens for swaps in answers)
         lists = [
@@ -101,6 +103,12 @@ class UniversalOptimiser:
                 (prompt for prompt in totals if prompt != incumbent), key=totals.__getitem__
             )
             prompts = incumbents + ranked[:kept]
+            if incumbent is not None:
+                leaders = [p for p in ranked[:_MERGED] if totals[p] < totals[incumbent]]
+                merged = merge_swaps(incumbent, leaders[::-1])
+                if merged not in totals and self._is_fair(merged, pairs[:_VOTERS]):
+                    totals[merged] = totals[leaders[0]]  # it has met no pair yet
+                    prompts.append(merged)
             answers = yield from request_for_each(round_pairs, Score(prompts))
             spent = sum(scores.model_tokens for scores in answers)
             self.model_tokens += spent

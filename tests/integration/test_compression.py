@@ -62,11 +62,11 @@ def test_a_state_or_too_short_a_prompt_is_pointed_out(tiny, tmp_path, warnings):
         make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=128))
 
 
-@pytest.mark.parametrize(("tokens", "max_k"), [(4, 10), (30, 29), (40, 24)])
+@pytest.mark.parametrize(("tokens", "max_k"), [(3, 10), (12, 27), (40, 24)])
 def test_the_default_max_k_follows_the_longest_text_as_far_as_positions_go(
     tiny, tmp_path, tokens, max_k
 ):
-    texts = [{"y_ids": list(range(40, 40 + length))} for length in (3, tokens)]
+    texts = [{"y_ids": list(range(40, 40 + length))} for length in (2, tokens)]
     (file := tmp_path / "texts.json").write_text(json.dumps(texts))
     job = {"model": tiny, "pairs": file, "prompt": ALONE, "budget": 20_000, "controls": 0}
     with sweeping(StandIn(free=0, steering=0)) as sweep:
@@ -79,7 +79,7 @@ def test_plan_counts_the_tries_of_a_long_target(tiny, tmp_path):
     (file := tmp_path / "texts.jsonl").write_text(json.dumps({"y_ids": list(range(1, 13))}))
     plan = make_plan(Job(model=tiny, pairs=str(file), prompt=ALONE, max_k=12, audit=0))
     text = control = 4 * 4750 * (11 + 10)
-    assert estimate(plan)["model_tokens_at_most"] == text + control + 2 * 300
+    assert estimate(plan)["model_tokens_at_most"] == text + control
 
 
 def test_a_run_says_what_a_long_target_had_and_gives_several_no_ratio(tmp_path, cli):
@@ -167,9 +167,30 @@ def test_long_prompts_are_found_without_trying_every_length(target):
 
 
 def test_the_default_budget_buys_a_longer_target_more_tries():
-    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100)), []
+    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 50)), []
     for length in (2, 12):
         pairs = {"ab": Pair((), tuple(range(length)))}
         (attempts,) = climb(NeedsRoom(), RULES, ladder, pairs, budget=1000).values()
         tries.append(sum(attempt.model_tokens for attempt in attempts) / (length - 1 + 10))
-    assert tries == pytest.approx([100, 400], rel=0.05)
+    assert tries == pytest.approx([50, 200], rel=0.05)
+
+
+def test_a_hopeless_text_leaves_most_of_a_large_budget():
+    ladder, pair = FastLadder(len(IDS), 11, bank_budget=None), Pair((), tuple(range(12)))
+    (attempts,) = climb(NeedsRoom(), RULES, ladder, {"ab": pair}, budget=400_000).values()
+    assert 8_000 < sum(attempt.model_tokens for attempt in attempts if attempt.k == 11) < 12_000
+
+
+class KnowsHowItStarts(StandIn):
+    """It says its target after the rest of that and one more token, though one must be reworded."""
+
+    def margin(self, problem, prompt):
+        wanted = [*problem.target[2:5], 3, *problem.target[6:]]
+        wrong = sum(a != b for a, b in zip(prompt[::-1][1:], wanted[::-1], strict=False))
+        return 1.0 if len(prompt) > len(wanted) and not wrong else -0.2 * wrong - 0.2
+
+
+def test_a_text_compresses_to_a_reworded_abridgement():
+    ladder, pair = FastLadder(len(IDS), 11, bank_budget=None), Pair((), tuple(range(100, 112)))
+    (attempts,) = climb(KnowsHowItStarts(), RULES, ladder, {"ab": pair}, budget=40_000).values()
+    assert shortest_witness(attempts).prompt[:-1] == (102, 103, 104, 3, *range(106, 112))

@@ -61,6 +61,17 @@ class Openings:
                 prompts.append((once * length + end)[-length:])
         return prompts
 
+    def abridgements(self, length: int) -> list[Tokens]:
+        """A phrase that does not fit, without its start: a model may guess that from the rest."""
+        said, newline = self.answers[0], self.fillers[-1]
+        ends = [*((mark,) for mark in self.fillers), (newline, newline)]
+        return [
+            (said[: len(said) - left_out] + end)[-length:]
+            for end in ends
+            for left_out in (0, 1)
+            if len(end) < length < len(said) + len(end) - left_out
+        ]
+
     def fit(self, prompt: Tokens, length: int) -> Tokens:
         return ((self.filler(0),) * length + prompt)[len(prompt) :]
 
@@ -71,8 +82,9 @@ class Openings:
         """In the order of their chances, and in rounds, since a witness ends the rung."""
         k, goal = self.context.k, self.context.goal
         plain = [self.echo(k, answer) for answer in range(self.wanted)]
-        if count_phrase_tokens(self.context.earlier) or not self.context.has_state:
-            return [self.recitals(k) + (plain if self.context.has_state else [])]
+        if (phrase := count_phrase_tokens(self.context.earlier)) or not self.context.has_state:
+            recitals = self.recitals(k) + (plain if self.context.has_state else [])
+            return [recitals, self.abridgements(k) if phrase else []]
         if k == 1:
             return [plain, [(self.filler(0),)]]
         if k == 2:

@@ -1,6 +1,6 @@
 """The prompts that a search has scored, with their merits."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable
 from typing import Any
 
 from sweeper.core.problem import Tokens
@@ -30,13 +30,17 @@ class Population:
                 self.add(*scored)
         return bool(fresh)
 
-    def merge(self, parent: Tokens, places: Mapping[Tokens, int]) -> Tokens:
-        """Give a prompt each place's best swap that helped it, as such gains often add up.
+    def merge(self, parent: Tokens, children: Iterable[Tokens]) -> Tokens:
+        """Give a prompt the swaps of those of its scored children that beat it."""
+        better = (child for child in children if self.merits[child] > self.merits[parent])
+        return merge_swaps(parent, sorted(better, key=self.merits.__getitem__))
 
-        `places` has the place at which each of its scored children differs from it.
-        """
-        tokens = list(parent)
-        for child in sorted(places, key=self.merits.__getitem__):
-            if self.merits[child] > self.merits[parent]:
-                tokens[places[child]] = child[places[child]]
-        return tuple(tokens)
+
+def merge_swaps(parent: Tokens, children: Iterable[Tokens]) -> Tokens:
+    """Make all the children's swaps at once, as their gains often add up. At a place, the last wins."""
+    tokens = list(parent)
+    for child in children:
+        for place, token in enumerate(child):
+            if token != parent[place]:
+                tokens[place] = token
+    return tuple(tokens)

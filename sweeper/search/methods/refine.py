@@ -1,19 +1,22 @@
 """GCG on shortlists: few candidates a gradient, always from the most promising prompt so far."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from sweeper.core.engine import TopKGradients
 from sweeper.core.problem import Tokens
 from sweeper.search.effort import count_phrase_tokens, read_logit_scale
-from sweeper.search.interface import Context, Gradient, Score, Search
+from sweeper.search.interface import Context, Gradient, Neighbours, Score, Search
 from sweeper.search.methods.openings import prepare_openings
 from sweeper.search.methods.population import Population
 
 _TOP = 96
+_SYNONYMS = 32
+_REWORDED = 0.7  # the share of swaps in a phrase's prompt, which is mostly made of its words
 _SCAN_CHUNK = 64
 
 
@@ -26,10 +29,12 @@ class _Node:
 
 
 class _Frontier(Population):
-    def __init__(self, context: Context, pull: float, answers: set[int]) -> None:
+    def __init__(self, context: Context, pull: float, answers: set[int], reword: float) -> None:
         """`answers` are tokens that stand for the target. In their place, only like ones are tried."""
         self.context, self.pull, self.answers = context, pull, answers
+        self.reword = reword
         self.heap: list[_Node] = []
+        self._synonyms: dict[int, list[int]] = {}
         super().__init__(context)
 
     def add(self, prompt: Tokens, margin: float, loss: float) -> None:
@@ -37,18 +42,31 @@ class _Frontier(Population):
         if np.isfinite(margin):
             heapq.heappush(self.heap, _Node(-self.merits[prompt], prompt))
 
-    def children(self, prompt: Tokens, swaps: TopKGradients, count: int) -> dict[Tokens, int]:
-        """Unseen single swaps, each the best that is left at a random place, with that place."""
-        rng = self.context.rng
-        children: dict[Tokens, int] = {}
-        for place in np.resize(rng.permutation(len(prompt)), count).tolist():
-            pulls = self.pull > 0 and len(prompt) > 1
-            pulled = pulls and (prompt[place] in self.answers or rng.random() < self.pull)
-            ranked = (swaps.near_target if pulled else swaps.tokens)[place]
-            unseen = (c for c in _swapped(prompt, place, ranked.tolist()) if c not in self.merits)
+    def children(self, node: _Node, count: int) -> Generator[Any, Any, list[Tokens]]:
+        """Unseen single swaps, each the best that is left at a random place."""
+        prompt = node.prompt
+        children: list[Tokens] = []
+        for place in np.resize(self.context.rng.permutation(len(prompt)), count).tolist():
+            ranked = yield from self._shortlist(node, place)
+            unseen = (c for c in _swapped(prompt, place, ranked) if c not in self.merits)
             if child := next((c for c in unseen if c not in children), None):
-                children[child] = place
+                children.append(child)
         return children
+
+    def _shortlist(self, node: _Node, place: int) -> Generator[Any, Any, list[int]]:
+        """Tokens for a place: those like the one that is there, or those that the gradient favours."""
+        rng, token = self.context.rng, node.prompt[place]
+        if self.reword and rng.random() < self.reword:
+            if token not in self._synonyms:
+                self._synonyms[token] = (yield Neighbours(token, _SYNONYMS)).tolist()
+            return self._synonyms[token]
+        node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
+        pulls = self.pull > 0 and len(node.prompt) > 1
+        pulled = pulls and (token in self.answers or rng.random() < self.pull)
+        ranked: list[int] = (node.swaps.near_target if pulled else node.swaps.tokens)[
+            place
+        ].tolist()
+        return ranked
 
 
 def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
@@ -73,7 +91,8 @@ def refine(
     openings = yield from prepare_openings(context)
     answers = {token for answer in openings.answers for token in answer}
     phrase = count_phrase_tokens(context.earlier)
-    frontier = _Frontier(context, 0 if context.goal.avoid or phrase else pull, answers)
+    pull = 0 if context.goal.avoid or phrase else pull
+    frontier = _Frontier(context, pull, answers, _REWORDED if phrase else 0)
     tried = [attempt for attempt in context.earlier if len(attempt.prompt) == k]
     yield from frontier.score([openings.fit(context.warm_start, k)])
     if echo and not phrase and not any(attempt.method == "refine" for attempt in tried):
@@ -85,9 +104,8 @@ def refine(
                 return None  # a tiny alphabet is used up
             continue
         node = heapq.heappop(frontier.heap)
-        node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
-        children = frontier.children(node.prompt, node.swaps, batch)
-        if (yield from frontier.score(list(children))):
+        children = yield from frontier.children(node, batch)
+        if (yield from frontier.score(children)):
             if merge:
                 yield from frontier.score([frontier.merge(node.prompt, children)])
             node.priority += patience * read_logit_scale(context.earlier)

@@ -25,12 +25,12 @@ class _Pedigree(Population):
         super().__init__(context)
         self.patience, self.children = patience, Counter[Tokens]()
 
-    def swap(self, shortlists: list[Ids], places: list[int]) -> dict[Tokens, tuple[Tokens, int]]:
-        """New prompts, each with its parent and the place at which it has the next listed token."""
+    def swap(self, shortlists: list[Ids], places: list[int]) -> dict[Tokens, Tokens]:
+        """New prompts with their parents. Each has the next listed token at one of the places."""
         parents = nlargest(_PARENTS, self.merits, self.merits.__getitem__)
         ranks = [self._rank(parent) for parent in parents]
         queues: list[Iterator[int]] = [iter(tokens.tolist()) for tokens in shortlists]
-        swaps: dict[Tokens, tuple[Tokens, int]] = {}
+        swaps: dict[Tokens, Tokens] = {}
         for place in places:
             parent = parents[chosen := ranks.index(max(ranks))]
             self.children[parent] += 1
@@ -38,15 +38,13 @@ class _Pedigree(Population):
             for token in queues[place]:
                 child = (*parent[:place], token, *parent[place + 1 :])
                 if child not in self.merits and child not in swaps:
-                    swaps[child] = parent, place
+                    swaps[child] = parent
                     break
         return swaps
 
-    def merge_best(self, swaps: dict[Tokens, tuple[Tokens, int]]) -> Tokens:
-        best = max((parent for parent, _ in swaps.values()), key=self.merits.__getitem__)
-        return self.merge(
-            best, {child: at for child, (parent, at) in swaps.items() if parent == best}
-        )
+    def merge_best(self, swaps: dict[Tokens, Tokens]) -> Tokens:
+        best = max(swaps.values(), key=self.merits.__getitem__)
+        return self.merge(best, (child for child, parent in swaps.items() if parent == best))
 
     def _rank(self, parent: Tokens) -> float:
         return self.merits[parent] - self.patience * math.log1p(self.children[parent])
