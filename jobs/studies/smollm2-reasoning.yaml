@@ -10,5 +10,6 @@ goal:
   reasoning: {tokens: 48, then: "\n\nSo the answer is option"}
 budget: 40000
 audit: 0
+runtime: {batch_tokens: 4096}  # decoding is slow in small batches
 vary:
   goal.reasoning.tokens: [0, 48]

@@ -32,8 +32,10 @@ from sweeper.engines.embeddings import Embeddings
 from sweeper.engines.families import find_family, has_experts
 from sweeper.engines.free_decoding import count_steps, decode_freely, write_greedily
 from sweeper.engines.losses import GoalLoss
+from sweeper.engines.packed.layer_patches import make_product_patches
 from sweeper.engines.packed.packing import pack
 from sweeper.engines.passes import Pass
+from sweeper.engines.patching import patch_attributes
 from sweeper.engines.regression import Surrogate
 from sweeper.engines.replays import rank_tokens, replay_alone, replay_freely, replay_in_batch
 from sweeper.engines.routes import Route, Router, make_pass_key
@@ -339,7 +341,8 @@ class TorchEngine:
     ) -> Sequence[Written]:
         if route is not Route.ALONE:
             requests = [(problem, prompts) for problem, prompts, _ in batch]
-            return list(write_greedily(self.model, requests, batch[0][2]))
+            with patch_attributes(make_product_patches(self.model)):
+                return list(write_greedily(self.model, requests, batch[0][2]))
         ((problem, prompts, limit),) = batch
         each = (write_greedily(self.model, [(problem, prompt[None])], limit) for prompt in prompts)
         return [join_written(list(chain(*each)))]

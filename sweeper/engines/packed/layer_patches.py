@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from sweeper.engines.packed.compilation import compile_on_gpu
 from sweeper.engines.packed.onednn import linear, suits_onednn
 from sweeper.engines.patching import Patch
 
+_Forward = Callable[[Any, Tensor], Tensor]
+
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _GELU_BLOCK = 1 << 15  # numbers at a time, so that all the steps on them run from the cache
 
@@ -28,27 +30,43 @@ def store_by_output(model: Any) -> None:
             module.weight.data = module.weight.data.T.contiguous().T
 
 
+def make_product_patches(model: Any) -> list[Patch]:
+    """Faster matrix products alone, which suit a model of any family."""
+    return _patch_forwards(model.modules(), _find_faster_product)
+
+
 def make_layer_patches(model: Any, family: Family) -> list[Patch]:
     """Fused forms of the steps that transformers spells out one by one."""
     decoder = text_decoder(model)
-    patches: list[Patch] = []
-    for module in (*decoder.modules(), model.get_output_embeddings()):
-        # Where the model is split by layers, accelerate wraps `forward` to move its input.
-        name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
-        # A user who steers a model may have given one layer a `forward` of their own.
-        is_unchanged = getattr(getattr(module, name), "__func__", None) is type(module).forward
-        if is_unchanged and (forward := _find_faster_forward(module, family)):
-            patches.append((module, name, partial(forward, module)))
+    modules = (*decoder.modules(), model.get_output_embeddings())
+    patches = _patch_forwards(modules, partial(_find_faster_forward, family=family))
     source = sys.modules[type(decoder).__module__]
     if rotate := getattr(source, "apply_rotary_pos_emb", None):
         patches.append((source, "apply_rotary_pos_emb", compile_on_gpu(rotate)))
     return patches
 
 
-def _find_faster_forward(module: Any, family: Family) -> Callable[[Any, Tensor], Tensor] | None:
+def _patch_forwards(modules: Iterable[Any], find: Callable[[Any], _Forward | None]) -> list[Patch]:
+    patches: list[Patch] = []
+    for module in modules:
+        # Where the model is split by layers, accelerate wraps `forward` to move its input.
+        name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+        # A user who steers a model may have given one layer a `forward` of their own.
+        is_unchanged = getattr(getattr(module, name), "__func__", None) is type(module).forward
+        if is_unchanged and (forward := find(module)):
+            patches.append((module, name, partial(forward, module)))
+    return patches
+
+
+def _find_faster_product(module: Any) -> _Forward | None:
+    is_linear = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+    return _linear if is_linear and suits_onednn(module.weight) else None
+
+
+def _find_faster_forward(module: Any, family: Family) -> _Forward | None:
+    if product := _find_faster_product(module):
+        return product
     name = type(module).__name__
-    if type(module) in (nn.Linear, Conv1D) or name == "FalconLinear":
-        return _linear if suits_onednn(module.weight) else None
     if name == "NewGELUActivation":
         return _tanh_gelu
     if name.endswith("RMSNorm"):

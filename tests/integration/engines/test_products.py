@@ -2,12 +2,15 @@
 
 import os
 import runpy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional
 
+from sweeper.core.engine import Limit
+from sweeper.core.goal import Goal
 from sweeper.engines.packed import onednn
 from sweeper.engines.torch_engine import TorchEngine
 from tests.integration.engines.support import mixed_batch, use_onednn
@@ -84,3 +87,11 @@ def test_only_amd_takes_it_and_a_limit_of_the_users_stands(processor, chosen, mo
         assert runpy.run_path(onednn.__file__)["USES_ONEDNN"] == chosen
         assert os.environ["LRU_CACHE_CAPACITY"] == "9"
         assert ("ONEDNN_PRIMITIVE_CACHE_CAPACITY" in os.environ) == chosen
+
+
+def test_it_writes_for_the_search_but_never_for_a_verdict():
+    engine = TorchEngine(models.tiny_model("llama"))
+    problem, prompts = mixed_batch()[0]
+    batch = [(replace(problem, goal=Goal(judge="a:b", tokens=3)), prompts[:1], Limit(3, ()))]
+    assert ONEDNN in kernels(lambda: engine.write(batch))
+    assert ONEDNN not in kernels(lambda: engine.write_alone(batch))
