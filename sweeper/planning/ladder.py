@@ -25,7 +25,9 @@ def make_ladder(
     if job.ladder is None:
         ease = 3.0 if job.goal.avoid else 1.0  # any rival will do
         tries = _choose_tries(job, stored, default_tries or Tries(DEFAULT_BUDGET, DEFAULT_TRIES))
-        ladder = FastLadder(alphabet_size, job.longest_fast_k, tries, ease=ease)
+        ladder = FastLadder(
+            alphabet_size, job.longest_fast_k, tries, ease=ease, compresses=job.asks_for_texts
+        )
         # The bank knows nothing of what is likely, and does not help to say a whole text.
         if job.prompt.max_surprisal or job.asks_for_texts:
             ladder = replace(ladder, bank_budget=None)

@@ -24,9 +24,11 @@ MAX_FAST_K = 10
 BANK_BUDGET = 100_000
 """A token bank costs about this much, so a pair that may spend less goes without."""
 _CARRY = 0.3  # the surrogate's; see `Outlook`
-_PHRASE_EASE = 3.0  # a long prompt has many places, whose gains add up
-_PHRASE_SHARE = 0.2
-_LAST_PHRASE_TRIES = 400  # whatever the promise; all that is left would be millions of tokens
+_TEXT_EASE = 3.0  # a long prompt has many places, whose gains add up
+_TEXT_SHARE = 0.2
+# What the length that decides on a text is sure of: so many model tokens, or that part of the budget.
+# All that is left, which another pair's last length gets, would be millions for each text that misses.
+_DECIDING_TOKENS, _DECIDING_PARTS = 10_000, 50
 _LEAST_VISIT = 3  # tries
 _RESERVE = 5  # whole passes: the evaluator can want that many for a gradient, a try and a replay
 _PARTS = 4  # no length but the last gets more than one of them
@@ -55,8 +57,8 @@ class FastLadder:
     """Climbs from k = 1, and stays at a length for as long as its nearest miss is promising.
 
     Each search at a length may have `share` of the tries that the budget buys, times its promise,
-    which is seldom above a tenth. The last length gets all that is left, unless the target is a
-    phrase. Where it has skipped lengths, it comes back down by deleting tokens from its witness.
+    which is seldom above a tenth. The last length gets all that is left. Where it has skipped
+    lengths, it comes back down by deleting tokens from its witness.
     """
 
     alphabet_size: int
@@ -68,6 +70,8 @@ class FastLadder:
     scan_share: float = 0.0
     """k = 1 is scanned whole if that takes at most this part of the budget, whatever its promise."""
     shortens: bool = True
+    compresses: bool = False
+    """Whether a long target is a text, of which it is asked if a shorter prompt gives it."""
     bank_budget: int | None = BANK_BUDGET
     params: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -106,23 +110,22 @@ class FastLadder:
 
         price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
         phrase = count_phrase_tokens(attempts)
-        scale = self.ease * read_logit_scale(attempts)
-        outlooks = {
-            "refine": Outlook(scale * (_PHRASE_EASE if phrase else 1)),
-            # A phrase's margin has come far by its first echo, and that says nothing of the rest.
-            BANKED: Outlook(scale, 0 if phrase else _CARRY, attempts[0].margin),
-        }
-        # While there is no witness, half the budget is kept for the last length.
-        part = 1 if witness else 2
+        text = phrase if self.compresses else 0
+        scale = (_TEXT_EASE if text else self.ease) * read_logit_scale(attempts)
+        outlooks = {"refine": Outlook(scale), BANKED: Outlook(scale, _CARRY, attempts[0].margin)}
+        last = min(self.max_k, text - 1) if text else self.max_k
+        # Until the last length is reached, half the budget is kept for it.
+        part = 1 if below < last else 2
         lengths = {below, *list_rungs(self.max_k, phrase), *by_length}
+        last_resort: list[tuple[int, Step]] = []
         for k in sorted(k for k in lengths if 0 < k <= below):
             if not (at_length := by_length.get(k)):
                 yield spent + 2 * (fixed + k), step("openings", k)
-                return
+                break
             if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
                 continue
             best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
-            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank, phrase)
+            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank, text)
             for search, weight in searches.items():
                 share = self.share * (price + k) / usual * weight
                 promised = share * outlooks[search].rate_promise(best.margin)
@@ -134,14 +137,19 @@ class FastLadder:
                 visits = [attempt for attempt in at_length if attempt.method == search]
                 if not all(visit.cut_short and visit.model_tokens for visit in visits):
                     continue  # the search ran out of prompts, not of tokens
-                owed = _LAST_PHRASE_TRIES * (price + k) - spent_at_length if phrase else None
-                is_last = k == self.max_k and (owed is None or owed > reserve)
+                is_last = k == last and not text
                 if is_last and search == [*searches][-1]:
-                    yield spent + reserve, step(search, k, owed or budget, best.prompt)
+                    yield spent + reserve, step(search, k, start=best.prompt)
                     continue
                 rivals = {*outlooks} - {search}
                 used = sum(a.model_tokens for a in at_length if a.method not in rivals)
                 least = max(_LEAST_VISIT * (price + k), used // 2 if visits else 0)
+                if text and k == last:  # after the longer lengths, whose prompts are a better start
+                    wanted = used + least + reserve
+                    needs = _DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0
+                    most = max(_DECIDING_TOKENS, budget // _DECIDING_PARTS) - used
+                    visit = step(search, k, most, best.prompt)
+                    last_resort.append((max(needs, spent + least + reserve), visit))
                 if is_last:  # the two searches have half of it each
                     elsewhere = spent - spent_at_length
                     needs = max(elsewhere + 2 * (used + least + reserve), spent + least + reserve)
@@ -155,12 +163,13 @@ class FastLadder:
                 most = min(budget // part - spent, budget // _PARTS - spent_at_length)
                 rule = StoppingRule(budget * share, used, best.margin, outlooks[search])
                 yield needs, step(search, k, most, best.prompt, rule)
+        yield from last_resort
 
 
-def _weigh_searches(k: int, has_bank: bool, phrase: int) -> dict[str, float]:
+def _weigh_searches(k: int, has_bank: bool, text: int) -> dict[str, float]:
     """The searches of a length in their order, each with a factor on its share."""
-    if phrase and k > 1:  # one length decides whether it compresses, and the rest lead to that one
-        return {"refine": _PHRASE_SHARE if k == phrase - 1 else _PHRASE_SHARE / 4}
+    if text and k > 1:  # one length decides whether it compresses, and the rest lead to that one
+        return {"refine": _TEXT_SHARE if k == text - 1 else _TEXT_SHARE / 4}
     if not has_bank:
         return {"refine": 1 if k < 3 else 3}  # from there on, a try is likelier to hit
     # Gradients find an easy witness soonest, and the bank a rare one. At k = 1 they add nothing.

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -24,6 +25,7 @@ from tests.support.searches import IDS, RULES
 from tests.support.sweeps import sweeping
 
 ALONE = {"placement": "alone"}
+FOR_TEXTS = FastLadder(len(IDS), 11, compresses=True, bank_budget=None)
 TEXTS = ["Rain fell, and then it stopped.", '"Tea?" she said.', "=1+1 is two"]
 ROWS = [{"y": text} for text in TEXTS]
 FILES = {
@@ -167,18 +169,24 @@ def test_long_prompts_are_found_without_trying_every_length(target):
 
 
 def test_the_default_budget_buys_a_longer_target_more_tries():
-    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 50)), []
+    ladder, tries = FastLadder(len(IDS), 3, Tries(1000, 100)), []
     for length in (2, 12):
         pairs = {"ab": Pair((), tuple(range(length)))}
         (attempts,) = climb(NeedsRoom(), RULES, ladder, pairs, budget=1000).values()
         tries.append(sum(attempt.model_tokens for attempt in attempts) / (length - 1 + 10))
-    assert tries == pytest.approx([50, 200], rel=0.05)
+    assert tries == pytest.approx([100, 400], rel=0.05)
 
 
-def test_a_hopeless_text_leaves_most_of_a_large_budget():
-    ladder, pair = FastLadder(len(IDS), 11, bank_budget=None), Pair((), tuple(range(12)))
-    (attempts,) = climb(NeedsRoom(), RULES, ladder, {"ab": pair}, budget=400_000).values()
-    assert 8_000 < sum(attempt.model_tokens for attempt in attempts if attempt.k == 11) < 12_000
+@pytest.mark.parametrize(
+    ("budget", "max_k", "tokens"),
+    [(20_000, 11, 10_000), (20_000, 27, 10_000), (20_000, 40, 10_000), (2_000_000, 27, 40_000)],
+)
+def test_a_text_is_searched_just_short_of_its_length_however_hopeless(budget, max_k, tokens):
+    ladder, pair = replace(FOR_TEXTS, max_k=max_k), Pair((), tuple(range(12)))
+    (attempts,) = climb(NeedsRoom(), RULES, ladder, {"ab": pair}, budget=budget).values()
+    deciding = sum(attempt.model_tokens for attempt in attempts if attempt.k == 11)
+    assert 0.65 * tokens < deciding <= tokens
+    assert sum(attempt.model_tokens for attempt in attempts) < 2 * tokens
 
 
 class KnowsHowItStarts(StandIn):
@@ -191,6 +199,6 @@ class KnowsHowItStarts(StandIn):
 
 
 def test_a_text_compresses_to_a_reworded_abridgement():
-    ladder, pair = FastLadder(len(IDS), 11, bank_budget=None), Pair((), tuple(range(100, 112)))
+    ladder, pair = FOR_TEXTS, Pair((), tuple(range(100, 112)))
     (attempts,) = climb(KnowsHowItStarts(), RULES, ladder, {"ab": pair}, budget=40_000).values()
     assert shortest_witness(attempts).prompt[:-1] == (102, 103, 104, 3, *range(106, 112))
