@@ -226,7 +226,8 @@ def _lay_out(row: Mapping[str, Any], options: Options, delimiter: str) -> dict[s
     if not isinstance(question := row.get("x0"), str) or not question.strip() or row.get("x0_ids"):
         raise InputError("the question should be text, since the choices are written below it")
     lettered = list(zip(ascii_uppercase, options.texts, strict=False))
-    labels = [re.match(rf"\(?{letter}\) *", text) for letter, text in lettered]
+    # "(A) and (B)" is no label with a text, but speaks of statements in the question.
+    labels = [re.match(rf"\(?{letter}\) *(?=\S)(?!.*\([A-Z]\))", text) for letter, text in lettered]
     starts = [label.end() if label and all(labels) else 0 for label in labels]
     lines = [f"{letter}. {text[at:]}" for (letter, text), at in zip(lettered, starts, strict=True)]
     letters = [delimiter + letter for letter in ascii_uppercase[: len(lines)]]

@@ -89,7 +89,7 @@ class AuditExperiment(Experiment[AuditFindings]):
     def result(self) -> AuditFindings:
         audit = RunResults(self.location) if self.location else None
         failures = audit.status()["failures"] if audit else []
-        # A judge would raise again. Its pair counts with what the audit had found by then.
+        # A judge would raise again. Its pair is left out of the sample.
         if audit and failures and audit.has_only_judge_failures():
             log.warning("In the audit, on row %s: %s", failures[0]["row"], failures[0]["error"])
         elif failures:

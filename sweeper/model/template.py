@@ -90,7 +90,10 @@ class Template:
 
     def starts_reply(self, prefill: str | None) -> bool:
         """Whether a row's target is the very start of a chat's reply."""
-        return bool(self.chat) and not (prefill or self.prefill or self._job.goal.reasoning)
+        if not self.chat or prefill or self.prefill:
+            return False
+        reasoning = self._job.goal.reasoning
+        return not reasoning or bool(self.chat.awaited_header and not reasoning.then)
 
     def delimit_word(self, prefill: str | None) -> str:
         """Return what goes in front of a target that is a word: a space, unless one can start there."""

@@ -301,7 +301,9 @@ class RunResults:
                 rows, lengths, rows.clear(), {"factor": None, "budget": None}
             )
         effort = audits.describe_effort(audit.stored.manifest, audit._read_tries())
-        return audits.summarise_audit(rows, lengths, audit.read_outcome_rows(), effort)
+        # A pair whose judge raised was not searched to its end, so it would make the curve look tight.
+        searched = audit.read_outcome_rows("status").filter(pl.col("status") != "failed")
+        return audits.summarise_audit(rows, lengths, searched, effort)
 
     def read_outcome_rows(self, *more: str) -> pl.DataFrame:
         """Return the curve's rows with little more than their k and their cost, in far less memory."""
@@ -330,11 +332,12 @@ class RunResults:
             with suppress(InputError):  # it is only just starting
                 audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
                 by_pair = audit._completion.current.by_pair
-                is_over = by_pair["status"].is_in(["reached", "not_reached", "failed"]).all()
-                if is_over and audit.has_only_judge_failures():
+                done = by_pair.filter(pl.col("status").is_in(["reached", "not_reached"])).height
+                is_over = done + by_pair.filter(status="failed").height == by_pair.height
+                if done and is_over and audit.has_only_judge_failures():
                     record = audit.stored.manifest.audit
                     assert record is not None, "every audit records its factor"
-                    size = record.factor * by_pair.height
+                    size = record.factor * done
                     finished.append((record.of == "budget", size, name, audit))
         return self.compare_with_audit(max(finished)[-1]) if finished else None
 

@@ -113,6 +113,12 @@ def test_an_exam_reads_the_same_however_it_is_published(folder, tmp_path):
         assert frame["x0", "y", "choices"].rows() == [(LAID_OUT, " B", [" A", " B", " C"])]
 
 
+@pytest.mark.parametrize("choices", [["(A)", "(B)"], ["(A) and (B)", "(B) alone"], ["A)1", "2"]])
+def test_what_only_looks_like_a_label_stays_in_a_choice(folder, tmp_path, choices):
+    (state,) = read(folder, tmp_path / "e.jsonl", [QUESTION | {"choices": choices}])["x0"]
+    assert f"A. {choices[0]}\nB. {choices[1]}\n" in state
+
+
 def test_each_wrong_choice_is_a_pair_and_the_export_reads_back(searcher, folder, cli, tmp_path):
     exam = [QUESTION, QUESTION | {"question": "One?", "answer": 0}]
     wrong = read(folder, tmp_path / "e.jsonl", exam, "wrong")

@@ -262,12 +262,18 @@ def test_a_judge_that_raises_fails_only_its_own_pair(searcher):
     assert "should return a number, true or false; got 'yes'" in results["error"][2]
 
 
-def test_an_audit_is_shown_though_the_judge_raised_in_it(searcher, monkeypatch):
-    goal = {"judge": lambda text, row: float(os.environ["VERDICT"]), "tokens": 2}
-    monkeypatch.setenv("VERDICT", "-1")
-    run = searcher.sweep([{"x0": "the sea"}], goal=goal, budget=300, progress=False)
-    monkeypatch.delenv("VERDICT")
-    findings = searcher.audit(run, goal=goal, progress=False)
+def test_an_audit_leaves_out_the_pairs_whose_judge_raised_in_it(searcher, monkeypatch):
+    goal = {"judge": lambda text, row: float(os.environ[row["name"]]), "tokens": 2}
+    rows = [{"x0": "the sea", "name": name} for name in ("FIRST_VERDICT", "SECOND_VERDICT")]
+    for row in rows:
+        monkeypatch.setenv(row["name"], "-1")
+    run = searcher.sweep(rows, goal=goal, budget=300, progress=False)
+    monkeypatch.delenv("FIRST_VERDICT")
+    findings = searcher.audit(run, factor=2, goal=goal, progress=False)
+    assert (findings["sampled"], findings["could_get_shorter"]) == (1, 2)
+    monkeypatch.delenv("SECOND_VERDICT")
+    unsearched = searcher.audit(run, factor=9, goal=goal, progress=False)
+    assert (unsearched["sampled"], unsearched["curve"][-1]["low"]) == (0, 0)
     assert run.status()["audit"] == findings
 
 
