@@ -27,7 +27,7 @@ def find_spellings(text: str, target: str) -> Iterator[int]:
     is_short = len(word) <= _SHORT and all(map(is_word_character, word))
     stem, start = word[:_STEM] if word[:_STEM].isalpha() else word, -1
     while (start := text.find(stem, start + 1)) >= 0:
-        before, after = text[start - 1 : start], text[start + len(word) :][:1]
+        before, after = text[start - 1 : start], text[start + len(word) : start + len(word) + 1]
         if word == " ":  # not the space that starts a word
             counts = not after.strip("\0").strip()
         elif is_short:
