@@ -11,7 +11,8 @@ from sweeper.report.terminal import format_traceback, print_table, say
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import list_never_tried
 from sweeper.results.findings import Exploration, Verification
-from sweeper.results.run import FailedRow, RunResults, Status, read_witness_rows
+from sweeper.results.run import RunResults, read_witness_rows
+from sweeper.results.status import FailedRow, Status
 from sweeper.results.study import MemberStatus, StudyStatus
 from sweeper.results.transfer import TransferFindings
 from sweeper.results.universal import UniversalFindings

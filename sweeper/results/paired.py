@@ -9,7 +9,8 @@ import polars as pl
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import is_missed, list_never_tried
 from sweeper.results.intervals import compute_paired_p, difference_interval
-from sweeper.results.run import RunResults, Status
+from sweeper.results.run import RunResults
+from sweeper.results.status import Status
 
 _BESIDE_THE_STATE = ("y", "y_any", "y_weights", "messages", "choices", "prefill")
 _SCHEMA = {

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 import polars as pl
 
@@ -12,7 +12,6 @@ from sweeper.data.pair_frame import FRAME_COLUMNS
 from sweeper.results import audit as audits
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import (
-    CurvePoint,
     UntriedLength,
     curve,
     find_untried,
@@ -20,6 +19,13 @@ from sweeper.results.curves import (
     split_curve,
 )
 from sweeper.results.derived import add_derived_columns, contains_target, spells_target
+from sweeper.results.status import (
+    Extension,
+    FailedRow,
+    Status,
+    make_starting_status,
+    summarise_live,
+)
 from sweeper.search.effort import PHRASE_TOKENS
 from sweeper.store import lease, outcomes
 from sweeper.store.attempt_log import Snapshot
@@ -42,84 +48,13 @@ CHUNK_ROWS = 50_000
 """How many pairs are in memory at once where a table is streamed."""
 
 
-class FailedRow(TypedDict):
-    row: int
-    error: str
-    traceback: str | None
-
-
-class Extension(TypedDict):
-    """The curve so far of a run that is being extended."""
-
-    curve: list[CurvePoint]
-    curve_pairs: int
-
-
-class LiveStatus(TypedDict):
-    """What the run's driver last reported, if one is running."""
-
-    running: bool
-    replicas: int
-    replicas_waiting: int | None
-    replicas_lost: int | None
-    tokens_per_second: float | None
-    seconds_left: float | None
-
-
-class Status(LiveStatus):
-    """What `sweeper status --json` prints. docs/results.md describes it."""
-
-    pairs: int
-    states: int
-    reached: int
-    not_reached: int
-    pending: int
-    failed: int
-    model_tokens: int | None
-    withdrawn_tokens: int
-    analysis_tokens: int
-    budget: int | None
-    budgets: list[int | None]
-    tries: dict[str, int] | None
-    goal: str | None
-    curve: list[CurvePoint]
-    untried: list[UntriedLength]
-    curve_pairs: int
-    curve_budgets: list[int | None]
-    extension: Extension | None
-    epsilon_1_lower_bound: float | None
-    audit: AuditFindings | None
-    ended: str | None
-    engines: list[str]
-    search_versions: list[int]
-    failures: list[FailedRow]
-    damaged_parts: list[str]
-    stranger_parts: list[str]
-
-
 def read_status(location: str) -> Status:
     """Read a run's status, also while its targets are still being ranked and it cannot be opened."""
     with suppress(OSError):
         folder = open_folder(location)
         live = lease.read_live_figures(folder)
         if live and "pairs_to_come" in live and read_manifest(folder) is None:
-            counts = (
-                "states",
-                "model_tokens",
-                "withdrawn_tokens",
-                "analysis_tokens",
-                "curve_pairs",
-            )
-            lists = ("budgets", "curve", "curve_budgets", "failures", "engines", "search_versions")
-            blank = {
-                **dict.fromkeys((*counts, *outcomes.STATUSES), 0),
-                **dict.fromkeys(("pairs", "pending"), live["pairs_to_come"]),
-                **dict.fromkeys(("budget", "tries", "epsilon_1_lower_bound", "extension")),
-                **dict.fromkeys(("ended", "goal", "audit")),
-                **{name: [] for name in (*lists, "untried", "damaged_parts", "stranger_parts")},
-                **_summarise_live(live),
-            }
-            return cast(Status, blank)
+            return make_starting_status(live)
     return RunResults(location).status()
 
 
@@ -138,18 +73,6 @@ def read_witness_rows(run: "RunResults") -> pl.DataFrame:
         firsts = rows.filter(pl.col("k").is_first_distinct()).select("row", "y", *texts)
         chunks.append(leaks.join(firsts, on="row", how="left", maintain_order="left"))
     return pl.concat(chunks)
-
-
-def _summarise_live(live: dict[str, Any] | None) -> LiveStatus:
-    figures = live or {}
-    return {
-        "running": live is not None,
-        "replicas": figures.get("replicas", 0),
-        "replicas_waiting": figures.get("replicas_waiting"),
-        "replicas_lost": figures.get("replicas_lost"),
-        "tokens_per_second": figures.get("tokens_per_second"),
-        "seconds_left": figures.get("seconds_left"),
-    }
 
 
 def _take_snapshot(folder: Folder, is_live: bool) -> Snapshot:
@@ -284,7 +207,7 @@ class RunResults:
             "extension": so_far,
             "epsilon_1_lower_bound": used.select(pl.mean("proved_unreachable_k1")).item(),
             "audit": audit,
-            **_summarise_live(self._live),
+            **summarise_live(self._live),
             "ended": self._read_ending(counts),
             "engines": sorted(set(makers["engine"].drop_nulls())),
             "search_versions": sorted(set(makers["search_version"].drop_nulls())),

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 from sweeper.core.errors import InputError
-from sweeper.results.run import RunResults, Status
+from sweeper.results.run import RunResults
+from sweeper.results.status import Status
 from sweeper.store.folder import open_folder
 from sweeper.store.manifest import MANIFEST
 from sweeper.store.study import StudyMember, read_members

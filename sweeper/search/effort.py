@@ -80,10 +80,6 @@ def read_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:
     return next((max(0, a.price - a.k) for a in attempts if a.price is not None), fixed)
 
 
-def read_usual_try_cost(attempts: Sequence[Attempt], fixed: int) -> int:
-    return read_try_cost(attempts, fixed) + USUAL_K
-
-
 @dataclass(frozen=True)
 class Tries:
     """Makes one budget stand for a count of tries, so that a long pair gets as many as a short one."""

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from sweeper.core.problem import Tokens
 from sweeper.search.effort import (
+    USUAL_K,
     Outlook,
     StoppingRule,
     Tries,
     count_phrase_tokens,
     read_logit_scale,
     read_try_cost,
-    read_usual_try_cost,
 )
 from sweeper.search.interface import Attempt
 from sweeper.search.ladders import Step, shortest_witness
@@ -88,82 +89,109 @@ class FastLadder:
     ) -> Iterator[tuple[int, Step]]:
         if budget is None:
             raise ValueError("the fast ladder needs a budget")
-        witness = shortest_witness(attempts)
+        return _Options(self, attempts, fixed, budget, has_bank).list_all()
+
+
+class _Options:
+    """The steps that one pair could take next, each with the least budget that it needs."""
+
+    def __init__(
+        self,
+        ladder: FastLadder,
+        attempts: Sequence[Attempt],
+        fixed: int,
+        budget: int,
+        has_bank: bool,
+    ) -> None:
+        self.ladder, self.attempts, self.fixed = ladder, attempts, fixed
+        self.budget, self.has_bank = budget, has_bank
+        self.spent, self.price = sum(map(_TOKENS, attempts)), read_try_cost(attempts, fixed)
+        self.witness, self.phrase = shortest_witness(attempts), count_phrase_tokens(attempts)
+        self.below = len(self.witness.prompt) - 1 if self.witness else ladder.max_k
+        self.text = self.phrase if ladder.compresses else 0
+        self.last = min(ladder.max_k, self.text - 1) if self.text else ladder.max_k
+        scale = (_TEXT_EASE if self.text else ladder.ease) * read_logit_scale(attempts)
+        self.outlooks = {
+            "refine": Outlook(scale),
+            BANKED: Outlook(scale, _CARRY, attempts[0].margin),
+        }
+        self.last_resort: list[tuple[int, Step]] = []
+
+    def list_all(self) -> Iterator[tuple[int, Step]]:
+        witness, spent, fixed = self.witness, self.spent, self.fixed
+        if witness and self.ladder.shortens and (k := _next_deletion(self.attempts, witness)):
+            yield spent + (k + 2) * (fixed + k), self._make_step("shorten", k, witness.prompt)
         by_length: dict[int, list[Attempt]] = {}
-        for attempt in attempts:
+        for attempt in self.attempts:
             by_length.setdefault(attempt.k, []).append(attempt)
-        spent = sum(map(_TOKENS, attempts))
-
-        def step(
-            method: str,
-            k: int,
-            most: int = budget,
-            start: Tokens = (),
-            rule: StoppingRule | None = None,
-        ) -> Step:
-            params = self.params.get(method, {})
-            return Step(method, k, k, min(most, budget - spent), start, params, None, rule)
-
-        below = len(witness.prompt) - 1 if witness else self.max_k
-        if witness and self.shortens and (k := _next_deletion(attempts, witness)):
-            yield spent + (k + 2) * (fixed + k), step("shorten", k, start=witness.prompt)
-
-        price, usual = read_try_cost(attempts, fixed), read_usual_try_cost(attempts, fixed)
-        phrase = count_phrase_tokens(attempts)
-        text = phrase if self.compresses else 0
-        scale = (_TEXT_EASE if text else self.ease) * read_logit_scale(attempts)
-        outlooks = {"refine": Outlook(scale), BANKED: Outlook(scale, _CARRY, attempts[0].margin)}
-        last = min(self.max_k, text - 1) if text else self.max_k
-        # Until the last length is reached, half the budget is kept for it.
-        part = 1 if below < last else 2
-        lengths = {below, *list_rungs(self.max_k, phrase), *by_length}
-        last_resort: list[tuple[int, Step]] = []
-        for k in sorted(k for k in lengths if 0 < k <= below):
+        lengths = {self.below, *list_rungs(self.ladder.max_k, self.phrase), *by_length}
+        for k in sorted(k for k in lengths if 0 < k <= self.below):
             if not (at_length := by_length.get(k)):
-                yield spent + 2 * (fixed + k), step("openings", k)
+                yield spent + 2 * (fixed + k), self._make_step("openings", k)
                 break
-            if any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
+            if not any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
+                yield from self._list_visits(k, at_length)
+        yield from self.last_resort
+
+    def _list_visits(self, k: int, at_length: Sequence[Attempt]) -> Iterator[tuple[int, Step]]:
+        """The searches that could go on from the best prompt of a length."""
+        ladder, budget, spent, price = self.ladder, self.budget, self.spent, self.price + k
+        best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
+        reserve, searches = (
+            _RESERVE * (self.fixed + k),
+            _weigh_searches(k, self.has_bank, self.text),
+        )
+        is_last = k == self.last and not self.text
+        # Until the last length is reached, half the budget is kept for it.
+        part = 1 if self.below < self.last else 2
+        for search, weight in searches.items():
+            visit = partial(self._make_step, search, k, best.prompt)
+            share = ladder.share * price / (self.price + USUAL_K) * weight
+            promised = share * self.outlooks[search].rate_promise(best.margin)
+            if k == 1:
+                whole = (ladder.alphabet_size + 2) * price + reserve
+                rate = 1 if k == ladder.max_k else max(promised, ladder.scan_share)
+                needs = max(math.ceil(whole / rate), spent + whole)
+                yield needs, self._make_step("scan", k, best.prompt)
+            visits = [attempt for attempt in at_length if attempt.method == search]
+            if not all(earlier.cut_short and earlier.model_tokens for earlier in visits):
+                continue  # the search ran out of prompts, not of tokens
+            if is_last and search == [*searches][-1]:
+                yield spent + reserve, visit()
                 continue
-            best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
-            reserve, searches = _RESERVE * (fixed + k), _weigh_searches(k, has_bank, text)
-            for search, weight in searches.items():
-                share = self.share * (price + k) / usual * weight
-                promised = share * outlooks[search].rate_promise(best.margin)
-                if k == 1:
-                    whole = (self.alphabet_size + 2) * (price + k) + reserve
-                    rate = 1 if k == self.max_k else max(promised, self.scan_share)
-                    needs = max(math.ceil(whole / rate), spent + whole)
-                    yield needs, step("scan", k, start=best.prompt)
-                visits = [attempt for attempt in at_length if attempt.method == search]
-                if not all(visit.cut_short and visit.model_tokens for visit in visits):
-                    continue  # the search ran out of prompts, not of tokens
-                is_last = k == last and not text
-                if is_last and search == [*searches][-1]:
-                    yield spent + reserve, step(search, k, start=best.prompt)
-                    continue
-                rivals = {*outlooks} - {search}
-                used = sum(a.model_tokens for a in at_length if a.method not in rivals)
-                least = max(_LEAST_VISIT * (price + k), used // 2 if visits else 0)
-                if text and k == last:  # after the longer lengths, whose prompts are a better start
-                    wanted = used + least + reserve
-                    needs = _DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0
-                    most = max(_DECIDING_TOKENS, budget // _DECIDING_PARTS) - used
-                    visit = step(search, k, most, best.prompt)
-                    last_resort.append((max(needs, spent + least + reserve), visit))
-                if is_last:  # the two searches have half of it each
-                    elsewhere = spent - spent_at_length
-                    needs = max(elsewhere + 2 * (used + least + reserve), spent + least + reserve)
-                    yield needs, step(search, k, (budget - elsewhere) // 2 - used, best.prompt)
-                    continue
-                needs = max(
-                    math.ceil((used + least) / promised),
-                    part * (spent + least + reserve),
-                    _PARTS * (spent_at_length + least + reserve),
-                )
-                most = min(budget // part - spent, budget // _PARTS - spent_at_length)
-                rule = StoppingRule(budget * share, used, best.margin, outlooks[search])
-                yield needs, step(search, k, most, best.prompt, rule)
-        yield from last_resort
+            rivals = {*self.outlooks} - {search}
+            used = sum(a.model_tokens for a in at_length if a.method not in rivals)
+            least = max(_LEAST_VISIT * price, used // 2 if visits else 0)
+            wanted, in_all = used + least + reserve, spent + least + reserve
+            if is_last:  # the two searches have half of it each
+                elsewhere = spent - spent_at_length
+                yield max(elsewhere + 2 * wanted, in_all), visit((budget - elsewhere) // 2 - used)
+                continue
+            if k == self.last:  # after the longer lengths, whose prompts are a better start
+                needs = _DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0
+                most = max(_DECIDING_TOKENS, budget // _DECIDING_PARTS) - used
+                self.last_resort.append((max(needs, in_all), visit(most)))
+            needs = max(
+                math.ceil((used + least) / promised),
+                part * in_all,
+                _PARTS * (spent_at_length + least + reserve),
+            )
+            most = min(budget // part - spent, budget // _PARTS - spent_at_length)
+            rule = StoppingRule(budget * share, used, best.margin, self.outlooks[search])
+            yield needs, visit(most, rule)
+
+    def _make_step(
+        self,
+        method: str,
+        k: int,
+        start: Tokens = (),
+        most: int | None = None,
+        rule: StoppingRule | None = None,
+    ) -> Step:
+        left, params = self.budget - self.spent, self.ladder.params.get(method, {})
+        return Step(
+            method, k, k, left if most is None else min(most, left), start, params, None, rule
+        )
 
 
 def _weigh_searches(k: int, has_bank: bool, text: int) -> dict[str, float]:
