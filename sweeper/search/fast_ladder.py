@@ -196,7 +196,7 @@ class _Options:
 
 def _weigh_searches(k: int, has_bank: bool, text: int) -> dict[str, float]:
     """The searches of a length in their order, each with a factor on its share."""
-    if text and k > 1:  # one length decides whether it compresses, and the rest lead to that one
+    if text:  # one length decides whether it compresses, and the rest lead to that one
         return {"refine": _TEXT_SHARE if k == text - 1 else _TEXT_SHARE / 4}
     if not has_bank:
         return {"refine": 1 if k < 3 else 3}  # from there on, a try is likelier to hit
