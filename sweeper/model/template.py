@@ -109,12 +109,12 @@ class Template:
 
     def find_end_of_thinking(self) -> str | None:
         """Find the marker that closes a think block, which the input opens or the model may."""
+        if self.chat and self.chat.awaited_header:
+            return self.chat.awaited_header
         opener = find_open_thinking(self.prefill if self.chat else self.text("", "", None))
         opener = opener or (self.chat.thinking_marker if self.chat else None)
         added = self.vocabulary.tokenizer.added_tokens_decoder.values()
         known = " ".join([self.chat.source if self.chat else "", *(t.content for t in added)])
-        if self.chat and self.chat.awaited_header:
-            return self.chat.awaited_header
         if not opener:
             return "</think>" if self.chat and "</think>" in known else None
         if (closer := find_closing_marker(opener, known)) is None:

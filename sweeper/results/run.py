@@ -254,10 +254,9 @@ class RunResults:
         for name in (name for name in names if name.endswith(mark)):
             with suppress(InputError):  # it is only just starting
                 audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
-                by_pair = audit._completion.current.by_pair
-                done = by_pair.filter(pl.col("status").is_in(["reached", "not_reached"])).height
-                is_over = done + by_pair.filter(status="failed").height == by_pair.height
-                if done and is_over and audit.has_only_judge_failures():
+                statuses = audit._completion.current.by_pair["status"]
+                done = int((statuses != "failed").sum())
+                if done and "pending" not in statuses and audit.has_only_judge_failures():
                     record = audit.stored.manifest.audit
                     assert record is not None, "every audit records its factor"
                     size = record.factor * done

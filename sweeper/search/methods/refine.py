@@ -63,10 +63,9 @@ class _Frontier(Population):
         node.swaps = node.swaps or (yield Gradient(node.prompt, _TOP))
         pulls = self.pull > 0 and len(node.prompt) > 1
         pulled = pulls and (token in self.answers or rng.random() < self.pull)
-        ranked: list[int] = (node.swaps.near_target if pulled else node.swaps.tokens)[
-            place
-        ].tolist()
-        return ranked
+        ranked = node.swaps.near_target if pulled else node.swaps.tokens
+        tokens: list[int] = ranked[place].tolist()
+        return tokens
 
 
 def _swapped(prompt: Tokens, place: int, tokens: list[int]) -> Iterator[Tokens]:
