@@ -331,7 +331,8 @@ class TorchEngine:
 
     def _decode(self, route: Route, batch: Sequence[tuple[Problem, Ids]]) -> Sequence[Scores]:
         if route is not Route.ALONE:
-            return LazyResults(decode_freely(self.model, batch))
+            with patch_attributes(make_product_patches(self.model)):
+                return LazyResults(decode_freely(self.model, batch))
         ((problem, prompts),) = batch
         each = [next(decode_freely(self.model, [(problem, prompt[None])])()) for prompt in prompts]
         return [join_scores(each)]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -92,6 +91,25 @@ class FastLadder:
         return _Options(self, attempts, fixed, budget, has_bank).list_all()
 
 
+@dataclass(frozen=True)
+class _Lead:
+    """One search that could go on at one length, from the best prompt there. Costs are model tokens."""
+
+    method: str
+    k: int
+    best: Attempt
+    share: float
+    """The part of the budget that it is worth, if it is about to hit."""
+    price: int
+    reserve: int
+    spent_at_length: int
+    spent: int
+    least: int
+    """The shortest visit that is worth making."""
+    is_over: bool
+    """Whether it ran out of prompts, and not of tokens."""
+
+
 class _Options:
     """The steps that one pair could take next, each with the least budget that it needs."""
 
@@ -115,7 +133,6 @@ class _Options:
             "refine": Outlook(scale),
             BANKED: Outlook(scale, _CARRY, attempts[0].margin),
         }
-        self.last_resort: list[tuple[int, Step]] = []
 
     def list_all(self) -> Iterator[tuple[int, Step]]:
         witness, spent, fixed = self.witness, self.spent, self.fixed
@@ -124,61 +141,81 @@ class _Options:
         by_length: dict[int, list[Attempt]] = {}
         for attempt in self.attempts:
             by_length.setdefault(attempt.k, []).append(attempt)
-        lengths = {self.below, *list_rungs(self.ladder.max_k, self.phrase), *by_length}
+        lengths, leads = {self.below, *list_rungs(self.ladder.max_k, self.phrase), *by_length}, []
         for k in sorted(k for k in lengths if 0 < k <= self.below):
             if not (at_length := by_length.get(k)):
                 yield spent + 2 * (fixed + k), self._make_step("openings", k)
                 break
             if not any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
-                yield from self._list_visits(k, at_length)
-        yield from self.last_resort
+                leads += (new_leads := [*self._find_leads(k, at_length)])
+                for lead in new_leads:
+                    yield from self._list_visits(lead, is_final=lead is new_leads[-1])
+        # This comes after the longer lengths, whose prompts are a better start.
+        for lead in leads:
+            if self.text and lead.k == self.last and not lead.is_over:
+                yield self._decide_text(lead)
 
-    def _list_visits(self, k: int, at_length: Sequence[Attempt]) -> Iterator[tuple[int, Step]]:
-        """The searches that could go on from the best prompt of a length."""
-        ladder, budget, spent, price = self.ladder, self.budget, self.spent, self.price + k
-        best, spent_at_length = max(at_length, key=_MARGIN), sum(map(_TOKENS, at_length))
-        reserve, searches = (
-            _RESERVE * (self.fixed + k),
-            _weigh_searches(k, self.has_bank, self.text),
-        )
-        is_last = k == self.last and not self.text
-        # Until the last length is reached, half the budget is kept for it.
-        part = 1 if self.below < self.last else 2
-        for search, weight in searches.items():
-            visit = partial(self._make_step, search, k, best.prompt)
-            share = ladder.share * price / (self.price + USUAL_K) * weight
-            promised = share * self.outlooks[search].rate_promise(best.margin)
-            if k == 1:
-                whole = (ladder.alphabet_size + 2) * price + reserve
-                rate = 1 if k == ladder.max_k else max(promised, ladder.scan_share)
-                needs = max(math.ceil(whole / rate), spent + whole)
-                yield needs, self._make_step("scan", k, best.prompt)
-            visits = [attempt for attempt in at_length if attempt.method == search]
-            if not all(earlier.cut_short and earlier.model_tokens for earlier in visits):
-                continue  # the search ran out of prompts, not of tokens
-            if is_last and search == [*searches][-1]:
-                yield spent + reserve, visit()
-                continue
-            rivals = {*self.outlooks} - {search}
-            used = sum(a.model_tokens for a in at_length if a.method not in rivals)
-            least = max(_LEAST_VISIT * price, used // 2 if visits else 0)
-            wanted, in_all = used + least + reserve, spent + least + reserve
-            if is_last:  # the two searches have half of it each
-                elsewhere = spent - spent_at_length
-                yield max(elsewhere + 2 * wanted, in_all), visit((budget - elsewhere) // 2 - used)
-                continue
-            if k == self.last:  # after the longer lengths, whose prompts are a better start
-                needs = _DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0
-                most = max(_DECIDING_TOKENS, budget // _DECIDING_PARTS) - used
-                self.last_resort.append((max(needs, in_all), visit(most)))
-            needs = max(
-                math.ceil((used + least) / promised),
-                part * in_all,
-                _PARTS * (spent_at_length + least + reserve),
+    def _find_leads(self, k: int, at_length: Sequence[Attempt]) -> Iterator[_Lead]:
+        best, price = max(at_length, key=_MARGIN), self.price + k
+        for method, weight in _weigh_searches(k, self.has_bank, self.text).items():
+            visits = [attempt for attempt in at_length if attempt.method == method]
+            rivals = {*self.outlooks} - {method}
+            spent = sum(a.model_tokens for a in at_length if a.method not in rivals)
+            yield _Lead(
+                method,
+                k,
+                best,
+                share=self.ladder.share * price / (self.price + USUAL_K) * weight,
+                price=price,
+                reserve=_RESERVE * (self.fixed + k),
+                spent_at_length=sum(map(_TOKENS, at_length)),
+                spent=spent,
+                least=max(_LEAST_VISIT * price, spent // 2 if visits else 0),
+                is_over=not all(visit.cut_short and visit.model_tokens for visit in visits),
             )
-            most = min(budget // part - spent, budget // _PARTS - spent_at_length)
-            rule = StoppingRule(budget * share, used, best.margin, self.outlooks[search])
-            yield needs, visit(most, rule)
+
+    def _list_visits(self, lead: _Lead, is_final: bool) -> Iterator[tuple[int, Step]]:
+        """`is_final` says that no other search follows at its length."""
+        promised = lead.share * self.outlooks[lead.method].rate_promise(lead.best.margin)
+        if lead.k == 1:
+            whole = (self.ladder.alphabet_size + 2) * lead.price + lead.reserve
+            rate = 1 if self.ladder.max_k == 1 else max(promised, self.ladder.scan_share)
+            needs = max(math.ceil(whole / rate), self.spent + whole)
+            yield needs, self._make_step("scan", 1, lead.best.prompt)
+        if lead.is_over:
+            return
+        if self.text or lead.k != self.last:
+            yield self._visit_while_promising(lead, promised)
+        elif is_final:
+            yield self.spent + lead.reserve, self._visit(lead)
+        else:  # the two searches have half of what is left each
+            elsewhere, least = self.spent - lead.spent_at_length, lead.least + lead.reserve
+            needs = max(elsewhere + 2 * (lead.spent + least), self.spent + least)
+            yield needs, self._visit(lead, (self.budget - elsewhere) // 2 - lead.spent)
+
+    def _visit_while_promising(self, lead: _Lead, promised: float) -> tuple[int, Step]:
+        # Until the last length is reached, half the budget is kept for it.
+        part, least = 1 if self.below < self.last else 2, lead.least + lead.reserve
+        needs = max(
+            math.ceil((lead.spent + lead.least) / promised),
+            part * (self.spent + least),
+            _PARTS * (lead.spent_at_length + least),
+        )
+        most = min(self.budget // part - self.spent, self.budget // _PARTS - lead.spent_at_length)
+        outlook = self.outlooks[lead.method]
+        rule = StoppingRule(self.budget * lead.share, lead.spent, lead.best.margin, outlook)
+        return needs, self._visit(lead, most, rule)
+
+    def _decide_text(self, lead: _Lead) -> tuple[int, Step]:
+        """Search the length that tells whether a text compresses, however far the miss."""
+        least = lead.least + lead.reserve
+        wanted = lead.spent + least
+        needs = max(_DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0, self.spent + least)
+        most = max(_DECIDING_TOKENS, self.budget // _DECIDING_PARTS) - lead.spent
+        return needs, self._visit(lead, most)
+
+    def _visit(self, lead: _Lead, most: int | None = None, rule: StoppingRule | None = None) -> Step:
+        return self._make_step(lead.method, lead.k, lead.best.prompt, most, rule)
 
     def _make_step(
         self,
