@@ -9,7 +9,7 @@ from benchmarks.common import GPT2, print_header, print_row
 from bounds import FirstLayer, certify, orthogonal_test, theorem_one
 from bounds.survey import load_first_layer
 from sweeper.config.job_file import load_job
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 
 DISTANCES = (0.03, 0.3, 1, 3, 30)
 """From the unprompted output, as multiples of its norm."""

@@ -19,7 +19,7 @@ from sweeper.core.problem import Ids, Problem
 from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.experiments.controls import plan_random_texts
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.bank import count_bank_tokens
 from sweeper.search.climb import add_bank, climb

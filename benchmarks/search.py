@@ -27,6 +27,7 @@ from benchmarks.common import (
 )
 from benchmarks.rivals import LENGTHS, TROPT_METHODS, count_algorithm_1_tokens, run_tropt
 from sweeper import Run, Searcher, open_run
+from sweeper.config.job import DEFAULT_BUDGET
 from sweeper.engines import embeddings
 from sweeper.engines.patching import patch_attributes
 from sweeper.search import surprisal
@@ -85,6 +86,28 @@ def compare_sweeps(
             cells = [share if length == k else "" for length, share in shares]
             name = f"{method}, k = {k}, width {width}"
             print_row(name, *cells, "", f"{spent:,.0f}", f"{seconds:.2f}", "")
+
+
+def compare_larger_budget(
+    *, table: Path, rows: int, seed: int, model: str, budget: int, from_k: int, keep: Path | None
+) -> None:
+    """Measure what a larger budget adds to the default's curve.
+
+    Only the rows that needed `from_k` tokens or more are swept again, and the cost given is theirs.
+    """
+    pairs = encode_pairs(model, sample_published(table, rows, seed))
+    print_header(*_REACH_TITLES, "pairs swept", "tokens a pair")
+    with open_work_folder(keep) as folder, Searcher(model, bos=False, audit=0) as searcher:
+        ks = pl.repeat(None, pairs.height, dtype=pl.Int32, eager=True)
+        for name, cap in (("default", None), (f"budget-{budget}", budget)):
+            is_swept = (ks >= from_k).fill_null(True)
+            if not is_swept.any():
+                raise SystemExit(f"No row needed {from_k} tokens or more.")
+            run = searcher.sweep(pairs.filter(is_swept), budget=cap, out=folder / name)
+            check_witnesses(model, run.manifest["model"]["dtype"], results := read_results(run))
+            ks = ks.scatter(is_swept.arg_true(), results["k"])
+            tokens = fmean(results["model_tokens"])
+            print_row(name, *format_reach(ks), results.height, f"{tokens:,.0f}")
 
 
 def compare_goals(
@@ -259,6 +282,11 @@ def main() -> None:
     )
     sweep.add_argument("--widths", type=int, nargs="+", default=[4, 8, 16], help="TROPT's")
     sweep.add_argument("--keep", type=Path, help="a new folder, where the runs stay")
+
+    add_table_options(larger := commands.add("larger", compare_larger_budget), rows=100)
+    larger.add_argument("--budget", type=int, default=10 * DEFAULT_BUDGET)
+    larger.add_argument("--from-k", type=int, default=2)
+    larger.add_argument("--keep", type=Path, help="where the runs stay, and resume from")
 
     add_table_options(goals := commands.add("goals", compare_goals), rows=100)
     goals.add_argument("--goals", nargs="+", choices=GOALS, default=list(GOALS))

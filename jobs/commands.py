@@ -175,7 +175,7 @@ def plan(job: "Job | list[Variant]", as_json: flags.Json = False) -> None:
     """Say what a job or a study will take, without loading any weights."""
     from sweeper.experiments.study import estimate_study
     from sweeper.planning.estimate import estimate
-    from sweeper.planning.plan import make_plan
+    from sweeper.planning.planner import make_plan
     from sweeper.report import views
 
     if not isinstance(job, list):

@@ -23,7 +23,8 @@ from sweeper.experiments.reach import Reach, ReachExperiment
 from sweeper.experiments.score import ScoreExperiment, read_prompts, tabulate_trials
 from sweeper.model.in_memory import InMemoryModel, ModelDescription
 from sweeper.planning import warnings
-from sweeper.planning.plan import Plan, Side, plan_from_table, plan_of_one
+from sweeper.planning.plan import Plan
+from sweeper.planning.planner import Side, plan_from_table, plan_of_one
 from sweeper.planning.request import RunRequest, is_folder_name, make_request
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.report.terminal import ProgressDisplay

@@ -23,7 +23,6 @@ from sweeper.results.audit import (
     DIRECTORY,
     AuditFindings,
     draw_sample,
-    hash_results,
 )
 from sweeper.results.run import RunResults
 from sweeper.search.fast_ladder import FastLadder
@@ -108,8 +107,7 @@ class AuditExperiment(Experiment[AuditFindings]):
         )
 
     def _name_folder(self, effort: str) -> str:
-        results = hash_results(self._run.stored.manifest, self._rows)
-        return f"{self._run.location}/{DIRECTORY}/{effort}-{results}"
+        return self._run.name_derived_run(DIRECTORY, effort)
 
     def _open_folder(self, location: str) -> None:
         self.directory = RunDirectory(location, self.kind)

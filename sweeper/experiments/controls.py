@@ -10,7 +10,8 @@ from sweeper.execution.stage import Stage
 from sweeper.experiments.bank_stage import borrow_bank
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import search_pairs
-from sweeper.planning.plan import Plan, plan_of_one
+from sweeper.planning.plan import Plan
+from sweeper.planning.planner import plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.results.compression import choose_control_lengths, locate_controls
 from sweeper.results.run import RunResults

@@ -18,7 +18,7 @@ from sweeper.core.task import Task
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import LoggedTaskList
-from sweeper.planning.plan import Side, plan_of_one
+from sweeper.planning.planner import Side, plan_of_one
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_input_of_exploration, check_same_job, make_identity
 from sweeper.results.findings import Exploration, ReachableToken

@@ -8,7 +8,7 @@ from sweeper.config.job import Job
 from sweeper.execution.stage import Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import rank_targets
-from sweeper.planning.plan import plan_from_source
+from sweeper.planning.planner import plan_from_source
 from sweeper.planning.resolved_job import resolve_job
 
 

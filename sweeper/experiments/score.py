@@ -19,7 +19,8 @@ from sweeper.data.tables import parse_list
 from sweeper.execution.stage import Stage, TaskList
 from sweeper.experiments.base import Experiment
 from sweeper.model.template import Template
-from sweeper.planning.plan import Plan, Side
+from sweeper.planning.plan import Plan
+from sweeper.planning.planner import Side
 from sweeper.planning.validate_rows import normalise_texts
 from sweeper.search.surprisal import replay_surprisal
 from sweeper.search.trial import try_input

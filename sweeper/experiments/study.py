@@ -20,7 +20,7 @@ from sweeper.experiments.transfer import TransferExperiment
 from sweeper.model.pretrained import inspect_model
 from sweeper.model.source import ModelSource
 from sweeper.planning.estimate import estimate
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.results.run import RunResults
 from sweeper.results.study import Study, make_labels

@@ -15,7 +15,8 @@ from sweeper.experiments.controls import ControlsExperiment
 from sweeper.experiments.self_audit import SelfAuditExperiment
 from sweeper.experiments.stages import rank_targets, search_pairs
 from sweeper.planning import resume
-from sweeper.planning.plan import describe_targets, plan_from_source
+from sweeper.planning.plan import describe_targets
+from sweeper.planning.planner import plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.resume import plan_from_run

@@ -24,7 +24,6 @@ from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import LoggedTaskList
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, make_identity
-from sweeper.results.audit import hash_results
 from sweeper.results.run import RunResults
 from sweeper.results.transfer import DIRECTORY, Transfer, TransferFindings
 from sweeper.search.trial import try_input
@@ -87,14 +86,13 @@ class TransferExperiment(Experiment[TransferFindings]):
         resolved = resolve_job(job, None, self._loaded)
         identity = make_identity(resolved, None) | {"probe": resolved.facts.probe is not None}
         name = re.sub(r"[^A-Za-z0-9-]+", "_", make_job_record(job)["model"].rpartition("/")[2])
-        mark = hash_results(run.stored.manifest, run.read_outcome_rows())
         hashed = digest(
             json.dumps(
                 [identity, resolved.facts.probe and np.round(resolved.facts.probe, 2).tolist()]
             ).encode()
         )
         self.directory = RunDirectory(
-            f"{run.location}/{DIRECTORY}/{name[:60]}-{hashed[:8]}-{mark}", self.kind
+            run.name_derived_run(DIRECTORY, f"{name[:60]}-{hashed[:8]}"), self.kind
         )
         self._resolved = resolved = (
             resolve_job(job, manifest, self._loaded)

@@ -18,7 +18,8 @@ from sweeper.data.pair_frame import PAIR_FIELDS, iter_pairs
 from sweeper.execution.stage import RoundsStage, Stage
 from sweeper.experiments.base import Experiment
 from sweeper.experiments.stages import rank_targets
-from sweeper.planning.plan import Plan, describe_targets, plan_from_source
+from sweeper.planning.plan import Plan, describe_targets
+from sweeper.planning.planner import plan_from_source
 from sweeper.planning.request import RunRequest, require_out
 from sweeper.planning.resolved_job import ResolvedJob, resolve_job
 from sweeper.planning.resume import check_same_job, keep_stored_rows, make_identity, plan_from_run

@@ -12,7 +12,8 @@ from sweeper.core.errors import InputError
 from sweeper.data.pair_frame import FRAME_COLUMNS, PAIR_FIELDS
 from sweeper.model.fingerprint import behaves_as
 from sweeper.model.source import shorten_fingerprint
-from sweeper.planning.plan import Plan, plan_from_folder, plan_from_source
+from sweeper.planning.plan import Plan
+from sweeper.planning.planner import plan_from_folder, plan_from_source
 from sweeper.planning.resolved_job import ResolvedJob
 from sweeper.planning.sources import has_revision
 from sweeper.store import migrations

@@ -1,6 +1,5 @@
 """What a larger effort on a sample of a run's pairs says of the effort on all of them."""
 
-import hashlib
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -47,17 +46,6 @@ def could_get_shorter() -> pl.Expr:
     # Nothing beats one token, since the pass with no prompt has been made.
     shortest_possible = pl.when("proved_unreachable_k1").then(2).otherwise(1)
     return (pl.col("k") > shortest_possible).fill_null(True)
-
-
-def hash_results(manifest: Manifest, rows: pl.DataFrame) -> str:
-    """Hash a run's results and budgets, to name its audits."""
-    # An audit holds only for the results that it sampled from, and the budget that it multiplied.
-    digest = hashlib.sha256(str(manifest.budgets).encode())
-    for number, chunk in enumerate(
-        rows["row", "pair_id", "k", "proved_unreachable_k1"].iter_slices()
-    ):
-        digest.update(chunk.write_csv(include_header=not number).encode())
-    return digest.hexdigest()[:16]
 
 
 def draw_sample(

@@ -1,8 +1,10 @@
 """Reading a run folder, finished or not."""
 
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 
 import polars as pl
@@ -247,20 +249,37 @@ class RunResults:
         failed = self._completion.current.by_pair.filter(status="failed")
         return bool(failed["error"].str.starts_with(JudgeError.__name__).all())
 
+    def name_derived_run(self, directory: str, name: str) -> str:
+        """Name the folder of an audit or a transfer, which holds only for the results as they now are."""
+        return f"{self.location}/{directory}/{name}-{self._results_hash}"
+
+    def list_derived_runs(self, directory: str) -> list[str]:
+        """List the folders that `name_derived_run` has named for these very results."""
+        names = sorted(self.stored.folder.names(directory))
+        return [f"{self.location}/{directory}/{n}" for n in names if n.endswith(self._results_hash)]
+
+    @cached_property
+    def _results_hash(self) -> str:
+        # An audit holds only for the results that it sampled from, and the budget that it multiplied.
+        digest = hashlib.sha256(str(self.stored.manifest.budgets).encode())
+        rows = self.read_outcome_rows()["row", "pair_id", "k", "proved_unreachable_k1"]
+        for number, chunk in enumerate(rows.iter_slices()):
+            digest.update(chunk.write_csv(include_header=not number).encode())
+        return digest.hexdigest()[:16]
+
     def _summarise_largest_audit(self) -> AuditFindings | None:
         """Summarise the largest finished audit of these very results. One that was asked for goes first."""
-        names, finished = self.stored.folder.names(audits.DIRECTORY), []
-        mark = audits.hash_results(self.stored.manifest, self.read_outcome_rows()) if names else ""
-        for name in (name for name in names if name.endswith(mark)):
+        finished = []
+        for location in self.list_derived_runs(audits.DIRECTORY):
             with suppress(InputError):  # it is only just starting
-                audit = RunResults(f"{self.location}/{audits.DIRECTORY}/{name}")
+                audit = RunResults(location)
                 statuses = audit._completion.current.by_pair["status"]
                 done = int((statuses != "failed").sum())
                 if done and "pending" not in statuses and audit.has_only_judge_failures():
                     record = audit.stored.manifest.audit
                     assert record is not None, "every audit records its factor"
                     size = record.factor * done
-                    finished.append((record.of == "budget", size, name, audit))
+                    finished.append((record.of == "budget", size, location, audit))
         return self.compare_with_audit(max(finished)[-1]) if finished else None
 
     def _read_tries(self) -> dict[str, int] | None:

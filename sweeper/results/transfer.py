@@ -8,7 +8,6 @@ from typing import TypedDict
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.results.audit import hash_results
 from sweeper.results.intervals import difference_interval, share_interval
 from sweeper.results.run import RunResults
 from sweeper.store.folder import open_folder
@@ -99,10 +98,9 @@ class Transfer:
 
 def open_transfers(run: RunResults) -> list[Transfer]:
     """Open the finished transfers of the run's results as they now are."""
-    names, transfers = run.stored.folder.names(DIRECTORY), []
-    mark = hash_results(run.stored.manifest, run.read_outcome_rows()) if names else ""
-    for name in sorted(name for name in names if name.endswith(mark)):
+    transfers = []
+    for location in run.list_derived_runs(DIRECTORY):
         with suppress(InputError):  # it is only just starting
-            stored = read_run(open_folder(f"{run.location}/{DIRECTORY}/{name}"))
+            stored = read_run(open_folder(location))
             transfers += [Transfer(stored)] if stored else []
     return [transfer for transfer in transfers if transfer.is_finished]

@@ -210,11 +210,15 @@ class _Options:
         """Search the length that tells whether a text compresses, however far the miss."""
         least = lead.least + lead.reserve
         wanted = lead.spent + least
-        needs = max(_DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0, self.spent + least)
+        needs = max(
+            _DECIDING_PARTS * wanted if wanted > _DECIDING_TOKENS else 0, self.spent + least
+        )
         most = max(_DECIDING_TOKENS, self.budget // _DECIDING_PARTS) - lead.spent
         return needs, self._visit(lead, most)
 
-    def _visit(self, lead: _Lead, most: int | None = None, rule: StoppingRule | None = None) -> Step:
+    def _visit(
+        self, lead: _Lead, most: int | None = None, rule: StoppingRule | None = None
+    ) -> Step:
         return self._make_step(lead.method, lead.k, lead.best.prompt, most, rule)
 
     def _make_step(

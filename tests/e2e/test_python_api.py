@@ -47,7 +47,7 @@ def test_memory_follows_what_is_kept(tmp_path):
     program = f"""
 import re
 from sweeper import Job
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 for pairs, rows in (
     ({{"corpus": "{tmp_path}/c.txt", "wrapped": True}}, 10),
     ({{"file": "{tmp_path}/p.xlsx"}}, 1),

@@ -134,6 +134,15 @@ def test_the_goals_table_says_what_its_run_holds(run_benchmark, table, tiny, tmp
     assert row["tokens a pair"] == f"{run.status()['model_tokens'] / 3:,.0f}"
 
 
+def test_a_larger_budget_goes_only_to_the_longer_rows(run_benchmark, table, tiny, tmp_path):
+    options = ["larger", table, "--model", tiny, "--keep", tmp_path, "--budget", 100]
+    rows = run_benchmark(search, *options, "--from-k", 1)
+    first, second = (open_run(tmp_path / name).results() for name in rows)
+    assert second["pair_id"].to_list() == first.filter(pl.col("k") != 0)["pair_id"].to_list()
+    reached = (first["k"] == 0).sum() + second["k"].count()
+    assert rows["budget-100"]["10"] == f"{100 * reached / 3:.1f}" != rows["default"]["10"]
+
+
 def test_the_audits_interval_runs_from_low_to_high(run_benchmark, table, tiny):
     options = ["--model", tiny, "--budget", 200, "--factor", 3, "--sample", 1]
     rows = run_benchmark(search, "audit", table, *options)

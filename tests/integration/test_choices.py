@@ -11,7 +11,7 @@ import torch
 from jobs.options import find_job
 from sweeper import InputError, Job, Searcher
 from sweeper.config.study import load_study
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from tests.integration.engines import goals
 from tests.integration.test_generated_text import replays
 from tests.support import chats, models

@@ -13,7 +13,7 @@ from benchmarks.stand_in import StandIn
 from sweeper import InputError, Job, reach
 from sweeper.core.constraints import Pair
 from sweeper.planning.estimate import estimate
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from sweeper.report.page import write_report
 from sweeper.results.compression import read_controls
 from sweeper.search.climb import climb

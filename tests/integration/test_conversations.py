@@ -13,7 +13,7 @@ import transformers
 from sweeper import InputError, Job
 from sweeper.data.pair_frame import iter_pairs
 from sweeper.model import chat
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from tests.support import chats, models
 from tests.support.helpers import thorough
 from tests.support.sweeps import sweeping

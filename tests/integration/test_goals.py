@@ -11,7 +11,7 @@ from jobs.options import find_job
 from sweeper import InputError, Job, reach
 from sweeper.config.job_file import load_job
 from sweeper.data.pair_frame import iter_pairs
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search import Gradient, Score
 from tests.integration.engines import goals

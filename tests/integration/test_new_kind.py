@@ -10,7 +10,7 @@ from sweeper.data.pair_frame import iter_pairs
 from sweeper.execution.local import LocalExecutor
 from sweeper.experiments.base import Experiment, run_experiment
 from sweeper.experiments.stages import LoggedTaskList
-from sweeper.planning.plan import plan_from_source
+from sweeper.planning.planner import plan_from_source
 from sweeper.planning.request import make_request, require_out
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.planning.resume import check_same_job, make_identity

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from sweeper import InputError, Job, Searcher, open_run
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from tests.support import chats, models
 
 pytestmark = pytest.mark.usefixtures("blank_figures")

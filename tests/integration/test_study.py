@@ -13,7 +13,7 @@ from sweeper.execution.local import LocalExecutor
 from sweeper.experiments.stages import ClimbStage
 from sweeper.model import pretrained
 from sweeper.model.source import ModelSource
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from tests.support import models
 from tests.support.helpers import write_pairs
 from tests.support.studies import BASE, save_models, written

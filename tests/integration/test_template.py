@@ -17,7 +17,7 @@ from sweeper.data.pair_frame import iter_pairs
 from sweeper.engines.torch_engine import TorchEngine
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.planning.plan import plan_from_source, plan_of_one
+from sweeper.planning.planner import plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.search.climb import climb
 from sweeper.search.fast_ladder import FastLadder

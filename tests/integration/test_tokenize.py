@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sweeper import InputError, Job, Searcher
 from sweeper.data.pair_frame import iter_pairs
 from sweeper.model.in_memory import InMemoryModel
-from sweeper.planning.plan import plan_from_source, plan_of_one
+from sweeper.planning.planner import plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from tests.support import chats, models, tokenizer_kinds
 from tests.support.helpers import thorough

@@ -26,7 +26,7 @@ from sweeper.data.corpus import sample_corpus
 from sweeper.data.reader import COLUMNS
 from sweeper.data.records import IN_MEMORY_NAME, to_records
 from sweeper.data.tables import read_table
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from sweeper.results.export import to_csv
 from sweeper.results.published import read_published
 from tests.support import chats, models

@@ -17,7 +17,7 @@ from sweeper.data.pair_frame import add_pair_ids, sample_rows
 from sweeper.data.reader import read_pairs_file
 from sweeper.model.template import Template
 from sweeper.model.vocabulary import Vocabulary
-from sweeper.planning.plan import make_plan
+from sweeper.planning.planner import make_plan
 from tests.support import chats, models
 from tests.support.helpers import data
 from tests.support.pair_files import ROWS, delimited, expected, read

@@ -9,7 +9,7 @@ import pytest
 
 from sweeper import InputError, Job
 from sweeper.config.job import Pairs
-from sweeper.planning.plan import make_plan, plan_from_source, plan_of_one
+from sweeper.planning.planner import make_plan, plan_from_source, plan_of_one
 from sweeper.planning.resolved_job import resolve_job
 from sweeper.results.export import write_table
 from tests.support import chats, models
