@@ -293,6 +293,9 @@ def report(
     by: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="A curve for each value; may be repeated.")
     ] = None,
+    labels: Annotated[
+        list[str] | None, Option("--label", help="A run's name in the figures; one for each run.")
+    ] = None,
 ) -> None:
     """Write figures, tables and one HTML page."""
     from sweeper.report.page import gather_inputs, write_report
@@ -304,7 +307,8 @@ def report(
 
         decode = load_decoder(runs, model)
     destination = out or (f"{open_folder(folders[0])}/report" if len(folders) == 1 else "report")
-    terminal.say(write_report(runs, destination.rstrip("/"), decode, sections, by or ()))
+    page = write_report(runs, destination.rstrip("/"), decode, sections, by or (), labels or ())
+    terminal.say(page)
 
 
 @app.command("import")

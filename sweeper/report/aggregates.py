@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from sweeper.report.style import choose_colour
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import curve, is_missed
 from sweeper.results.derived import spells_target
@@ -37,6 +36,8 @@ class ReportedRun(ComparedRun):
     alias: str | None = None
     model: str = ""
     """Its model's name."""
+    colour: str = ""
+    """That of its lines in every figure."""
 
     @property
     def title(self) -> str:
@@ -213,9 +214,9 @@ def stack_numbers(
         numbers(subject).with_columns(
             run=pl.lit(subject.name),
             model=pl.lit(subject.model),
-            colour=pl.lit(choose_colour(index)),
+            colour=pl.lit(subject.colour),
         )
-        for index, subject in enumerate(subjects)
+        for subject in subjects
         if not only or subject in only
     ]
     return pl.concat(frames, how="vertical_relaxed").select("run", pl.exclude("run"))

@@ -1,5 +1,6 @@
-"""The report's parts that look at a curve another way: by a column, by surprisal, and by the reasoning."""
+"""The report's parts that look at a curve another way: by a column, and by surprisal."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,12 +9,11 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from sweeper.core.text import format_count, make_visible
+from sweeper.core.text import format_count, format_list, make_visible
 from sweeper.report.aggregates import ReportedRun, add_titles, stack_numbers
 from sweeper.report.figures import CHARTS, EPSILON, add_legend, draw_by_group, split_runs
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
-from sweeper.report.wording import offer_prompt
 from sweeper.results.curves import curve, list_never_tried
 
 _MOST_DRAWN = 8  # values of a column
@@ -71,7 +71,10 @@ def make_column_section(subjects: Sequence[ReportedRun], column: str) -> Section
     cut = f"The table has {_MOST_LISTED} of {means.height:,} rows, and the CSV has them all."
     return Section(
         title,
-        [_describe_extremes(rows, bool(subjects[1:])) for rows in means.partition_by("run")],
+        [
+            f"{rows['run'][0]}: " * bool(subjects[1:]) + _describe_extremes(rows, shown)
+            for rows in means.partition_by("run")
+        ],
         [cut] * (means.height > _MOST_LISTED),
         [TextTable(cells if subjects[1:] else [row[1:] for row in cells], name=name)],
         [
@@ -96,16 +99,29 @@ def _split_curve(subject: ReportedRun, column: str) -> pl.DataFrame:
     return pl.DataFrame([pl.Series("value", values, pl.String), *points[:, 1:]])
 
 
-def _describe_extremes(means: pl.DataFrame, names_run: bool) -> str:
-    lead = f"{means['run'][0]}: " * names_run
+def _describe_extremes(means: pl.DataFrame, curves: pl.DataFrame) -> str:
+    """Name one run's easiest and hardest values, and say whether their intervals tell them apart."""
+    mean_k = pl.col("mean_k").round(9)
+    extremes = [means.filter(mean_k == end) for end in (mean_k.min(), mean_k.max())]
     easiest, hardest = (
-        f"“{make_visible(row['value'], spaces=False)}” (mean k {row['mean_k']:.2f}, "
-        f"{format_count(row['pairs'], 'pair')})"
-        for row in (means.row(0, named=True), means.row(-1, named=True))
+        format_list([f"“{make_visible(value, spaces=False)}”" for value in rows["value"]])
+        + f" (mean k {rows['mean_k'][0]:.2f}, {format_count(int(rows['pairs'].sum()), 'pair')})"
+        for rows in extremes
     )
     if means.height == 1:
-        return f"{lead}There is one value, {easiest}."
-    return f"{lead}The easiest to steer is {easiest}, and the hardest {hardest}."
+        return f"There is one value, {easiest}."
+    if easiest == hardest:
+        return f"The values are all as hard to steer: {easiest}."
+    easy, hard = (curves.join(rows, on=["run", "value"], how="semi") for rows in extremes)
+    gaps = (
+        easy.join(hard, on="k").group_by("k").agg(gap=(pl.col("low_right") - pl.col("high")).min())
+    )
+    verdict = (
+        f"Their intervals are apart at k = {format_list(apart.sort().to_list())}."
+        if len(apart := gaps.filter(pl.col("gap") > 0)["k"])
+        else "Their intervals overlap at every k, so that may be chance."
+    )
+    return f"The easiest to steer is {easiest}, and the hardest {hardest}. {verdict}"
 
 
 def make_surprisal_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
@@ -131,17 +147,20 @@ def make_surprisal_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section
         rows.append(
             [
                 subject.title,
-                *(f"{b:.1f}" if b < np.inf else "not reached" for b in (half, most)),
+                *(
+                    f"{math.ceil(10 * b) / 10:.1f}" if b < np.inf else "not reached"
+                    for b in (half, most)
+                ),
                 f"{rate:.1f}",
             ]
         )
         reach = (
-            f"Half of the pairs are reached within {half:.0f} bits"
+            f"Half of the pairs are reached within {format_count(math.ceil(half), 'bit')}"
             if half < np.inf
             else "Fewer than half of the pairs are reached"
         )
         answers.append(
-            f"{subject.title}: " * bool(runs[1:])
+            f"{subject.title}: " * bool(subjects[1:])
             + f"{reach}, and the median witness has {rate:.1f} bits a token."
         )
     yield Section(
@@ -195,35 +214,3 @@ def _draw_by_surprisal(numbers: pl.DataFrame) -> Figure:
     )
     add_legend(axes)
     return figure
-
-
-def make_reasoning_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
-    for subject in subjects:
-        rows = subject.first_results.filter(pl.col("k") > 0, pl.col("base_reasoning").is_not_null())
-        if rows.is_empty() or not ((reasoning := subject.manifest.reasoning) and reasoning.tokens):
-            continue
-        changed = rows.filter(pl.col("reasoning") != pl.col("base_reasoning")).height
-        cells = [
-            [
-                make_visible(row["x0"] or "", spaces=False),
-                offer_prompt(row),
-                *(
-                    make_visible(
-                        f"{row[f'{side}reasoning']} → {row[f'{side}said'] or ''}", spaces=False
-                    )
-                    for side in ("base_", "")
-                ),
-            ]
-            for row in rows.head(_EXAMPLES).to_dicts()
-        ]
-        yield Section(
-            "How the prompts change the reasoning" + f": {subject.title}" * bool(subjects[1:]),
-            [f"The reasoning changes under {changed:,} of {format_count(rows.height, 'witness')}."],
-            ["Here are the first few. Each pair in the table of pairs has its own, side by side."],
-            [
-                TextTable(
-                    [["state", "prompt", "with no prompt", "with the prompt"], *cells],
-                    is_prose=True,
-                )
-            ],
-        )

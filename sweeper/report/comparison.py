@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.config.record import read_identity
-from sweeper.core.text import format_list
+from sweeper.core.text import format_count, format_list
 from sweeper.model.fingerprint import behaves_as
 from sweeper.report import summary
 from sweeper.report.aggregates import ReportedRun
@@ -19,6 +19,7 @@ _GOALS_WITH_STOPS = ("then_stop", "within", "reasoning", "judge")
 Comparison = tuple[ReportedRun, ReportedRun, Difference]
 """A run, the one that it is held against, and the first's ε less the second's."""
 _ALL_COMPARED = 12  # runs
+_LEVEL = 0.05
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
 """Keys that need no warning of their own once the whole has one."""
@@ -64,7 +65,9 @@ def list_differences(subjects: Sequence[ReportedRun], varied: Sequence[str] = ()
                 values.setdefault(compared, of_run.get(key))
                 holders.setdefault(compared, []).append(subject.title)
         if len(values) > 1 and _PART_OF.get(key.partition(".")[0]) not in lines:
-            texts = map(_format_value, values.values() if key == "model" else _shorten(values))
+            texts = map(
+                _format_value, values.values() if key in ("model", "goal") else _shorten(values)
+            )
             sides = (
                 f"{text} (in {format_list(titles)})"
                 for text, titles in zip(texts, holders.values(), strict=True)
@@ -150,8 +153,27 @@ def tabulate_differences(comparisons: Sequence[Comparison]) -> pl.DataFrame:
             p="p",
             model=pl.lit(run.model),
             against_model=pl.lit(against.model),
+            colour=pl.lit(run.colour),
         )
         for run, against, difference in comparisons
+    )
+
+
+def describe_widest_gap(run: ReportedRun, against: ReportedRun, difference: Difference) -> str:
+    """Say where two curves are furthest apart, among the lengths at which that is beyond noise."""
+    if not difference.pairs:
+        return f"{run.title} and {against.title} have no finished pair in common."
+    shared, points = format_count(difference.pairs, "shared pair"), difference.points
+    # Bonferroni's correction, since every length is looked at.
+    if (clear := points.filter(pl.col("p") * points.height < _LEVEL)).is_empty():
+        return f"On {shared}, {run.title} and {against.title} differ at no k beyond noise."
+    point = clear.sort(-pl.col("difference").abs(), "k").row(0, named=True)
+    sign, ahead, behind = (-100, run, against) if point["difference"] < 0 else (100, against, run)
+    low, high = sorted(sign * point[end] for end in ("low", "high"))
+    return (
+        f"On {shared}, the widest clear gap is at k ≤ {point['k']}: {ahead.title} reaches "
+        f"{sign * point['difference']:.1f} points more than {behind.title} (95% interval {low:.1f} "
+        f"to {high:.1f})."
     )
 
 

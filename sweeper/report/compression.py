@@ -15,11 +15,13 @@ from sweeper.report.wording import explain_marks, format_compression, offer_prom
 from sweeper.results.compression import judge_texts, measures_compression, read_controls
 from sweeper.results.intervals import mean_interval
 
+_TITLE = "What the model knows by heart"
 _GROUPS = {True: "Known by heart", False: "Not known by heart", None: "Cannot tell"}
 _METHOD = (
     "A text's compression ratio is its number of tokens over that of the shortest prompt found after "
-    "which greedy decoding gives it. It is known by heart if that ratio is above 1. It is not if "
-    "prompts one token shorter than the text were tried and missed. Controls are texts of random "
+    "which greedy decoding gives it. It is known by heart if that ratio is above 1. It counts as "
+    "not known if prompts one token shorter than the text were tried and missed, though more "
+    "search may find one. Controls are texts of random "
     "tokens, searched in the same way."
 )
 
@@ -27,8 +29,13 @@ _METHOD = (
 def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
     """Show which texts each run knows by heart, then each later run against the first."""
     runs = [run for run in subjects if measures_compression(run.run)]
-    leads, runs = len(runs) == len(subjects), [run for run in runs if run.rows.height]
     if not runs:
+        return
+    leads = len(runs) == len(subjects)
+    if not (runs := [run for run in runs if run.rows.height]):
+        yield Section(
+            _TITLE, ["No text counts yet, so none is shown to be known by heart."], leads=leads
+        )
         return
     ratios = stack_numbers(subjects, _read_ratios, only=runs)
     shown = add_titles(ratios, subjects)
@@ -51,7 +58,7 @@ def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
     tables = [_tabulate_texts(title, rows, bool(runs[1:])) for title, rows in groups.items()]
     counts = _count_verdicts(texts)
     yield Section(
-        "What the model knows by heart",
+        _TITLE,
         [_answer(row, bool(runs[1:])) for row in counts.rows()],
         lines + explain_marks([row for table in tables for row in table.cells]),
         [
@@ -100,11 +107,17 @@ def _answer(counts: tuple[Any, ...], names_run: bool) -> str:
     lead = f"{run}: " * names_run
     if undecided == texts:
         return f"{lead}The run cannot tell whether any of its texts is known by heart."
+    if not known:
+        verdict = (
+            f"At this budget, none of {format_count(texts, 'text')} is shown to be known by heart."
+        )
+    else:
+        verdict = (
+            f"The model knows {'at least ' * (known < texts)}{known:,} of "
+            f"{format_count(texts, 'text')} by heart."
+        )
     rest = f" Not known: {unknown:,}. Cannot tell: {undecided:,}." * bool(undecided)
-    return (
-        f"{lead}The model knows {f'{known:,}' if known else 'none'} of "
-        f"{format_count(texts, 'text')} by heart.{rest}"
-    )
+    return lead + verdict + rest
 
 
 def _tabulate_texts(title: str, texts: pl.DataFrame, names_runs: bool) -> TextTable:
@@ -183,8 +196,8 @@ def _format_change(both: pl.DataFrame) -> str:
     now, before = decided["compresses"], decided["compresses_at_first"]
     sentences = [
         f"{runs}, of the {format_count(decided.height, 'text')} for which both can tell, "
-        f"{(now & ~before).sum():,} "
-        f"compress only in the second, and {(before & ~now).sum():,} only in the first."
+        f"the second alone compresses {(now & ~before).sum():,}, and the first alone "
+        f"{(before & ~now).sum():,}."
     ]
     if decided["change"].count():
         # A ratio lies between 0 and its text's tokens.

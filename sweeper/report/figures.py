@@ -10,6 +10,7 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import ScaledTranslation
 
 from sweeper.report import aggregates
 from sweeper.report.names import name_model_of
@@ -20,7 +21,7 @@ from sweeper.results.run import RunResults
 
 _K = "prompt length k"
 EPSILON = "ε(k): share of pairs not reached"
-_INSIDE = 6  # entries of a legend
+_INSIDE, _BRIEF_LABEL = 4, 32  # entries of a legend, and their characters
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,18 @@ def _style_line(index: int, count: int, colour: str | None) -> dict[str, Any]:
 
 def add_legend(axes: Axes, title: str | None = None) -> None:
     """Add a legend. A long one would hide the curves, so it goes under them."""
-    entries, figure = len(axes.get_legend_handles_labels()[0]), axes.get_figure(root=True)
-    if entries <= _INSIDE or figure is None or figure.axes[1:]:
-        axes.legend(title=title, frameon=False, fontsize=9)
-    else:
-        figure.set_figheight(figure.get_figheight() + 0.19 * entries)
-        figure.legend(title=title, loc="outside lower center", frameon=False, fontsize=9)
+    labels, figure = axes.get_legend_handles_labels()[1], axes.get_figure(root=True)
+    style: dict[str, Any] = {"title": title, "frameon": False, "fontsize": 9}
+    longest = max(map(len, labels), default=0)
+    if figure is None or (len(labels) <= _INSIDE and longest <= _BRIEF_LABEL):
+        axes.legend(**style)
+        return
+    columns = 2 if longest <= _BRIEF_LABEL // 2 else 1
+    figure.set_figheight(figure.get_figheight() + 0.19 * len(labels) / columns)
+    under = axes.transAxes + ScaledTranslation(0, -0.45, figure.dpi_scale_trans)  # the axis's room
+    axes.legend(
+        loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=under, ncols=columns, **style
+    )
 
 
 def _plot_curves(
@@ -224,8 +231,8 @@ def _draw_by_budget(frame: pl.DataFrame) -> Figure:
 CHARTS = (
     Chart(
         "epsilon",
-        "ε against k, with 95% intervals clustered by state. A dotted line is what an audit "
-        "expects of more search.",
+        "ε against k, with 95% intervals clustered by state. Where a run has an audit, a dotted "
+        "line is what that expects of more search.",
         aggregates.compute_epsilon,
         draw_curves,
     ),

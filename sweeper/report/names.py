@@ -7,6 +7,7 @@ from sweeper.core.errors import InputError
 from sweeper.core.privacy import redact
 from sweeper.report.aggregates import Decoder, ReportedRun
 from sweeper.report.section import Section
+from sweeper.report.style import choose_colour
 from sweeper.results.run import RunResults
 from sweeper.store.manifest import Manifest
 
@@ -14,8 +15,12 @@ _IN_THE_HEADING = 3  # models
 _HOMES = ("home", "Users")
 
 
-def name_subjects(runs: Sequence[RunResults], decode: Decoder | None = None) -> list[ReportedRun]:
-    """Name each run by its model, and by its folder too where that does not tell it from the others."""
+def name_subjects(
+    runs: Sequence[RunResults], decode: Decoder | None = None, labels: Sequence[str] = ()
+) -> list[ReportedRun]:
+    """Name each run by its label, or else by its model, with its folder if that is needed."""
+    if labels and not len(runs) == len(labels) == len({*labels} - {""}):
+        raise InputError(f"Give a different --label for each run, or none: there are {len(runs)}.")
     names = _name_folders([_resolve_path(run.location) for run in runs])
     titles = models = [name_model_of(run, brief=True) for run in runs]
     if len(set(models)) < len(models):
@@ -25,8 +30,8 @@ def name_subjects(runs: Sequence[RunResults], decode: Decoder | None = None) -> 
         ]
     titles = titles if len(set(titles)) == len(titles) else names
     return [
-        ReportedRun(name, run, decode, title, name_model_of(run))
-        for name, run, title in zip(names, runs, titles, strict=True)
+        ReportedRun(name, run, decode, title, name_model_of(run), choose_colour(place))
+        for place, (name, run, title) in enumerate(zip(names, runs, labels or titles, strict=True))
     ]
 
 

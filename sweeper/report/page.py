@@ -17,6 +17,7 @@ from sweeper.report import (
     comparison,
     compression,
     names,
+    reasoning,
     study,
     summary,
     tables,
@@ -45,6 +46,7 @@ from sweeper.results.universal import open_sweep_around, open_universals, open_u
 log = logging.getLogger(__name__)
 
 
+_GAPS_SHOWN = 3
 _WEB = Path(__file__).parent / "web"
 
 
@@ -84,12 +86,13 @@ def write_report(
     decode: aggregates.Decoder | None = None,
     more: Sequence[Section] = (),
     by: Sequence[str] = (),
+    labels: Sequence[str] = (),
 ) -> str:
     """Write the report, and return where its page is. With `more` sections, it needs no runs.
 
-    `by` names the columns of the export that split the curves.
+    `by` names the columns of the export that split the curves, and `labels` the runs.
     """
-    subjects = names.name_subjects(runs, decode)
+    subjects = names.name_subjects(runs, decode, labels)
     if by and not subjects:
         raise InputError("--by splits the curve of a sweep, and this report has none.")
     sections = [
@@ -97,7 +100,7 @@ def write_report(
         *compression.make_sections(subjects),
         *(breakdowns.make_column_section(subjects, column) for column in dict.fromkeys(by)),
         *transfer.make_sections(subjects),
-        *breakdowns.make_reasoning_sections(subjects),
+        *reasoning.make_sections(subjects),
         *breakdowns.make_surprisal_sections(subjects),
     ]
     files: Files = {}
@@ -198,7 +201,8 @@ def _add_paired_differences(
         )
         figure = draw_differences(first.with_columns(label="run"))
         shown = save_exhibit(Exhibit("paired_difference", numbers, figure, caption), files)
-    return {"paired": comparisons, "paired_figure": shown}
+    gaps = [comparison.describe_widest_gap(*compared) for compared in comparisons[:_GAPS_SHOWN]]
+    return {"paired": comparisons, "paired_figure": shown, "gaps": gaps}
 
 
 def _add_chart(

@@ -97,15 +97,13 @@ def _correct_for_many(p: pl.Series) -> pl.Series:
 def format_answer(means: Mapping[str, float], comparisons: pl.DataFrame) -> list[str]:
     named = [f"{name} ({mean:.2f})" for name, mean in means.items()]
     named = named if len(named) <= _NAMED else [*named[: _NAMED - 2], "…", named[-1]]
-    order = f"From the easiest to steer to the hardest, by mean k: {', '.join(named)}."
+    separator = "; " if any("," in name for name in named) else ", "
+    order = f"From the easiest to steer to the hardest, by mean k: {separator.join(named)}."
     paired, real = comparisons.filter(pl.col("pairs") > 0), comparisons.filter("beyond_noise")
     if paired.is_empty():
-        return [
-            order,
-            "The settings share no pairs, so it is not known whether this order is more than noise.",
-        ]
+        return ["The settings share no pairs, so their order may be only noise.", order]
     if real.is_empty():
-        return [order, "No difference is beyond noise, so these pairs do not settle the order."]
+        return ["No difference is beyond noise, so these pairs do not settle the order.", order]
     lines = [
         f"{row['easier']} is easier to steer than {row['harder']}: beyond noise, "
         + {
@@ -138,6 +136,14 @@ def tabulate_comparisons(comparisons: pl.DataFrame) -> Cells:
         for row in comparisons.to_dicts()
     ]
     return [
-        ["easier", "harder", "pairs", "gap in mean k", "p", "beyond noise", "beyond the audits"],
+        [
+            "easier",
+            "harder",
+            "pairs",
+            "gap in mean k",
+            "corrected p",
+            "beyond noise",
+            "beyond the audits",
+        ],
         *rows,
     ]

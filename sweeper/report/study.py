@@ -27,6 +27,10 @@ _OVER_SEEDS = (
     "Over seeds, a cell has the mean, ± the standard deviation if the seeds differ, and in brackets "
     "the 95% interval of reach over the pairs of all the seeds."
 )
+_AUDITED = (
+    "The audited mean k is what an audit of a few pairs expects of more search. Its range adds up "
+    "the audit's 95% intervals at each k."
+)
 _NOTES = (
     "Reach is the share of pairs with a known prompt of at most k tokens.",
     "Bits are k times log2 of the number of tokens that a prompt may hold, so that tokenizers of "
@@ -57,6 +61,9 @@ def make_section(study: Study, lengths: Sequence[int] = ()) -> Section:
         "the most that every run "
         f"allows, counts as {min(longest) + 1}.",
     ]
+    if (audited := runs.drop_nulls("mean_k_audited")).height:
+        tables.append(TextTable(_tabulate_audits(audited, study.varied), "Audits", "study_audits"))
+        notes.append(_AUDITED)
     # An unfinished run has fewer pairs, and would blur what was varied.
     compared = finished = runs.filter("finished")
     if left := runs.height - finished.height:
@@ -140,7 +147,6 @@ def _tabulate_runs(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[
         **{key: (key, "") for key in varied},
         "pair_count": ("pairs", ","),
         **list_measures(lengths),
-        **({"mean_k_audited": ("audited mean k", ".2f")} if runs["mean_k_audited"].count() else {}),
         "spells_target": ("spell the target", ".0%"),
         "model_tokens": ("model tokens", ","),
     }
@@ -149,6 +155,18 @@ def _tabulate_runs(runs: pl.DataFrame, varied: Sequence[str], lengths: Sequence[
         for row in runs.to_dicts()
     ]
     return [[heading for heading, _ in columns.values()], *rows]
+
+
+def _tabulate_audits(runs: pl.DataFrame, varied: Sequence[str]) -> Cells:
+    estimate = "{mean_k_audited:.2f} ({mean_k_audited_low:.2f} to {mean_k_audited_high:.2f})"
+    rows = [
+        [
+            *(_format_cell(row[key], "") for key in varied),
+            *(f"{row['mean_k']:.2f}", f"{row['pairs_audited']:,}", estimate.format(**row)),
+        ]
+        for row in runs.to_dicts()
+    ]
+    return [[*varied, "mean k", "pairs audited", "audited mean k"], *rows]
 
 
 def _tabulate_spread(spread: pl.DataFrame, others: Sequence[str], lengths: Sequence[int]) -> Cells:

@@ -74,16 +74,20 @@ def _measure_run(
         **_compute_reach([run], lengths),
         **means.row(0, named=True),
         "model_tokens": status["model_tokens"],
-        "mean_k_audited": _estimate_audited_mean(status["audit"], longest),
+        "pairs_audited": status["audit"] and status["audit"]["sampled"],
+        **{
+            f"mean_k_audited{end}": _sum_audited_curve(status["audit"], column, longest)
+            for end, column in (("", "audited"), ("_low", "low"), ("_high", "high"))
+        },
     }
 
 
-def _estimate_audited_mean(audit: AuditFindings | None, longest: int) -> float | None:
+def _sum_audited_curve(audit: AuditFindings | None, column: str, longest: int) -> float | None:
     """Mean k is the area under ε."""
     if audit is None:
         return None
-    left = {point["k"]: point["audited"] for point in audit["curve"]}
-    return sum(left[max(tried for tried in left if tried <= k)] for k in range(longest + 1))
+    left = dict(pl.DataFrame(audit["curve"])["k", column].rows())
+    return float(sum(left[max(tried for tried in left if tried <= k)] for k in range(longest + 1)))
 
 
 def _is_outdated(member: StudyMember, run: RunResults, failed_pairs: int) -> bool:

@@ -13,7 +13,7 @@ from sweeper.core.text import make_visible
 
 _COLOURS = ("#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#8a6d00", "#56b4e9")
 _MARKERS = "os^Dv<>P"
-_DASHES = ("-", "--", "-.", ":")
+_DASHES = ("-", "--", "-.", (0, (6, 1, 1, 1, 1, 1)))  # dots alone are for audits
 _PHONE_INCHES = 4.0
 
 

@@ -13,6 +13,9 @@ from sweeper.report.wording import thin_curve
 from sweeper.results.curves import CurvePoint
 
 _LATEX_COLUMNS = 4
+_FONTS = {"footnotesize": 80, "scriptsize": 86}
+"""How many digits fit in a line of LaTeX's default article."""
+_WIDE = "%+<>±mwMW"
 _SPELLED = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -23,6 +26,7 @@ _SPELLED = {
     "≥": r"$\geq$",
     "≤": r"$\leq$",
     "±": r"$\pm$",
+    "␣": r"\textvisiblespace{}",
     "-": "-{}",
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"${character}$" for character in "<>|"},
@@ -126,13 +130,17 @@ def format_latex(subjects: Sequence[ReportedRun], warnings: Sequence[str]) -> st
 
 def format_latex_grid(cells: Cells) -> str:
     """Write any table of text as a bare tabular as wide as the text, which needs no package."""
-    sizes = [
-        max(5, min(28, max(len(header) // 2, *map(len, column), 0))) + 3
-        for header, *column in zip(*cells, strict=True)
-    ]
-    columns = "".join(rf"p{{{0.98 * size / sum(sizes):.3f}\linewidth}}@{{}}" for size in sizes)
+    least, wanted = zip(*map(_measure_column, zip(*cells, strict=True)), strict=True)
+    font, room = next((item for item in _FONTS.items() if sum(least) <= item[1]), ("tiny", 0))
+    # Each column gets its longest word first, and then a share of what is left.
+    spare = max(0, room - sum(least)) / sum(wanted)
+    sizes = [word + spare * cell for word, cell in zip(least, wanted, strict=True)]
+    columns = "".join(
+        rf"p{{\dimexpr{0.99 * size / sum(sizes):.3f}\linewidth-3pt\relax}}@{{\hspace{{3pt}}}}"
+        for size in sizes
+    )
     header, *rows = (
-        " & ".join(rf"\raggedright\footnotesize {_allow_breaks(cell)}" for cell in row)
+        " & ".join(rf"\raggedright\{font} {_allow_breaks(cell)}" for cell in row)
         + r" \tabularnewline"
         for row in cells
     )
@@ -145,6 +153,13 @@ def format_latex_grid(cells: Cells) -> str:
         r"\hline",
     ]
     return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def _measure_column(column: Sequence[str]) -> tuple[float, int]:
+    """Give the room that its longest word needs with the gap, in characters, and its longest cell."""
+    parts = (part for cell in column for word in cell.split(" ") for part in _split_word(word))
+    longest = max(len(part) + 0.7 * sum(map(part.count, _WIDE)) for part in parts)
+    return longest + 1.5, min(40, 1 + max(map(len, column[1:]), default=0))
 
 
 def _choose_lengths(subjects: Sequence[ReportedRun]) -> list[int]:
@@ -187,17 +202,16 @@ def _format_latex_cells(
 
 def _allow_breaks(text: str) -> str:
     """Escape text, and let TeX break its long words."""
+    words = (map(_escape_latex, _split_word(word)) for word in text.split(" "))
+    return " ".join(map(r"\allowbreak{}".join, words))
+
+
+def _split_word(word: str) -> list[str]:
     # TeX would not break a path or a hash, and run it into the margin.
-    words = (
-        r"\allowbreak{}".join(map(_escape_latex, _BREAKABLE.findall(word)))
-        if len(word) > 14
-        else _escape_latex(word)
-        for word in text.split(" ")
-    )
-    return " ".join(words)
+    return _BREAKABLE.findall(word) if len(word) > 14 else [word]
 
 
 def _escape_latex(text: str) -> str:
     """Escape text for LaTeX, spelling as Python would whatever it has no glyph for."""
-    plain = re.sub("[^ -~ε≥≤±]", lambda match: match[0].encode("unicode_escape").decode(), text)
+    plain = re.sub("[^ -~ε≥≤±␣]", lambda match: match[0].encode("unicode_escape").decode(), text)
     return "".join(_SPELLED.get(character, character) for character in plain)

@@ -7,11 +7,11 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from sweeper.core.text import format_count
-from sweeper.report.aggregates import ReportedRun
+from sweeper.report.aggregates import ReportedRun, add_titles
 from sweeper.report.names import describe_model, describe_weights
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels
-from sweeper.results.transfer import open_transfers
+from sweeper.results.transfer import Transfer, open_transfers
 from sweeper.store.manifest import ModelRecord
 
 _METHOD = (
@@ -20,6 +20,10 @@ _METHOD = (
     "left out. The control is a prompt found for another pair, of the same length where there is one. "
     "A witness whose target the model cannot spell is unsayable, and does not hold. "
     "Intervals are 95%, clustered by state."
+)
+_NOTES = (
+    "Shares leave out the pairs that a model already meets with no prompt.",
+    "Even a run's own model can miss a witness whose text, once typed, gives other tokens.",
 )
 
 
@@ -34,25 +38,36 @@ def make_sections(subjects: Sequence[ReportedRun]) -> Iterator[Section]:
             is_new = key not in weights and name in weights.values()
             weights.setdefault(key, f"{name} ({taken + 1})" if is_new else name)
             is_own = _may_be_the_same(manifest.model, subject.manifest.model)
-            names = {"run": subject.title, "model": weights[key], "is_own_model": is_own}
-            rows.append(
-                {**names, **transfer.summarise(), **names, **transfer.estimate_shares(subject.run)}
-            )
+            names = {"run": subject.name, "model": weights[key], "is_own_model": is_own}
+            counts = {**transfer.summarise(), **_count_unspelt(transfer, subject)}
+            shares = transfer.estimate_shares(subject.run)
+            rows.append({**names, **counts, **names, **shares, "colour": subject.colour})
     if not rows:
         return
-    shares = pl.col("share", "low", "high", "^gain.*$").cast(pl.Float64)
-    numbers = pl.DataFrame(rows, infer_schema_length=None).with_columns(shares)
+    floats = pl.col("share", "low", "high", "^gain.*$").cast(pl.Float64)
+    numbers = pl.DataFrame(rows, infer_schema_length=None).with_columns(floats)
+    shown, answer = add_titles(numbers, subjects), _answer(numbers)
+    if numbers.n_unique(["run", "model"]) < len(subjects) * len(weights):
+        answer[0] += " Some of the runs have not been tried on some of the models."
     order = {describe_model(s.manifest, brief=True): n for n, s in reversed([*enumerate(subjects)])}
     models = sorted(weights.values(), key=lambda name: order.get(name, len(subjects)))
     caption = "The share of each run's witnesses that hold on each model. In brackets, that of the controls."
     methods = f"{_METHOD} The models were {', '.join(f'{name} in {dtype}' for name, dtype, _ in weights)}."
     yield Section(
         "Do the prompts carry over?",
-        _answer(numbers),
-        tables=[TextTable(_tabulate(numbers), name="transfer")],
-        exhibits=[Exhibit("transfer", numbers, _draw_matrix(numbers, models), caption)],
+        answer,
+        _NOTES,
+        [TextTable(_tabulate(shown), name="transfer")],
+        [Exhibit("transfer", numbers, _draw_matrix(shown, models), caption)],
         methods=methods,
     )
+
+
+def _count_unspelt(transfer: Transfer, subject: ReportedRun) -> dict[str, int]:
+    """Count the needed witnesses that do not spell their target, which no model can just copy."""
+    rows = transfer.outcomes.join(subject.rows["row", "spells_target"], on="row")
+    unspelt = rows.filter(~pl.col("already"), ~pl.col("spells_target"))
+    return {"unspelt": unspelt.height, "unspelt_held": unspelt.filter("held").height}
 
 
 def _may_be_the_same(model: ModelRecord, other: ModelRecord) -> bool:
@@ -71,12 +86,26 @@ def _answer(numbers: pl.DataFrame) -> list[str]:
     across = across.drop_nulls("control")
     if not (needed := int((across["witnesses"] - across["already"]).sum())):
         return ["No witness has been tried on another model that needs a prompt."]
-    held, control = (int(across[name].sum()) / needed for name in ("held", "control"))
+    held, control, unspelt, unspelt_held = (
+        int(across[name].sum()) for name in ("held", "control", "unspelt", "unspelt_held")
+    )
     clear = across.filter(pl.col("gain_low") > 0).height
+    if across.height > 1:
+        noise = f"The gain is beyond noise in {clear} of {across.height} transfers."
+    else:
+        noise = f"The gain is {'beyond' if clear else 'within'} noise."
+    copying = (
+        "A prompt that spells its target may work only because models copy. Those that do not "
+        f"spell it work in {unspelt_held:,} of {format_count(unspelt, 'case')}."
+        if unspelt
+        else "All of them spell their target, so they may work only because models copy."
+    )
     return [
-        f"On another model, {held:.0%} of the witnesses still work, against {control:.0%} of prompts "
-        f"that were found for other pairs. The gain is beyond noise in {clear} of "
-        f"{format_count(across.height, 'case')}."
+        f"Where another model needs a prompt, a witness works in {held:,} of "
+        f"{format_count(needed, 'case')} ({held / needed:.0%}), and one that was found for another "
+        f"pair in {control / needed:.0%}.",
+        noise,
+        copying,
     ]
 
 

@@ -18,6 +18,10 @@ from sweeper.report.wording import format_universal, tabulate_universal
 from sweeper.results.run import RunResults
 from sweeper.results.universal import UniversalPrompt, UniversalResults
 
+_TERMS = (
+    "A pair is a text, called the state, and a target that should follow it. Held-out pairs are "
+    "those that the search never saw."
+)
 _UNTYPEABLE = "Typed as text, this prompt may give the model other tokens. Use the ids."
 
 
@@ -32,7 +36,7 @@ def make_section(
     title = f"One prompt for many pairs: {format_folder_name(universals.location)}"
     manifest = universals.stored.manifest
     model = describe_model(manifest)
-    lines = [f"The model is {model}.", *format_universal(findings)]
+    lines = [f"The model is {model}.", _TERMS, *format_universal(findings)]
     if not findings["prompts"]:
         return Section(title, ["No length is finished yet."], lines, model=model, leads=not runs)
     # Chosen on the searched pairs, or its held-out share would flatter it.

@@ -47,13 +47,11 @@ def format_prompt(row: Mapping[str, Any]) -> str:
 
 
 def offer_prompt(row: Mapping[str, Any]) -> str:
-    """The same for a page, where copying it gives the text itself."""
-    shown = format_prompt(row)
-    return (
-        Exact(shown, row["prompt"])
-        if row["prompt_ids"] and row["prompt"] and row["typeable"]
-        else shown
-    )
+    """The same for a page, where copying it gives the text, or the ids if the text will not do."""
+    if not row["prompt_ids"]:
+        return ""
+    is_text = row["prompt"] and row["typeable"]
+    return Exact(format_prompt(row), row["prompt"] if is_text else str(row["prompt_ids"]))
 
 
 def explain_marks(table: Sequence[Sequence[str]]) -> list[str]:
@@ -276,7 +274,8 @@ def _format_verdicts(texts: pl.DataFrame, noun: str) -> str:
         return f"The one {noun.replace('s', '', 1)} {verdict}."
     return (
         f"{verdicts.sum():,} of {texts.height:,} {noun} compress, having a prompt shorter than "
-        f"themselves, and {(~verdicts).sum():,} do not at this budget.{rest}"
+        f"themselves, and {(misses := (~verdicts).sum()):,} do{'es' * (misses == 1)} not at this "
+        f"budget.{rest}"
     )
 
 
@@ -303,8 +302,7 @@ def _format_mean(texts: pl.DataFrame, noun: str) -> list[str]:
         )
     return [
         f"Over {scope}, the mean compression ratio is {decided['ratio'].to_numpy().mean():.2f}. Each "
-        f"ratio is a lower bound, and the {decided['k'].null_count():,} with no prompt found count as 0."
-        + of_all
+        f"ratio is a lower bound, and is 0 where no prompt was found." + of_all
     ]
 
 

@@ -84,7 +84,8 @@ def describe_effort(audit: Manifest, tries: Mapping[str, int] | None) -> Effort:
     record = audit.audit
     assert record is not None, "every audit records its factor"
     if record.of == "cost":
-        return {"factor": record.factor, "budget": f"{record.factor:g} times the run's cost"}
+        times = f"{record.factor:g} times " * (record.factor != 1)
+        return {"factor": record.factor, "budget": f"{times}the run's cost"}
     return {"factor": record.factor, "budget": str(BudgetSchedule.of(audit.budgets, tries))}
 
 

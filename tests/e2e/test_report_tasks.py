@@ -67,7 +67,10 @@ def check_finish(browser, file, tmp_path):
         assert is_on_screen(page, ".answer")
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     if shutil.which("pdflatex"):
-        compile_latex(tmp_path, table)
+        tables = [table, *(path.read_text() for path in file.parent.glob("*.tex"))]
+        assert "Overfull" not in compile_latex(
+            tmp_path, "".join(rf"\par\noindent {t}" for t in tables)
+        )
 
 
 def test_a_study_says_which_model_is_easier_to_steer(browser, home, cli, tmp_path):
@@ -112,7 +115,7 @@ def test_texts_are_listed_by_whether_they_are_known_by_heart(browser, home, sear
     keys = {"prompt": {"placement": "alone"}, "budget": 300, "controls": 1, "audit": 0}
     searcher.sweep(texts, out=tmp_path / "none", progress=False, **keys)
     with opened(browser, index := write(tmp_path / "none")) as page:
-        assert page.inner_text(".answer").startswith("The model knows none of 131 texts by heart")
+        assert page.inner_text(".answer").startswith("At this budget, none of 131 texts is shown")
         headings = page.locator("#answer h3").all_inner_texts()[:3]
         assert headings == ["Known by heart (0)", "Not known by heart (130)", "Cannot tell (1)"]
         assert page.locator("#answer table").first.locator("tr").count() == 131
@@ -150,8 +153,16 @@ def test_a_run_says_where_its_curve_falls_and_shows_its_hard_pairs(browser, sear
             f"Half of the pairs are reached with {half} tokens?, but not nine in ten",
             page.inner_text(".answer"),
         )
-        assert "the hardest “200”" in page.inner_text("body")
-        assert "Half of the pairs are reached within" in page.inner_text("body")
+        answers = page.inner_text("nav")
+        assert "the hardest “200”" in answers and "Their intervals are apart at k" in answers
+        bits = int(re.search(r"Half of the pairs are reached within (\d+) bits", answers)[1])
+        shares = [(results["prompt_surprisal"] <= most).sum() / 32 for most in (bits - 1, bits)]
+        assert shares[0] < 0.5 <= shares[1]
+        witnesses = results.filter(pl.col("k") > 0)
+        changed = (witnesses["reasoning"] != witnesses["base_reasoning"]).sum()
+        assert f"changes under {changed} of {witnesses.height} witnesses" in answers
+        departures = pl.read_csv(tmp_path / "run/report/reasoning.csv")["changed"]
+        assert (departures[0], departures[-1]) == (0, changed / witnesses.height)
         pair = results.filter(pl.col("k") > 0, pl.col("reasoning") != pl.col("base_reasoning")).row(
             0, named=True
         )

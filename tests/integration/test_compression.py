@@ -139,7 +139,7 @@ def test_a_text_compresses_once_it_is_learnt_and_no_control_does(tiny, tmp_path,
     changes = pl.read_csv(report / "compression_by_text.csv")["change"].to_list()
     assert changes == [learnt["compression"], 0, 0]
     page = (report / "index.html").read_text()
-    assert "1 compress only in the second, and 0 only in the first" in page
+    assert "the second alone compresses 1, and the first alone 0" in page
     assert "0 of 2 controls of random tokens compress" in page
     assert "1 of 3 texts compress" in cli("run", after.location).out
     assert json.loads(cli("verify", after.location, "--json").out)["held"] == 1

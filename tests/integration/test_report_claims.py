@@ -87,7 +87,7 @@ def test_a_text_does_not_compress_only_if_a_length_that_could_show_it_was_tried(
     assert judge_texts(short)["compresses", "ratio"].rows() == [(True, 2), (False, 0), (None, None)]
     words = " ".join(format_compression(short))
     for phrase in (
-        "1 of 3 texts compress, having a prompt shorter than themselves, and 1 do not",
+        "1 of 3 texts compress, having a prompt shorter than themselves, and 1 does not",
         "the run cannot tell: for 1, max_k is too small",
         "between 33.3% and 66.7% (95% interval 0.8% to 99.2%)",
         "only the 2 texts for which the run can tell, the mean compression ratio is 1.00",
@@ -206,7 +206,7 @@ def test_a_study_says_which_gaps_are_beyond_noise_and_the_audits(
             p | {"audited": p["epsilon"], "low": p["epsilon"] - slack}
             for p in run.status()["curve"]
         ]
-        run.status()["audit"] = {"curve": points}
+        run.status()["audit"] = {"curve": points, "sampled": 5}
     section = study.make_section(made)
     assert "easy (2.00), nearly (3.00), hard (9.00)" in section.answer[0]
     assert phrase in section.answer[1]

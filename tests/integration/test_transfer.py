@@ -1,6 +1,7 @@
 """Witnesses on other models, and comparisons between runs."""
 
 import json
+import shutil
 from itertools import product
 
 import numpy as np
@@ -71,9 +72,14 @@ def test_witnesses_are_typed_into_each_model_and_the_result_is_kept(home, run, c
     assert {p: d for p, d in files_of(home / "run").items() if "tasks" in p.parts} == stored
     assert "control" in cli(*command).out
     cli("report", run.location)
-    assert (
-        pl.read_csv(home / "run/report/transfer.csv")["held"].sum() == other["held"] + own["held"]
-    )
+    matrix = pl.read_csv(home / "run/report/transfer.csv")
+    assert matrix["held"].sum() == other["held"] + own["held"]
+    unspelt = count_plainly(home / "spaced", run.results().filter(~pl.col("spells_target")))
+    assert matrix.filter(model="spaced")["run", "unspelt", "unspelt_held"].rows() == [
+        ("run", unspelt["witnesses"] - unspelt["already"], unspelt["held"])
+    ]
+    text, needed = Page(home / "run/report/index.html").text, other["witnesses"] - other["already"]
+    assert f"works in {other['held']} of {needed} cases" in text and "not been tried" not in text
     assert not any(str(home).encode() in data for data in files_of(home / "run").values())
 
 
@@ -105,6 +111,9 @@ def test_a_study_of_models_has_the_whole_matrix_and_compares_over_seeds(home, cl
     matrix = pl.read_csv(tmp_path / "report/transfer.csv")
     assert (matrix.height, matrix["is_own_model"].sum()) == (8, 4)
     assert pl.read_csv(tmp_path / "report/paired_difference.csv").n_unique(["run", "against"]) >= 2
+    shutil.rmtree(next(tmp_path.glob("*/transfers/*")))
+    cli("report", tmp_path)
+    assert "not been tried on some of the models" in Page(tmp_path / "report/index.html").text
     sides = [sweeper.select_runs(tmp_path, model=name) for name in ("bytes", "spaced")]
     pooled, each = (
         sweeper.compare(*sides),

@@ -3,14 +3,17 @@
 import polars as pl
 import pytest
 
-from sweeper import open_run
+from sweeper import InputError, open_run
 from sweeper.config.record import read_identity
 from sweeper.report import aggregates
-from sweeper.report.comparison import list_differences
+from sweeper.report.breakdowns import make_column_section
+from sweeper.report.comparison import describe_widest_gap, list_differences
 from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.summary import format_share
-from tests.support.reports import FIXTURE, altered
+from sweeper.report.wording import offer_prompt
+from sweeper.results.paired import compare_runs
+from tests.support.reports import FIXTURE, altered, imported
 
 OTHER_VALUES = {
     "min_margin": 0.5,
@@ -74,3 +77,40 @@ def test_panels_share_their_axes():
         first, other = chart.draw(pl.concat([larger, numbers])).axes
         assert (first.get_xlim(), first.get_ylim()) == (other.get_xlim(), other.get_ylim())
         assert first.get_xlim()[1] >= larger[column].max()
+
+
+def make_imports(folder, *lengths):
+    """A run for each list of its pairs' k."""
+    return [
+        imported(
+            folder / f"{number}.csv", [("x", [n], "y", [1], [2] * k) for n, k in enumerate(ks)]
+        )
+        for number, ks in enumerate(lengths)
+    ]
+
+
+def test_the_widest_gap_names_the_run_that_reaches_more(tmp_path):
+    runs = make_imports(tmp_path, [3] * 30 + [1] * 10, [2] * 20 + [1] * 20, [3] * 29 + [1] * 11)
+    slow, quick, alike = name_subjects(runs, labels=["slow", "quick", "alike"])
+    for couple in ((slow, quick), (quick, slow)):
+        line = describe_widest_gap(*couple, compare_runs([couple]))
+        assert "k ≤ 2: quick reaches 75.0 points more than slow (95% interval 5" in line
+    assert "at no k beyond noise" in describe_widest_gap(slow, alike, compare_runs([(slow, alike)]))
+
+
+@pytest.mark.parametrize("labels", [["a"], ["a", "a"], ["a", ""], ["a", "b", "c"]])
+def test_each_run_needs_a_label_of_its_own(tmp_path, labels):
+    with pytest.raises(InputError, match="a different --label for each run"):
+        name_subjects(make_imports(tmp_path, [1], [2]), labels=labels)
+
+
+def test_a_split_curve_names_ties_and_doubts_few_pairs(tmp_path):
+    (answer,) = make_column_section(name_subjects(make_imports(tmp_path, [1, 1, 3])), "row").answer
+    assert "“0”, “1” (mean k 1.00, 2 pairs), and the hardest “2” (mean k 3.00, 1 pair)" in answer
+    assert answer.endswith("may be chance.")
+
+
+def test_copying_a_prompt_that_cannot_be_typed_gives_its_ids():
+    row = {"prompt": " a", "prompt_ids": [3, 4]}
+    copied = [offer_prompt(row | {"typeable": verdict}).exact for verdict in (True, False)]
+    assert copied == [" a", "[3, 4]"]
