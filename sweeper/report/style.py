@@ -83,7 +83,7 @@ def render_narrow(figure: Figure) -> bytes:
     """Render a PNG whose text can be read on a phone. It leaves the panels stacked."""
     grid = figure.axes[0].get_gridspec()
     assert grid is not None, "figures are made of panels"
-    height = max(3.0, 0.85 * figure.get_figheight() / grid.nrows)
+    height = max(3.0, 0.78 * figure.get_figheight() / grid.nrows)
     column = figure.add_gridspec(len(figure.axes), 1)
     for place, panel in enumerate(figure.axes):
         panel.set_subplotspec(column[place])
