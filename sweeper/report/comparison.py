@@ -13,13 +13,12 @@ from sweeper.model.fingerprint import behaves_as
 from sweeper.report import summary
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import describe_weights
-from sweeper.results.paired import Difference, compare_runs
+from sweeper.results.paired import SIGNIFICANCE, Difference, compare_runs
 
 _GOALS_WITH_STOPS = ("then_stop", "within", "reasoning", "judge")
 Comparison = tuple[ReportedRun, ReportedRun, Difference]
 """A run, the one that it is held against, and the first's ε less the second's."""
 _ALL_COMPARED = 12  # runs
-_LEVEL = 0.05
 _BRIEF = 80  # characters
 _PART_OF = {"tries": "budget", "goal": "goal"}
 """Keys that need no warning of their own once the whole has one."""
@@ -165,7 +164,7 @@ def describe_widest_gap(run: ReportedRun, against: ReportedRun, difference: Diff
         return f"{run.title} and {against.title} have no finished pair in common."
     shared, points = format_count(difference.pairs, "shared pair"), difference.points
     # Bonferroni's correction, since every length is looked at.
-    if (clear := points.filter(pl.col("p") * points.height < _LEVEL)).is_empty():
+    if (clear := points.filter(pl.col("p") * points.height < SIGNIFICANCE)).is_empty():
         return f"On {shared}, {run.title} and {against.title} differ at no k beyond noise."
     point = clear.sort(-pl.col("difference").abs(), "k").row(0, named=True)
     sign, ahead, behind = (-100, run, against) if point["difference"] < 0 else (100, against, run)

@@ -11,11 +11,10 @@ from sweeper.core.text import format_count
 from sweeper.report.figures import draw_curves
 from sweeper.report.section import Cells, Exhibit
 from sweeper.results.curves import curve
-from sweeper.results.paired import ComparedRun, compare_runs, couple_by_seed
+from sweeper.results.paired import SIGNIFICANCE, ComparedRun, compare_runs, couple_by_seed
 
 _ALL_COMPARED = 12  # settings; of more, only neighbours in the order are
 _NAMED = 6
-_LEVEL = 0.05
 _VERDICTS = {True: "yes", False: "no", None: "cannot tell"}
 METHOD = (
     "Settings are ordered by mean k. Each two are compared on the pairs that they share, pooled "
@@ -42,7 +41,7 @@ class Ranking:
         couples = combinations(means, 2) if len(means) <= _ALL_COMPARED else pairwise(means)
         rows = pl.DataFrame([self._compare(*couple) for couple in couples], _SCHEMA, orient="row")
         adjusted = _correct_for_many(rows["p"])
-        is_real = (adjusted < _LEVEL) & (rows["difference"] > 0)
+        is_real = (adjusted < SIGNIFICANCE) & (rows["difference"] > 0)
         return means, rows.with_columns(p_corrected=adjusted, beyond_noise=is_real).with_columns(
             beyond_audits=pl.col("beyond_noise") & pl.col("beyond_audits")
         )

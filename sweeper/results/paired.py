@@ -12,6 +12,8 @@ from sweeper.results.intervals import compute_paired_p, difference_interval
 from sweeper.results.run import RunResults
 from sweeper.results.status import Status
 
+SIGNIFICANCE = 0.05
+"""A difference is beyond noise if its corrected p is below this."""
 _BESIDE_THE_STATE = ("y", "y_any", "y_weights", "messages", "choices", "prefill")
 _SCHEMA = {
     "k": pl.Int32,

@@ -147,7 +147,8 @@ class _Options:
                 yield spent + 2 * (fixed + k), self._make_step("openings", k)
                 break
             if not any(attempt.exhausted or attempt.method == "scan" for attempt in at_length):
-                leads += (new_leads := [*self._find_leads(k, at_length)])
+                new_leads = list(self._find_leads(k, at_length))
+                leads += new_leads
                 for lead in new_leads:
                     yield from self._list_visits(lead, is_final=lead is new_leads[-1])
         # This comes after the longer lengths, whose prompts are a better start.
@@ -157,6 +158,7 @@ class _Options:
 
     def _find_leads(self, k: int, at_length: Sequence[Attempt]) -> Iterator[_Lead]:
         best, price = max(at_length, key=_MARGIN), self.price + k
+        spent_at_length = sum(map(_TOKENS, at_length))
         for method, weight in _weigh_searches(k, self.has_bank, self.text).items():
             visits = [attempt for attempt in at_length if attempt.method == method]
             rivals = {*self.outlooks} - {method}
@@ -168,7 +170,7 @@ class _Options:
                 share=self.ladder.share * price / (self.price + USUAL_K) * weight,
                 price=price,
                 reserve=_RESERVE * (self.fixed + k),
-                spent_at_length=sum(map(_TOKENS, at_length)),
+                spent_at_length=spent_at_length,
                 spent=spent,
                 least=max(_LEAST_VISIT * price, spent // 2 if visits else 0),
                 is_over=not all(visit.cut_short and visit.model_tokens for visit in visits),
