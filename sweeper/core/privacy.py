@@ -14,6 +14,10 @@ PATH_KEYS = ("model", "pairs.file", "pairs.corpus", "pairs.dataset.path")
 _FOLDERS = re.compile(r"(?<![\w./:<~+*)\]}-])(?:file://|~|\.\.)?/(?:[^\s/'\"`]+/)+(?=[^\s/])")
 _QUOTED_FOLDERS = re.compile(r"(?<=['\"])/[^'\"\n]+/(?=[^'\"\n/]+/?['\"])")  # may hold spaces
 _ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\d)")
+# An error from another process can quote that process's traceback, whose frames are indented.
+_TRACEBACK = re.compile(
+    r'(?:Traceback \(most recent call last\):|^ +File ".*)(?:\n[ \t].*)*\n?', re.M
+)
 
 
 def is_local(name: str) -> bool:
@@ -57,3 +61,8 @@ def redact(message: str) -> str:
     for name, mark in names.items():
         message = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", mark, message)
     return _ADDRESS.sub("[host]", message)
+
+
+def redact_error(error: str) -> str:
+    """Return an error's text with no traceback, path, host name or user name."""
+    return redact(_TRACEBACK.sub("", error)).strip()

@@ -11,7 +11,8 @@ from matplotlib.figure import Figure
 
 from sweeper.core.text import format_count, format_list, make_visible
 from sweeper.report.aggregates import ReportedRun, add_titles, stack_numbers
-from sweeper.report.figures import CHARTS, EPSILON, add_legend, draw_by_group, split_runs
+from sweeper.report.charts import CHARTS
+from sweeper.report.figures import EPSILON, add_legend, draw_by_group, split_runs
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
 from sweeper.results.curves import curve, list_never_tried

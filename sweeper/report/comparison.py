@@ -13,7 +13,7 @@ from sweeper.model.fingerprint import behaves_as
 from sweeper.report import summary
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.names import describe_weights
-from sweeper.results.paired import SIGNIFICANCE, Difference, compare_runs
+from sweeper.results.paired import SIGNIFICANCE, Difference, compare_runs, correct_for_many
 
 _GOALS_WITH_STOPS = ("then_stop", "within", "reasoning", "judge")
 Comparison = tuple[ReportedRun, ReportedRun, Difference]
@@ -163,8 +163,8 @@ def describe_widest_gap(run: ReportedRun, against: ReportedRun, difference: Diff
     if not difference.pairs:
         return f"{run.title} and {against.title} have no finished pair in common."
     shared, points = format_count(difference.pairs, "shared pair"), difference.points
-    # Bonferroni's correction, since every length is looked at.
-    if (clear := points.filter(pl.col("p") * points.height < SIGNIFICANCE)).is_empty():
+    # Corrected, since every length is looked at.
+    if (clear := points.filter(correct_for_many(points["p"]) < SIGNIFICANCE)).is_empty():
         return f"On {shared}, {run.title} and {against.title} differ at no k beyond noise."
     point = clear.sort(-pl.col("difference").abs(), "k").row(0, named=True)
     sign, ahead, behind = (-100, run, against) if point["difference"] < 0 else (100, against, run)

@@ -11,7 +11,8 @@ from sweeper.report.aggregates import MOST_ROWS, ReportedRun, add_titles, stack_
 from sweeper.report.methods import format_methods
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
-from sweeper.report.wording import explain_marks, format_compression, offer_prompt
+from sweeper.report.wording.compression import format_compression
+from sweeper.report.wording.prompts import explain_marks, offer_prompt
 from sweeper.results.compression import judge_texts, measures_compression, read_controls
 from sweeper.results.intervals import mean_interval
 

@@ -18,7 +18,7 @@ from sweeper.report.summary import (
     describe_system_message,
     list_cautions,
 )
-from sweeper.report.wording import format_audit
+from sweeper.report.wording.curves import format_audit
 from sweeper.results.universal import UniversalFindings
 from sweeper.store.manifest import Manifest
 from sweeper.store.reader import StoredRun

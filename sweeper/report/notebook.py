@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from sweeper.report.figures import draw_curve
 from sweeper.report.names import name_model_of
 from sweeper.report.style import render
-from sweeper.report.wording import explain_marks, format_untried, tabulate_examples
+from sweeper.report.wording.curves import format_untried
+from sweeper.report.wording.prompts import explain_marks, tabulate_examples
 from sweeper.results.run import RunResults, read_witness_rows
 
 _HTML: Template = Template(

@@ -24,7 +24,8 @@ from sweeper.report import (
     transfer,
     universal,
 )
-from sweeper.report.figures import CHARTS, Chart, draw_differences
+from sweeper.report.charts import CHARTS, Chart
+from sweeper.report.figures import draw_differences
 from sweeper.report.methods import format_methods
 from sweeper.report.output_folder import Files, replace_report
 from sweeper.report.pair_table import make_table_data
@@ -38,7 +39,7 @@ from sweeper.report.section import (
     save_exhibit,
 )
 from sweeper.report.style import draw_blank
-from sweeper.report.wording import tabulate_audit
+from sweeper.report.wording.curves import tabulate_audit
 from sweeper.results.run import RunResults
 from sweeper.results.study import open_study
 from sweeper.results.universal import open_sweep_around, open_universals, open_universals_inside

@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from sweeper.core.privacy import redact_error
 from sweeper.report.aggregates import MOST_ROWS, ReportedRun
 from sweeper.report.snippet import ReplaySnippet
-from sweeper.report.wording import redact_error
 
 _LONGEST_CELL = 200
 _AS_THEY_ARE = (

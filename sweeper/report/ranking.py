@@ -4,14 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise
 
-import numpy as np
 import polars as pl
 
 from sweeper.core.text import format_count
 from sweeper.report.figures import draw_curves
 from sweeper.report.section import Cells, Exhibit
 from sweeper.results.curves import curve
-from sweeper.results.paired import SIGNIFICANCE, ComparedRun, compare_runs, couple_by_seed
+from sweeper.results.paired import (
+    SIGNIFICANCE,
+    ComparedRun,
+    compare_runs,
+    correct_for_many,
+    couple_by_seed,
+)
 
 _ALL_COMPARED = 12  # settings; of more, only neighbours in the order are
 _NAMED = 6
@@ -40,7 +45,7 @@ class Ranking:
         means = dict(sorted(means.items(), key=lambda item: item[1]))
         couples = combinations(means, 2) if len(means) <= _ALL_COMPARED else pairwise(means)
         rows = pl.DataFrame([self._compare(*couple) for couple in couples], _SCHEMA, orient="row")
-        adjusted = _correct_for_many(rows["p"])
+        adjusted = correct_for_many(rows["p"])
         is_real = (adjusted < SIGNIFICANCE) & (rows["difference"] > 0)
         return means, rows.with_columns(p_corrected=adjusted, beyond_noise=is_real).with_columns(
             beyond_audits=pl.col("beyond_noise") & pl.col("beyond_audits")
@@ -84,15 +89,6 @@ _SCHEMA = {
 }
 
 
-def _correct_for_many(p: pl.Series) -> pl.Series:
-    """Holm's step-down correction. Nulls stay null."""
-    values = p.to_numpy()
-    order = np.argsort(values)[: p.count()]
-    corrected = np.full(len(values), np.nan)
-    corrected[order] = np.maximum.accumulate(values[order] * np.arange(len(order), 0, -1))
-    return pl.Series(corrected.clip(max=1)).fill_nan(None)
-
-
 def format_answer(means: Mapping[str, float], comparisons: pl.DataFrame) -> list[str]:
     named = [f"{name} ({mean:.2f})" for name, mean in means.items()]
     named = named if len(named) <= _NAMED else [*named[: _NAMED - 2], "…", named[-1]]
@@ -116,12 +112,10 @@ def format_answer(means: Mapping[str, float], comparisons: pl.DataFrame) -> list
         lines.append(
             f"The table has {format_count(real.height - _NAMED, 'more difference')} beyond noise."
         )
-    rest = paired.height - real.height
-    return [
-        order,
-        *lines,
-        *[f"Within noise: the other {format_count(rest, 'difference')}."] * bool(rest),
-    ]
+    if rest := paired.height - real.height:
+        others = f"{rest:,} differences are" if rest > 1 else "difference is"
+        lines.append(f"The other {others} within noise.")
+    return [order, *lines]
 
 
 def tabulate_comparisons(comparisons: pl.DataFrame) -> Cells:

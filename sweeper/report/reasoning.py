@@ -12,7 +12,7 @@ from sweeper.report.aggregates import MOST_ROWS, ReportedRun, add_titles, stack_
 from sweeper.report.figures import add_legend, split_runs
 from sweeper.report.section import Exhibit, Section, TextTable
 from sweeper.report.style import format_label, panels, series
-from sweeper.report.wording import offer_prompt
+from sweeper.report.wording.prompts import offer_prompt
 
 _EXAMPLES = 5
 _IS_CHANGED = pl.col("reasoning") != pl.col("base_reasoning")

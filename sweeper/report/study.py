@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from sweeper.core.errors import InputError
-from sweeper.core.privacy import redact
+from sweeper.core.privacy import redact, redact_error
 from sweeper.core.text import format_count, make_visible
 from sweeper.report import ranking
 from sweeper.report.methods import name_product
@@ -18,7 +18,6 @@ from sweeper.report.study_measures import (
     list_measures,
     summarise_runs,
 )
-from sweeper.report.wording import redact_error
 from sweeper.results.paired import ComparedRun
 from sweeper.results.study import Study
 
@@ -29,7 +28,8 @@ _OVER_SEEDS = (
 )
 _AUDITED = (
     "The audited mean k is what an audit of a few pairs expects of more search. Its range adds up "
-    "the audit's 95% intervals at each k."
+    "the audit's 95% intervals at each k. It speaks of the audit's effort alone: a far larger budget "
+    "can close a gap that is beyond the audits."
 )
 _NOTES = (
     "Reach is the share of pairs with a known prompt of at most k tokens.",

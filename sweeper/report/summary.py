@@ -7,7 +7,8 @@ from sweeper.config.record import read_job
 from sweeper.core.text import format_count
 from sweeper.report.aggregates import ReportedRun, compute_epsilon
 from sweeper.report.names import describe_model, format_source
-from sweeper.report.wording import format_audit, format_leakage, format_untried
+from sweeper.report.wording.curves import format_audit, format_untried
+from sweeper.report.wording.prompts import format_leakage
 from sweeper.results.curves import CurvePoint, is_missed
 from sweeper.store.budget import BudgetSchedule
 from sweeper.store.manifest import Manifest

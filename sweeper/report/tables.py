@@ -9,7 +9,7 @@ from sweeper.report import aggregates
 from sweeper.report.aggregates import ReportedRun
 from sweeper.report.section import Cells, Section
 from sweeper.report.summary import explain_run, format_share
-from sweeper.report.wording import thin_curve
+from sweeper.report.wording.curves import thin_curve
 from sweeper.results.curves import CurvePoint
 
 _LATEX_COLUMNS = 4

@@ -14,7 +14,7 @@ from sweeper.report.section import Exhibit, Offer, Section, TextTable
 from sweeper.report.snippet import ReplaySnippet
 from sweeper.report.style import panels, series
 from sweeper.report.summary import describe_prompt
-from sweeper.report.wording import format_universal, tabulate_universal
+from sweeper.report.wording.universal import format_universal, tabulate_universal
 from sweeper.results.run import RunResults
 from sweeper.results.universal import UniversalPrompt, UniversalResults
 

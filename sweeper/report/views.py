@@ -6,8 +6,18 @@ from typing import Any
 
 from sweeper.config.job import Job
 from sweeper.core.text import make_visible
-from sweeper.report import wording
 from sweeper.report.terminal import format_traceback, print_table, say
+from sweeper.report.wording.compression import format_compression
+from sweeper.report.wording.curves import (
+    format_audit,
+    format_untried,
+    list_falls,
+    tabulate_audit,
+    thin_curve,
+)
+from sweeper.report.wording.prompts import explain_marks, format_leakage, tabulate_examples
+from sweeper.report.wording.transfer import format_transfers, tabulate_transfers
+from sweeper.report.wording.universal import format_universal, tabulate_universal
 from sweeper.results.audit import AuditFindings
 from sweeper.results.curves import list_never_tried
 from sweeper.results.findings import Exploration, Verification
@@ -23,9 +33,9 @@ _ROWS_SHOWN = 20
 
 
 def _show_curve(result: "Status | Verification", audit: AuditFindings | None = None) -> None:
-    points, untried = wording.thin_curve(result["curve"], audit), result["untried"]
+    points, untried = thin_curve(result["curve"], audit), result["untried"]
     longest = points[-1]["k"] if points else 0
-    falls = wording.list_falls(points, audit)
+    falls = list_falls(points, audit)
     while not untried and points[1:] and points[-1]["k"] not in falls:
         points.pop()
     rows = [
@@ -41,13 +51,13 @@ def _show_curve(result: "Status | Verification", audit: AuditFindings | None = N
     ]
     header = ["k", "ε(k)", "95% interval", "reached"]
     if audit:
-        audited = {k: cells for k, _, *cells in wording.tabulate_audit(audit)}
+        audited = {k: cells for k, _, *cells in tabulate_audit(audit)}
         header, rows = header + audited["k"], [row + audited[str(row[0])] for row in rows]
     print_table(header, rows)
     if points and points[-1]["k"] < longest and points[-1]["epsilon"]:
         say(f"No more pairs were reached up to k = {longest}.")
     if untried:
-        say(wording.format_untried(untried))
+        say(format_untried(untried))
 
 
 def _show_failures(failures: list[FailedRow]) -> None:
@@ -108,19 +118,19 @@ def show_status(status: Status) -> None:
         _show_curve(status, status["audit"])
         say("ε(k) is the share of pairs with no known prompt of at most k tokens: an upper bound.")
     if audit := status["audit"]:
-        say(*wording.format_audit(audit))
+        say(*format_audit(audit))
     if status["epsilon_1_lower_bound"]:
         say(f"Scans of all allowed tokens prove ε(1) ≥ {status['epsilon_1_lower_bound']:.4f} here.")
 
 
 def show_witnesses(run: RunResults) -> None:
     witnesses = read_witness_rows(run)
-    for line in (*wording.format_leakage(witnesses), *wording.format_compression(run)):
+    for line in (*format_leakage(witnesses), *format_compression(run)):
         say(line)
-    if examples := wording.tabulate_examples(run, witnesses):
+    if examples := tabulate_examples(run, witnesses):
         say("Some of the prompts that were found, with ␣ for a space:")
         print_table(examples[0], examples[1:])
-        for line in wording.explain_marks(examples):
+        for line in explain_marks(examples):
             say(line)
 
 
@@ -168,21 +178,21 @@ def show_verdict(verdict: Verification) -> None:
 
 
 def show_audit(findings: AuditFindings) -> None:
-    header, *rows = wording.tabulate_audit(findings)
+    header, *rows = tabulate_audit(findings)
     print_table(header, rows)
-    say(*wording.format_audit(findings), f"{findings['model_tokens']:,} model tokens")
+    say(*format_audit(findings), f"{findings['model_tokens']:,} model tokens")
 
 
 def show_transfers(transfers: Sequence[TransferFindings]) -> None:
-    header, *rows = wording.tabulate_transfers(transfers)
+    header, *rows = tabulate_transfers(transfers)
     print_table(header, rows)
-    say(*wording.format_transfers(transfers))
+    say(*format_transfers(transfers))
 
 
 def show_universal(findings: UniversalFindings) -> None:
-    header, *rows = wording.tabulate_universal(findings)
+    header, *rows = tabulate_universal(findings)
     print_table(header, rows)
-    say(*wording.format_universal(findings))
+    say(*format_universal(findings))
 
 
 def show_study(status: StudyStatus) -> None:

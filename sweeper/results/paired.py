@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from sweeper.results.audit import AuditFindings
@@ -159,3 +160,12 @@ def couple_by_seed(
 def read_seed(run: ComparedRun) -> int | None:
     seed: int | None = run.run.stored.manifest.identity.get("seed")
     return seed
+
+
+def correct_for_many(p: pl.Series) -> pl.Series:
+    """Correct each p for their number, by Holm's step-down method. Nulls stay null."""
+    values = p.to_numpy()
+    order = np.argsort(values)[: p.count()]
+    corrected = np.full(len(values), np.nan)
+    corrected[order] = np.maximum.accumulate(values[order] * np.arange(len(order), 0, -1))
+    return pl.Series(corrected.clip(max=1)).fill_nan(None)

@@ -20,7 +20,8 @@ from sweeper.report import compression, study
 from sweeper.report.names import name_subjects
 from sweeper.report.page import write_report
 from sweeper.report.views import show_witnesses
-from sweeper.report.wording import format_compression, format_universal, tabulate_universal
+from sweeper.report.wording.compression import format_compression
+from sweeper.report.wording.universal import format_universal, tabulate_universal
 from sweeper.results.compression import judge_texts
 from sweeper.results.paired import compare_runs, join_by_text
 from sweeper.results.study import Study

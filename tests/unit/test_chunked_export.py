@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.stand_in import StandIn
 from sweeper.report import aggregates
-from sweeper.report.figures import CHARTS
+from sweeper.report.charts import CHARTS
 from sweeper.report.names import name_subjects
 from sweeper.report.pair_table import make_table_data
 from sweeper.results.export import write_table

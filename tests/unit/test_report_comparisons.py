@@ -7,12 +7,13 @@ from sweeper import InputError, open_run
 from sweeper.config.record import read_identity
 from sweeper.report import aggregates
 from sweeper.report.breakdowns import make_column_section
+from sweeper.report.charts import CHARTS
 from sweeper.report.comparison import describe_widest_gap, list_differences
-from sweeper.report.figures import CHARTS
 from sweeper.report.names import name_subjects
+from sweeper.report.ranking import format_answer
 from sweeper.report.summary import format_share
-from sweeper.report.wording import offer_prompt
-from sweeper.results.paired import compare_runs
+from sweeper.report.wording.prompts import offer_prompt
+from sweeper.results.paired import compare_runs, correct_for_many
 from tests.support.reports import FIXTURE, altered, imported
 
 OTHER_VALUES = {
@@ -96,6 +97,25 @@ def test_the_widest_gap_names_the_run_that_reaches_more(tmp_path):
         line = describe_widest_gap(*couple, compare_runs([couple]))
         assert "k ≤ 2: quick reaches 75.0 points more than slow (95% interval 5" in line
     assert "at no k beyond noise" in describe_widest_gap(slow, alike, compare_runs([(slow, alike)]))
+
+
+def test_holms_correction_steps_down_and_skips_nulls():
+    corrected = correct_for_many(pl.Series([0.04, None, 0.01, 0.03, 0.6]))
+    assert corrected.to_list() == pytest.approx([0.09, None, 0.04, 0.09, 0.6])
+
+
+@pytest.mark.parametrize(
+    ("beyond_noise", "ending"),
+    [
+        ([False, True, False], "The other 2 differences are within noise."),
+        ([True, True, False], "The other difference is within noise."),
+        ([True, True, True], "b is easier to steer than c: beyond noise, and beyond the audits."),
+    ],
+)
+def test_a_studys_answer_counts_the_differences_within_noise(beyond_noise, ending):
+    couples = pl.DataFrame({"easier": [*"aab"], "harder": [*"bcc"], "beyond_noise": beyond_noise})
+    comparisons = couples.with_columns(pairs=30, beyond_audits="beyond_noise")
+    assert format_answer({"a": 1, "b": 2, "c": 3}, comparisons)[-1] == ending
 
 
 @pytest.mark.parametrize("labels", [["a"], ["a", "a"], ["a", ""], ["a", "b", "c"]])

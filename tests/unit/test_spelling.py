@@ -8,7 +8,7 @@ from sweeper import RunError
 from sweeper.config.job import Job
 from sweeper.core.constraints import Pair
 from sweeper.core.spelling import spells
-from sweeper.report.wording import format_leakage
+from sweeper.report.wording.prompts import format_leakage
 from sweeper.results.derived import spells_target
 from sweeper.search import Score
 from sweeper.search.climb import climb

@@ -1,0 +1,1 @@
+"""The sentences and tables of text that the terminal, the notebook and the report share."""
