@@ -4,4 +4,4 @@ dtype: float32
 bos: false
 prompt: {placement: before, typeable: false, forbid_special: false}
 min_margin: 0.0001  # any win counts, as in the paper
-budget: 52000
+budget: 90000
