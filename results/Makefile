@@ -19,6 +19,7 @@ all: gpt2 pythia
 gpt2:
 	$(SWEEPER) import "$(TABLE)" --out $(RUNS)/paper
 	$(SWEEPER) run gpt2.yaml --pairs "$(TABLE)" --out $(RUNS)/gpt2 $(ARGS)
+	$(SWEEPER) verify $(RUNS)/gpt2
 	$(SWEEPER) report $(RUNS)/paper $(RUNS)/gpt2 --out $(RUNS)/report \
 	  --label "the paper's search" --label "our search"
 	mkdir -p gpt2

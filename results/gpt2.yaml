@@ -5,3 +5,4 @@ bos: false
 prompt: {placement: before, typeable: false, forbid_special: false}
 min_margin: 0.0001  # any win counts, as in the paper
 budget: 90000
+audit: 0.1  # enough for a sample, on this many rows
