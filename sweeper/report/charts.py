@@ -22,7 +22,7 @@ from sweeper.report.figures import (
     split_runs,
     style_line,
 )
-from sweeper.report.style import format_label, panels, series
+from sweeper.report.style import choose_colour, format_label, panels, series
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _draw_needed_k(frame: pl.DataFrame, column: str) -> Figure:
         k = rows["k"].cast(pl.Float64).fill_null(top).to_numpy()
         x, y = rows[column].to_numpy(), k + np.random.default_rng(0).uniform(-0.22, 0.22, len(k))
         dots = {"alpha": min(0.8, max(0.15, 12 / len(k) ** 0.5)), "rasterized": len(k) > 10_000}
-        axes.scatter(x[k < top], y[k < top], 9, colour or "#0072b2", linewidths=0, **dots)
+        axes.scatter(x[k < top], y[k < top], 9, colour or choose_colour(1), linewidths=0, **dots)
         axes.scatter(x[k == top], y[k == top], 16, "black", marker="x", linewidths=0.7)
         axes.axhline((longest + top) / 2, color="0.4", linewidth=0.7, linestyle=":")
         ticks = list(range(0, longest + 1, max(1, longest // 10)))
